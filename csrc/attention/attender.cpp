@@ -1,0 +1,117 @@
+#include "attention/attender.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "store/head_rows.h"
+
+namespace skv {
+namespace {
+
+constexpr int kMaxPositions = HeadRows::kMaxPositions;
+constexpr int64_t kLeastPerItem = 128;
+
+int64_t state_floats(const Layout& layout) { return round_up(layout.group() * (layout.dim() + 2), 16); }
+
+void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t skip, int64_t count, const State& state) {
+  int32_t positions[kMaxPositions];
+  size_t filled = 0;
+  for (auto run = runs.begin(); count > 0; ++run) {
+    const int64_t skipped = std::min<int64_t>(skip, run->end - run->begin);
+    skip -= skipped;
+    for (int32_t position = run->begin + static_cast<int32_t>(skipped); position < run->end && count > 0;) {
+      const int64_t take = std::min<int64_t>({run->end - position, count, static_cast<int64_t>(kMaxPositions - filled)});
+      for (int64_t i = 0; i < take; ++i) positions[filled++] = position++;
+      if ((count -= take) > 0 && filled < kMaxPositions) continue;
+      rows.attend({positions, filled}, nullptr, state);
+      filled = 0;
+    }
+  }
+}
+
+void attend_tokens(const HeadRows& rows, const Selection& selection, int group, int64_t first, int64_t end,
+                   const State& state) {
+  thread_local std::vector<float> scratch;
+  scratch.resize(group * kMaxPositions);
+  float* scores = selection.scores ? scratch.data() : nullptr;
+  for (; first < end; first += kMaxPositions) {
+    const int64_t count = std::min<int64_t>(kMaxPositions, end - first);
+    for (int g = 0; scores && g < group; ++g) {
+      const float* source = selection.scores + g * selection.score_stride;
+      for (int i = 0; i < count; ++i) scores[g * count + i] = source[selection.slots[first + i]];
+    }
+    rows.attend(std::span(selection.tokens).subspan(first, count), scores, state);
+  }
+}
+
+}  // namespace
+
+Attender::Attender(const Layout& layout)
+    : layout_(layout), first_item_(layout.kv_heads + 1), unfinished_(layout.kv_heads), lse_(layout.q_heads) {}
+
+// Items are about equal, whatever the heads' sizes, and several to a thread, so that a slow thread takes fewer.
+void Attender::split(const std::vector<Selection>& selections, int threads) {
+  int64_t total = 0;
+  for (const Selection& selection : selections) total += selection.size();
+  const int64_t size = std::clamp<int64_t>(total / (4 * threads), kLeastPerItem, 8 * kMaxPositions);
+  items_.clear();
+  for (int head = 0; head < layout_.kv_heads; ++head) {
+    for (const bool tokens : {true, false}) {
+      const int64_t count = tokens ? std::ssize(selections[head].tokens) : selections[head].run_tokens();
+      const int64_t part = round_up(ceil_div(count, std::max<int64_t>(1, ceil_div(count, size))), kLookAhead);
+      for (int64_t first = 0; first < count; first += part) {
+        items_.push_back({head, tokens, first, std::min(part, count - first)});
+      }
+    }
+    first_item_[head + 1] = static_cast<int>(items_.size());
+    unfinished_[head].store(first_item_[head + 1] - first_item_[head], std::memory_order_relaxed);
+  }
+  states_.resize(items_.size() * state_floats(layout_));
+}
+
+State Attender::state_of(int item) {
+  float* weighted = &states_[item * state_floats(layout_)];
+  float* peak = weighted + layout_.group() * layout_.dim();
+  return {weighted, peak, peak + layout_.group()};
+}
+
+void Attender::merge(int head, const View& out) {
+  const int dim = layout_.dim(), first = first_item_[head], end = first_item_[head + 1];
+  for (int g = 0; g < layout_.group(); ++g) {
+    float peak = -INFINITY, total = 0, sum[kMaxDim] = {};
+    for (int item = first; item < end; ++item) peak = std::max(peak, state_of(item).peak[g]);
+    for (int item = first; item < end; ++item) {
+      const State state = state_of(item);
+      const float factor = std::exp(state.peak[g] - peak);
+      total += factor * state.total[g];
+      for (int c = 0; c < dim; ++c) sum[c] += factor * state.weighted[g * dim + c];
+    }
+    for (int c = 0; first < end && c < dim; ++c) sum[c] /= total;
+    lse_[head * layout_.group() + g] = peak + std::log(total);
+    if (out) store_row(sum, out[head * layout_.group() + g]);
+  }
+}
+
+void Attender::attend(Team& team, const Sequence& sequence, int layer, const Query& query,
+                      const std::vector<Selection>& selections, const View& out) {
+  const int group = layout_.group();
+  split(selections, team.size());
+  for (int head = 0; head < layout_.kv_heads; ++head) {
+    if (first_item_[head] == first_item_[head + 1]) merge(head, out);
+  }
+  team.for_each(static_cast<int>(items_.size()), [&](int i) {
+    const Item& item = items_[i];
+    const State state = state_of(i);
+    std::fill_n(state.weighted, state_floats(layout_), 0.f);
+    std::fill_n(state.peak, group, -INFINITY);
+    const HeadRows rows(sequence, layer, item.head, query);
+    if (item.tokens) {
+      attend_tokens(rows, selections[item.head], group, item.first, item.first + item.count, state);
+    } else {
+      attend_runs(rows, selections[item.head].runs, item.first, item.count, state);
+    }
+    if (unfinished_[item.head].fetch_sub(1, std::memory_order_acq_rel) == 1) merge(item.head, out);
+  });
+}
+
+}  // namespace skv

@@ -1,0 +1,43 @@
+// The attention core: one token's queries over each KV head's selection, split over threads and merged.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "runtime/team.h"
+#include "store/query.h"
+#include "store/sequence.h"
+
+namespace skv {
+
+class Attender {
+ public:
+  explicit Attender(const Layout& layout);
+
+  // `out` is [q_heads, head_dim] and may be null. An empty selection gives zeros, and an lse of minus infinity.
+  void attend(Team& team, const Sequence& sequence, int layer, const Query& query,
+              const std::vector<Selection>& selections, const View& out);
+
+  // Per query head, from the latest call.
+  const std::vector<float>& lse() const { return lse_; }
+
+ private:
+  // Part of a head's runs, or of its single tokens.
+  struct Item {
+    int head;
+    bool tokens;
+    int64_t first, count;
+  };
+
+  void split(const std::vector<Selection>& selections, int threads);
+  State state_of(int item);
+  void merge(int head, const View& out);
+
+  const Layout layout_;
+  std::vector<Item> items_;
+  std::vector<int> first_item_;  // per head, and one past the last
+  std::vector<std::atomic<int>> unfinished_;
+  std::vector<float> states_, lse_;
+};
+
+}  // namespace skv

@@ -1,0 +1,202 @@
+#include "attention/cache.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/errors.h"
+#include "select/sketch.h"
+#include "store/rows.h"
+
+namespace skv {
+namespace {
+
+void check_room(const char* name, int64_t rows, int64_t needed) {
+  if (needed > rows) fail<ValueError>(name, " has room for ", rows, " tokens, and the lengths need ", needed);
+}
+
+}  // namespace
+
+Cache::Cache(const Layout& layout, const SelectorOptions& options, int capacity)
+    : planner_(layout, options),
+      store_(std::make_shared<BlockStore>(layout, planner_.selector().summary_bytes(), capacity)),
+      anchor_num_(options.anchor_num),
+      table_importance_(std::make_shared<Importance>(layout, anchor_num_)),
+      attender_(layout),
+      dense_(layout.kv_heads) {}
+
+std::shared_ptr<Sequence> Cache::new_sequence(bool own_blocks) {
+  return std::make_shared<Sequence>(
+      store_, own_blocks ? std::make_shared<Importance>(layout(), anchor_num_) : table_importance_, own_blocks);
+}
+
+void Cache::store_token(Team& team, const Batch& batch, const Step& step) {
+  pasts_.resize(batch.size());
+  for (int b = 0; b < batch.size(); ++b) {
+    pasts_[b] = batch.locate(b, step.layer, 1);
+    check_rows(team, layout(), step.k.slice(b, b + 1), step.v.slice(b, b + 1));
+    batch.sequences[b]->reserve(step.layer, pasts_[b], pasts_[b] + 1);
+  }
+  for (int b = 0; b < batch.size(); ++b) {
+    write_rows(team, *batch.sequences[b], step.layer, pasts_[b], step.k.slice(b, b + 1), step.v.slice(b, b + 1));
+    if (batch.lengths && batch.trusted) batch.lengths.at<int32_t>(b) = pasts_[b] + 1;
+  }
+}
+
+void Cache::attend(Team& team, Sequence& sequence, const Step& step, int b) {
+  LayerState& state = sequence.layers[step.layer];
+  const Note* note = step.notes ? step.notes + b : nullptr;
+  Nominees nominees;
+  if (note && note->sketched >= 0) {
+    nominees = {&step.candidates.at<int32_t>(b), step.candidates.shape[2], note->candidates, note->sketched};
+  }
+  if (step.index >= 0) state.steps = step.index;
+  query_.load(layout(), step.q[b], step.scale, step.softcap);
+  std::vector<Selection>& selections =
+      planner_.select(team, sequence, step.layer, query_, step.reach, state.steps, nominees);
+  state.steps += static_cast<bool>(step.k);
+
+  int64_t tokens = 0;
+  for (const Selection& selection : selections) tokens += selection.size();
+  sequence.usage.add(static_cast<double>(tokens) / layout().kv_heads, state.length);
+  if (step.mass) {
+    attender_.attend(team, sequence, step.layer, query_, selections, {});
+    for (int head = 0; head < layout().q_heads; ++head) step.mass.at<float>(b, head) = attender_.lse()[head];
+  }
+  if (!step.out) return;
+  if (note) {
+    for (Selection& selection : selections) selection.clip_runs(note->sink_end, note->recent_begin);
+  }
+  attender_.attend(team, sequence, step.layer, query_, selections, step.out[b]);
+  for (int head = 0; step.lse && head < layout().q_heads; ++head) step.lse.at<float>(b, head) = attender_.lse()[head];
+}
+
+// Turns the selection's lse, which `attend` left in `step.mass`, into its share of dense attention.
+void Cache::measure(Team& team, const Sequence& dense, const Step& step, int b) {
+  const int length = dense.layers[step.layer].length;
+  for (Selection& selection : dense_) {
+    selection.clear();
+    selection.add(step.reach.sliding ? std::max(0, length - step.reach.sliding) : 0, length);
+  }
+  attender_.attend(team, dense, step.layer, query_, dense_, {});
+  for (int head = 0; head < layout().q_heads; ++head) {
+    float& mass = step.mass.at<float>(b, head);
+    mass = length == 0 ? 1 : std::min(std::exp(mass - attender_.lse()[head]), 1.f);
+  }
+}
+
+void Cache::hand_over_sketch(Team& team, const Sequence& sequence, const Step& step, int b) {
+  const int newest = sequence.layers[step.layer].length - 1;
+  if (layout().tile_end(newest) != newest + 1) return;
+  team.for_each(layout().kv_heads, [&](int head) {
+    sketch_tile(sequence, step.layer, head, layout().tile_begin(newest), step.new_sketch.address(b, head));
+  });
+}
+
+void Cache::decode(Team& team, const Batch& batch, const Step& step, const Batch* origin) {
+  if (step.k) store_token(team, batch, step);
+  for (int b = 0; b < batch.size(); ++b) {
+    Sequence& sequence = step.k ? *batch.sequences[b] : batch.seek(b, step.layer);
+    attend(team, sequence, step, b);
+    if (step.mass) measure(team, origin ? origin->seek(b, step.layer) : sequence, step, b);
+    if (step.new_sketch) hand_over_sketch(team, sequence, step, b);
+  }
+}
+
+void Cache::write(Team& team, const Batch& batch, int layer, const View& k, const View& v, int count, bool in_place) {
+  pasts_.resize(batch.size());
+  const auto fresh = [&](const View& rows, int b) {
+    const int first = in_place ? pasts_[b] : 0;
+    return rows[b].slice(first, first + count);
+  };
+  for (int b = 0; b < batch.size(); ++b) {
+    pasts_[b] = batch.locate(b, layer, count);
+    if (in_place) check_room("the key tensor", k.shape[1], pasts_[b] + count);
+    check_rows(team, layout(), fresh(k, b), fresh(v, b));
+    batch.sequences[b]->reserve(layer, pasts_[b], pasts_[b] + count);
+  }
+  for (int b = 0; b < batch.size(); ++b) {
+    Sequence& sequence = *batch.sequences[b];
+    if (in_place) read_rows(team, sequence, layer, 0, k[b].slice(0, pasts_[b]), v[b].slice(0, pasts_[b]));
+    if (count == 0) continue;
+    write_rows(team, sequence, layer, pasts_[b], fresh(k, b), fresh(v, b));
+    sequence.start_prompt(layer);
+  }
+}
+
+void Cache::claim(const Batch& batch, int layer, int count, bool written) {
+  for (int b = 0; b < batch.size(); ++b) {
+    const int past = batch.locate(b, layer, count);
+    batch.sequences[b]->reserve(layer, past, past + count);
+    if (!written) continue;
+    batch.sequences[b]->advance(layer, past, past + count);
+    batch.sequences[b]->start_prompt(layer);
+  }
+}
+
+void Cache::read(Team& team, const Batch& batch, int layer, int begin, const View& k, const View& v) {
+  for (int b = 0; b < batch.size(); ++b) {
+    const int length = batch.locate(b, layer, 0);
+    if (begin < 0 || begin > length) fail<ValueError>("cannot read from token ", begin, " of ", length);
+    check_room("the key tensor", k.shape[1], length - begin);
+    read_rows(team, *batch.sequences[b], layer, begin, k[b].slice(0, length - begin), v[b].slice(0, length - begin));
+  }
+}
+
+void Cache::add_importance(Team& team, const Batch& batch, int layer, const View& scores, int width) {
+  pasts_.resize(batch.size());
+  for (int b = 0; b < batch.size(); ++b) {
+    pasts_[b] = batch.locate(b, layer, width) + width;
+    check_room("importance_cache", scores.shape[1], pasts_[b]);
+  }
+  for (int b = 0; b < batch.size(); ++b) {
+    Sequence& sequence = *batch.sequences[b];
+    std::vector<int32_t> keys(ceil_div(pasts_[b], layout().block_len));
+    for (int i = 0; i < std::ssize(keys); ++i) keys[i] = sequence.importance_key(i);
+    sequence.importance().add(team, layer, keys, scores[b].slice(0, pasts_[b]));
+  }
+}
+
+template <class Body>
+void Cache::for_blocks(const Batch& batch, Body body) {
+  Batch lenient = batch;  // layers may differ in length, and these calls name one length for all
+  lenient.trusted = true;
+  pasts_.resize(batch.size());
+  for (int b = 0; b < batch.size(); ++b) pasts_[b] = lenient.locate(b, 0, 0);
+  for (int b = 0; b < batch.size(); ++b) {
+    Sequence& sequence = *batch.sequences[b];
+    body(sequence, static_cast<int>(std::min<int64_t>(pasts_[b], std::ssize(sequence.table()) * layout().block_len)));
+  }
+}
+
+void Cache::summarize(Team& team, const Batch& batch) {
+  for_blocks(batch, [&](Sequence& sequence, int length) {
+    for (int layer = 0; layer < layout().layers; ++layer) {
+      if (store_->has_rows(layer)) planner_.selector().summarize(team, sequence, layer, length);
+    }
+  });
+}
+
+void Cache::clear_importance(const Batch& batch) {
+  for_blocks(batch, [&](Sequence& sequence, int length) {
+    for (int layer = 0; layer < layout().layers; ++layer) {
+      for (int i = 0; i < ceil_div(length, layout().block_len); ++i) {
+        sequence.importance().clear(layer, sequence.importance_key(i));
+      }
+    }
+  });
+}
+
+void Cache::clear_blocks(const Batch& batch) {
+  for_blocks(batch, [&](Sequence& sequence, int length) {
+    const int64_t blocks = ceil_div(length, layout().block_len);
+    store_->erase(std::span(sequence.table()).first(blocks));
+    for (int i = 0; i < blocks; ++i) {
+      for (int layer = 0; layer < layout().layers; ++layer) {
+        sequence.importance().forget(layer, sequence.importance_key(i), 0);
+      }
+    }
+    if (length > 0) sequence.truncate(0);
+  });
+}
+
+}  // namespace skv

@@ -1,0 +1,76 @@
+// How far a decode step looks: the sink, the recent window, and how many tokens to choose between them.
+// The CPU and the GPU each work this out from the length, so that a captured step holds as the sequence grows.
+#pragma once
+
+#include <algorithm>
+
+#include "base/format.h"
+
+namespace skv {
+
+// The first tokens, on which models park the attention that they do not need.
+constexpr int kSinkTokens = 4;
+
+struct Reach {
+  static constexpr int kUnlimited = -1, kByLength = -2;
+
+  // In blocks, as ktransformers counts. With neither `top_blocks` nor a budget, attention is dense.
+  int sink_blocks = 1, local_blocks = 0, top_blocks = kUnlimited;
+  // In tokens: the most to attend, sink and window included, and the window (0 for a default). A budget
+  // replaces `sink_blocks` and `local_blocks`.
+  int budget = kUnlimited, window = 0;
+  // The model's own sliding window, which is attended whole and alone. 0 for none.
+  int sliding = 0;
+};
+
+// Attend [0, sink_end), [window_begin, length), and up to `tokens` chosen between them.
+struct Extent {
+  int sink_end, window_begin, tokens;
+  bool capped;  // by a budget, which holds for the mean over KV heads
+};
+
+// Below, `unit` is what the selector chooses at a time: a block's length, or 1.
+
+SKV_SHARED int sink_tokens(int unit) { return unit == 1 ? kSinkTokens : unit; }
+
+// The least budget that holds the sink and a window. One of whole blocks reaches up to unit - 1 tokens further.
+SKV_SHARED int smallest_budget(int unit, int window) { return sink_tokens(unit) + std::max(window, 1) + unit - 1; }
+
+// The budget when the user gives none: everything up to 1,024 tokens, where sparsity would not pay, and then
+// sqrt(32 * length). Whole blocks are fetched for the one token in them that matters, and need a quarter.
+SKV_SHARED int default_budget(int unit, int length) {
+  if (length <= 1024) return length;
+  int root = 0;  // the largest whose square is too small
+  for (int bit = 1 << 18; bit > 0; bit /= 2) root += int64_t{root + bit} * (root + bit) < int64_t{32} * length ? bit : 0;
+  return std::max(512, unit == 1 ? root + 1 : length / 4);
+}
+
+SKV_SHARED int budget_of(const Reach& reach, int unit, int length) {
+  if (reach.budget != Reach::kByLength) return reach.budget;
+  return default_budget(unit, length) + (reach.window > 0 || unit > 128 ? smallest_budget(unit, reach.window) : 0);
+}
+
+SKV_SHARED Extent extent_of(const Reach& reach, int block_len, int unit, int length) {
+  constexpr int kWindow = 64;
+  constexpr Extent kDense{0, 0, 0, false};
+  if (reach.sliding > 0) return {0, std::max(0, length - reach.sliding), 0, false};
+  const auto tokens_in = [&](int64_t blocks) { return static_cast<int>(std::min<int64_t>(blocks * block_len, length)); };
+  Extent extent{};
+  if (reach.budget == Reach::kUnlimited) {
+    if (reach.top_blocks == Reach::kUnlimited || length == 0) return kDense;
+    // Even with no local blocks, the newest token's block is attended.
+    const int first_local = std::min(length / block_len - reach.local_blocks, (length - 1) / block_len);
+    extent = {tokens_in(reach.sink_blocks), tokens_in(std::max(0, first_local)), tokens_in(reach.top_blocks), false};
+  } else {
+    const int budget = budget_of(reach, unit, length);
+    if (length <= budget && reach.top_blocks == Reach::kUnlimited) return kDense;
+    const int sink = sink_tokens(unit), room = budget - smallest_budget(unit, 1) + 1;
+    const int window = reach.window > 0 ? reach.window : std::max(1, std::min({kWindow, budget / 4, room}));
+    const int window_begin = std::max(0, length - window) / unit * unit;
+    extent = {sink, window_begin, std::max(0, budget - sink - (length - window_begin)) / unit * unit, true};
+    if (reach.top_blocks != Reach::kUnlimited) extent.tokens = std::min(extent.tokens, tokens_in(reach.top_blocks));
+  }
+  return extent.window_begin <= extent.sink_end ? kDense : extent;
+}
+
+}  // namespace skv

@@ -1,0 +1,54 @@
+// What one KV head of one sequence attends at a decode step. Every selector produces this.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace skv {
+
+struct Run {
+  int32_t begin, end;
+};
+
+struct Selection {
+  std::vector<Run> runs;        // ascending and disjoint
+  std::vector<int32_t> tokens;  // runs of one, ascending, outside `runs`
+
+  // A selector that has scored its tokens exactly hands the scores on, so that their keys are read once.
+  // Query head g's score for tokens[i] is scores[g * score_stride + slots[i]].
+  const float* scores = nullptr;
+  int64_t score_stride = 0;
+  std::vector<int32_t> slots;
+
+  void clear() {
+    runs.clear();
+    tokens.clear();
+    scores = nullptr;
+  }
+
+  void add(int32_t begin, int32_t end) {
+    if (begin >= end) return;
+    if (!runs.empty() && runs.back().end == begin) {
+      runs.back().end = end;
+    } else {
+      runs.push_back({begin, end});
+    }
+  }
+
+  // Drops the runs' positions outside [begin, end).
+  void clip_runs(int32_t begin, int32_t end) {
+    for (Run& run : runs) run = {std::max(run.begin, begin), std::min(run.end, end)};
+    std::erase_if(runs, [](const Run& run) { return run.begin >= run.end; });
+  }
+
+  int64_t run_tokens() const {
+    int64_t count = 0;
+    for (const Run& run : runs) count += run.end - run.begin;
+    return count;
+  }
+
+  int64_t size() const { return run_tokens() + static_cast<int64_t>(tokens.size()); }
+};
+
+}  // namespace skv

@@ -1,0 +1,211 @@
+// The cache and its sequences. Methods that do real work return a task.
+#include "attention/cache.h"
+
+#include <pybind11/stl.h>
+
+#include "base/errors.h"
+#include "bindings/layout.h"
+#include "bindings/task.h"
+
+namespace skv {
+namespace {
+
+using Kind = TaskBuilder::Kind;
+using CachePtr = std::shared_ptr<Cache>;
+constexpr int64_t kAny = TaskBuilder::kAny;
+
+// From a sparse_kv.core.batch.Batch.
+Batch to_batch(TaskBuilder& builder, const Cache& cache, const py::tuple& fields) {
+  Batch batch;
+  batch.sequences = fields[0].cast<std::vector<std::shared_ptr<Sequence>>>();
+  for (const auto& sequence : batch.sequences) {
+    if (&sequence->store() != &cache.store()) fail<ValueError>("a sequence belongs to another cache");
+  }
+  if (py::isinstance<py::int_>(fields[1])) {
+    batch.length = fields[1].cast<int>();
+  } else {
+    batch.lengths = builder.view(fields[1], Kind::kInt32, {batch.size()});
+  }
+  batch.table = builder.view(fields[2], Kind::kInt32, {batch.size(), kAny});
+  batch.length_name = fields[3].cast<std::string>();
+  batch.trusted = fields[4].cast<bool>();
+  batch.max_length = fields[5].cast<int>();
+  return batch;
+}
+
+int checked_layer(const Layout& layout, int layer) {
+  if (layer < 0 || layer >= layout.layers) fail<ValueError>("layer_idx is ", layer, ", and needs 0 to ", layout.layers - 1);
+  return layer;
+}
+
+template <class Body>
+Task locked(TaskBuilder& builder, const CachePtr& cache, Body body) {
+  return builder.finish([cache, body](Team& team) {
+    std::lock_guard lock(cache->store().mutex);
+    body(team, *cache);
+  });
+}
+
+Task decode(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& q, const ReachTuple& reach,
+            float scale, float softcap, int index, const py::object& k, const py::object& v, const py::object& out,
+            const py::object& lse, const py::object& mass, const std::optional<py::tuple>& origin_rows,
+            const py::object& notes, const py::object& candidates, const py::object& new_sketch) {
+  TaskBuilder builder;
+  const Layout& layout = cache->layout();
+  const Batch batch = to_batch(builder, *cache, rows);
+  const std::optional<Batch> origin =
+      origin_rows ? std::optional(to_batch(builder, *cache, *origin_rows)) : std::nullopt;
+  const int size = batch.size();
+  const Step step{
+      .layer = checked_layer(layout, layer),
+      .q = builder.view(q, Kind::kFloat, {size, layout.q_heads, layout.head_dim}),
+      .k = builder.view(k, Kind::kFloat, {size, layout.kv_heads, layout.head_dim}),
+      .v = builder.view(v, Kind::kFloat, {size, layout.kv_heads, layout.head_dim}),
+      .out = builder.view(out, Kind::kFloat, {size, layout.q_heads, layout.head_dim}),
+      .lse = builder.view(lse, Kind::kFloat32, {size, layout.q_heads}),
+      .mass = builder.view(mass, Kind::kFloat32, {size, layout.q_heads}),
+      .reach = to_reach(reach),
+      .index = index,
+      .scale = scale,
+      .softcap = softcap,
+      .notes = reinterpret_cast<const Note*>(builder.view(notes, Kind::kInt32, {size, sizeof(Note) / 4}).data),
+      .candidates = builder.view(candidates, Kind::kInt32, {size, kAny, kAny}),
+      .new_sketch = builder.view(new_sketch, Kind::kBytes, {size, layout.kv_heads, kAny}),
+  };
+  return locked(builder, cache,
+                [=](Team& team, Cache& self) { self.decode(team, batch, step, origin ? &*origin : nullptr); });
+}
+
+// The arguments that reading and writing share.
+struct Transfer {
+  Transfer(TaskBuilder& builder, const Cache& cache, const py::tuple& rows, int layer, const py::object& keys,
+           const py::object& values)
+      : batch(to_batch(builder, cache, rows)), layer(checked_layer(cache.layout(), layer)) {
+    const Layout& layout = cache.layout();
+    k = builder.view(keys, Kind::kFloat, {batch.size(), kAny, layout.kv_heads, layout.head_dim});
+    v = builder.view(values, Kind::kFloat, {batch.size(), k.shape[1], layout.kv_heads, layout.head_dim});
+  }
+
+  Batch batch;
+  int layer;
+  View k, v;
+};
+
+Task write(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& k, const py::object& v,
+           std::optional<int> in_place_count) {
+  TaskBuilder builder;
+  return locked(builder, cache, [=, t = Transfer(builder, *cache, rows, layer, k, v)](Team& team, Cache& self) {
+    self.write(team, t.batch, t.layer, t.k, t.v, in_place_count.value_or(t.k.shape[1]), in_place_count.has_value());
+  });
+}
+
+Task read(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& k, const py::object& v,
+          int begin) {
+  TaskBuilder builder;
+  return locked(builder, cache, [=, t = Transfer(builder, *cache, rows, layer, k, v)](Team& team, Cache& self) {
+    self.read(team, t.batch, t.layer, begin, t.k, t.v);
+  });
+}
+
+Task add_importance(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& scores, int width) {
+  TaskBuilder builder;
+  const Batch batch = to_batch(builder, *cache, rows);
+  const View view = builder.view(scores, Kind::kFloat, {batch.size(), kAny, cache->layout().q_heads});
+  checked_layer(cache->layout(), layer);
+  return locked(builder, cache, [=](Team& team, Cache& self) { self.add_importance(team, batch, layer, view, width); });
+}
+
+// For the calls that take only a batch.
+template <class Body>
+auto over_batch(Body body) {
+  return [body](const CachePtr& cache, const py::tuple& rows) {
+    TaskBuilder builder;
+    return locked(builder, cache,
+                  [body, batch = to_batch(builder, *cache, rows)](Team& team, Cache& self) { body(team, self, batch); });
+  };
+}
+
+// For methods that act at once.
+template <class Owner, class Result, class... Args>
+auto under_lock(Result (*body)(Owner&, Args...)) {
+  return [body](Owner& owner, Args... args) {
+    py::gil_scoped_release release;
+    std::lock_guard lock(owner.store().mutex);
+    return body(owner, args...);
+  };
+}
+
+std::vector<std::vector<int32_t>> selected(Cache& cache) {
+  std::vector<std::vector<int32_t>> heads;
+  for (const Selection& selection : cache.selections()) {
+    std::vector<int32_t>& positions = heads.emplace_back(selection.tokens);
+    for (const Run& run : selection.runs) {
+      for (int position = run.begin; position < run.end; ++position) positions.push_back(position);
+    }
+    std::ranges::sort(positions);
+  }
+  return heads;
+}
+
+void preselect(Sequence& sequence, int layer, std::vector<int32_t> blocks, int end) {
+  std::ranges::sort(blocks);
+  if (!blocks.empty() && (blocks.front() < 0 || blocks.back() >= end)) fail<ValueError>("a preselected block is out of range");
+  sequence.layers.at(layer).preselection = Preselection{std::move(blocks), end};
+  sequence.start_prompt(layer);
+}
+
+void bind_sequence(py::module_& module) {
+  py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
+      .def("clone", under_lock(+[](Sequence& self) { return std::make_shared<Sequence>(self); }))
+      .def("length", under_lock(+[](Sequence& self, int layer) { return self.layers.at(layer).length; }))
+      .def("truncate", under_lock(+[](Sequence& self, int length) { self.truncate(std::max(0, length)); }))
+      .def("table", under_lock(+[](Sequence& self) { return self.table(); }))
+      .def("bytes", under_lock(+[](Sequence& self) { return self.bytes(); }))
+      .def("usage", under_lock(+[](Sequence& self) {
+             return std::tuple(self.usage.attended, self.usage.available, self.usage.most, self.usage.latest);
+           }))
+      .def("clear_importance", under_lock(+[](Sequence& self, int layer) {
+             checked_layer(self.layout(), layer);
+             for (int i = 0; i < std::ssize(self.table()); ++i) self.importance().clear(layer, self.importance_key(i));
+           }))
+      .def("preselect", under_lock(&preselect));
+}
+
+}  // namespace
+
+void bind_cache(py::module_& module) {
+  using namespace py::literals;
+  bind_sequence(module);
+  py::class_<Cache, CachePtr>(module, "Cache")
+      .def(py::init([](const LayoutTuple& layout, int anchor, int anchor_num, bool shared, int layer_step,
+                       int token_step, int layer_offset, int capacity) {
+        const SelectorOptions options{Anchor{anchor}, anchor_num, shared, layer_step, token_step, layer_offset};
+        return std::make_shared<Cache>(to_layout(layout), options, capacity);
+      }))
+      .def("new_sequence", &Cache::new_sequence)
+      .def("decode", &decode, "batch"_a, "layer"_a, "q"_a, "reach"_a, "scale"_a, "softcap"_a = 0, "index"_a = -1,
+           "k"_a = py::none(), "v"_a = py::none(), "out"_a = py::none(), "lse"_a = py::none(), "mass"_a = py::none(),
+           "origin"_a = py::none(), "notes"_a = py::none(), "candidates"_a = py::none(), "new_sketch"_a = py::none())
+      .def("write", &write, "batch"_a, "layer"_a, "k"_a, "v"_a, "in_place_count"_a = py::none())
+      .def("read", &read)
+      .def("claim",
+           [](const CachePtr& cache, const py::tuple& rows, int layer, int count, bool written) {
+             TaskBuilder builder;
+             checked_layer(cache->layout(), layer);
+             return locked(builder, cache, [=, batch = to_batch(builder, *cache, rows)](Team&, Cache& self) {
+               self.claim(batch, layer, count, written);
+             });
+           })
+      .def("add_importance", &add_importance)
+      .def("summarize", over_batch([](Team& team, Cache& self, const Batch& batch) { self.summarize(team, batch); }))
+      .def("clear_importance", over_batch([](Team&, Cache& self, const Batch& batch) { self.clear_importance(batch); }))
+      .def("clear_blocks", over_batch([](Team&, Cache& self, const Batch& batch) { self.clear_blocks(batch); }))
+      .def("selected", under_lock(&selected))
+      .def("bytes", under_lock(+[](Cache& self) { return self.store().bytes(); }))
+      .def("keep_pages", under_lock(+[](Cache& self) { self.store().keep_pages(); }))
+      .def("address", [](Cache& self, int layer) {
+        return reinterpret_cast<uintptr_t>(self.store().block(checked_layer(self.layout(), layer), 0));
+      });
+}
+
+}  // namespace skv

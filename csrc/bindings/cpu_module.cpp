@@ -1,0 +1,48 @@
+// sparse_kv._cpu: everything but the GPU. Python validates users' arguments; see _cpu.pyi for the signatures.
+#include <pybind11/stl.h>
+
+#include "base/errors.h"
+#include "base/sketch_layout.h"
+#include "bindings/layout.h"
+#include "bindings/task.h"
+#include "kernels/dispatch.h"
+#include "kernels/kernels.h"
+#include "runtime/machine.h"
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace skv;
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const ValueError& error) {
+      py::set_error(PyExc_ValueError, error.what());
+    } catch (const MemoryError& error) {
+      py::set_error(PyExc_MemoryError, error.what());
+    }
+  });
+  bind_pool(module);
+  bind_cache(module);
+
+  module.def("available_isas", &available_isas);
+  module.def("use_isa", &use_isa);
+  module.def("active_isa", [] { return kernels().name; });
+  module.def("usable_cpus", [] { return usable_cpus(); });
+
+  module.def("smallest_budget", &smallest_budget);
+  module.def("extent", [](const ReachTuple& reach, int block_len, int unit, int length) {
+    const Extent extent = extent_of(to_reach(reach), block_len, unit, length);
+    return std::tuple(extent.sink_end, extent.window_begin, extent.tokens);
+  });
+  module.def("block_bytes", [](const LayoutTuple& layout) { return to_layout(layout).block_bytes(); });
+  module.def("limits", [](const LayoutTuple& fields) {
+    const Layout layout = to_layout(fields);
+    return std::tuple(layout.limit(layout.k_format), layout.limit(layout.v_format));
+  });
+  module.def("sketch_bytes", [](const LayoutTuple& fields) {
+    const Layout layout = to_layout(fields);
+    return sketch_bytes(layout.dim(), sketch_width(layout.block_len));
+  });
+  module.attr("TILE") = kTile;
+  module.attr("SINK_TOKENS") = kSinkTokens;
+  module.attr("MAX_DIM") = kMaxDim;
+}

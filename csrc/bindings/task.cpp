@@ -1,0 +1,71 @@
+#include "bindings/task.h"
+
+#include <mutex>
+#include <string>
+
+#include "base/errors.h"
+
+namespace skv {
+namespace {
+
+struct Retired {
+  std::mutex mutex;
+  std::vector<std::shared_ptr<const void>> garbage;
+};
+
+// Never destroyed: threads may retire things after the interpreter has gone.
+Retired& retired() {
+  static Retired* const instance = new Retired;
+  return *instance;
+}
+
+Format format_of(const py::object& tensor, TaskBuilder::Kind kind) {
+  using Kind = TaskBuilder::Kind;
+  const std::string dtype = py::str(tensor.attr("dtype"));
+  if (kind == Kind::kFloat && dtype == "torch.float16") return Format::FP16;
+  if (kind == Kind::kFloat && dtype == "torch.bfloat16") return Format::BF16;
+  if (dtype == (kind == Kind::kInt32 ? "torch.int32" : kind == Kind::kBytes ? "torch.uint8" : "torch.float32")) {
+    return Format::FP32;
+  }
+  throw py::type_error("a tensor has the unexpected dtype " + dtype);
+}
+
+}  // namespace
+
+void retire(std::shared_ptr<const void> garbage) {
+  std::lock_guard lock(retired().mutex);
+  retired().garbage.push_back(std::move(garbage));
+}
+
+void collect_retired() {
+  for (;;) {  // destroying one thing can retire another
+    std::vector<std::shared_ptr<const void>> garbage;
+    std::lock_guard lock(retired().mutex);
+    garbage.swap(retired().garbage);
+    if (garbage.empty()) return;
+  }
+}
+
+View TaskBuilder::view(const py::object& tensor, Kind kind, std::initializer_list<int64_t> shape) {
+  if (tensor.is_none()) return {};
+  const py::tuple sizes = tensor.attr("shape"), strides = tensor.attr("stride")();
+  View view{reinterpret_cast<uint8_t*>(tensor.attr("data_ptr")().cast<uintptr_t>()), format_of(tensor, kind)};
+  bool fits = sizes.size() == shape.size() && tensor.attr("is_cpu").cast<bool>();
+  for (size_t axis = 0; fits && axis < shape.size(); ++axis) {
+    view.shape[axis] = sizes[axis].cast<int64_t>();
+    view.stride[axis] = strides[axis].cast<int64_t>() * (kind == Kind::kBytes ? 1 : value_bits(view.format) / 8);
+    fits = shape.begin()[axis] == kAny || shape.begin()[axis] == view.shape[axis];
+  }
+  if (!fits) fail<ValueError>("a tensor of shape ", std::string(py::str(sizes)), " does not fit the cache, or is not on the CPU");
+  tensors_.push_back(tensor);
+  return view;
+}
+
+Task TaskBuilder::finish(Work work) {
+  using Owner = std::pair<Work, std::vector<py::object>>;
+  auto owner = std::make_shared<Owner>(std::move(work), std::move(tensors_));
+  const Work* inner = &owner->first;
+  return {std::shared_ptr<const Work>(inner, [owner = std::move(owner)](const Work*) mutable { retire(std::move(owner)); })};
+}
+
+}  // namespace skv

@@ -1,0 +1,84 @@
+// The kernels, as one table per instruction set. Everything here is plain data, because the units compiled for
+// wider instruction sets must share no inline code with the rest.
+#pragma once
+
+#include <cstdint>
+
+#include "base/format.h"
+
+namespace skv {
+
+// Kernels work this many rows at a time, and prefetch as far ahead.
+constexpr int kLookAhead = 32;
+// A row list must be followed by this many more readable pointers to rows.
+constexpr int kRowPadding = 2 * kLookAhead;
+
+struct RowList {
+  const uint8_t* const* rows;  // each points at a key row, with the value row `v_offset` bytes on
+  int count;
+  int dim;  // padded
+  Format k_format, v_format;
+  int v_offset;
+  // Optional, [heads][stride]: an amount to add to each product, or finished scores to use in place of the keys.
+  const float *bias, *scores;
+  int64_t stride;
+};
+
+struct Queries {
+  const float* q;  // [heads][dim], already scaled
+  int heads;
+  float softcap;  // 0 for none
+};
+
+// Softmax attention so far, per query head: the output is weighted / total, and the lse is peak + log(total).
+// The empty state has a peak of minus infinity and zeros elsewhere.
+struct State {
+  float* weighted;  // [heads][dim]
+  float *peak, *total;
+};
+
+struct SketchTiles {
+  const uint8_t* const* tiles;  // followed by one more, to prefetch
+  const int32_t* tokens;        // in each
+  int count;
+  int dim, width;  // see base/sketch_layout.h
+};
+
+// A scan's result per tile and query head: the best estimated score, the sum of the tokens' weights relative
+// to the best, and how far below the best each token lies, in 1024ths of a factor of two.
+struct Estimates {
+  float *peaks, *totals;  // [heads][stride]
+  int64_t stride;
+  uint16_t* drops;  // [tiles][heads][width]
+};
+
+struct Kernels {
+  const char* name;
+
+  // Rows of `dim` floats, a multiple of 16.
+  void (*encode)(Format format, const float* x, int dim, uint8_t* row);
+  void (*decode)(Format format, const uint8_t* row, int dim, float* out);
+  float (*largest)(const float* x, int dim);
+  void (*rotate)(float* x, int dim);
+
+  // out[g * stride + i] is query head g's score for row i.
+  void (*score)(const RowList& rows, const Queries& queries, float* out, int64_t stride);
+  // Adds rows to a state.
+  void (*attend)(const RowList& rows, const Queries& queries, const State& state);
+
+  // log(sum(factors * exp(x))). `factors` may be null.
+  float (*log_sum_exp)(const float* x, const float* factors, int64_t count);
+  // out += exp(x - lse), with the exponent capped at 0.
+  void (*add_weights)(const float* x, int64_t count, float lse, float* out);
+  // Writes the indices where x >= threshold, and returns how many.
+  int64_t (*collect)(const float* x, int64_t count, float threshold, int32_t* indices);
+
+  void (*scan)(const SketchTiles& tiles, const Queries& queries, const Estimates& out);
+  // out[tile * width + token] (+)= the token's estimated weight, summed over heads, given each head's lse.
+  void (*weigh)(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add, float* out);
+};
+
+// The table in use: the best that the CPU has, unless `use_isa` chose another.
+const Kernels& kernels();
+
+}  // namespace skv

@@ -1,0 +1,151 @@
+// Estimating every token's score from the sketch (base/sketch_layout.h), with byte dot products.
+#pragma once
+
+#include "base/sketch_layout.h"
+#include "kernels/attend.h"
+
+namespace skv::SKV_ISA {
+
+constexpr int kMaxChannels = sketch_channels(kMaxDim);
+constexpr float kDropsPerOctave = 1024;
+constexpr int kSlotsPerVec = kLanes / kHeadTile;
+
+// A tile's channels and steps applied to four query heads: the estimate is base + unit * (weights . codes).
+struct TileQuery {
+  int32_t weights[kMaxChannels / 4][kHeadTile];  // byte b of entry 4 * word + j is for slot 16 * word + 4 * b + j
+  float unit[kHeadTile], base[kHeadTile];
+};
+
+// `columns` is the queries as [dim][4], so that one load fetches a channel for all four heads.
+template <int Heads>
+SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* q, const float* columns,
+                          TileQuery& out) {
+  const int channels = sketch_channels(dim);
+  const uint8_t *steps = tile + sketch_step_offset(dim, width), *chosen = tile + sketch_channel_offset(dim, width);
+  Vec products[kMaxChannels / kSlotsPerVec], top{}, sum{};
+  for (int slot = 0; slot < channels; slot += kLanes) {
+    const Vec step = load_bf16(steps + 2 * slot);
+    SKV_UNROLL for (int part = 0; part < kHeadTile; ++part) {
+      Vec spread;
+      SKV_UNROLL for (int i = 0; i < kLanes; ++i) spread[i] = step[part * kSlotsPerVec + i / kHeadTile];
+      const Vec product = spread * load_quads(columns, chosen + slot + part * kSlotsPerVec);
+      products[slot / kSlotsPerVec + part] = product;
+      top = max(top, abs(product));
+      sum += product;
+    }
+  }
+  SKV_UNROLL for (int step = kHeadTile; step < kLanes; step *= 2) {
+    top = max(top, swap_lanes(top, step));
+    sum += swap_lanes(sum, step);
+  }
+  const Vec unit = max(top, splat(1e-30f)) / 127.f, inverse = 1.f / unit;
+  for (int slot = 0; slot < channels; slot += kSlotsPerWord) {
+    SKV_UNROLL for (int j = 0; j < 4; j += kSlotsPerVec) {
+      Words packed{};
+      SKV_UNROLL for (int b = 0; b < 4; ++b) {  // adding 1.5 * 2^23 leaves the rounded value in the low byte
+        const Vec rounded = fma(products[(slot + 4 * b + j) / kSlotsPerVec], inverse, splat(0x1.8p23f));
+        packed |= ((Words)rounded & 0xffu) << 8 * b;
+      }
+      store(out.weights[slot / 4 + j], packed);
+    }
+  }
+  Vec dots[kLanes] = {};
+  for (int c = 0; c < dim; c += kLanes) {
+    const Vec mean = load_f16(tile + sketch_mean_offset(dim, width) + 2 * c);
+    SKV_UNROLL for (int g = 0; g < Heads; ++g) dots[g] = fma(load(q + g * dim + c), mean, dots[g]);
+  }
+  const Vec base = sum_each(dots) - kCodeCentre * sum;
+  __builtin_memcpy(out.unit, &unit, sizeof out.unit);
+  __builtin_memcpy(out.base, &base, sizeof out.base);
+}
+
+// About 2^(-drop / 1024), within 6%: the drop is subtracted from the exponent and mantissa of 1.
+SKV_INLINE Vec undrop(Words drop) { return (Vec)(0x3f800000u - (drop << 13)); }
+
+// dots[g][token] = weights . codes. It prefetches the next tile as it goes.
+template <int Heads>
+SKV_INLINE void dot_codes(const uint8_t* tile, const uint8_t* next, int words, int width, const TileQuery& query,
+                          float (*dots)[kTile]) {
+  for (int token = 0; token < width; token += 2 * kLanes) {
+    Ints sums[Heads][2] = {};
+    for (int word = 0; word < words; ++word) {
+      const int offset = 4 * (word * width + token);
+      SKV_UNROLL for (int line = 0; line < 8 * kLanes; line += kLine) prefetch(next + offset + line);
+      const Words packed[2] = {load<Words>(tile + offset), load<Words>(tile + offset + 4 * kLanes)};
+      SKV_UNROLL for (int j = 0; j < 4; ++j) {
+        const Words codes[2] = {packed[0] >> 2 * j & 0x03030303u, packed[1] >> 2 * j & 0x03030303u};
+        SKV_UNROLL for (int g = 0; g < Heads; ++g) {
+          SKV_UNROLL for (int v = 0; v < 2; ++v) {
+            sums[g][v] = dot_add(sums[g][v], codes[v], query.weights[4 * word + j][g]);
+            pin(sums[g][v]);
+          }
+        }
+      }
+    }
+    SKV_UNROLL for (int g = 0; g < Heads; ++g) {
+      SKV_UNROLL for (int v = 0; v < 2; ++v) store(dots[g] + token + v * kLanes, to_float(dot_total(sums[g][v])));
+    }
+  }
+}
+
+static void scan(const SketchTiles& list, const Queries& queries, const Estimates& out) {
+  const int dim = list.dim, width = list.width, header = sketch_mean_offset(dim, width);
+  for_head_tiles(queries.heads, [&](int head, auto heads) {
+    constexpr int kHeads = heads.value;
+    const float* q = queries.q + head * dim;
+    alignas(64) float columns[kMaxDim * kHeadTile], dots[kHeads][kTile];
+    for (int i = 0; i < dim * kHeadTile; ++i) {
+      columns[i] = i % kHeadTile < kHeads ? q[i % kHeadTile * dim + i / kHeadTile] : 0;
+    }
+    for (int t = 0; t < list.count; ++t) {
+      TileQuery query;
+      prefetch(list.tiles[t + 1] + header, sketch_bytes(dim, width) - header);
+      fit_query<kHeads>(list.tiles[t], dim, width, q, columns, query);
+      dot_codes<kHeads>(list.tiles[t], list.tiles[t + 1], sketch_channels(dim) / kSlotsPerWord, width, query, dots);
+      Vec totals[kLanes] = {};
+      SKV_UNROLL for (int g = 0; g < kHeads; ++g) {
+        for (int i = list.tokens[t]; i < width; ++i) dots[g][i] = -1e30f;
+        Vec top = load(dots[g]), other = top;
+        for (int i = 0; i < width; i += 2 * kLanes) {
+          top = max(top, load(dots[g] + i));
+          other = max(other, load(dots[g] + i + kLanes));
+        }
+        const float best = max_lane(max(top, other)), per_dot = query.unit[g] * (kLog2e * kDropsPerOctave);
+        uint16_t* drops = out.drops + (int64_t{t} * queries.heads + head + g) * width;
+        for (int i = 0; i < width; i += kLanes) {
+          const Words drop = (Words)truncate(min((best - load(dots[g] + i)) * per_dot, splat(65535)));
+          store_u16(drops + i, drop);
+          totals[g] += undrop(drop);
+        }
+        out.peaks[(head + g) * out.stride + t] = query.base[g] + query.unit[g] * best;
+      }
+      const Vec total = sum_each(totals);
+      SKV_UNROLL for (int g = 0; g < kHeads; ++g) out.totals[(head + g) * out.stride + t] = total[g];
+    }
+  });
+}
+
+static void weigh(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add,
+                  float* out) {
+  for (int t = 0; t < tiles; ++t, out += width) {
+    for_head_tiles(heads, [&](int head, auto count) {
+      constexpr int kHeads = count.value;
+      Vec gaps{};
+      SKV_UNROLL for (int g = 0; g < kHeads; ++g) {
+        gaps[g] = estimates.peaks[(head + g) * estimates.stride + t] - lse[head + g];
+      }
+      // The floor keeps every product a normal number, since subnormal ones are slow.
+      const Vec factors = exp(min(max(gaps, splat(-40)), Vec{}));
+      const uint16_t* drops = estimates.drops + (int64_t{t} * heads + head) * width;
+      for (int i = 0; i < width; i += kLanes) {
+        Vec sum = add || head > 0 ? load(out + i) : Vec{};
+        SKV_UNROLL for (int g = 0; g < kHeads; ++g) {
+          sum = fma(undrop(load_u16(drops + g * width + i)), splat(factors[g]), sum);
+        }
+        store(out + i, sum);
+      }
+    });
+  }
+}
+
+}  // namespace skv::SKV_ISA

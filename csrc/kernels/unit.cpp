@@ -1,0 +1,15 @@
+// Compiled once per instruction set, with SKV_SIMD_HEADER naming its vector layer.
+#include "kernels/attend.h"
+#include "kernels/scan.h"
+#include "kernels/weights.h"
+
+#define SKV_QUOTE(name) #name
+#define SKV_NAME(name) SKV_QUOTE(name)
+
+namespace skv::SKV_ISA {
+
+extern const Kernels kKernels;
+const Kernels kKernels{SKV_NAME(SKV_ISA), encode, decode, largest, rotate, score, attend, log_sum_exp,
+                       add_weights, collect, scan, weigh};
+
+}  // namespace skv::SKV_ISA

@@ -1,0 +1,17 @@
+// The CPU's side of the doorbell: a flag in mapped memory, polled only while a request is due.
+#pragma once
+
+#include "base/mailbox.h"
+#include "runtime/pool.h"
+#include "runtime/spin.h"
+
+namespace skv {
+
+// Waits for the GPU to ring, runs `work`, and answers, also when `work` throws. Throws RuntimeError if no ring
+// comes within `patience`, or if the GPU has stopped waiting.
+void answer(Team& team, Bell& bell, Clock::duration patience, const Work& work);
+
+// Whether a request is waiting.
+bool ringing(Bell& bell);
+
+}  // namespace skv

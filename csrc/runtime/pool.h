@@ -1,0 +1,43 @@
+// The pool behind CPUInfer: tasks run in the order submitted, each spread over the threads.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+
+#include "runtime/team.h"
+
+namespace skv {
+
+using Work = std::function<void(Team&)>;
+
+// One thread drives a task and `threads - 1` help it. The driver is a caller of `drain` when there is one, and
+// otherwise a background thread, so exactly `threads` run. Threads start when first needed, and sleep when idle.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();  // finishes what is queued
+
+  int threads() const { return threads_; }
+
+  void submit(std::shared_ptr<const Work> work);
+
+  // Returns when everything queued has run.
+  void drain();
+
+  // Drains, then throws the first error that a task has raised since the last `check`.
+  void sync();
+  void check();
+
+  // Runs `work` on this thread after what is queued, with `team` if given. Its error goes to this caller.
+  void run(const Work& work, Team* team = nullptr);
+
+ private:
+  class Crew;
+  Crew& crew();
+
+  const int threads_;
+  std::atomic<Crew*> crew_;
+};
+
+}  // namespace skv

@@ -1,0 +1,82 @@
+#include "select/planner.h"
+
+#include <algorithm>
+
+#include "select/anchors.h"
+#include "select/sketch.h"
+
+namespace skv {
+namespace {
+
+std::unique_ptr<Selector> make_selector(const Layout& layout, const SelectorOptions& options) {
+  switch (options.anchor) {
+    case Anchor::SKETCH: return std::make_unique<SketchSelector>(layout, options);
+    case Anchor::EXACT: return std::make_unique<TokenSelector>(layout, options);
+    default: return std::make_unique<AnchorSelector>(layout, options);
+  }
+}
+
+}  // namespace
+
+Planner::Planner(const Layout& layout, const SelectorOptions& options)
+    : layout_(layout), options_(options), selector_(make_selector(layout, options)), selections_(layout.kv_heads) {}
+
+// Blocks that the prompt did not judge are all attended, unless a budget makes them compete.
+void Planner::fill_pool(const LayerState& state, Extent& extent) {
+  pool_.clear();
+  const auto offer = [&](int begin, int end) {
+    pool_.add(std::max(begin, extent.sink_end), std::min(end, extent.window_begin));
+  };
+  if (!state.preselection) return offer(0, state.length);
+  const int block_len = layout_.block_len, judged = state.preselection->end * block_len;
+  if (!extent.capped) extent.window_begin = std::clamp(judged, extent.sink_end, extent.window_begin);
+  for (int block : state.preselection->blocks) offer(block * block_len, (block + 1) * block_len);
+  offer(judged, state.length);
+}
+
+// The layer whose picks this one uses. Layers before the first leader follow the last, from the step before.
+int Planner::leader_of(int layer) const {
+  if (options_.layer_offset >= layout_.layers) return 0;
+  if (layer < options_.layer_offset) layer = layout_.layers - 1;
+  return layer - (layer - options_.layer_offset) % options_.layer_step;
+}
+
+std::vector<Selection>& Planner::select(Team& team, Sequence& sequence, int layer, const Query& query,
+                                              const Reach& reach, int step, const Nominees& nominees) {
+  const LayerState& state = sequence.layers[layer];
+  const int unit = selector_->unit();
+  Extent extent = extent_of(reach, layout_.block_len, unit, state.length);
+  fill_pool(state, extent);
+  for (Selection& selection : selections_) {
+    selection.clear();
+    selection.add(0, extent.sink_end);
+  }
+  if (pool_.size() <= extent.tokens) {
+    for (Selection& selection : selections_) {
+      for (const Run& run : pool_.runs) selection.add(run.begin, run.end);
+    }
+  } else if (extent.tokens > 0) {
+    const int leader = leader_of(layer);
+    Picks& picks = sequence.layers[leader].picks;
+    // When the leader is a dense layer, the first sparse layer after it stands in.
+    const bool due = step % options_.token_step == 0 && (layer == leader || layer == picks.made_by);
+    if (due || picks.made_by < 0 || picks.tokens > extent.tokens ||
+        picks.window_begin > extent.window_begin || picks.sink_end != extent.sink_end) {
+      picks.made_by = -1;
+      picks.per_head.resize(layout_.kv_heads);
+      selector_->choose(team, {sequence, layer, query, extent, pool_.runs, nominees}, picks, selections_);
+      picks = {layer, extent.tokens, extent.sink_end, extent.window_begin, std::move(picks.per_head)};
+    }
+    for (int head = 0; head < layout_.kv_heads; ++head) {
+      if (unit == 1) {
+        selections_[head].tokens = picks.per_head[head];
+      } else {
+        for (int begin : picks.per_head[head]) selections_[head].add(begin, begin + unit);
+      }
+    }
+  }
+  for (Selection& selection : selections_) selection.add(extent.window_begin, state.length);
+  return selections_;
+}
+
+}  // namespace skv

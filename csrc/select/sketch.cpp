@@ -1,0 +1,174 @@
+#include "select/sketch.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/errors.h"
+#include "store/rows.h"
+
+namespace skv {
+namespace {
+
+constexpr int kTilesPerItem = 128;
+
+void build_sketch(const float* keys, int count, int dim, int width, uint8_t* tile) {
+  const int channels = sketch_channels(dim);
+  const float half_max = largest_value(Format::FP16);
+  float mean[kMaxDim] = {}, variance[kMaxDim] = {}, step[kMaxDim];
+  for (int i = 0; i < count; ++i) {
+    for (int c = 0; c < dim; ++c) mean[c] += keys[i * dim + c];
+  }
+  for (int c = 0; c < dim; ++c) mean[c] = std::fmin(std::fmax(mean[c] / count, -half_max), half_max);
+  kernels().encode(Format::FP16, mean, dim, tile + sketch_mean_offset(dim, width));
+  kernels().decode(Format::FP16, tile + sketch_mean_offset(dim, width), dim, mean);
+  for (int i = 0; i < count; ++i) {
+    for (int c = 0; c < dim; ++c) variance[c] += (keys[i * dim + c] - mean[c]) * (keys[i * dim + c] - mean[c]);
+  }
+
+  uint8_t order[kMaxDim];
+  std::iota(order, order + dim, 0);
+  std::partial_sort(order, order + channels, order + dim,
+                    [&](int a, int b) { return variance[a] != variance[b] ? variance[a] > variance[b] : a < b; });
+  std::copy_n(order, channels, tile + sketch_channel_offset(dim, width));
+  for (int slot = 0; slot < channels; ++slot) {
+    step[slot] = kStepPerDeviation * std::sqrt(std::fmin(variance[order[slot]], 1e36f) / count);
+  }
+  kernels().encode(Format::BF16, step, channels, tile + sketch_step_offset(dim, width));
+
+  uint32_t* codes = reinterpret_cast<uint32_t*>(tile);
+  std::fill_n(codes, channels / kSlotsPerWord * width, 0);
+  for (int slot = 0; slot < channels; ++slot) {
+    const int c = order[slot], shift = 2 * (slot % kSlotsPerWord);
+    uint32_t* words = codes + slot / kSlotsPerWord * width;
+    for (int i = 0; i < count; ++i) {
+      const float x = keys[i * dim + c] - mean[c];
+      words[i] |= static_cast<uint32_t>((x >= -step[slot]) + (x >= 0) + (x > step[slot])) << shift;
+    }
+  }
+}
+
+}  // namespace
+
+void sketch_tile(const Sequence& sequence, int layer, int head, int begin, uint8_t* tile) {
+  const Layout& layout = sequence.layout();
+  const int count = layout.tile_end(begin) - begin;
+  thread_local std::vector<float> keys;
+  keys.resize(kTile * layout.dim());
+  read_block_keys(sequence, layer, head, begin, count, keys.data());
+  build_sketch(keys.data(), count, layout.dim(), sketch_width(layout.block_len), tile);
+}
+
+void SketchSelector::summarize_block(const Sequence& sequence, int layer, int head, int begin, int from, int to,
+                                     uint8_t* summary) const {
+  for (int token = from; token < to; token += kTile) {
+    sketch_tile(sequence, layer, head, begin + token, summary + token / kTile * tile_bytes());
+  }
+}
+
+void SketchSelector::list_tiles(const Request& request, int sketched) {
+  offsets_.clear();
+  positions_.clear();
+  tokens_.clear();
+  eligible_.clear();
+  const int block_len = layout_.block_len;
+  const int64_t block_bytes = summary_bytes(), bytes = tile_bytes();
+  for (const Run& run : request.pool) {
+    int block = run.begin / block_len, token = run.begin % block_len / kTile * kTile;
+    for (int position; (position = block * block_len + token) < std::min(run.end, sketched);) {
+      const int tokens = std::min(kTile, block_len - token);
+      offsets_.push_back(request.sequence.table()[block] * block_bytes + token / kTile * bytes);
+      positions_.push_back(position);
+      tokens_.push_back(tokens);
+      eligible_.push_back({std::max(0, run.begin - position), std::min(tokens, run.end - position)});
+      if ((token += tokens) == block_len) token = 0, ++block;
+    }
+  }
+}
+
+Estimates SketchSelector::estimates(int head, int first_tile) {
+  const int64_t tiles = std::ssize(offsets_), group = layout_.group(), at = head * group * tiles + first_tile;
+  return {&peaks_[at], &totals_[at], tiles, &drops_[(head * tiles + first_tile) * group * width()]};
+}
+
+void SketchSelector::scan(Team& team, const Request& request) {
+  const int tiles = static_cast<int>(offsets_.size()), group = layout_.group();
+  const int items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
+  peaks_.resize(layout_.q_heads * tiles);
+  totals_.resize(peaks_.size());
+  drops_.resize(peaks_.size() * width());
+  team.for_each(layout_.kv_heads * items, [&](int i) {
+    const int head = i / items, first = i % items * kTilesPerItem, count = std::min(kTilesPerItem, tiles - first);
+    const uint8_t *sketches = request.sequence.store().summary(request.layer, 0, head), *list[kTilesPerItem + 1];
+    for (int t = 0; t <= count; ++t) list[t] = sketches + offsets_[std::min(first + t, tiles - 1)];
+    kernels().scan({list, &tokens_[first], count, layout_.dim(), width()}, request.query.plain(head * group, group),
+                   estimates(head, first));
+  });
+  lse_.resize(layout_.q_heads);
+  team.for_each(layout_.kv_heads, [&](int head) {
+    for (int g = head * group; g < (head + 1) * group; ++g) {
+      lse_[g] = kernels().log_sum_exp(&peaks_[g * tiles], &totals_[g * tiles], tiles);
+    }
+  });
+}
+
+void SketchSelector::weigh(Team& team) {
+  const int tiles = static_cast<int>(offsets_.size()), group = layout_.group(), width = this->width();
+  const int items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
+  weights_.resize(int64_t{rankings()} * tiles * width);
+  team.for_each(rankings() * items, [&](int i) {
+    const int ranking = i / items, first = i % items * kTilesPerItem, count = std::min(kTilesPerItem, tiles - first);
+    float* out = &weights_[(int64_t{ranking} * tiles + first) * width];
+    for (int member = 0; member < heads_per_ranking(); ++member) {
+      const int head = ranking * heads_per_ranking() + member;
+      kernels().weigh(estimates(head, first), count, group, width, &lse_[head * group], member > 0, out);
+    }
+    for (int t = first; t < first + count; ++t, out += width) {
+      std::fill(out, out + eligible_[t].begin, -1.f);
+      std::fill(out + eligible_[t].end, out + width, -1.f);
+    }
+  });
+}
+
+void SketchSelector::nominate(Team& team, const Request& request) {
+  const Nominees& given = request.nominees;
+  // The tile that the newest token completes waits a step, as it must on the GPU.
+  const int length = request.sequence.layers[request.layer].length;
+  const int sketched = given.positions ? given.sketched : layout_.tile_begin(length - 1);
+  if (!given.positions) {
+    summarize(team, request.sequence, request.layer, sketched);
+    list_tiles(request, sketched);
+    if (offsets_.empty()) return TokenSelector::nominate(team, request);
+    scan(team, request);
+    weigh(team);
+  }
+  team.for_each(rankings(), [&](int ranking) {
+    std::vector<int32_t>& candidates = candidates_[ranking];
+    if (given.positions) {
+      const int32_t* first = given.positions + ranking * given.stride;
+      candidates.assign(first, first + given.count);
+      int strays = 0;
+      for (int32_t position : candidates) strays += position < 0 || position >= length;
+      if (strays > 0) fail<RuntimeError>("the GPU nominated ", strays, " tokens that are not stored");
+    } else {
+      pick_heaviest(ranking, kCandidatesPerToken * request.extent.tokens);
+    }
+    for (const Run& run : request.pool) {
+      for (int position = std::max(run.begin, sketched); position < run.end; ++position) {
+        candidates.push_back(position);
+      }
+    }
+  });
+}
+
+void SketchSelector::pick_heaviest(int ranking, int count) {
+  const int width = this->width();
+  const int64_t slots = std::ssize(offsets_) * width;
+  top_k_of_many(std::span(weights_).subspan(ranking * slots, slots), count, candidates_[ranking]);
+  for (int32_t& slot : candidates_[ranking]) {
+    const int tile = width == kTile ? slot / kTile : slot / width;
+    slot += positions_[tile] - tile * width;
+  }
+}
+
+}  // namespace skv

@@ -1,0 +1,44 @@
+// SKETCH: nominating twice the tokens wanted, from a few bits of every key (base/sketch_layout.h).
+//
+// A tile's sketch depends on its keys alone, so blocks that hold one can be shared. A tile is sketched when it
+// is full; until then its tokens are all candidates.
+#pragma once
+
+#include "base/sketch_layout.h"
+#include "select/tokens.h"
+
+namespace skv {
+
+// Writes the sketch of one head's keys in the full tile that starts at position `begin`.
+void sketch_tile(const Sequence& sequence, int layer, int head, int begin, uint8_t* tile);
+
+class SketchSelector final : public TokenSelector {
+ public:
+  using TokenSelector::TokenSelector;
+
+  int64_t summary_bytes() const override { return layout_.tiles() * tile_bytes(); }
+
+ private:
+  int width() const { return sketch_width(layout_.block_len); }
+  int64_t tile_bytes() const { return sketch_bytes(layout_.dim(), width()); }
+  int summarizable(int tokens) const override { return tokens == layout_.block_len ? tokens : tokens / kTile * kTile; }
+  void summarize_block(const Sequence& sequence, int layer, int head, int begin, int from, int to,
+                       uint8_t* summary) const override;
+
+  void nominate(Team& team, const Request& request) override;
+  void list_tiles(const Request& request, int sketched);
+  Estimates estimates(int head, int first_tile);
+  void scan(Team& team, const Request& request);
+  void weigh(Team& team);
+  void pick_heaviest(int ranking, int count);
+
+  // Per tile that meets the pool: where its sketch lies, its first position, its length, and its part of the pool.
+  std::vector<int64_t> offsets_;
+  std::vector<int32_t> positions_, tokens_;
+  std::vector<Run> eligible_;
+
+  std::vector<float> peaks_, totals_, lse_, weights_;
+  std::vector<uint16_t> drops_;
+};
+
+}  // namespace skv

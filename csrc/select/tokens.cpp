@@ -1,0 +1,97 @@
+#include "select/tokens.h"
+
+#include <algorithm>
+
+#include "store/head_rows.h"
+
+namespace skv {
+namespace {
+
+constexpr int kLeastPerItem = 256;
+
+void append(std::vector<int32_t>& positions, int begin, int end) {
+  for (int position = begin; position < end; ++position) positions.push_back(position);
+}
+
+}  // namespace
+
+TokenSelector::TokenSelector(const Layout& layout, const SelectorOptions& options)
+    : Selector(layout, options),
+      candidates_(rankings()),
+      heads_(layout.kv_heads),
+      weights_(rankings()),
+      entrants_(rankings()) {}
+
+void TokenSelector::nominate(Team&, const Request& request) {
+  for (std::vector<int32_t>& positions : candidates_) {
+    positions.clear();
+    for (const Run& run : request.pool) append(positions, run.begin, run.end);
+  }
+}
+
+// The split does not depend on the team, so that neither do the weights' last bits, nor the choice.
+void TokenSelector::rescore(Team& team, const Request& request) {
+  const int group = layout_.group();
+  always_.clear();
+  const int length = request.sequence.layers[request.layer].length;
+  append(always_, 0, std::min(request.extent.sink_end, kSinkTokens));
+  append(always_, std::max(request.extent.window_begin, length - kTile), length);
+  const int parts = static_cast<int>(std::clamp<int64_t>(std::ssize(candidates_[0]) / kLeastPerItem, 1, 8));
+  items_ = parts + 1;
+  for (int head = 0; head < layout_.kv_heads; ++head) {
+    heads_[head].stride = std::ssize(candidates_[head / heads_per_ranking()]) + std::ssize(always_);
+    heads_[head].scores.resize(group * heads_[head].stride);
+    heads_[head].lse.resize(group * items_);
+  }
+  team.for_each(layout_.kv_heads * items_, [&](int i) {
+    const int head = i / items_, item = i % items_;
+    const std::span<const int32_t> candidates = candidates_[head / heads_per_ranking()];
+    const int64_t first = std::ssize(candidates) * item / parts;
+    const auto positions = item == parts ? std::span<const int32_t>(always_)
+                                         : candidates.subspan(first, candidates.size() * (item + 1) / parts - first);
+    Head& scored = heads_[head];
+    HeadRows(request.sequence, request.layer, head, request.query)
+        .score(positions, scored.scores.data() + first, scored.stride);
+    for (int g = 0; g < group; ++g) {
+      scored.lse[g * items_ + item] =
+          kernels().log_sum_exp(scored.scores.data() + g * scored.stride + first, nullptr, std::ssize(positions));
+    }
+  });
+}
+
+void TokenSelector::weigh(int ranking) {
+  std::vector<float>& weights = weights_[ranking];
+  weights.assign(candidates_[ranking].size(), 0);
+  for (int head = ranking * heads_per_ranking(); head < (ranking + 1) * heads_per_ranking(); ++head) {
+    const Head& scored = heads_[head];
+    for (int g = 0; g < layout_.group(); ++g) {
+      const float lse = kernels().log_sum_exp(&scored.lse[g * items_], nullptr, items_);
+      kernels().add_weights(scored.scores.data() + g * scored.stride, std::ssize(weights), lse, weights.data());
+    }
+  }
+  entrants_[ranking].weights = weights;
+}
+
+void TokenSelector::choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>& selections) {
+  nominate(team, request);
+  rescore(team, request);
+  const bool together = request.extent.capped;
+  team.for_each(rankings(), [&](int ranking) {
+    weigh(ranking);
+    SoloTeam solo;
+    if (!together) top_k(solo, {&entrants_[ranking], 1}, request.extent.tokens);
+  });
+  if (together) top_k(team, entrants_, int64_t{request.extent.tokens} * rankings());
+  team.for_each(layout_.kv_heads, [&](int head) {
+    const int ranking = head / heads_per_ranking();
+    Selection& selection = selections[head];
+    selection.slots = entrants_[ranking].winners;
+    selection.scores = heads_[head].scores.data();
+    selection.score_stride = heads_[head].stride;
+    picks.per_head[head].resize(selection.slots.size());
+    std::ranges::transform(selection.slots, picks.per_head[head].begin(),
+                           [&](int slot) { return candidates_[ranking][slot]; });
+  });
+}
+
+}  // namespace skv

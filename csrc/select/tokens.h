@@ -1,0 +1,43 @@
+// Choosing single tokens: nominate candidates, score them with their stored keys, and keep the heaviest.
+//
+// A token's weight is its softmax probability summed over the query heads that share it. Under a budget all KV
+// heads compete together, so a head whose attention is spread wide takes what a focused one does not need.
+#pragma once
+
+#include "select/selector.h"
+#include "select/top_k.h"
+
+namespace skv {
+
+// By itself it nominates every token, which is exact top-k.
+class TokenSelector : public Selector {
+ public:
+  TokenSelector(const Layout& layout, const SelectorOptions& options);
+
+  int unit() const override { return 1; }
+  void choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>& selections) override;
+
+ protected:
+  // Fills `candidates_` with each ranking's ascending positions from the pool.
+  virtual void nominate(Team& team, const Request& request);
+
+  std::vector<std::vector<int32_t>> candidates_;
+
+ private:
+  struct Head {
+    std::vector<float> scores;  // [group][stride]: the candidates, then `always_`
+    std::vector<float> lse;     // [group][items]
+    int64_t stride;
+  };
+
+  void rescore(Team& team, const Request& request);
+  void weigh(int ranking);
+
+  std::vector<int32_t> always_;  // the first and latest tokens, which count towards each head's normalizer
+  std::vector<Head> heads_;
+  std::vector<std::vector<float>> weights_;
+  std::vector<Entrant> entrants_;
+  int items_ = 0;
+};
+
+}  // namespace skv

@@ -1,0 +1,74 @@
+// AVX2 with FMA and F16C. portable.h says what each function does.
+#pragma once
+
+#include <immintrin.h>
+
+#define SKV_ISA avx2
+#define SKV_LANES 8
+#include "simd/vector.h"
+
+namespace skv::avx2 {
+
+SKV_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+SKV_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+SKV_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+
+SKV_INLINE float sum_lanes(Vec x) {
+  x += _mm256_permute2f128_ps(x, x, 1);
+  x += _mm256_permute_ps(x, 0x4e);
+  return x[0] + x[1];
+}
+
+SKV_INLINE float max_lane(Vec x) {
+  x = max(x, _mm256_permute2f128_ps(x, x, 1));
+  x = max(x, _mm256_permute_ps(x, 0x4e));
+  return max(x, _mm256_permute_ps(x, 0xb1))[0];
+}
+
+// Each step halves the number of vectors, and the number of lanes that belong to one input.
+SKV_INLINE Vec sum_each(const Vec* x) {
+  Vec pairs[4], quads[2];
+  SKV_UNROLL for (int i = 0; i < 4; ++i) {
+    const Vec a = x[2 * i], b = x[2 * i + 1];
+    pairs[i] = _mm256_blend_ps(a, b, 0xaa) + _mm256_permute_ps(_mm256_blend_ps(a, b, 0x55), 0xb1);
+  }
+  SKV_UNROLL for (int i = 0; i < 2; ++i) {
+    const Vec a = pairs[2 * i], b = pairs[2 * i + 1];
+    quads[i] = _mm256_blend_ps(a, b, 0xcc) + _mm256_shuffle_ps(a, b, 0x4e);
+  }
+  return _mm256_blend_ps(quads[0], quads[1], 0xf0) + _mm256_permute2f128_ps(quads[0], quads[1], 0x21);
+}
+
+SKV_INLINE Words load_u16(const void* from) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+
+SKV_INLINE void store_u16(void* to, Words x) {
+  store(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
+}
+
+SKV_INLINE Vec load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+SKV_INLINE void store_f16(void* to, Vec x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+SKV_INLINE Vec splat_f16(const void* from) { return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(from))); }
+
+SKV_INLINE Vec load_i8(const uint8_t* from) {
+  return to_float((Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+}
+
+SKV_INLINE Vec load_i4(const uint8_t* from, bool high) {
+  const Ints bytes = (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+  return to_float((high ? bytes >> 4 : bytes & 15) - 8);
+}
+
+SKV_INLINE Vec load_quads(const float* table, const uint8_t* indices) {
+  return _mm256_loadu2_m128(table + 4 * indices[1], table + 4 * indices[0]);
+}
+
+SKV_INLINE uint32_t at_least(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)); }
+
+// The sum is kept as pairs of 16-bit halves.
+SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
+  return (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(weights)));
+}
+
+SKV_INLINE Ints dot_total(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+
+}  // namespace skv::avx2

@@ -1,0 +1,49 @@
+// The vector types of one instruction set. Its header defines SKV_ISA and SKV_LANES, then includes this.
+#pragma once
+
+#include <cstdint>
+
+#define SKV_INLINE static inline __attribute__((always_inline))
+#define SKV_UNROLL _Pragma("GCC unroll 16")
+
+namespace skv::SKV_ISA {
+
+constexpr int kLanes = SKV_LANES;
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+// Unaligned access to any type.
+template <class T = Vec>
+SKV_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+SKV_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+SKV_INLINE Vec splat(float x) { return x - Vec{}; }
+SKV_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
+SKV_INLINE Ints truncate(Vec x) { return __builtin_convertvector(x, Ints); }
+SKV_INLINE Vec abs(Vec x) { return (Vec)((Words)x & 0x7fffffffu); }
+
+// Lane i takes lane i ^ step.
+SKV_INLINE Vec swap_lanes(Vec x, int step) {
+  Vec swapped;
+  SKV_UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = x[i ^ step];
+  return swapped;
+}
+
+// Keeps a running sum in its register. Compilers otherwise regroup integer additions, and run out of registers.
+SKV_INLINE void pin([[maybe_unused]] Ints& x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+}
+
+}  // namespace skv::SKV_ISA

@@ -1,0 +1,79 @@
+// The blocks of one cache. A block owns what sequences can share: rows, and summaries made from its keys.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "runtime/arena.h"
+#include "base/layout.h"
+
+namespace skv {
+
+class BlockStore {
+ public:
+  // `summary_bytes` is per block and KV head. A `capacity` of 0 means as many blocks as the machine could hold.
+  BlockStore(const Layout& layout, int64_t summary_bytes, int capacity);
+
+  const Layout layout;
+  const int64_t summary_bytes;
+  const int capacity;
+  std::mutex mutex;  // held by the task that is using the store or any of its sequences
+
+  uint8_t* block(int layer, int id) const { return layers_[layer]->rows.data() + id * block_bytes_; }
+
+  // A head's summaries lie together, since they are scanned together.
+  uint8_t* summary(int layer, int id, int head) const {
+    return layers_[layer]->summaries.data() + (int64_t{head} * capacity + id) * summary_bytes;
+  }
+
+  // How many of a block's first tokens its summary is up to date for. The block must have been touched.
+  int32_t& summarized(int layer, int id) { return layers_[layer]->blocks[id].summarized; }
+
+  // Declares that blocks are about to be written. Throws MemoryError if the machine cannot hold the new ones.
+  void touch(int layer, std::span<const int32_t> ids);
+
+  bool has_rows(int layer) const { return !layers_[layer]->blocks.empty(); }
+
+  // Makes blocks read as zeros in every layer.
+  void erase(std::span<const int32_t> ids) { forget(ids, true); }
+
+  // Counted references, for sequences that do not bring their own block table.
+  int allocate();
+  int duplicate(int id);
+  void retain(int id) { ++references_[id]; }
+  void release(std::span<const int32_t> ids);
+  bool shared(int id) const { return references_[id] > 1; }
+
+  // The GPU has mapped this store's pages, so they must never be given back to the system.
+  void keep_pages() { keep_pages_ = true; }
+
+  int64_t bytes() const;
+
+ private:
+  struct BlockState {
+    bool touched = false;
+    int32_t summarized = 0;
+  };
+
+  struct Layer {
+    Layer(int64_t row_bytes, int64_t summary_bytes) : rows(row_bytes, true), summaries(summary_bytes, false) {}
+    Arena rows, summaries;
+    std::vector<BlockState> blocks;
+  };
+
+  void forget(std::span<const int32_t> ids, bool zero);
+  bool touched(int layer, int id) const;
+  int64_t bytes_per_block() const { return block_bytes_ + layout.kv_heads * summary_bytes; }
+
+  const int64_t block_bytes_;
+  std::vector<std::unique_ptr<Layer>> layers_;
+  std::vector<int32_t> references_;
+  std::set<int32_t> free_;  // lowest first, so that a sequence's blocks tend to be adjacent
+  int64_t touched_ = 0, unchecked_bytes_ = 0;
+  bool keep_pages_ = false;
+};
+
+}  // namespace skv

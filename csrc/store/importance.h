@@ -1,0 +1,44 @@
+// How much attention each token has had, and the DYNAMIC anchors chosen from that. Allocated on demand.
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "base/view.h"
+#include "runtime/team.h"
+#include "base/layout.h"
+
+namespace skv {
+
+class Importance {
+ public:
+  Importance(const Layout& layout, int anchor_num);
+
+  // Adds `scores` ([tokens, q_heads]) to the tokens of the blocks named by `keys`, and chooses their anchors anew.
+  void add(Team& team, int layer, const std::vector<int32_t>& keys, const View& scores);
+
+  // Zeroes a block's totals, and keeps its anchors.
+  void clear(int layer, int key);
+
+  // The block's tokens from `token` on are being replaced.
+  void forget(int layer, int key, int token);
+
+  // The block's anchors, [q_heads][anchor_num] offsets in it. Null while it has had no importance.
+  const uint16_t* anchors(int layer, int key) const;
+
+  int64_t bytes() const;
+
+ private:
+  struct Block {
+    std::vector<float> totals;  // [block_len][q_heads], or empty for zeros
+    std::vector<uint16_t> anchors;
+  };
+
+  void choose_anchors(Block& block, int tokens) const;
+
+  Layout layout_;
+  int anchor_num_;
+  std::vector<std::unordered_map<int32_t, Block>> layers_;
+};
+
+}  // namespace skv
