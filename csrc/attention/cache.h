@@ -60,6 +60,8 @@ class Cache {
   // The latest decode step's selection, per KV head.
   const std::vector<Selection>& selections() const { return planner_.selections(); }
 
+  int max_threads = INT32_MAX;  // that one task may use
+
  private:
   void store_token(Team& team, const Batch& batch, const Step& step);
   void attend(Team& team, Sequence& sequence, const Step& step, int b);

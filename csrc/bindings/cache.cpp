@@ -42,7 +42,9 @@ template <class Body>
 Task locked(TaskBuilder& builder, const CachePtr& cache, Body body) {
   return builder.finish([cache, body](Team& team) {
     std::lock_guard lock(cache->store().mutex);
-    body(team, *cache);
+    if (team.size() <= cache->max_threads) return body(team, *cache);
+    PartTeam some(team, cache->max_threads);
+    body(some, *cache);
   });
 }
 
@@ -154,12 +156,23 @@ void preselect(Sequence& sequence, int layer, std::vector<int32_t> blocks, int e
   sequence.start_prompt(layer);
 }
 
+// The first block and the count of each stretch of adjacent blocks among entries [first, last) of the table.
+std::vector<std::pair<int, int>> stretches(Sequence& sequence, int first, int last) {
+  std::vector<std::pair<int, int>> found;
+  for (int i = first; i < last; ++i) {
+    const int id = sequence.table().at(i);
+    if (found.empty() || found.back().first + found.back().second != id) found.emplace_back(id, 0);
+    ++found.back().second;
+  }
+  return found;
+}
+
 void bind_sequence(py::module_& module) {
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
       .def("clone", under_lock(+[](Sequence& self) { return std::make_shared<Sequence>(self); }))
       .def("length", under_lock(+[](Sequence& self, int layer) { return self.layers.at(layer).length; }))
       .def("truncate", under_lock(+[](Sequence& self, int length) { self.truncate(std::max(0, length)); }))
-      .def("table", under_lock(+[](Sequence& self) { return self.table(); }))
+      .def("stretches", under_lock(&stretches))
       .def("bytes", under_lock(+[](Sequence& self) { return self.bytes(); }))
       .def("usage", under_lock(+[](Sequence& self) {
              return std::tuple(self.usage.attended, self.usage.available, self.usage.most, self.usage.latest);
@@ -200,6 +213,7 @@ void bind_cache(py::module_& module) {
       .def("summarize", over_batch([](Team& team, Cache& self, const Batch& batch) { self.summarize(team, batch); }))
       .def("clear_importance", over_batch([](Team&, Cache& self, const Batch& batch) { self.clear_importance(batch); }))
       .def("clear_blocks", over_batch([](Team&, Cache& self, const Batch& batch) { self.clear_blocks(batch); }))
+      .def("limit_threads", under_lock(+[](Cache& self, int threads) { self.max_threads = threads; }))
       .def("selected", under_lock(&selected))
       .def("bytes", under_lock(+[](Cache& self) { return self.store().bytes(); }))
       .def("keep_pages", under_lock(+[](Cache& self) { self.store().keep_pages(); }))

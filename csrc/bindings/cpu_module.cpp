@@ -8,6 +8,7 @@
 #include "kernels/dispatch.h"
 #include "kernels/kernels.h"
 #include "runtime/machine.h"
+#include "store/rows.h"
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace skv;
@@ -34,9 +35,8 @@ PYBIND11_MODULE(_cpu, module) {
     return std::tuple(extent.sink_end, extent.window_begin, extent.tokens);
   });
   module.def("block_bytes", [](const LayoutTuple& layout) { return to_layout(layout).block_bytes(); });
-  module.def("limits", [](const LayoutTuple& fields) {
-    const Layout layout = to_layout(fields);
-    return std::tuple(layout.limit(layout.k_format), layout.limit(layout.v_format));
+  module.def("check_magnitudes", [](const LayoutTuple& layout, float key, float value) {
+    check_magnitudes(to_layout(layout), key, value);
   });
   module.def("sketch_bytes", [](const LayoutTuple& fields) {
     const Layout layout = to_layout(fields);

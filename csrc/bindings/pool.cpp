@@ -1,10 +1,12 @@
 // The pool, and the callbacks through which CUDA streams drive it.
 #include <pybind11/stl.h>
 
+#include <cstring>
 #include <mutex>
 
 #include "base/host_call.h"
 #include "bindings/task.h"
+#include "kernels/kernels.h"
 #include "runtime/doorbell.h"
 
 namespace skv {
@@ -21,22 +23,36 @@ struct Errand {
   }
 };
 
-struct PoolCall : HostCall {
-  std::shared_ptr<Pool> pool;
-  std::shared_ptr<Errand> errand;  // null to wait for the pool instead
+struct Callback : HostCall {
+  std::function<void()> body;
 };
 
-uintptr_t host_call(std::shared_ptr<Pool> pool, std::shared_ptr<Errand> errand) {
+// The address of a HostCall, which the CUDA module then owns.
+uintptr_t host_call(std::function<void()> body) {
   collect_retired();
-  const auto call = [](HostCall* base) {
-    const PoolCall& self = *static_cast<PoolCall*>(base);
-    if (!self.errand) return self.pool->drain();
-    std::lock_guard lock(self.errand->mutex);
-    for (const auto& work : self.errand->works) self.pool->submit(work);
-  };
-  const auto release = [](HostCall* base) { retire(std::shared_ptr<PoolCall>(static_cast<PoolCall*>(base))); };
-  HostCall* base = new PoolCall{{call, release}, std::move(pool), std::move(errand)};
-  return reinterpret_cast<uintptr_t>(base);
+  const auto call = [](HostCall* self) { static_cast<Callback*>(self)->body(); };
+  const auto release = [](HostCall* self) { retire(std::shared_ptr<Callback>(static_cast<Callback*>(self))); };
+  HostCall* callback = new Callback{{call, release}, std::move(body)};
+  return reinterpret_cast<uintptr_t>(callback);
+}
+
+// Submits an errand's tasks, or with none, waits for the pool.
+uintptr_t pool_call(std::shared_ptr<Pool> pool, std::shared_ptr<Errand> errand) {
+  return host_call([pool, errand] {
+    if (!errand) return pool->drain();
+    std::lock_guard lock(errand->mutex);
+    for (const auto& work : errand->works) pool->submit(work);
+  });
+}
+
+uintptr_t copy_call(const py::object& source, const py::object& target) {
+  TaskBuilder builder;
+  const View from = builder.view(source, TaskBuilder::Kind::kBytes, {TaskBuilder::kAny});
+  const View to = builder.view(target, TaskBuilder::Kind::kBytes, {from.shape[0]});
+  return host_call([work = builder.finish([=](Team&) { std::memcpy(to.data, from.data, from.shape[0]); }).work] {
+    SoloTeam solo;
+    (*work)(solo);
+  });
 }
 
 template <class Wait>
@@ -55,6 +71,16 @@ Task on_ring(const Task& task, const py::object& bell, double seconds, const std
   return builder.finish([=, work = task.work, then = afterwards ? afterwards->work : nullptr](Team& team) {
     answer(team, *flags, patience, *work);
     if (then) (*then)(team);
+  });
+}
+
+Task read_memory(const py::object& tensor, int streams, bool fetch) {
+  constexpr int64_t kPerItem = 4 << 20;
+  TaskBuilder builder;
+  const View bytes = builder.view(tensor, TaskBuilder::Kind::kBytes, {TaskBuilder::kAny});
+  return builder.finish([=](Team& team) {
+    team.for_each(static_cast<int>(bytes.shape[0] / kPerItem),
+                  [&](int i) { kernels().read(bytes.data + i * kPerItem, kPerItem, streams, fetch); });
   });
 }
 
@@ -80,8 +106,10 @@ void bind_pool(py::module_& module) {
              OpenMpTeam borrowed(reinterpret_cast<OpenMpTeam::Parallel>(openmp), pool.threads());
              without_gil([&] { pool.run(*task.work, openmp ? &borrowed : nullptr); });
            })
-      .def("host_call", &host_call);
+      .def("host_call", &pool_call);
 
+  module.def("read_memory", &read_memory);
+  module.def("copy_call", &copy_call);
   module.def("on_ring", &on_ring);
   module.attr("BELL_BYTES") = sizeof(Bell);
 }

@@ -73,6 +73,9 @@ struct Kernels {
   // Writes the indices where x >= threshold, and returns how many.
   int64_t (*collect)(const float* x, int64_t count, float threshold, int32_t* indices);
 
+  // Reads `bytes`, a multiple of 4,096, as fast as it can in `streams` (1, 2, 4 or 8) streams: the roofline.
+  float (*read)(const uint8_t* data, int64_t bytes, int streams, bool fetch);
+
   void (*scan)(const SketchTiles& tiles, const Queries& queries, const Estimates& out);
   // out[tile * width + token] (+)= the token's estimated weight, summed over heads, given each head's lse.
   void (*weigh)(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add, float* out);

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with SKV_SIMD_HEADER naming its vector layer.
 #include "kernels/attend.h"
+#include "kernels/read.h"
 #include "kernels/scan.h"
 #include "kernels/weights.h"
 
@@ -10,6 +11,6 @@ namespace skv::SKV_ISA {
 
 extern const Kernels kKernels;
 const Kernels kKernels{SKV_NAME(SKV_ISA), encode, decode, largest, rotate, score, attend, log_sum_exp,
-                       add_weights, collect, scan, weigh};
+                       add_weights, collect, read, scan, weigh};
 
 }  // namespace skv::SKV_ISA

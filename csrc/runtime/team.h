@@ -50,6 +50,24 @@ class SoloTeam final : public Team {
   void run(int, Body, void*) override {}  // for_each never shares out the work of a team of one
 };
 
+// At most `size` threads of a larger team at a time.
+class PartTeam final : public Team {
+ public:
+  PartTeam(Team& whole, int size) : whole_(whole), size_(size) {}
+  int size() const override { return size_; }
+
+ private:
+  void run(int count, Body body, void* context) override {
+    std::atomic<int> next{0};
+    whole_.for_each(size_, [&](int) {
+      for (int i = next++; i < count; i = next++) body(context, i);
+    });
+  }
+
+  Team& whole_;
+  int size_;
+};
+
 // The threads of an OpenMP runtime that is already in the process: torch's.
 //
 // Those threads spin for milliseconds after each operator. A model on the CPU calls us between operators, so

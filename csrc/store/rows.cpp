@@ -113,10 +113,7 @@ void keep_exact(const Layout& layout, ExactRows& exact, int begin, const View& k
   }
 }
 
-void check_row(const Layout& layout, Format format, const View& source, const char* what) {
-  float row[kMaxDim];
-  load_row(source, row);
-  const float top = kernels().largest(row, layout.dim());
+void check_magnitude(const Layout& layout, Format format, float top, const char* what) {
   if (!std::isfinite(top)) fail<ValueError>("the ", what, " hold ", top, ", and must be finite");
   if (top > layout.limit(format)) {
     fail<ValueError>("the ", what, " hold a magnitude of ", top, ", and ", format_name(format),
@@ -127,11 +124,18 @@ void check_row(const Layout& layout, Format format, const View& source, const ch
 
 }  // namespace
 
+void check_magnitudes(const Layout& layout, float key, float value) {
+  check_magnitude(layout, layout.k_format, key, "keys");
+  check_magnitude(layout, layout.v_format, value, "values");
+}
+
 void check_rows(Team& team, const Layout& layout, const View& keys, const View& values) {
   for_tiles(team, layout, 0, static_cast<int>(keys.shape[0]), [&](int head, int from, int to) {
+    float key[kMaxDim], value[kMaxDim];
     for (int i = from; i < to; ++i) {
-      check_row(layout, layout.k_format, keys[i][head], "keys");
-      check_row(layout, layout.v_format, values[i][head], "values");
+      load_row(keys[i][head], key);
+      load_row(values[i][head], value);
+      check_magnitudes(layout, kernels().largest(key, layout.dim()), kernels().largest(value, layout.dim()));
     }
   });
 }

@@ -11,7 +11,8 @@
 
 namespace skv {
 
-// Throws ValueError if a value is not finite, or too large for its format.
+// Throw ValueError if a value is not finite, or too large for its format.
+void check_magnitudes(const Layout& layout, float key, float value);
 void check_rows(Team& team, const Layout& layout, const View& keys, const View& values);
 
 // Stores checked rows at reserved positions from `begin` on. The layer then ends after them.

@@ -1,0 +1,194 @@
+"""Attention for a batch of sequences over a store: the one entry behind the doors that take a model's tensors."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from sparse_kv.core import pool
+from sparse_kv.core.native import cpu
+from sparse_kv.core.store import Batch, Store
+from sparse_kv.gpu.device import Device
+from sparse_kv.ops import importance, prefill
+from sparse_kv.ops.prefill import Scoring
+
+# Earlier tokens are decoded this many at a time for a prefill on the CPU.
+CPU_PIECE = 4096
+
+
+@dataclass
+class Row:
+    """One sequence, and what its prompt left for selection, per layer."""
+
+    sequence: cpu.Sequence
+    last_queries: dict[int, tuple[int, torch.Tensor]] = field(default_factory=dict)  # where they end, and themselves
+    preselected: dict[int, tuple[int, list[int]]] = field(default_factory=dict)  # chosen among how many, and which
+
+    def clone(self) -> "Row":
+        return Row(self.sequence.clone(), dict(self.last_queries), dict(self.preselected))
+
+
+class Attention:
+    """Prefill takes one row's [tokens, heads, head_dim]; a decode step takes the first rows' [batch, heads, head_dim]."""
+
+    def __init__(self, store: Store, workers: cpu.Pool) -> None:
+        self.store, self.workers, self.options = store, workers, store.options
+        self.rows: list[Row] = []
+        self.table: torch.Tensor | None = None  # None: sequences take blocks as they grow
+        self._devices: dict[torch.device, Device] = {}
+
+    def add_rows(self, count: int) -> None:
+        """Makes sure of at least `count` rows."""
+        while len(self.rows) < count:
+            self.rows.append(Row(self.store.native.new_sequence(self.table is None)))
+
+    def batch(self, first: int, end: int, past: torch.Tensor | int = -1) -> Batch:
+        table = None if self.table is None else self.table[first:end]
+        sequences = [row.sequence for row in self.rows[first:end]]
+        return Batch(sequences, past, table, max_length=self.options.max_seq_len)
+
+    def device(self, where: torch.device) -> Device:
+        if where not in self._devices:
+            self._devices[where] = Device(self.store, self.workers, where)
+        return self._devices[where]
+
+    def settle(self) -> None:
+        """Waits for what the GPUs have in flight, and raises what went wrong in it."""
+        for device in self._devices.values():
+            device.settle()
+        self.workers.sync()
+
+    def check(self, layer: int, pasts: Sequence[int], k: torch.Tensor, v: torch.Tensor) -> None:
+        """Refuses a batch of chunks as a whole, before any row is written. One row's write checks itself."""
+        if len(pasts) > 1:
+            self.settle()
+            self.store.check_values(k, v)
+            batch = self.batch(0, len(pasts), torch.tensor(pasts, dtype=torch.int32, device="cpu"))
+            pool.run(self.workers, self.store.native.claim(batch, layer, k.shape[1], False))
+
+    def write(self, layer: int, b: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        if k.is_cuda:
+            self.device(k.device).write(self.batch(b, b + 1, past), b, len(self.rows), layer, k, v)
+        else:
+            self.settle()
+            pool.run(self.workers, self.store.native.write(self.batch(b, b + 1, past), layer, k[None], v[None]))
+
+    def pieces(self, layer: int, b: int, begin: int, end: int, like: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Stored keys and values, as consecutive [2, tokens, kv_heads, head_dim] with `like`'s dtype and device."""
+        row = self.batch(b, b + 1)
+        if like.is_cuda:
+            yield from self.device(like.device).transfer.pieces(row, layer, begin, end, like.dtype)
+            return
+        for first in range(begin, end, CPU_PIECE):
+            yield self.store.read(self.workers, row, layer, first, min(first + CPU_PIECE, end), like.dtype)
+
+    def prefill(
+        self, layer: int, b: int, past: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
+        """Stores a chunk at `past`, and returns its causal attention over all tokens so far."""
+        self.write(layer, b, past, k, v)
+        if self.options.needs_importance:
+            self._keep_queries(layer, b, past, q)
+        size = self.options.prefill_chunk_size
+        parts = []
+        for first in range(0, len(q), size):
+            some = slice(first, first + size)
+            total = prefill.attend(q[some], k[some], v[some], 0, scoring)
+            for earlier in range(0, first, size):
+                other = slice(earlier, earlier + size)
+                total = prefill.merge(total, prefill.attend(q[some], k[other], v[other], first - earlier, scoring))
+            position = min(past, max(0, past + first - scoring.sliding + 1)) if scoring.sliding else 0
+            for keys, values in self.pieces(layer, b, position, past, q):
+                total = prefill.merge(total, prefill.attend(q[some], keys, values, past + first - position, scoring))
+                position += len(keys)
+            parts.append(total[0].to(q.dtype))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def decode(
+        self,
+        layer: int,
+        past: torch.Tensor | int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        scoring: Scoring,
+        index: int = -1,
+        mass: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Stores one token per row, and attends sparsely. A `past` of -1 means after what each row has stored.
+
+        `mass`, float32 [batch, q_heads] on the CPU, gets the share of dense attention that was kept.
+        """
+        reach = self.options.reach(layer, scoring.sliding)
+        if q.is_cuda:
+            return self.device(q.device).decode(self.batch(0, len(q)), layer, past, q, k, v, reach, scoring, index, mass)
+        out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+        batch = self.batch(0, len(q), int(past))
+        task = self.store.native.decode(batch, layer, q, reach, scoring.scale, scoring.softcap, index, k, v, out, None, mass)
+        pool.run(self.workers, task)
+        return out
+
+    def expect_step(self, length: int) -> None:
+        """Announces a decode step that a CUDA graph will run."""
+        for device in self._devices.values():
+            device.expect_step(length)
+
+    def _keep_queries(self, layer: int, b: int, past: int, q: torch.Tensor) -> None:
+        """The last chunk of a prompt may be short, so its last queries can come from several."""
+        end, earlier = self.rows[b].last_queries.get(layer, (0, q[:0]))
+        earlier = earlier[: len(earlier) - (end - past)] if 0 <= end - past < len(earlier) else q[:0]
+        latest = torch.cat([earlier, q[-importance.LAST_QUERIES :]])[-importance.LAST_QUERIES :]
+        self.rows[b].last_queries[layer] = (past + len(q), latest)
+
+    def prompt_importance(self, layer: int, b: int, scoring: Scoring) -> torch.Tensor:
+        """[tokens, q_heads], from the queries that prefill kept."""
+        end, q = self.rows[b].last_queries[layer]
+        return importance.importance(q, lambda: (rows[0] for rows in self.pieces(layer, b, 0, end, q)), end, scoring)
+
+    def add_importance(self, layer: int, b: int, totals: torch.Tensor) -> None:
+        batch = self.batch(b, b + 1, len(totals))._replace(trusted=True)
+        pool.run(self.workers, self.store.native.add_importance(batch, layer, totals.cpu()[None], 0))
+
+    def judge(self, layer: int, b: int, totals: torch.Tensor, join_last_layer: bool = True) -> None:
+        """Makes DYNAMIC anchors and preselects from a prompt's importance, replacing any earlier judgement."""
+        row, size = self.rows[b], self.options.block_size
+        if self.options.anchor_type == "DYNAMIC":
+            row.sequence.clear_importance(layer)
+            self.add_importance(layer, b, totals)
+        if not self.options.preselect_block:
+            return
+        blocks = max(0, len(totals) // size - (self.options.local_windows_len or 0) // size)
+        best = importance.preselect(totals, size, blocks, self.options.preselect_block_count)
+        changed = {layer: best}
+        if join_last_layer and layer == self.store.shape.layers - 1:
+            others = {i: own for i, (among, own) in row.preselected.items() if among == blocks and i != layer}
+            changed |= {i: importance.join(own, best) for i, own in others.items()}
+        for i, chosen in changed.items():
+            row.preselected[i] = (blocks, chosen)
+            row.sequence.preselect(i, chosen, blocks)
+
+    def truncate(self, lengths: Sequence[int]) -> None:
+        """Rewinds each row, in all layers."""
+        self.settle()
+        for b, length in enumerate(lengths):
+            row = self.rows[b]
+            row.sequence.truncate(length)
+            row.last_queries = {
+                layer: (min(end, length), q[: len(q) - max(0, end - length)])
+                for layer, (end, q) in row.last_queries.items()
+                if end - len(q) < length
+            }
+            for device in self._devices.values():
+                device.truncate(b, length)
+
+    def select(self, rows: Sequence[int]) -> "Attention":
+        """A copy with these rows, in this order. It shares the store, the pool and every block."""
+        self.settle()
+        other = copy.copy(self)
+        other.rows = [self.rows[b].clone() for b in rows]
+        other._devices = {where: device.select(rows) for where, device in self._devices.items()}
+        return other
+
+    def gpu_bytes(self) -> int:
+        return sum(device.bytes() for device in self._devices.values())

@@ -1,0 +1,1 @@
+"""The sparse-kv command."""

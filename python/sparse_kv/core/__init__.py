@@ -1,0 +1,1 @@
+"""The native cache, its options and its thread pool."""

@@ -1,0 +1,79 @@
+"""Checks on users' arguments. Each error names the argument, what it got and what it needs."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INT32 = (torch.int32,)
+MAX_TOKENS = 1 << 30
+CPU = torch.device("cpu")
+
+
+def integer(name: str, value: Any, low: int = 0, high: int = MAX_TOKENS) -> int:
+    """An int, or a tensor of one, within [low, high]."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, and needs an integer") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name} is {number}, and needs {low} to {high}")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} is {value!r}, and needs True or False")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """One of `choices`, which are upper case, in any case."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}, and needs a string: one of {', '.join(choices)}")
+    if value.upper() not in choices:
+        raise ValueError(f"{name} is {value!r}, and needs one of {', '.join(choices)}")
+    return value.upper()
+
+
+def tensor(
+    name: str,
+    value: Any,
+    shape: Sequence[int | None],
+    dtypes: Sequence[torch.dtype] = FLOATS,
+    device: torch.device | None = CPU,
+    *,
+    written: bool = False,
+) -> torch.Tensor:
+    """A dense tensor. None stands for any size in `shape`, and for any device."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        raise TypeError(f"{name} is a {type(value).__name__}, and needs a dense tensor")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}, and needs {' or '.join(map(str, dtypes))}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, and needs to be on {device}")
+    if value.dim() != len(shape) or any(want not in (None, got) for want, got in zip(shape, value.shape, strict=True)):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(value.shape)}, and needs [{wanted}]")
+    if written and any(size > 1 and step == 0 for size, step in zip(value.shape, value.stride(), strict=True)):
+        raise ValueError(f"{name} is an expanded tensor, and needs its own memory for every element")
+    return value
+
+
+def device(name: str, value: Any) -> torch.device:
+    """The CPU or a CUDA device that exists, with its index."""
+    try:
+        parsed = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
+    except (RuntimeError, TypeError):
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is {value!r}, and needs 'cpu' or a CUDA device")
+    if parsed.type == "cpu":
+        return CPU
+    if (parsed.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"{name} is '{parsed}', and torch finds {torch.cuda.device_count()} CUDA devices")
+    return parsed if parsed.index is not None else torch.device("cuda", torch.cuda.current_device())

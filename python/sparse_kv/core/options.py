@@ -1,0 +1,143 @@
+"""What every door translates its arguments into: a model's shape, and validated options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sparse_kv.core import checks
+from sparse_kv.core.native import cpu
+
+# In the order of the C++ enumerations.
+FORMATS = ("FP16", "BF16", "FP32", "Q8_0", "Q4_0")
+ANCHORS = ("BLOCK_MEAN", "BLOCK_MAX", "QUEST", "FIXED", "DYNAMIC", "SKETCH", "EXACT")
+
+ANCHOR_COUNTS = {"BLOCK_MEAN": 1, "BLOCK_MAX": 1, "QUEST": 2}
+TOKEN_ANCHORS = ("SKETCH", "EXACT")
+MAX_BLOCK_SIZE = 1 << 16
+UNLIMITED = -1
+BY_LENGTH = -2
+
+
+class Reach(NamedTuple):
+    """How far one decode step looks: csrc/base/reach.h."""
+
+    sink_blocks: int = 1
+    local_blocks: int = 0
+    top_blocks: int = UNLIMITED
+    budget: int = UNLIMITED
+    window: int = 0
+    sliding: int = 0
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    kv_heads: int
+    q_heads: int
+    head_dim: int
+
+    @classmethod
+    def checked(cls, **sizes: Any) -> "Shape":
+        """From the four sizes in order, under the caller's names for them."""
+        limits = (4096, 1024, 4096, cpu.MAX_DIM)
+        shape = cls(*(checks.integer(*item, 1, high) for item, high in zip(sizes.items(), limits, strict=True)))
+        if shape.q_heads % shape.kv_heads:
+            _, kv_name, q_name, _ = sizes
+            raise ValueError(f"{q_name} is {shape.q_heads}, and needs a multiple of {kv_name} ({shape.kv_heads})")
+        return shape
+
+    @classmethod
+    def of(cls, config: Any) -> "Shape":
+        """From a transformers config, or any object with its four size fields."""
+        if hasattr(config, "get_text_config"):
+            config = config.get_text_config(decoder=True)
+        for name in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
+            if not hasattr(config, name):
+                raise TypeError(f"config is a {type(config).__name__} with no {name}, and needs a model's config")
+        heads = checks.integer("num_attention_heads", config.num_attention_heads, 1)
+        return cls.checked(
+            num_hidden_layers=config.num_hidden_layers,
+            num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
+            num_attention_heads=heads,
+            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        )
+
+
+@dataclass
+class Options:
+    """Validated when made. `aliases` gives a door's own names for these fields, for its errors."""
+
+    block_size: int
+    kv_type: str
+    anchor_type: str
+    block_selection_mode: str
+    v_type: str | None = None
+    key_transform: bool | None = None  # None: when keys or values are Q4_0
+    anchor_num: int | None = None  # None: what the anchor type needs
+    layer_step: int = 1
+    token_step: int = 1
+    layer_offset: int = 0
+    budget: int = UNLIMITED
+    topk: int = UNLIMITED
+    local_windows_len: int | None = None
+    dense_layer_num: int = 0
+    preselect_block: bool = False
+    preselect_block_count: int = 96
+    prefill_chunk_size: int = 20480
+    max_seq_len: int = checks.MAX_TOKENS
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._check("block_size", checks.integer, 1, MAX_BLOCK_SIZE)
+        self._check("kv_type", checks.choice, FORMATS)
+        self.v_type = self.kv_type if self.v_type is None else checks.choice("v_type", self.v_type, FORMATS)
+        if self.key_transform is None:
+            self.key_transform = "Q4_0" in (self.kv_type, self.v_type) and self.kv_type in ("Q4_0", "Q8_0")
+        self._check("key_transform", checks.flag)
+        self._check("anchor_type", checks.choice, ANCHORS)
+        self._check("block_selection_mode", checks.choice, ("SHARED", "SEPARATE"))
+        self._check_anchor_num()
+        for name in ("layer_step", "token_step", "preselect_block_count", "prefill_chunk_size", "max_seq_len"):
+            self._check(name, checks.integer, 1)
+        self._check("layer_offset", checks.integer, 0, self.layer_step - 1)
+        self._check("topk", checks.integer, UNLIMITED)
+        self._check("dense_layer_num", checks.integer)
+        self._check("preselect_block", checks.flag)
+        if self.local_windows_len is not None:
+            self._check("local_windows_len", checks.integer)
+        least = cpu.smallest_budget(self.unit, self.local_windows_len or 0)
+        if 0 <= self.budget < least:
+            raise ValueError(f"budget is {self.budget}, and needs at least {least} to hold the sink and the window")
+
+    def _check(self, name: str, check: Any, *limits: Any) -> None:
+        setattr(self, name, check(self.aliases.get(name, name), getattr(self, name), *limits))
+
+    def _check_anchor_num(self) -> None:
+        needed = ANCHOR_COUNTS.get(self.anchor_type)
+        if self.anchor_num is None:
+            self.anchor_num = needed or 1
+        self._check("anchor_num", checks.integer, 1, MAX_BLOCK_SIZE)
+        if needed not in (None, self.anchor_num):
+            raise ValueError(f"anchor_num is {self.anchor_num}, and anchor_type {self.anchor_type} needs {needed}")
+        self.anchor_num = min(self.anchor_num, self.block_size)
+
+    @property
+    def unit(self) -> int:
+        """Tokens that the selector chooses at a time."""
+        return 1 if self.anchor_type in TOKEN_ANCHORS else self.block_size
+
+    @property
+    def sparse(self) -> bool:
+        return (self.budget, self.topk) != (UNLIMITED, UNLIMITED)
+
+    @property
+    def needs_importance(self) -> bool:
+        return self.sparse and (self.anchor_type == "DYNAMIC" or self.preselect_block)
+
+    def reach(self, layer: int, sliding: int = 0) -> Reach:
+        if sliding or layer < self.dense_layer_num:
+            return Reach(sliding=sliding)
+        if self.budget == UNLIMITED:
+            return Reach(local_blocks=(self.local_windows_len or 0) // self.block_size, top_blocks=self.topk)
+        window = 0 if self.local_windows_len is None else max(1, self.local_windows_len)
+        return Reach(top_blocks=self.topk, budget=self.budget, window=window)

@@ -1,0 +1,329 @@
+"""CPUInfer and CPUInferKVCache: tasks over a pool of blocks that the caller lays out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sparse_kv.core import checks
+from sparse_kv.core.checks import INT32
+from sparse_kv.core.native import cpu
+from sparse_kv.core.options import ANCHOR_COUNTS, ANCHORS, UNLIMITED, Options, Reach, Shape
+from sparse_kv.core.pool import new_pool
+from sparse_kv.core.store import Batch, Store
+from sparse_kv.gpu import streams
+
+FLOAT32 = (torch.float32,)
+
+
+class CPUInfer:
+    """A pool that runs tasks in the order submitted, each spread over its threads.
+
+    It uses at most `thread_num` threads, and no more than the process has cores.
+    """
+
+    def __init__(self, thread_num: int | None = None) -> None:
+        self._pool = new_pool("thread_num", cpu.usable_cpus() if thread_num is None else thread_num)
+
+    @property
+    def thread_num(self) -> int:
+        """The threads in use."""
+        return self._pool.threads
+
+    def submit(self, task: cpu.Task) -> None:
+        """Queues a task and returns at once. The task reads its tensors when it runs."""
+        self._pool.submit(_checked_task(task))
+
+    def sync(self) -> None:
+        """Waits for all queued work, and raises the first error that a task raised."""
+        self._pool.sync()
+
+    def submit_with_cuda_stream(self, current_cuda_stream: int, task: cpu.Task) -> None:
+        """Queues a task when the stream reaches this point. It can be captured in a CUDA graph."""
+        streams.submit(self._pool, _checked_stream(current_cuda_stream), _checked_task(task))
+
+    def sync_with_cuda_stream(self, current_cuda_stream: int) -> None:
+        """Makes the stream, not the host, wait for the pool. Errors of earlier tasks are raised here or by `sync`."""
+        streams.wait(self._pool, _checked_stream(current_cuda_stream))
+
+
+def _checked_task(task: Any) -> cpu.Task:
+    if not isinstance(task, cpu.Task):
+        raise TypeError(f"task is a {type(task).__name__}, and needs what a CPUInferKVCache method returns")
+    return task
+
+
+def _checked_stream(stream: Any) -> int:
+    return checks.integer("current_cuda_stream", stream, 0, 2**64 - 1)
+
+
+@dataclass(frozen=True)
+class KVCacheConfig:
+    layer_num: int
+    kv_head_num: int
+    q_head_num: int
+    head_dim: int
+    block_len: int
+    anchor_num: int
+    anchor_type: str
+    kv_type: str
+    retrieval_type: str
+    layer_step: int
+    token_step: int
+    layer_offset: int
+    max_thread_num: int
+    max_batch_size: int
+    max_block_num: int
+    v_type: str | None
+
+
+class CPUInferKVCache:
+    """A pool of blocks. Row b of a block table (int32 [batch, blocks]) lists the blocks of sequence b in order.
+
+    Methods return a task for `CPUInfer`. Tensors are on the CPU; lengths and offsets are int32 [batch].
+    """
+
+    def __init__(
+        self,
+        layer_num: int = 32,
+        kv_head_num: int = 8,
+        q_head_num: int = 32,
+        head_dim: int = 128,
+        block_len: int = 256,
+        anchor_num: int = 4,
+        anchor_type: str = "FIXED",
+        kv_type: str = "Q4_0",
+        retrieval_type: str = "SHARED",
+        layer_step: int = 1,
+        token_step: int = 1,
+        layer_offset: int = 0,
+        max_thread_num: int = 32,
+        max_batch_size: int = 4,
+        max_block_num: int = 512,
+        *,
+        v_type: str | None = None,
+    ) -> None:
+        shape = Shape.checked(layer_num=layer_num, kv_head_num=kv_head_num, q_head_num=q_head_num, head_dim=head_dim)
+        anchor_num = checks.integer("anchor_num", anchor_num)
+        options = Options(
+            block_size=block_len,
+            kv_type=kv_type,
+            v_type=v_type,
+            key_transform=False,
+            anchor_type=anchor_type,
+            anchor_num=ANCHOR_COUNTS.get(checks.choice("anchor_type", anchor_type, ANCHORS), max(1, anchor_num)),
+            block_selection_mode=retrieval_type,
+            layer_step=layer_step,
+            token_step=token_step,
+            layer_offset=layer_offset,
+            aliases={"block_size": "block_len", "block_selection_mode": "retrieval_type"},
+        )
+        max_block_num = checks.integer("max_block_num", max_block_num, 1)
+        self._attach(Store(shape, options, max_block_num), anchor_num, max_thread_num, max_batch_size, max_block_num)
+
+    def _attach(self, store: Store, anchor_num: int, max_threads: int, max_batch_size: int, blocks: int) -> None:
+        shape, options = store.shape, store.options
+        self.config = KVCacheConfig(
+            shape.layers,
+            shape.kv_heads,
+            shape.q_heads,
+            shape.head_dim,
+            options.block_size,
+            anchor_num,
+            options.anchor_type,
+            options.kv_type,
+            options.block_selection_mode,
+            options.layer_step,
+            options.token_step,
+            options.layer_offset,
+            checks.integer("max_thread_num", max_threads, 1),
+            checks.integer("max_batch_size", max_batch_size, 1),
+            blocks,
+            options.v_type,
+        )
+        self._native = store.native
+        self._native.limit_threads(self.config.max_thread_num)
+        # A row of the batch remembers its latest selection. The second list serves origin tables.
+        self._rows: tuple[list[cpu.Sequence], list[cpu.Sequence]] = ([], [])
+        self._total = torch.zeros(1, dtype=torch.int32, device="cpu")
+        self._physical_order: torch.Tensor | None = None
+
+    def get_cache_total_len(self) -> int:
+        """The length that `attn` uses when it is given none."""
+        return int(self._total)
+
+    def update_cache_total_len(self, cache_total_len: int) -> None:
+        room = min(self.config.max_block_num * self.config.block_len, checks.MAX_TOKENS)
+        with torch.inference_mode():  # which may write to tensors made in any mode
+            self._total.fill_(checks.integer("cache_total_len", cache_total_len, 0, room))
+
+    def attn_with_kvcache(
+        self,
+        q_in: torch.Tensor,
+        k_in: torch.Tensor,
+        v_in: torch.Tensor,
+        output: torch.Tensor,
+        attn_lse: torch.Tensor,
+        layer_idx: int,
+        block_table: torch.Tensor,
+        cache_seqlens: torch.Tensor,
+        generate_token_idx: int = 0,
+        topk: int | None = None,
+        local: int | None = None,
+    ) -> cpu.Task:
+        """Stores the new token at `cache_seqlens[b]`, adds 1 to that length in place, selects blocks and attends."""
+        batch = self._batch(block_table, cache_seqlens)
+        checks.tensor("cache_seqlens", cache_seqlens, (None,), INT32, written=True)
+        size = (len(block_table), 1, self.config.kv_head_num, self.config.head_dim)
+        k, v = checks.tensor("k_in", k_in, size)[:, 0], checks.tensor("v_in", v_in, size)[:, 0]
+        results = self._results(batch, output, attn_lse)
+        reach = _reach(topk=topk, local=local)
+        return self._decode(batch, layer_idx, q_in, generate_token_idx, reach, k=k, v=v, **results)
+
+    def attn(
+        self,
+        q_in: torch.Tensor,
+        output: torch.Tensor,
+        attn_lse: torch.Tensor,
+        layer_idx: int,
+        generate_token_idx: int,
+        block_table: torch.Tensor | None = None,
+        cache_seqlens: torch.Tensor | None = None,
+        pick_block_num: int | None = None,
+        init_block_num: int | None = None,
+        local_block_num: int | None = None,
+    ) -> cpu.Task:
+        """Selects and attends without storing. The three counts are top, sink and window blocks."""
+        size = len(checks.tensor("q_in", q_in, (None, 1, None, None)))
+        if block_table is None:
+            if self._physical_order is None:
+                self._physical_order = torch.arange(self.config.max_block_num, dtype=torch.int32, device="cpu")
+            block_table = self._physical_order.expand(size, -1)
+        batch = self._batch(block_table, self._total.expand(size) if cache_seqlens is None else cache_seqlens)
+        reach = _reach(pick_block_num=pick_block_num, local_block_num=local_block_num)
+        if init_block_num is not None and (sink := checks.integer("init_block_num", init_block_num, -1)) >= 0:
+            reach = reach._replace(sink_blocks=sink)
+        return self._decode(batch, layer_idx, q_in, generate_token_idx, reach, **self._results(batch, output, attn_lse))
+
+    def get_attn_sparsity(
+        self,
+        q_in: torch.Tensor,
+        attn_sparsity: torch.Tensor,
+        layer_idx: int,
+        block_table: torch.Tensor,
+        cache_seqlens: torch.Tensor,
+        block_table_origin: torch.Tensor,
+        cache_seqlens_origin: torch.Tensor,
+        generate_token_idx: int = 0,
+        topk: int | None = None,
+        local: int | None = None,
+    ) -> cpu.Task:
+        """Per query head, the share of dense attention over the origin table that the selection holds."""
+        batch = self._batch(block_table, cache_seqlens)
+        checks.tensor("block_table_origin", block_table_origin, (len(block_table), None), INT32)
+        origin = self._batch(block_table_origin, cache_seqlens_origin, "cache_seqlens_origin", origin=True)
+        flat = isinstance(attn_sparsity, torch.Tensor) and attn_sparsity.dim() == 2
+        size = (len(block_table), *(() if flat else (1,)), self.config.q_head_num)
+        mass = checks.tensor("attn_sparsity", attn_sparsity, size, FLOAT32, written=True)
+        reach = _reach(topk=topk, local=local)
+        return self._decode(batch, layer_idx, q_in, generate_token_idx, reach, mass=mass if flat else mass[:, 0], origin=origin)
+
+    def get_and_update_kvcache_fp16(
+        self,
+        k_cache_cpu: torch.Tensor,
+        v_cache_cpu: torch.Tensor,
+        layer_idx: int,
+        block_table: torch.Tensor,
+        max_block_num: int,
+        past_len: torch.Tensor,
+        q_len: int,
+    ) -> cpu.Task:
+        """Fills the rows before `past_len[b]` from the cache, and stores the next `q_len` rows in it."""
+        batch = self._batch(block_table, past_len, "past_len")
+        k, v = self._spans(batch, max_block_num, k_cache_cpu=k_cache_cpu, v_cache_cpu=v_cache_cpu)
+        return self._native.write(batch, self._layer(layer_idx), k, v, checks.integer("q_len", q_len))
+
+    def get_kvcache_fp16(
+        self,
+        k_in: torch.Tensor,
+        v_in: torch.Tensor,
+        layer_id: int,
+        layer_idx: int,
+        block_table: torch.Tensor,
+        max_block_num: int,
+        past_len: torch.Tensor,
+    ) -> cpu.Task:
+        """Fills the rows before `past_len[b]` from layer `layer_idx`. `layer_id` only holds a place."""
+        batch = self._batch(block_table, past_len, "past_len")
+        k, v = self._spans(batch, max_block_num, k_in=k_in, v_in=v_in)
+        return self._native.read(batch, self._layer(layer_idx), k, v, 0)
+
+    def update_importance(
+        self,
+        importance_cache: torch.Tensor,
+        layer_idx: int,
+        block_table: torch.Tensor,
+        max_block_num: int,
+        offset: torch.Tensor,
+        width: int,
+    ) -> cpu.Task:
+        """Adds [batch, max_block_num * block_len, q_heads] to the first `offset[b] + width` tokens' totals."""
+        batch = self._batch(block_table, offset, "offset")
+        size = (len(block_table), self._span(max_block_num), self.config.q_head_num)
+        scores = checks.tensor("importance_cache", importance_cache, size)
+        return self._native.add_importance(batch, self._layer(layer_idx), scores, checks.integer("width", width))
+
+    def calc_anchor_all_layers(self, block_table: torch.Tensor, cache_seqlens: torch.Tensor) -> cpu.Task:
+        """Brings every anchor up to date, which selection would otherwise do when it first needs them."""
+        return self._native.summarize(self._batch(block_table, cache_seqlens))
+
+    def clear_importance_all_layers(self, block_table: torch.Tensor, cache_seqlens: torch.Tensor) -> cpu.Task:
+        """Zeroes those blocks' importance, and keeps the anchors made from it."""
+        return self._native.clear_importance(self._batch(block_table, cache_seqlens))
+
+    def clear_kvcache_all_layers(self, block_table: torch.Tensor, cache_seqlens: torch.Tensor) -> cpu.Task:
+        """Forgets those blocks' contents, and gives their memory back."""
+        return self._native.clear_blocks(self._batch(block_table, cache_seqlens))
+
+    def _layer(self, layer_idx: int) -> int:
+        return checks.integer("layer_idx", layer_idx, 0, self.config.layer_num - 1)
+
+    def _span(self, max_block_num: int) -> int:
+        return checks.integer("max_block_num", max_block_num) * self.config.block_len
+
+    def _spans(self, batch: Batch, max_block_num: int, **tensors: torch.Tensor) -> list[torch.Tensor]:
+        size = (len(batch.sequences), self._span(max_block_num), self.config.kv_head_num, self.config.head_dim)
+        return [checks.tensor(name, rows, size, written=True) for name, rows in tensors.items()]
+
+    def _batch(self, table: torch.Tensor, lengths: torch.Tensor, name: str = "cache_seqlens", origin: bool = False) -> Batch:
+        size = len(checks.tensor("block_table", table, (None, None), INT32))
+        if not 1 <= size <= self.config.max_batch_size:
+            raise ValueError(f"block_table has {size} rows, and needs 1 to max_batch_size ({self.config.max_batch_size})")
+        rows = self._rows[origin]
+        rows.extend(self._native.new_sequence(False) for _ in range(size - len(rows)))
+        return Batch(rows[:size], checks.tensor(name, lengths, (size,), INT32), table, name, trusted=True)
+
+    def _results(self, batch: Batch, output: torch.Tensor, attn_lse: torch.Tensor) -> dict[str, torch.Tensor]:
+        size = (len(batch.sequences), 1, self.config.q_head_num)
+        return {
+            "out": checks.tensor("output", output, (*size, self.config.head_dim), written=True)[:, 0],
+            "lse": checks.tensor("attn_lse", attn_lse, size, FLOAT32, written=True)[:, 0],
+        }
+
+    def _decode(self, batch: Batch, layer: int, q_in: torch.Tensor, index: int, reach: Reach, **tensors: Any) -> cpu.Task:
+        q = checks.tensor("q_in", q_in, (len(batch.sequences), 1, self.config.q_head_num, self.config.head_dim))[:, 0]
+        index = checks.integer("generate_token_idx", index)
+        return self._native.decode(batch, self._layer(layer), q, reach, self.config.head_dim**-0.5, index=index, **tensors)
+
+
+def _reach(**counts: int | None) -> Reach:
+    """From the top and window counts, under the caller's names. Dense if either is None or -1."""
+    top, local = (UNLIMITED if count is None else checks.integer(name, count, UNLIMITED) for name, count in counts.items())
+    return Reach() if UNLIMITED in (top, local) else Reach(local_blocks=local, top_blocks=top)
+
+
+def blocks_of(store: Store, anchor_num: int, threads: int, max_batch_size: int, blocks: int) -> CPUInferKVCache:
+    """The same interface over a store that exists."""
+    cache = CPUInferKVCache.__new__(CPUInferKVCache)
+    cache._attach(store, anchor_num, threads, max_batch_size, blocks)
+    return cache

@@ -1,0 +1,336 @@
+"""DynamicScaledDotProductAttention: ktransformers' long-context operator."""
+
+import os
+from typing import Any
+
+import torch
+
+from sparse_kv.attention import Attention
+from sparse_kv.core import checks, pool, sparsity_log
+from sparse_kv.core.checks import INT32
+from sparse_kv.core.options import Options, Shape
+from sparse_kv.core.store import Batch, Store
+from sparse_kv.cpu_infer import CPUInfer, blocks_of
+from sparse_kv.gpu import streams
+from sparse_kv.ops import importance, prefill
+from sparse_kv.ops.prefill import Scoring
+
+Length = int | torch.Tensor
+INTEGERS = (torch.int32, torch.int64)
+
+
+class DynamicScaledDotProductAttention:
+    """Attention for every layer of one model, over a cache in host memory. docs/api.md has the details."""
+
+    def __init__(
+        self,
+        max_seq_len: int,
+        block_size: int,
+        config: Any,
+        device: torch.device | str | int,
+        local_windows_len: int,
+        topk: int,
+        threads_num: int,
+        anchor_type: str = "DYNAMIC",
+        kv_type: str = "FP16",
+        dense_layer_num: int = 0,
+        anchor_num: int = 1,
+        block_selection_mode: str = "SHARED",
+        layer_step: int = 1,
+        token_step: int = 1,
+        preselect_block: bool = False,
+        preselect_block_count: int = 96,
+        prefill_chunk_size: int = 20480,
+        use_attn_sparsity: bool = False,
+        *,
+        v_type: str | None = None,
+        key_transform: bool | None = None,
+        max_batch_size: int = 32,
+        attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
+    ) -> None:
+        self.max_seq_len, self.block_size, self.config, self.device = max_seq_len, block_size, config, device
+        self.local_windows_len, self.topk, self.threads_num = local_windows_len, topk, threads_num
+        self.anchor_type, self.anchor_num, self.block_selection_mode = anchor_type, anchor_num, block_selection_mode
+        self.kv_type, self.v_type, self.key_transform = kv_type, v_type, key_transform
+        self.dense_layer_num, self.layer_step, self.token_step = dense_layer_num, layer_step, token_step
+        self.preselect_block, self.preselect_block_count = preselect_block, preselect_block_count
+        self.prefill_chunk_size, self.attn_sparsity_path = prefill_chunk_size, attn_sparsity_path
+        self.use_attn_sparsity = checks.flag("use_attn_sparsity", use_attn_sparsity)
+        self.max_batch_size = checks.integer("max_batch_size", max_batch_size, 1, 4096)
+        self.remaining_length = 0
+
+        self._device = checks.device("device", device)
+        self._shape = Shape.of(config)
+        options = Options(
+            block_size=block_size,
+            kv_type=kv_type,
+            v_type=v_type,
+            key_transform=key_transform,
+            anchor_type=anchor_type,
+            anchor_num=anchor_num,
+            block_selection_mode=block_selection_mode,
+            layer_step=layer_step,
+            token_step=token_step,
+            topk=-1 if topk is None else topk,
+            local_windows_len=checks.integer("local_windows_len", local_windows_len),
+            dense_layer_num=dense_layer_num,
+            preselect_block=preselect_block,
+            preselect_block_count=preselect_block_count,
+            prefill_chunk_size=prefill_chunk_size,
+            max_seq_len=max_seq_len,
+        )
+        self._blocks = -(-options.max_seq_len // options.block_size)
+        capacity = checks.integer("max_batch_size * max_seq_len / block_size", self.max_batch_size * self._blocks)
+        store = Store(self._shape, options, capacity)
+        threads = checks.integer("threads_num", threads_num, 1)
+        self.cpu_infer = CPUInfer(threads)
+        self.local_thread = blocks_of(store, anchor_num, threads, self.max_batch_size, capacity)
+        self._attention = Attention(store, self.cpu_infer._pool)
+        self._scoring = Scoring(self._shape.head_dim**-0.5)
+        self._scratch = torch.empty(0)
+        self._steps = [0] * self._shape.layers
+        # What each layer has stored, so that a wrong past_len is refused without waiting for the GPU.
+        self._lengths: list[int | None] = [0] * self._shape.layers
+        self._replayed = False
+        self.prefix_block_table = torch.empty(0, self._blocks, dtype=torch.int32, device="cpu")
+        self._use_rows("bsz", 1)
+
+    @property
+    def preselect_block_table(self) -> torch.Tensor:
+        """The first sequence's blocks, int32 [layers, preselect_block_count], best first. -1 fills unused places."""
+        table = torch.full((self._shape.layers, self.preselect_block_count), -1, dtype=torch.int32)
+        for layer, (_, blocks) in self._attention.rows[0].preselected.items():
+            table[layer, : len(blocks)] = torch.tensor(blocks, dtype=torch.int32)
+        return table
+
+    @property
+    def cache_importance(self) -> torch.Tensor:
+        """Scratch for scores, float32 [blocks, block_size, q_heads]. It is allocated when first read."""
+        if len(self._scratch) < self.prefix_block_table.numel():
+            size = (self.prefix_block_table.numel(), self.block_size, self._shape.q_heads)
+            with torch.inference_mode(False):
+                grown = torch.zeros(size, dtype=torch.float32, device=self._device)
+            grown.view(-1)[: self._scratch.numel()] = self._scratch.view(-1)
+            self._scratch = grown
+        return self._scratch
+
+    @torch.no_grad()
+    def apply(
+        self,
+        layer_idx: int,
+        bsz: int,
+        past_len: Length,
+        query_states: torch.Tensor,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        mode: str = "prefill",
+        generate_token_idx: int = -1,
+    ) -> torch.Tensor:
+        """Stores [bsz, len, heads, dim] at `past_len` and attends. Returns [bsz, q_heads, len, dim]."""
+        if mode not in ("prefill", "generate"):
+            raise ValueError(f"mode is {mode!r}, and needs 'prefill' or 'generate'")
+        layer, bsz = self._layer(layer_idx), self._use_rows("bsz", bsz)
+        q = self._queries("query_states", query_states, bsz, 1 if mode == "generate" else None)
+        size = (bsz, q.shape[1], self._shape.kv_heads, self._shape.head_dim)
+        k = checks.tensor("key_states", key_states, size, (q.dtype,), self._device)
+        v = checks.tensor("value_states", value_states, size, (q.dtype,), self._device)
+        if mode == "generate":
+            index = checks.integer("generate_token_idx", generate_token_idx, -1)
+            return self._generate(layer, past_len, q[:, 0], k[:, 0], v[:, 0], index).unsqueeze(2)
+        if q.shape[1] == 0:
+            raise ValueError("query_states has no tokens, and needs at least one")
+        return self._prefill(layer, checks.integer("past_len", past_len), q, k, v).transpose(1, 2)
+
+    def _prefill(self, layer: int, past: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        remaining = checks.integer("remaining_length", self.remaining_length, -checks.MAX_TOKENS)
+        self._attention.check(layer, [past] * len(q), k, v)
+        rows = [self._attention.prefill(layer, b, past, q[b], k[b], v[b], self._scoring) for b in range(len(q))]
+        self._lengths[layer], self._steps[layer] = past + q.shape[1], 0
+        # A single token left over will arrive as "generate", so this is the last chance then too.
+        if self._attention.options.needs_importance and remaining <= max(self.prefill_chunk_size, q.shape[1] + 1):
+            for b in range(len(q)):
+                self._attention.judge(layer, b, self._attention.prompt_importance(layer, b, self._scoring))
+        return rows[0][None] if len(rows) == 1 else torch.stack(rows)
+
+    def _generate(
+        self, layer: int, past: Length, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, index: int
+    ) -> torch.Tensor:
+        captured = streams.capturing(q.device)
+        self._replayed |= captured
+        if isinstance(past, torch.Tensor) and q.is_cuda and (past.is_cuda or captured):
+            checks.tensor("past_len", past.reshape(-1), (1,), INTEGERS, None)
+            length = None
+        else:
+            past = checks.integer("past_len", past)
+            length, known = past + 1, None if self._replayed or q.is_cpu else self._lengths[layer]
+            if length > self.max_seq_len:
+                raise ValueError(f"the sequence would reach {length} tokens, and max_seq_len is {self.max_seq_len}")
+            if known is not None and past > known:
+                raise ValueError(f"past_len is {past}, and layer {layer} has stored only {known} tokens")
+        mass = torch.empty(q.shape[:2], dtype=torch.float32, device="cpu") if self.use_attn_sparsity else None
+        out = self._attention.decode(layer, past, q, k, v, self._scoring, index, mass)
+        step = self._steps[layer] if index < 0 else index
+        self._lengths[layer], self._steps[layer] = length, step + 1
+        if mass is not None:
+            sparsity_log.append(self.attn_sparsity_path, step, layer, mass)
+        return out
+
+    def calc_anchor(self, cache_seqlens: Length) -> None:
+        """Brings the anchors up to date now. Generation would otherwise do it."""
+        self._run(self._attention.store.native.summarize(self._all_rows(cache_seqlens)))
+
+    def clear_importance(self, cache_seqlens: Length) -> None:
+        """Zeroes importance, and keeps the anchors made from it."""
+        self._run(self._attention.store.native.clear_importance(self._all_rows(cache_seqlens)))
+
+    def clear_kvcache(self, cache_seqlens: Length) -> None:
+        """Forgets the blocks that hold the first tokens. The sequences then start again from nothing."""
+        batch = self._all_rows(cache_seqlens)
+        self._run(self._attention.store.native.clear_blocks(batch))
+        if batch.lengths:
+            self._attention.truncate([0] * len(batch.sequences))
+            self._lengths = [0] * self._shape.layers
+
+    @torch.no_grad()
+    def swap_in_and_swap_out(
+        self, layer_idx: int, past_len: torch.Tensor, q_len: int, key: torch.Tensor, value: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Stores a chunk, and returns the layer's whole keys and values, [bsz, whole blocks, kv_heads, dim]."""
+        layer, pasts = self._layer(layer_idx), self._offsets("past_len", past_len, None)
+        size = (len(pasts), checks.integer("q_len", q_len, 1), self._shape.kv_heads, self._shape.head_dim)
+        checks.tensor("key", key, size, device=self._device)
+        checks.tensor("value", value, size, (key.dtype,), self._device)
+        self._attention.check(layer, pasts, key, value)
+        tokens = -(-(max(pasts) + size[1]) // self.block_size) * self.block_size
+        whole = key.new_zeros(2, size[0], tokens, *size[2:])
+        for b, past in enumerate(pasts):
+            self._attention.write(layer, b, past, key[b], value[b])
+            pieces = self._attention.pieces(layer, b, 0, past, key)
+            whole[:, b, : past + size[1]] = torch.cat([*pieces, torch.stack([key[b], value[b]])], 1)
+        self._lengths[layer] = None
+        return whole[0], whole[1]
+
+    @torch.no_grad()
+    def get_attn_score_one_block(
+        self,
+        batch_idx: int,
+        max_block_num: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        offset: Length,
+        width: int,
+        mask_mode: str | None = None,
+        use_softmax: bool = True,
+    ) -> None:
+        """Adds scores, summed over the queries, to `width` tokens of `cache_importance` from `offset`."""
+        if mask_mode not in (None, "tril", "triu"):
+            raise ValueError(f"mask_mode is {mask_mode!r}, and needs None, 'tril' or 'triu'")
+        b = checks.integer("batch_idx", batch_idx, 0, self.max_batch_size - 1)
+        room = min(checks.integer("max_block_num", max_block_num, 1), self._blocks) * self.block_size
+        offset = checks.integer("offset", offset, 0, room)
+        width = checks.integer("width", width, 1, room - offset)
+        checks.tensor("query", query, (None, self._shape.q_heads, self._shape.head_dim), device=self._device)
+        checks.tensor("key", key, (width, self._shape.kv_heads, self._shape.head_dim), device=self._device)
+        self._use_rows("batch_idx", b + 1)
+        visible = prefill.band(len(query), width, width if mask_mode is None else width - len(query), 0, key.device)
+        scale = self._scoring.scale if use_softmax else None
+        totals = importance.received(query, key, ~visible if mask_mode == "triu" else visible, scale)
+        self._scratch_of(b)[offset : offset + width] += totals
+
+    @torch.no_grad()
+    def get_attn_score(
+        self, layer_idx: int, batch_size: int, offset: torch.Tensor, width: int, query: torch.Tensor, key: torch.Tensor
+    ) -> None:
+        """Adds to a layer's importance each key's raw q.k with the queries that have it in their local window."""
+        layer = self._layer(layer_idx)
+        for b, (q, k) in enumerate(self._chunks(batch_size, offset, width, query, key)):
+            totals = importance.windowed(q, k, self.local_windows_len)
+            self._scratch_of(b).zero_()[: len(k)] = totals
+            self._attention.add_importance(layer, b, totals)
+
+    @torch.no_grad()
+    def get_preselect_block_table_and_attn_score(
+        self,
+        layer_idx: int,
+        batch_size: int,
+        offset: torch.Tensor,
+        width: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        union_with_last_layer: bool = True,
+    ) -> None:
+        """What `apply` does on a prompt's last chunk: importance from the last 128 queries, then preselection."""
+        layer = self._layer(layer_idx)
+        for b, (q, k) in enumerate(self._chunks(batch_size, offset, width, query, key)):
+            totals = importance.importance(q[-importance.LAST_QUERIES :], [k].copy, len(k), self._scoring)
+            self._scratch_of(b).zero_()[: len(k)] = totals
+            self._attention.judge(layer, b, totals, union_with_last_layer)
+
+    def get_attn_sparsity(
+        self,
+        q_in: torch.Tensor,
+        layer_idx: int,
+        block_table: torch.Tensor,
+        cache_seqlens: torch.Tensor,
+        block_table_origin: torch.Tensor,
+        cache_seqlens_origin: torch.Tensor,
+        generate_token_idx: int = 0,
+        topk: int | None = None,
+        local: int | None = None,
+        output_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
+    ) -> None:
+        """Appends a JSON line per head, with the share of dense attention that the selection holds."""
+        q = self._queries("q_in", q_in, None, 1, anywhere=True).cpu()
+        mass = torch.empty(len(q), self._shape.q_heads, dtype=torch.float32, device="cpu")
+        tables = (block_table, cache_seqlens, block_table_origin, cache_seqlens_origin)
+        on_host = (x.cpu() if isinstance(x, torch.Tensor) else x for x in tables)
+        self._run(self.local_thread.get_attn_sparsity(q, mass, layer_idx, *on_host, generate_token_idx, topk, local))  # type: ignore[call-arg, arg-type]
+        sparsity_log.append(output_path, int(generate_token_idx), int(layer_idx), mass)
+
+    def _layer(self, layer_idx: int) -> int:
+        return checks.integer("layer_idx", layer_idx, 0, self._shape.layers - 1)
+
+    def _use_rows(self, name: str, count: int) -> int:
+        """Row b's blocks are the b-th stretch of the store."""
+        count, rows = checks.integer(name, count, 1), len(self.prefix_block_table)
+        if count > self.max_batch_size:
+            raise ValueError(f"{name} needs {count} sequences, and max_batch_size is {self.max_batch_size}")
+        if count > rows:
+            more = torch.arange(rows * self._blocks, count * self._blocks, dtype=torch.int32, device="cpu")
+            self.prefix_block_table = torch.cat([self.prefix_block_table, more.view(-1, self._blocks)])
+        self._attention.table = self.prefix_block_table
+        self._attention.add_rows(count)
+        return count
+
+    def _all_rows(self, cache_seqlens: Length) -> Batch:
+        length = min(checks.integer("cache_seqlens", cache_seqlens), self.max_seq_len)
+        return self._attention.batch(0, len(self._attention.rows), length)
+
+    def _run(self, task: Any) -> None:
+        self._attention.settle()
+        pool.run(self._attention.workers, task)
+
+    def _queries(self, name: str, q: Any, size: int | None, tokens: int | None, anywhere: bool = False) -> torch.Tensor:
+        shape = (size, tokens, self._shape.q_heads, self._shape.head_dim)
+        return checks.tensor(name, q, shape, device=None if anywhere else self._device)
+
+    def _offsets(self, name: str, offsets: torch.Tensor, size: int | None) -> list[int]:
+        values = checks.tensor(name, offsets, (size,), (*INT32, torch.int64), None).tolist()
+        self._use_rows(name, len(values))
+        return [checks.integer(name, value, 0, self.max_seq_len) for value in values]
+
+    def _chunks(
+        self, batch_size: int, offset: torch.Tensor, width: int, query: torch.Tensor, key: torch.Tensor
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each sequence's chunk of queries, and its keys up to the chunk's end."""
+        offsets = self._offsets("offset", offset, checks.integer("batch_size", batch_size, 1))
+        width = checks.integer("width", width, 1, self.max_seq_len - max(offsets))
+        self._queries("query", query, len(offsets), width)
+        checks.tensor("key", key, (len(offsets), None, self._shape.kv_heads, self._shape.head_dim), device=self._device)
+        if key.shape[1] < max(offsets) + width:
+            raise ValueError(f"key has {key.shape[1]} tokens, and offset + width needs {max(offsets) + width}")
+        self._attention.settle()
+        return [(query[b], key[b, : start + width]) for b, start in enumerate(offsets)]
+
+    def _scratch_of(self, b: int) -> torch.Tensor:
+        return self.cache_importance[b * self._blocks : (b + 1) * self._blocks].flatten(0, 1)

@@ -1,0 +1,1 @@
+"""What a CUDA device adds: transfers, resident rows and the doorbell."""

@@ -1,0 +1,149 @@
+"""A decode step shared between a GPU and the CPU, with no wait on the host thread.
+
+The GPU posts the token and its candidates to mapped host memory and rings the doorbell. The CPU stores the token,
+selects and attends, while the GPU attends the rows that it holds. The GPU then waits for the answer, and merges.
+Every address that a kernel is given stays fixed, so the step can be captured in a CUDA graph.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from sparse_kv.core import native
+from sparse_kv.core.native import cpu
+from sparse_kv.core.options import Reach
+from sparse_kv.core.store import Batch, Store
+from sparse_kv.gpu import streams
+from sparse_kv.gpu.resident import Resident, recent_rows, scans_on_gpu
+from sparse_kv.gpu.transfer import describe
+from sparse_kv.ops.prefill import Scoring
+
+# How long either side waits for the other before it gives up and reports an error.
+PATIENCE_SECONDS = 30.0
+# Candidates per ranking that the mailbox can hold. The CPU scans its own sketch for a budget that needs more.
+MOST_CANDIDATES = 1 << 17
+NOTE_WORDS = 8
+
+
+class Decoder:
+    """For batches of one size."""
+
+    def __init__(self, store: Store, workers: cpu.Pool, device: torch.device, size: int) -> None:
+        self._store, self._workers, self._device, self._size = store, workers, device, size
+        self._cuda = native.cuda()
+        shape, options = store.shape, store.options
+        self._rankings = 1 if options.block_selection_mode == "SHARED" else shape.kv_heads
+        self._scans = scans_on_gpu(store)
+        longest = min(options.max_seq_len, 1 << 24)
+        wanted = cpu.extent(options.reach(options.dense_layer_num), options.block_size, 1, longest)[2]
+        room = min(MOST_CANDIDATES, 2 * wanted + 1024) if self._scans else 0
+
+        def mapped(*sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+            return torch.zeros(sizes, dtype=dtype, device="cpu", pin_memory=True)
+
+        self._bell = mapped(cpu.BELL_BYTES, dtype=torch.uint8)
+        self._notes = mapped(size, NOTE_WORDS, dtype=torch.int32)
+        self._token = mapped(size, shape.q_heads + 2 * shape.kv_heads, shape.head_dim)
+        self._out, self._lse = mapped(size, shape.q_heads, shape.head_dim), mapped(size, shape.q_heads)
+        self._candidates = mapped(size, self._rankings, max(1, room), dtype=torch.int32)
+        self._new_sketch = mapped(size, shape.kv_heads, cpu.sketch_bytes(store.layout), dtype=torch.uint8)
+        self._past = mapped(8, dtype=torch.uint8)
+
+        # Per layer and sequence, csrc/cuda/resident.h's Slot. Graphs find buffers that grow through these.
+        self._slots = torch.zeros(shape.layers, size, 4, dtype=torch.int64, device=device)
+        self._scan_memory = torch.zeros(2, dtype=torch.int64, device=device)  # its address, and the tiles that fit
+        self._scan_buffer, self._scan_tiles = torch.empty(0), 0
+        mailbox = (self._bell, self._notes, self._token, self._out, self._lse, self._candidates, self._new_sketch)
+        self._native = self._cuda.Decoder(
+            store.layout, options.unit, size, self._rankings, recent_rows(store), room, [x.data_ptr() for x in mailbox]
+        )
+        self._workspace = torch.zeros(self._native.workspace_bytes(), dtype=torch.uint8, device=device)
+        self._capture: tuple[int, cpu.Errand] | None = None
+
+    def bytes(self) -> int:
+        return self._workspace.nbytes + self._scan_buffer.nbytes
+
+    def point(self, layer: int, residents: Sequence[Resident]) -> None:
+        """Tells the kernels where the sequences' buffers for a layer now lie."""
+        slots = []
+        for resident in residents[: self._size]:
+            rows, sketch = resident.rows[layer], resident.sketches.get(layer)
+            tiles = 0 if sketch is None else len(sketch)
+            slots.append([resident.progress[layer].data_ptr(), rows.data_ptr(), sketch.data_ptr() if sketch is not None else 0, tiles])
+            if tiles > self._scan_tiles:
+                self._scan_tiles, self._scan_buffer = tiles, torch.empty(0)
+                self._scan_buffer = self._workspace.new_empty(self._native.scan_bytes(tiles))
+                self._scan_memory.copy_(torch.tensor([self._scan_buffer.data_ptr(), tiles]), non_blocking=True)
+        self._slots[layer].copy_(torch.tensor(slots), non_blocking=True)
+
+    def reset(self) -> None:
+        """Makes the doorbell usable after a timeout. Nothing may be in flight."""
+        if self._native.expired():
+            self._bell.zero_()
+            self._workspace.zero_()
+
+    def step(
+        self,
+        batch: Batch,
+        layer: int,
+        past: torch.Tensor | int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        reach: Reach,
+        scoring: Scoring,
+        index: int,
+        mass: torch.Tensor | None,
+    ) -> torch.Tensor:
+        shape = self._store.shape
+        stream = torch.cuda.current_stream(self._device).cuda_stream
+        out = q.new_empty(q.shape)
+        if isinstance(past, torch.Tensor):
+            past = self._reachable(stream, past)
+        posted_q, posted_k, posted_v = self._token.split([shape.q_heads, shape.kv_heads, shape.kv_heads], 1)
+        task = self._store.native.decode(
+            batch._replace(lengths=self._notes[:, 0]),
+            layer,
+            posted_q,
+            reach,
+            scoring.scale,
+            scoring.softcap,
+            index,
+            k=posted_k,
+            v=posted_v,
+            out=self._out,
+            lse=self._lse,
+            mass=mass,
+            notes=self._notes,
+            candidates=self._candidates,
+            new_sketch=self._new_sketch if self._scans else None,
+        )
+        self._arm(stream, cpu.on_ring(task, self._bell, PATIENCE_SECONDS, None))
+        self._native.step(
+            stream,
+            (self._workspace.data_ptr(), self._slots[layer].data_ptr(), self._scan_memory.data_ptr()),
+            *map(describe, (q, k, v, out)),
+            (past, 0, 0) if isinstance(past, int) else (0, past.data_ptr(), past.element_size()),
+            reach,
+            scoring.scale,
+            scoring.softcap,
+            PATIENCE_SECONDS,
+        )
+        return out
+
+    def _reachable(self, stream: int, past: torch.Tensor) -> torch.Tensor:
+        """A tensor that this GPU can read, holding what `past` holds when the step runs."""
+        if past.is_cuda:
+            return past.to(self._device, non_blocking=True)
+        # A graph cannot read pageable memory, so a callback copies it.
+        self._cuda.launch_host(stream, cpu.copy_call(past.view(1).view(torch.uint8), self._past[: past.nbytes]))
+        return self._past.view(past.dtype)
+
+    def _arm(self, stream: int, task: cpu.Task) -> None:
+        """Has the pool start listening when the stream gets here. A whole graph needs only one callback for that."""
+        capture = self._cuda.capture_id(stream)
+        if capture and self._capture and self._capture[0] == capture:
+            self._capture[1].add(task)
+            return
+        errand = streams.submit(self._workers, stream, task)
+        self._capture = (capture, errand) if capture else None

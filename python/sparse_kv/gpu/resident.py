@@ -1,0 +1,102 @@
+"""What one sequence keeps on a GPU: its sink, its latest rows and its sketch."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable
+
+import torch
+
+from sparse_kv.core import native
+from sparse_kv.core.native import cpu
+from sparse_kv.core.store import Store
+from sparse_kv.gpu.transfer import describe
+
+MOST_RECENT_ROWS = 8192
+# Room in the sketch for tokens that graphs generate without the host hearing of them.
+HEADROOM = 16384
+
+
+def recent_rows(store: Store) -> int:
+    """Enough for the window and an unfinished block. The CPU attends whatever does not fit."""
+    return min(MOST_RECENT_ROWS, (store.options.local_windows_len or 64) + store.options.block_size)
+
+
+def scans_on_gpu(store: Store) -> bool:
+    return store.options.anchor_type == "SKETCH" and store.options.sparse and not store.options.preselect_block
+
+
+class Resident:
+    """Tensors exist only for the layers that run on this device."""
+
+    def __init__(self, store: Store, device: torch.device) -> None:
+        self._store, self._device = store, device
+        # Per layer, csrc/cuda/resident.h's Progress. Every field is a position, so a rewind clamps them all.
+        self.progress = torch.zeros(store.shape.layers, 4, dtype=torch.int32, device=device)
+        self.rows: dict[int, torch.Tensor] = {}  # [2, sink + recent, kv_heads, head_dim]
+        self.sketches: dict[int, torch.Tensor] = {}  # bytes [tiles, kv_heads, tile]
+
+    def clone(self) -> "Resident":
+        other = copy.copy(self)
+        other.progress = self.progress.clone()
+        other.rows = {layer: rows.clone() for layer, rows in self.rows.items()}
+        other.sketches = {layer: sketch.clone() for layer, sketch in self.sketches.items()}
+        return other
+
+    def bytes(self) -> int:
+        return sum(x.nbytes for x in (*self.rows.values(), *self.sketches.values()))
+
+    def reserve(self, layer: int, length: int, dtype: torch.dtype) -> bool:
+        """Makes room for a sequence of this length, and says whether any address changed."""
+        store, moved = self._store, False
+        if layer not in self.rows:
+            size = (2, cpu.SINK_TOKENS + recent_rows(store), store.shape.kv_heads, store.shape.head_dim)
+            self.rows[layer], moved = torch.empty(size, dtype=dtype, device=self._device), True
+        if self.rows[layer].dtype != dtype:
+            raise TypeError(f"the keys have dtype {dtype}, and this layer's earlier ones had {self.rows[layer].dtype}")
+        old, limit = self.sketches.get(layer), store.options.max_seq_len
+        if scans_on_gpu(store) and (old is None or len(old) <= store.tile_index(min(limit, length + HEADROOM))):
+            tiles = store.tile_index(min(limit, length + max(2 * HEADROOM, length // 32))) + 1
+            size3 = (tiles, store.shape.kv_heads, cpu.sketch_bytes(store.layout))
+            self.sketches[layer], moved = torch.empty(size3, dtype=torch.uint8, device=self._device), True
+            if old is not None:
+                self.sketches[layer][: len(old)] = old
+        return moved
+
+    def write(
+        self,
+        layer: int,
+        past: int,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        stored: Callable[[int, int], Iterable[torch.Tensor]],
+    ) -> None:
+        """Takes in a chunk. `stored` gives pieces of the host's rows, for tiles that began before it."""
+        length, recent_begin, sink_end, sketched = self.progress[layer].tolist()
+        rows, sink, end = self.rows[layer], cpu.SINK_TOKENS, past + len(k)
+        recent = rows.shape[1] - sink
+        slots = torch.arange(max(past, end - recent), end, device=k.device) % recent + sink
+        for target, source in zip(rows, (k, v), strict=True):
+            target[slots] = source[-len(slots) :]
+            if past < sink:
+                target[past : min(sink, end)] = source[: sink - past]
+        recent_begin = max(past if past > length else min(recent_begin, past), end - recent)
+        sink_end = min(end, sink) if past <= sink_end else sink_end
+        if layer in self.sketches:
+            sketched = self._sketch(layer, self._store.tile_begin(min(sketched, past)), past, k, stored)
+        progress = torch.tensor([end, recent_begin, sink_end, sketched], dtype=torch.int32)
+        self.progress[layer].copy_(progress, non_blocking=True)
+
+    def _sketch(
+        self, layer: int, begin: int, past: int, k: torch.Tensor, stored: Callable[[int, int], Iterable[torch.Tensor]]
+    ) -> int:
+        """Sketches every full tile from `begin` on, and returns where they end."""
+        store, left = self._store, k[:0]
+        for piece in itertools.chain((rows[0] for rows in stored(begin, past)), [k]):
+            keys = torch.cat([left, piece]) if len(left) else piece
+            end = store.tile_begin(begin + len(keys))
+            first, count = store.tile_index(begin), store.tile_index(end) - store.tile_index(begin)
+            if count:
+                stream = torch.cuda.current_stream(k.device).cuda_stream
+                native.cuda().sketch_tiles(stream, store.layout, describe(keys), first, count, self.sketches[layer].data_ptr())
+            left, begin = keys[end - begin :], end
+        return begin

@@ -1,0 +1,26 @@
+"""Driving a pool from a CUDA stream, with host callbacks."""
+
+import torch
+
+from sparse_kv.core import native
+from sparse_kv.core.native import cpu
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether the device's current stream is being captured in a CUDA graph."""
+    return device.type == "cuda" and native.cuda().capture_id(torch.cuda.current_stream(device).cuda_stream) != 0
+
+
+def submit(pool: cpu.Pool, stream: int, task: cpu.Task) -> cpu.Errand:
+    """Submits the task when the stream gets here, with any added to the errand by then."""
+    launch = native.cuda().launch_host
+    errand = cpu.Errand()
+    errand.add(task)
+    launch(stream, pool.host_call(errand))
+    return errand
+
+
+def wait(pool: cpu.Pool, stream: int) -> None:
+    """Holds the stream until the pool is idle. A callback cannot raise, so this raises for earlier ones."""
+    native.cuda().launch_host(stream, pool.host_call(None))
+    pool.check()

@@ -1,0 +1,140 @@
+"""Moving blocks between the host store and one GPU. Bytes cross the bus in their stored format.
+
+Whole blocks go by DMA, and the GPU encodes and decodes them. The ragged ends of a range go through the CPU, which
+also owns the rows that the key transform keeps exact.
+"""
+
+import logging
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sparse_kv.core import native, pool
+from sparse_kv.core.native import cpu
+from sparse_kv.core.store import Batch, Store
+
+logger = logging.getLogger("sparse_kv")
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of the C++ formats
+RING_SLOTS = 2
+PIECE_TOKENS = 32768
+
+# Copies of a cache share a store, and a page can be pinned only once.
+_pins: "weakref.WeakKeyDictionary[Store, Any]" = weakref.WeakKeyDictionary()
+
+
+def describe(rows: torch.Tensor) -> tuple[int, int, int, int, int]:
+    """A [rows, heads, head_dim] tensor for the kernels: csrc/cuda/tensor.h."""
+    return (rows.data_ptr(), DTYPES.index(rows.dtype), rows.stride(0), rows.stride(1), rows.stride(2))
+
+
+@dataclass
+class _Slot:
+    buffer: torch.Tensor
+    filled: torch.cuda.Event = field(default_factory=torch.cuda.Event)
+    emptied: torch.cuda.Event = field(default_factory=torch.cuda.Event)
+
+
+class Transfer:
+    def __init__(self, store: Store, workers: cpu.Pool, device: torch.device) -> None:
+        self._store, self._workers, self._device = store, workers, device
+        self._cuda = native.cuda()
+        if store not in _pins:
+            store.native.keep_pages()
+            _pins[store] = self._cuda.PinnedMemory(store.native)
+        self._pinned = _pins[store]
+        self._block = store.options.block_size
+        self._block_bytes = cpu.block_bytes(store.layout)
+        self._exact = cpu.TILE if store.options.key_transform else 0  # the latest rows, which the CPU must handle
+        self.piece_blocks = max(1, PIECE_TOKENS // self._block)
+        self.copy_stream = torch.cuda.Stream(device)
+        self._written = torch.cuda.Event()
+        self._ring: list[_Slot] = []
+
+    def write(self, row: Batch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Stores a chunk. It waits once for the stream, to check the values before anything changes."""
+        cache, end, block = self._store.native, past + len(k), self._block
+        first = -(-max(past, cpu.SINK_TOKENS if self._exact else 0) // block)
+        last = (end - self._exact) // block
+        pool.run(self._workers, cache.claim(row, layer, len(k), False))
+        runs = self._runs(row, layer, first, last)  # pinning takes a while, so it goes before the wait
+        self._store.check_values(k, v)
+        self._written.synchronize()
+        if not runs:
+            return self._write_on_host(row, layer, past, k, v)
+        begin, stop = first * block - past, last * block - past
+        self._write_on_host(row, layer, past, k[:begin], v[:begin])
+        pool.run(self._workers, cache.claim(row._replace(lengths=past + begin), layer, stop - begin, True))
+        self._write_on_host(row, layer, past + stop, k[stop:], v[stop:])
+        stream = torch.cuda.current_stream(self._device)
+        image = torch.empty((last - first) * self._block_bytes, dtype=torch.uint8, device=self._device)
+        rows = describe(k[begin:]), describe(v[begin:])
+        self._cuda.encode_blocks(stream.cuda_stream, self._store.layout, *rows, last - first, image.data_ptr())
+        self._copy(stream, runs, image, to_device=False)
+        self._written.record(stream)
+
+    def pieces(self, row: Batch, layer: int, begin: int, end: int, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+        """Consecutive [2, tokens, kv_heads, head_dim]. The next piece's copy overlaps the caller's work on this one."""
+        shape, block = self._store.shape, self._block
+        whole = (end - self._exact) // block
+        for first in range(begin // block, -(-end // block) if begin < end else 0, self.piece_blocks):
+            start, stop = first * block, min((first + self.piece_blocks) * block, end)
+            last = max(first, min(first + self.piece_blocks, whole))
+            rows = torch.empty(2, stop - start, shape.kv_heads, shape.head_dim, dtype=dtype, device=self._device)
+            if first < last:
+                self._fetch(self._runs(row, layer, first, last), last - first, rows)
+            sink = min(cpu.SINK_TOKENS, stop) if self._exact else 0
+            for low, high in ((start, sink), (last * block, stop)):
+                if low < high:
+                    ragged = self._store.read(self._workers, row, layer, low, high, dtype, pin=True)
+                    rows[:, low - start : high - start] = ragged.to(self._device, non_blocking=True)
+            yield rows[:, max(0, begin - start) :]
+
+    def finish(self) -> None:
+        """Waits until the host has every block that was written."""
+        self._written.synchronize()
+
+    def bytes(self) -> int:
+        return sum(len(slot.buffer) for slot in self._ring)
+
+    def _write_on_host(self, row: Batch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        if len(k):
+            rows = torch.stack([k, v]).cpu()
+            pool.run(self._workers, self._store.native.write(row._replace(lengths=past), layer, rows[:1], rows[1:]))
+
+    def _runs(self, row: Batch, layer: int, first: int, last: int) -> list[tuple[int, int]]:
+        """The address and size of each stretch of adjacent blocks, pinned where the system allows."""
+        base = self._store.native.address(layer)
+        stretches = row.sequences[0].stretches(first, last) if first < last else []
+        runs = [(base + block * self._block_bytes, count * self._block_bytes) for block, count in stretches]
+        for address, size in runs:
+            if refusal := self._pinned.pin(address, size):
+                logger.warning("Cannot pin more host memory (%s). Copies go through the driver's buffers.", refusal)
+        return runs
+
+    def _copy(self, stream: torch.cuda.Stream, runs: list[tuple[int, int]], image: torch.Tensor, to_device: bool) -> None:
+        on_device = image.data_ptr()
+        for address, size in runs:
+            self._pinned.copy(stream.cuda_stream, address, on_device, size, to_device)
+            on_device += size
+
+    def _fetch(self, runs: list[tuple[int, int]], blocks: int, rows: torch.Tensor) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        if not self._ring or len(self._ring[0].buffer) < blocks * self._block_bytes:
+            size = min(self.piece_blocks, 2 * blocks) * self._block_bytes
+            self._ring = [_Slot(rows.new_empty(size, dtype=torch.uint8)) for _ in range(RING_SLOTS)]
+            self.copy_stream.wait_stream(stream)  # which may still be using the memory for something else
+        slot = self._ring.pop(0)
+        self._ring.append(slot)
+        self.copy_stream.wait_event(self._written)
+        self.copy_stream.wait_event(slot.emptied)
+        self._copy(self.copy_stream, runs, slot.buffer, to_device=True)
+        slot.filled.record(self.copy_stream)
+        stream.wait_event(slot.filled)
+        self._cuda.decode_blocks(
+            stream.cuda_stream, self._store.layout, slot.buffer.data_ptr(), blocks, describe(rows[0]), describe(rows[1])
+        )
+        slot.emptied.record(stream)

@@ -1,0 +1,1 @@
+"""Tensor operations in torch, on any device."""

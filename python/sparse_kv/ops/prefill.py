@@ -1,0 +1,132 @@
+"""Exact attention of many queries over one piece of the keys, with the log-sum-exp that lets pieces merge.
+
+Tensors are [tokens, heads, head_dim]; an lse is float32 [tokens, heads].
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+aten = torch.ops.aten
+Partial = tuple[torch.Tensor, torch.Tensor]
+
+# cuDNN compiles a plan for each new shape, which pays only for long chunks of regular size.
+CUDNN_MULTIPLE = 1024
+# Scores held at once by the plain path.
+PLAIN_SCORES = 1 << 24
+
+
+class Scoring(NamedTuple):
+    """A layer's rule for scores."""
+
+    scale: float
+    softcap: float = 0.0
+    sliding: int = 0  # a query sees this many keys, its own included; 0 for all
+
+
+def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, scoring: Scoring) -> Partial:
+    """Causal attention, where the first query stands `offset` positions after the first key."""
+    if not scoring.softcap and not 0 < scoring.sliding < offset + len(q):
+        if offset >= len(k) - 1:
+            return _fused(q, k, v, False, scoring.scale)
+        if offset == 0 and len(q) == len(k):  # the one case where torch's top-left alignment is right
+            return _fused(q, k, v, True, scoring.scale)
+    return _banded(q, k, v, offset, scoring)
+
+
+def merge(total: Partial, part: Partial) -> Partial:
+    """Attention over both sets of keys, in float32. It may overwrite `total`. An empty part has an lse of -inf."""
+    lse = torch.logaddexp(total[1], part[1])
+    share = (part[1] - lse).exp().nan_to_num(0.0).unsqueeze(-1)
+    return total[0].float().mul_(1 - share).addcmul_(part[0], share), lse
+
+
+def scores(q: torch.Tensor, k: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    """Float32 [q_heads, queries, keys]."""
+    folded = q.transpose(0, 1).float().reshape(k.shape[1], -1, q.shape[2]) * scoring.scale
+    product = (folded @ k.permute(1, 2, 0).float()).view(q.shape[1], len(q), len(k))
+    return product.div_(scoring.softcap).tanh_().mul_(scoring.softcap) if scoring.softcap else product
+
+
+def band(queries: int, keys: int, offset: int, sliding: int, device: torch.device) -> torch.Tensor:
+    """Which keys each query sees, [queries, keys]."""
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(offset)
+    return visible.triu_(offset - sliding + 1) if sliding else visible
+
+
+def masked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scoring: Scoring) -> Partial:
+    """The plain path: any mask, and soft-capping."""
+    logits = scores(q, k, scoring).masked_fill_(~visible, -torch.inf)
+    lse = logits.logsumexp(-1, keepdim=True)
+    weights = logits.sub_(lse.nan_to_num(neginf=0.0)).exp_()
+    out = weights.view(k.shape[1], -1, len(k)) @ v.transpose(0, 1).float()
+    return out.view(q.shape[1], len(q), -1).transpose(0, 1), lse.squeeze(-1).T
+
+
+def _banded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, scoring: Scoring) -> Partial:
+    out = q.new_zeros(q.shape, dtype=torch.float32)
+    lse = out.new_full(q.shape[:2], -torch.inf)
+    step = max(1, min(256, PLAIN_SCORES // (q.shape[1] * min(len(k), scoring.sliding or len(k)))))
+    for first in range(0, len(q), step):
+        some = slice(first, min(first + step, len(q)))
+        begin = max(0, offset + first - scoring.sliding + 1) if scoring.sliding else 0
+        end = min(len(k), offset + some.stop)
+        if begin < end:
+            visible = band(some.stop - first, end - begin, offset + first - begin, scoring.sliding, q.device)
+            out[some], lse[some] = masked(q[some], k[begin:end], v[begin:end], visible, scoring)
+    return out, lse
+
+
+def _fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float) -> Partial:
+    if q.is_cpu:
+        return _grouped(aten._scaled_dot_product_flash_attention_for_cpu, q, k, v, causal, scale)
+    if q.shape[2] % 8:
+        return _banded(q, k, v, 0 if causal else len(k), Scoring(scale))
+    if q.dtype == torch.float32:
+        return _grouped(_efficient, q, k, v, causal, scale)
+    heads_first = [x.contiguous().transpose(0, 1)[None] for x in (q, k, v)]
+    if len(q) % CUDNN_MULTIPLE == 0 and len(k) % CUDNN_MULTIPLE == 0 and _cudnn_runs(heads_first, causal):
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, causal, scale=scale)
+    elif flash_attn := _flash_attn():
+        out, lse, _ = flash_attn(q[None], k[None], v[None], softmax_scale=scale, causal=causal, return_attn_probs=True)
+        out = out.transpose(1, 2)
+    else:
+        out, lse, *_ = aten._scaled_dot_product_flash_attention(*heads_first, 0.0, causal, scale=scale)
+    return out[0].transpose(0, 1), lse.reshape(q.shape[1], len(q)).T
+
+
+def _grouped(
+    kernel: Callable[..., Any], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float
+) -> Partial:
+    """For kernels that know nothing of grouped queries: each KV head is one entry of a batch."""
+    q = q.unflatten(1, (k.shape[1], -1)).permute(1, 2, 0, 3)
+    k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (k, v))
+    k, v = k.transpose(0, 1)[:, None], v.transpose(0, 1)[:, None]
+    if causal:
+        out, lse = kernel(q.contiguous(), k.expand(q.shape), v.expand(q.shape), is_causal=True, scale=scale)
+    else:  # a group's queries, end to end, read each key once
+        out, lse = kernel(q.contiguous().flatten(1, 2)[:, None], k, v, is_causal=False, scale=scale)
+    return out.reshape(-1, *q.shape[2:]).transpose(0, 1), lse.reshape(-1, q.shape[2]).T
+
+
+def _efficient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool, scale: float) -> Partial:
+    out, lse, *_ = aten._scaled_dot_product_efficient_attention(
+        q, k.contiguous(), v.contiguous(), None, True, 0.0, is_causal, scale=scale
+    )
+    return out, lse[:, :, : q.shape[2]]  # it pads the lse
+
+
+def _cudnn_runs(tensors: list[torch.Tensor], causal: bool) -> bool:
+    q, k, v = tensors
+    return torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True))
+
+
+@functools.cache
+def _flash_attn() -> Callable[..., Any] | None:
+    try:
+        from flash_attn import flash_attn_func
+    except ImportError:
+        return None
+    return flash_attn_func  # type: ignore[no-any-return]
