@@ -29,6 +29,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("active_isa", [] { return kernels().name; });
   module.def("usable_cpus", [] { return usable_cpus(); });
 
+  module.def("default_budget", &default_budget);
   module.def("smallest_budget", &smallest_budget);
   module.def("extent", [](const ReachTuple& reach, int block_len, int unit, int length) {
     const Extent extent = extent_of(to_reach(reach), block_len, unit, length);

@@ -14,8 +14,12 @@ def cache_keyword() -> str:
     return "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 
 
-@torch.no_grad()
+@torch.inference_mode()
+def logits(model: Any, cache: Any, ids: torch.Tensor, keep: int = 0, **inputs: Any) -> torch.Tensor:
+    """Feeds [batch, tokens] and returns the logits of the last `keep` positions, or of all."""
+    return model(input_ids=ids, use_cache=True, logits_to_keep=keep, **{cache_keyword(): cache}, **inputs).logits
+
+
 def last_logits(model: Any, cache: Any, ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
-    """Feeds [batch, tokens] and returns the last position's logits, [batch, vocabulary]."""
-    output = model(input_ids=ids, use_cache=True, logits_to_keep=1, **{cache_keyword(): cache}, **inputs)
-    return output.logits[:, -1]  # type: ignore[no-any-return]
+    """[batch, vocabulary]."""
+    return logits(model, cache, ids, 1, **inputs)[:, -1]

@@ -37,6 +37,7 @@ class Session:
         self.seen = 0  # advances when the last layer has finished
         self.pads: list[list[int]] = []  # per row, ascending
         self.masses: list[torch.Tensor] | None = None  # if a list, it collects each decode step's kept attention
+        self.stepwise = False  # each token of a call is a decode step of its own, as when teacher-forcing
         self._scorings: dict[int, Scoring] = {}
         self._real: torch.Tensor | None = None  # which of the current call's tokens are not padding, if any are
         self._next_layer = 0
@@ -69,7 +70,7 @@ class Session:
         self._scorings[layer] = scoring = scoring._replace(sliding=self.traits.windows[layer])
         if k.dtype != q.dtype or v.dtype != q.dtype:  # as under autocast
             k, v = k.to(q.dtype), v.to(q.dtype)
-        decoding = q.shape[1] == 1 and self._real is None and self.seen > 0
+        decoding = (q.shape[1] == 1 or self.stepwise) and self._real is None and self.seen > 0
         out = (self._decode if decoding else self._prefill)(self.attention, layer, q, k, v, scoring)
         if self._next_layer == self.shape.layers:
             self._finish(q.shape[1], decoding)
@@ -165,13 +166,15 @@ class Session:
     ) -> torch.Tensor:
         self.judge()
         measured = self._sparsity_path is not None or self.masses is not None
-        mass = torch.empty(len(q), q.shape[2], dtype=torch.float32, device="cpu") if measured else None
-        out = attention.decode(layer, -1, q[:, 0], k[:, 0], v[:, 0], scoring, mass=mass)
-        if mass is not None and self._sparsity_path is not None:
-            sparsity_log.append(self._sparsity_path, self._steps, layer, mass)
-        if mass is not None and self.masses is not None:
-            self.masses.append(mass)
-        return out.unsqueeze(1)
+        steps = []
+        for i in range(q.shape[1]):
+            mass = torch.empty(len(q), q.shape[2], dtype=torch.float32, device="cpu") if measured else None
+            steps.append(attention.decode(layer, -1, q[:, i], k[:, i], v[:, i], scoring, mass=mass).unsqueeze(1))
+            if mass is not None and self._sparsity_path is not None:
+                sparsity_log.append(self._sparsity_path, self._steps + i, layer, mass)
+            if mass is not None and self.masses is not None:
+                self.masses.append(mass)
+        return steps[0] if len(steps) == 1 else torch.cat(steps, 1)
 
     def judge(self) -> None:
         """Nothing marks a prompt's last chunk, so importance is worked out when the first decode step comes."""
@@ -190,7 +193,7 @@ class Session:
                 pads += ((~real).nonzero()[:, 0] + self.seen).tolist()
         self.seen += tokens
         self._next_layer = 0
-        self._steps = self._steps + 1 if decoding else 0
+        self._steps = self._steps + tokens if decoding else 0
         self._judged &= decoding
 
     @property
@@ -232,6 +235,23 @@ class Session:
             self.attention.truncate(self.lengths(seen))
         self.pads = [pads[: bisect_left(pads, seen)] for pads in self.pads]
         self.seen, self._next_layer = seen, 0
+
+    def take_from(self, source: "Session", like: torch.Tensor) -> None:
+        """Appends the tokens that one unpadded row of `source` has beyond ours, without running the model."""
+        if source.attention is None:
+            raise RuntimeError("the source cache is empty")
+        shape = source.attention.store.shape
+        q, k = (like.new_empty(1, 0, heads, shape.head_dim) for heads in (shape.q_heads, shape.kv_heads))
+        attention = self.open(q, k)
+        for layer in range(shape.layers):
+            past = self.seen
+            for keys, values in source.attention.pieces(layer, 0, past, source.seen, like):
+                attention.write(layer, 0, past, keys, values)
+                past += len(keys)
+        if self.options.needs_importance:
+            attention.rows[0].last_queries = dict(source.attention.rows[0].last_queries)
+        self._scorings, self._long_rope, self._real = dict(source._scorings), source._long_rope, None
+        self._finish(source.seen - self.seen, decoding=False)
 
     def select(self, rows: Sequence[int]) -> "Session":
         """A copy with these rows, which shares their blocks."""

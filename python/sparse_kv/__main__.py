@@ -1,0 +1,3 @@
+from sparse_kv.cli.main import main
+
+main()

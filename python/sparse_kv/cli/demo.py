@@ -1,0 +1,27 @@
+"""sparse-kv demo."""
+
+from sparse_kv.cli import options
+from sparse_kv.cli.output import progress_bar
+from sparse_kv.tools.compare import make_quiz, take_quiz
+from sparse_kv.tools.model import DEFAULT_MODEL, Model
+
+LENGTH = 3500  # about a minute on two cores
+FACTS = 3
+
+
+def demo(model_name: options.ModelName = DEFAULT_MODEL, device: options.Device = "auto", threads: options.Threads = None) -> None:
+    """Plant facts in a long document, and ask for them with sparse_kv and with stock transformers."""
+    model = Model(model_name, device, threads)
+    model.check_fits("the demo takes", LENGTH + 100)
+    quiz, outcomes = make_quiz(model, LENGTH, FACTS), {}
+    for name in ("sparse_kv", "transformers"):
+        with progress_bar(f"{name:<12}", LENGTH) as progress:
+            outcomes[name] = take_quiz(model, quiz, name == "sparse_kv", progress)
+    for i, (question, value) in enumerate(quiz.questions.items()):
+        print(f"\n{question} (planted: {value})")
+        for name, outcome in outcomes.items():
+            print(f"  {name:<14}{' '.join(outcome.answers[i].text.split())}")
+    print(f"\n{'':<14}{'reading':>9}{'tokens/s':>10}{'attended':>10}{'recalled':>10}")
+    for name, outcome in outcomes.items():
+        figures = f"{outcome.reading_seconds:>7.1f} s{outcome.tokens_per_second:>10.1f}{outcome.attended_share:>10.0%}"
+        print(f"{name:<14}{figures}{outcome.recalled:>5} of {FACTS}")

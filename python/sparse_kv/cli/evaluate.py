@@ -1,0 +1,69 @@
+"""sparse-kv eval."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from sparse_kv.cli import options
+from sparse_kv.cli.output import can_plot, note, progress_bar, write_json
+from sparse_kv.hf.cache import SparseCache
+from sparse_kv.tools import machine
+from sparse_kv.tools.evaluation import report, run, tasks
+from sparse_kv.tools.evaluation.settings import PLAIN_Q4, settings_for
+from sparse_kv.tools.model import DEFAULT_MODEL, Model
+from sparse_kv.tools.text import filler, read_document
+
+LONGEST_EXCHANGE = 200  # tokens of a task's question and answer
+
+
+def _list(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def evaluate(
+    model_name: options.ModelName = DEFAULT_MODEL,
+    text: Annotated[str | None, Option(help="Your own text file.", show_default="Python's language reference")] = None,
+    lengths: Annotated[str, Option(help="Document lengths in tokens, separated by commas.")] = "2000,7000",
+    budgets: Annotated[str, Option(help="Tokens, shares of the length, or auto.")] = "auto,1/64",
+    selectors: Annotated[str, Option(help="Anchor types, EXACT (top-k) or WINDOW.")] = "SKETCH,EXACT,QUEST,WINDOW",
+    kv_type: options.KvType = "Q8_0",
+    formats: Annotated[str, Option(help="Formats to score under dense attention.")] = f"Q8_0,Q4_0,{PLAIN_Q4}",
+    documents: Annotated[int, Option(min=1, help="Documents per length; each adds 41 cases.")] = 1,
+    text_tokens: Annotated[int, Option(min=2, help="Tokens of the text to force after each document.")] = 256,
+    generate: Annotated[int, Option(min=0, help="Tokens that the dense model writes, to be forced.")] = 1000,
+    seed: Annotated[int, Option(min=0, help="For the tasks and the generation.")] = 0,
+    output: Annotated[Path, Option("--output", "-o", help="A folder for the table, JSON and plots.")] = Path("eval"),
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Compare sparse settings with dense attention on your model."""
+    if not _list(lengths) or not all(part.isdecimal() and int(part) >= tasks.SHORTEST for part in _list(lengths)):
+        raise ValueError(f"lengths is {lengths!r}, and needs numbers of at least {tasks.SHORTEST}")
+    plans = {n: settings_for(n, _list(selectors), _list(budgets), kv_type, _list(formats)) for n in map(int, _list(lengths))}
+    if not all(plans.values()):
+        raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
+    source = filler() if text is None else read_document(text)
+    model = Model(model_name, device, threads)
+    model.check_fits("the longest document and what follows it take", max(plans) + max(generate + 32, text_tokens, LONGEST_EXCHANGE))
+    for setting in (setting for plan in plans.values() for setting in plan):
+        SparseCache(model.config, **setting.options)  # refuses a bad one before the long wait
+    prose = model.chat.encode(source)
+    if len(prose) < max(plans):
+        note(f"The text has {len(prose):,} tokens, so longer documents repeat it, which makes it easier to predict.")
+    output.mkdir(parents=True, exist_ok=True)
+
+    rows: list[report.Row] = []
+    for length, settings in plans.items():
+        made = [tasks.make_document(model.chat, prose, length, text_tokens, seed + i) for i in range(documents)]
+        with progress_bar(f"Reading and scoring {length:,}", documents * length) as progress:
+            for results in run.evaluate(model, made, settings, generate, seed, progress):
+                latest = report.summarize(results)
+                write_json(output / "results.json", {"model": model_name, "machine": machine.describe(), "rows": rows + latest})
+        rows += latest
+    (output / "results.md").write_text(report.table(rows), encoding="utf-8")
+    print(report.table(rows), end="")
+    if can_plot():
+        report.plot_scores(rows, output / "scores.png")
+        report.plot_needles(rows, output / "needles.png")
+    note(f"Wrote the results to {output}")

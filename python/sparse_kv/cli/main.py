@@ -1,0 +1,42 @@
+"""The entry point, and the one place where errors become messages."""
+
+import logging
+import sys
+
+import transformers
+import typer
+
+from sparse_kv.cli.ask import ask
+from sparse_kv.cli.demo import demo
+from sparse_kv.cli.evaluate import evaluate
+from sparse_kv.cli.output import note
+from sparse_kv.tools import machine
+
+app = typer.Typer(
+    help="Long-context decoding from a quantized KV cache in host RAM.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(ask)
+app.command()(demo)
+app.command("eval")(evaluate)
+
+
+@app.command()
+def info() -> None:
+    """Show the kernel in use, the threads and the state of CUDA."""
+    for name, value in machine.describe().items():
+        print(f"{name}: {value}")
+
+
+def main() -> None:
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        app(prog_name="sparse-kv")
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:
+        named = isinstance(error, OSError) and error.filename
+        message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else str(error)
+        note(f"sparse-kv: {' '.join(message.split())}")
+        sys.exit(1)

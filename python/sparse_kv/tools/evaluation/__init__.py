@@ -1,0 +1,1 @@
+"""Measuring how far sparse settings move a model from dense attention."""

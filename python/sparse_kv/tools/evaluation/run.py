@@ -1,0 +1,160 @@
+"""Scoring settings against dense attention on the same prefill.
+
+The document and each question are read once, densely and unquantized, and their keys and values are copied into
+each setting's cache. Everything that is scored is then teacher-forced through that cache's decode path, one step
+per token. A case counts when each of its tokens is the most likely one, which is when greedy decoding writes it.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from sparse_kv.hf.cache import SparseCache
+from sparse_kv.hf.forward import logits
+from sparse_kv.tools.evaluation.settings import Setting
+from sparse_kv.tools.evaluation.tasks import Document, Question
+from sparse_kv.tools.model import Model, Progress
+
+FORMAT_OF = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
+FORCED_AT_ONCE = 256
+WRITING_TASK = "Write a long, detailed summary of the document."
+
+
+@dataclass
+class Case:
+    task: str
+    depth: float | None
+    right: bool
+
+
+@dataclass
+class Drift:
+    """Sums over teacher-forced tokens."""
+
+    tokens: int = 0
+    kl: float = 0.0
+    agreed: int = 0
+
+
+@dataclass
+class Result:
+    """One setting on documents of one length."""
+
+    length: int
+    selector: str
+    budget: int | None
+    kv_type: str
+    cases: list[Case] = field(default_factory=list)
+    drift: dict[str, Drift] = field(default_factory=lambda: {kind: Drift() for kind in ("answers", "text", "generation")})
+    mass: list[float] = field(default_factory=list)  # per document: the attention kept on its text
+
+
+@dataclass
+class _Segment:
+    """What follows the document: a prompt, already read into `cache`, and then tokens to force."""
+
+    kind: str
+    cache: SparseCache
+    forced: list[int]
+    question: Question | None = None
+    spans: list[slice] = field(default_factory=list)  # of each case among the predicted tokens
+    dense: torch.Tensor = field(default_factory=lambda: torch.empty(0))  # log-probabilities
+
+    @property
+    def scored(self) -> list[slice]:
+        return self.spans or [slice(None)]
+
+
+class Trial:
+    """One document, read once."""
+
+    def __init__(self, model: Model, document: Document, generated: int, seed: int, progress: Progress) -> None:
+        self._model, self._document = model, document
+        self._like = torch.empty(0, dtype=model.weights.dtype, device=model.device)
+        # DYNAMIC makes it keep the last queries, for settings that need them. Its budget is never reached.
+        self._dense = SparseCache(model.config, 1 << 30, FORMAT_OF[self._like.dtype], anchor_type="DYNAMIC", block_size=128)
+        model.read(self._dense, document.ids, progress)
+        self._segments = [self._answer(question) for question in document.questions]
+        if document.continuation:
+            self._segments.append(_Segment("text", self._dense, document.continuation))
+        if generated:
+            self._segments.append(self._generation(generated, seed))
+        for segment in self._segments:
+            segment.dense = self._force(copy.deepcopy(segment.cache), segment.forced, stepwise=False)
+
+    def score_dense(self, result: Result) -> None:
+        for segment in self._segments:
+            self._record(result, segment, segment.dense)
+
+    def score(self, setting: Setting, result: Result) -> None:
+        document = SparseCache(self._model.config, threads_num=self._model.threads, **setting.options)
+        document._session.take_from(self._dense._session, self._like)
+        for segment in self._segments:
+            cache = copy.deepcopy(document)
+            cache._session.take_from(segment.cache._session, self._like)
+            if segment.kind == "text" and setting.budget is not None:
+                cache._session.masses = []
+            self._record(result, segment, self._force(cache, segment.forced, stepwise=True))
+            if cache._session.masses:
+                result.mass.append(torch.stack(cache._session.masses).mean().item())
+
+    def _after(self, prompt: list[int]) -> tuple[SparseCache, torch.Tensor]:
+        cache = copy.deepcopy(self._dense)
+        return cache, self._model.read(cache, prompt)
+
+    def _answer(self, question: Question) -> _Segment:
+        chat, text, forced, spans = self._model.chat, "", [], []
+        for lead, case in question.answer:
+            first = len(chat.encode(text + lead))
+            text += lead + case
+            forced = chat.encode(text)
+            spans.append(slice(first - 1, len(forced) - 1))
+        return _Segment("answers", self._after(chat.question(question.text))[0], forced, question, spans)
+
+    def _generation(self, count: int, seed: int) -> _Segment:
+        """Sampled from the dense model, since small ones loop when greedy, and never allowed to stop."""
+        chat = self._model.chat
+        cache, scores = self._after(chat.encode(f"\n\n{WRITING_TASK}") + chat.after)
+        writer = SparseCache(self._model.config, None, FORMAT_OF[self._like.dtype])
+        writer._session.take_from(cache._session, self._like)
+        step, random, tokens = writer.capture(self._model.weights), torch.Generator().manual_seed(seed), []
+        while True:
+            scores = scores.float().cpu().index_fill(1, torch.tensor(chat.tokenizer.all_special_ids), -torch.inf)
+            tokens.append(torch.multinomial((scores / 0.8).softmax(-1), 1, generator=random))
+            if len(tokens) > count:
+                return _Segment("generation", cache, [int(token) for token in tokens])
+            scores = step(tokens[-1])
+
+    def _force(self, cache: SparseCache, forced: list[int], stepwise: bool) -> torch.Tensor:
+        """Log-probabilities after each token but the last."""
+        cache._session.stepwise = stepwise
+        parts = self._model.tensor(forced[:-1]).split(FORCED_AT_ONCE, 1)
+        return torch.cat([logits(self._model.weights, cache, part)[0].float().log_softmax(-1).cpu() for part in parts])
+
+    def _record(self, result: Result, segment: _Segment, got: torch.Tensor) -> None:
+        drift, wanted = result.drift[segment.kind], torch.tensor(segment.forced[1:])
+        for span in segment.scored:
+            dense, ours = segment.dense[span], got[span]
+            drift.tokens += len(ours)
+            drift.kl += (dense.exp() * (dense - ours)).sum(dtype=torch.float64).item()
+            drift.agreed += int((dense.argmax(-1) == ours.argmax(-1)).sum())
+            if question := segment.question:
+                right = bool((ours.argmax(-1) == wanted[span]).all())
+                result.cases.append(Case(question.task, self._document.depths.get(question.fact), right))
+
+
+def evaluate(
+    model: Model, documents: Sequence[Document], settings: Sequence[Setting], generated: int, seed: int, progress: Progress
+) -> Iterator[list[Result]]:
+    """Yields the results so far, dense first, after each setting of each document. Documents have one length."""
+    length = len(documents[0].ids)
+    results = [Result(length, "dense", None, "exact")]
+    results += [Result(length, setting.selector, setting.budget, setting.kv_type) for setting in settings]
+    for index, document in enumerate(documents):
+        trial = Trial(model, document, generated, seed + index, progress)
+        trial.score_dense(results[0])
+        for setting, result in zip(settings, results[1:], strict=True):
+            trial.score(setting, result)
+            yield results
