@@ -33,7 +33,7 @@ class Cache {
 
   BlockStore& store() const { return *store_; }
   const Layout& layout() const { return store_->layout; }
-  int unit() const { return planner_.selector().unit(); }
+  const Selector& selector() const { return planner_.selector(); }
   std::shared_ptr<Sequence> new_sequence(bool own_blocks);
 
   // Store, select, attend, merge. `origin`, if given, is what `step.mass` is a share of.

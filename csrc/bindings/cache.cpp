@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "bindings/layout.h"
 #include "bindings/task.h"
+#include "runtime/doorbell.h"
 
 namespace skv {
 namespace {
@@ -117,6 +118,15 @@ Task add_importance(const CachePtr& cache, const py::tuple& rows, int layer, con
   return locked(builder, cache, [=](Team& team, Cache& self) { self.add_importance(team, batch, layer, view, width); });
 }
 
+Task warm(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& bell) {
+  TaskBuilder builder;
+  Bell* flags = reinterpret_cast<Bell*>(builder.view(bell, Kind::kBytes, {sizeof(Bell)}).data);
+  checked_layer(cache->layout(), layer);
+  return locked(builder, cache, [=, batch = to_batch(builder, *cache, rows)](Team& team, Cache& self) {
+    self.selector().warm(team, *batch.sequences[0], layer, [=] { return ringing(*flags); });
+  });
+}
+
 // For the calls that take only a batch.
 template <class Body>
 auto over_batch(Body body) {
@@ -201,6 +211,7 @@ void bind_cache(py::module_& module) {
            "origin"_a = py::none(), "notes"_a = py::none(), "candidates"_a = py::none(), "new_sketch"_a = py::none())
       .def("write", &write, "batch"_a, "layer"_a, "k"_a, "v"_a, "in_place_count"_a = py::none())
       .def("read", &read)
+      .def("warm", &warm)
       .def("claim",
            [](const CachePtr& cache, const py::tuple& rows, int layer, int count, bool written) {
              TaskBuilder builder;

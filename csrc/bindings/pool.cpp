@@ -64,13 +64,13 @@ void without_gil(Wait wait) {
   wait();
 }
 
-Task on_ring(const Task& task, const py::object& bell, double seconds, const std::optional<Task>& afterwards) {
+Task on_ring(const Task& task, const py::object& bell, double seconds, const std::optional<Task>& meanwhile) {
   TaskBuilder builder;
   Bell* flags = reinterpret_cast<Bell*>(builder.view(bell, TaskBuilder::Kind::kBytes, {sizeof(Bell)}).data);
   const auto patience = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-  return builder.finish([=, work = task.work, then = afterwards ? afterwards->work : nullptr](Team& team) {
+  return builder.finish([=, work = task.work, first = meanwhile ? meanwhile->work : nullptr](Team& team) {
+    if (first) (*first)(team);
     answer(team, *flags, patience, *work);
-    if (then) (*then)(team);
   });
 }
 

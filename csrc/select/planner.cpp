@@ -60,12 +60,13 @@ std::vector<Selection>& Planner::select(Team& team, Sequence& sequence, int laye
     Picks& picks = sequence.layers[leader].picks;
     // When the leader is a dense layer, the first sparse layer after it stands in.
     const bool due = step % options_.token_step == 0 && (layer == leader || layer == picks.made_by);
-    if (due || picks.made_by < 0 || picks.tokens > extent.tokens ||
-        picks.window_begin > extent.window_begin || picks.sink_end != extent.sink_end) {
+    if (due || picks.made_by < 0 || picks.extent.tokens > extent.tokens ||
+        picks.extent.window_begin > extent.window_begin || picks.extent.sink_end != extent.sink_end) {
       picks.made_by = -1;
       picks.per_head.resize(layout_.kv_heads);
       selector_->choose(team, {sequence, layer, query, extent, pool_.runs, nominees}, picks, selections_);
-      picks = {layer, extent.tokens, extent.sink_end, extent.window_begin, std::move(picks.per_head)};
+      picks.made_by = layer;
+      picks.extent = extent;
     }
     for (int head = 0; head < layout_.kv_heads; ++head) {
       if (unit == 1) {

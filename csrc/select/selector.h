@@ -1,6 +1,7 @@
 // The one interface behind every way of choosing what to attend.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -52,6 +53,10 @@ class Selector {
 
   // Fills `picks` with each KV head's ascending first positions. It may leave exact scores in `selections`.
   virtual void choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>& selections) = 0;
+
+  // Pulls what a layer read at the last step into the threads' caches, until `stop`. Consecutive steps read many
+  // of the same rows, and beside a GPU the CPU has time to spare between layers.
+  virtual void warm(Team&, const Sequence&, int /*layer*/, const std::function<bool()>& /*stop*/) const {}
 
   // Brings the summaries of a sequence's first `length` tokens up to date, as far as they are complete.
   void summarize(Team& team, Sequence& sequence, int layer, int length);

@@ -9,6 +9,16 @@ namespace {
 
 constexpr int kLeastPerItem = 256;
 
+int parts_of(const std::vector<int32_t>& candidates) {
+  return static_cast<int>(std::clamp<int64_t>(std::ssize(candidates) / kLeastPerItem, 1, 8));
+}
+
+// Part `parts`, one past the last, is empty.
+std::span<const int32_t> part_of(const std::vector<int32_t>& candidates, int part, int parts) {
+  const auto edge = [&](int i) { return candidates.begin() + std::ssize(candidates) * std::min(i, parts) / parts; };
+  return {edge(part), edge(part + 1)};
+}
+
 void append(std::vector<int32_t>& positions, int begin, int end) {
   for (int position = begin; position < end; ++position) positions.push_back(position);
 }
@@ -36,7 +46,7 @@ void TokenSelector::rescore(Team& team, const Request& request) {
   const int length = request.sequence.layers[request.layer].length;
   append(always_, 0, std::min(request.extent.sink_end, kSinkTokens));
   append(always_, std::max(request.extent.window_begin, length - kTile), length);
-  const int parts = static_cast<int>(std::clamp<int64_t>(std::ssize(candidates_[0]) / kLeastPerItem, 1, 8));
+  const int parts = parts_of(candidates_[0]);
   items_ = parts + 1;
   for (int head = 0; head < layout_.kv_heads; ++head) {
     heads_[head].stride = std::ssize(candidates_[head / heads_per_ranking()]) + std::ssize(always_);
@@ -45,16 +55,36 @@ void TokenSelector::rescore(Team& team, const Request& request) {
   }
   team.for_each(layout_.kv_heads * items_, [&](int i) {
     const int head = i / items_, item = i % items_;
-    const std::span<const int32_t> candidates = candidates_[head / heads_per_ranking()];
-    const int64_t first = std::ssize(candidates) * item / parts;
-    const auto positions = item == parts ? std::span<const int32_t>(always_)
-                                         : candidates.subspan(first, candidates.size() * (item + 1) / parts - first);
+    const std::vector<int32_t>& candidates = candidates_[head / heads_per_ranking()];
+    const std::span<const int32_t> part = part_of(candidates, item, parts), positions = item < parts ? part : always_;
+    const int64_t first = part.data() - candidates.data();
     Head& scored = heads_[head];
     HeadRows(request.sequence, request.layer, head, request.query)
         .score(positions, scored.scores.data() + first, scored.stride);
     for (int g = 0; g < group; ++g) {
       scored.lse[g * items_ + item] =
           kernels().log_sum_exp(scored.scores.data() + g * scored.stride + first, nullptr, std::ssize(positions));
+    }
+  });
+}
+
+// The loop has the shape of `rescore`'s, so each thread fetches about the rows that it will be dealt.
+void TokenSelector::warm(Team& team, const Sequence& sequence, int layer, const std::function<bool()>& stop) const {
+  const Picks& picks = sequence.layers[layer].picks;
+  if (picks.made_by < 0) return;
+  const int items = parts_of(picks.candidates[0]) + 1;
+  team.for_each(layout_.kv_heads * items, [&](int i) {
+    const int head = i / items;
+    const std::span<const int32_t> part = part_of(picks.candidates[head / heads_per_ranking()], i % items, items - 1);
+    if (part.empty()) return;
+    const std::vector<int32_t>& winners = picks.per_head[head];
+    auto winner = std::ranges::lower_bound(winners, part.front());
+    for (size_t j = 0; j < part.size() && (j % 64 > 0 || !stop()); ++j) {
+      const bool won = winner != winners.end() && *winner == part[j];
+      winner += won;
+      const uint8_t* row = sequence.block(layer, part[j] / layout_.block_len) + layout_.row_offset(head, part[j] % layout_.block_len);
+      const int bytes = won ? layout_.pair_bytes() : layout_.k_bytes();
+      for (int at = 0; at < bytes + 63; at += 64) __builtin_prefetch(row + std::min(at, bytes - 1), 0, 2);
     }
   });
 }
@@ -92,6 +122,8 @@ void TokenSelector::choose(Team& team, const Request& request, Picks& picks, std
     std::ranges::transform(selection.slots, picks.per_head[head].begin(),
                            [&](int slot) { return candidates_[ranking][slot]; });
   });
+  picks.candidates.resize(rankings());
+  picks.candidates.swap(candidates_);
 }
 
 }  // namespace skv

@@ -59,6 +59,11 @@ class Attention:
             device.settle()
         self.workers.sync()
 
+    def raise_failed_step(self) -> None:
+        """A GPU's step fails after its call has returned. This raises its error, and waits only if there is one."""
+        for device in self._devices.values():
+            device.check()
+
     def check(self, layer: int, pasts: Sequence[int], k: torch.Tensor, v: torch.Tensor) -> None:
         """Refuses a batch of chunks as a whole, before any row is written. One row's write checks itself."""
         if len(pasts) > 1:

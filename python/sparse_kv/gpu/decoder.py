@@ -13,7 +13,6 @@ from sparse_kv.core import native
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import Reach
 from sparse_kv.core.store import Batch, Store
-from sparse_kv.gpu import streams
 from sparse_kv.gpu.resident import Resident, recent_rows, scans_on_gpu
 from sparse_kv.gpu.transfer import describe
 from sparse_kv.ops.prefill import Scoring
@@ -23,6 +22,8 @@ PATIENCE_SECONDS = 30.0
 # Candidates per ranking that the mailbox can hold. The CPU scans its own sketch for a budget that needs more.
 MOST_CANDIDATES = 1 << 17
 NOTE_WORDS = 8
+# While it waits for a ring, the CPU fetches the rows of the step before. bench/gpu_decode.py measures the gain.
+WARM_CPU_CACHES = True
 
 
 class Decoder:
@@ -76,11 +77,15 @@ class Decoder:
                 self._scan_memory.copy_(torch.tensor([self._scan_buffer.data_ptr(), tiles]), non_blocking=True)
         self._slots[layer].copy_(torch.tensor(slots), non_blocking=True)
 
+    @property
+    def expired(self) -> bool:
+        """Whether one side gave up waiting for the other."""
+        return bool(self._native.expired())
+
     def reset(self) -> None:
-        """Makes the doorbell usable after a timeout. Nothing may be in flight."""
-        if self._native.expired():
-            self._bell.zero_()
-            self._workspace.zero_()
+        """Makes the doorbell usable again. Nothing may be in flight."""
+        self._bell.zero_()
+        self._workspace.zero_()
 
     def step(
         self,
@@ -118,9 +123,8 @@ class Decoder:
             candidates=self._candidates,
             new_sketch=self._new_sketch if self._scans else None,
         )
-        self._arm(stream, cpu.on_ring(task, self._bell, PATIENCE_SECONDS, None))
-        self._native.step(
-            stream,
+        meanwhile = self._store.native.warm(batch, layer, self._bell) if WARM_CPU_CACHES else None
+        arguments = (
             (self._workspace.data_ptr(), self._slots[layer].data_ptr(), self._scan_memory.data_ptr()),
             *map(describe, (q, k, v, out)),
             (past, 0, 0) if isinstance(past, int) else (0, past.data_ptr(), past.element_size()),
@@ -129,6 +133,8 @@ class Decoder:
             scoring.softcap,
             PATIENCE_SECONDS,
         )
+        # One native call queues the listener and the kernels, so that Ctrl-C cannot leave one without the other.
+        self._native.step(stream, self._arm(stream, cpu.on_ring(task, self._bell, PATIENCE_SECONDS, meanwhile)), *arguments)
         return out
 
     def _reachable(self, stream: int, past: torch.Tensor) -> torch.Tensor:
@@ -139,11 +145,13 @@ class Decoder:
         self._cuda.launch_host(stream, cpu.copy_call(past.view(1).view(torch.uint8), self._past[: past.nbytes]))
         return self._past.view(past.dtype)
 
-    def _arm(self, stream: int, task: cpu.Task) -> None:
-        """Has the pool start listening when the stream gets here. A whole graph needs only one callback for that."""
+    def _arm(self, stream: int, task: cpu.Task) -> int:
+        """The callback that has the pool start listening, or 0: a whole graph needs only one."""
         capture = self._cuda.capture_id(stream)
         if capture and self._capture and self._capture[0] == capture:
             self._capture[1].add(task)
-            return
-        errand = streams.submit(self._workers, stream, task)
+            return 0
+        errand = cpu.Errand()
+        errand.add(task)
         self._capture = (capture, errand) if capture else None
+        return self._workers.host_call(errand)

@@ -44,12 +44,26 @@ class Device:
         """Waits for the steps and writes in flight, and raises the first error among them."""
         _refuse_capture(self._device, "this call")
         self._wait()
+        expired = [decoder for decoder in self._decoders.values() if decoder.expired]
         try:
             self._workers.sync()
         finally:
             with self._scope():
-                for decoder in self._decoders.values():
+                for decoder in expired:
                     decoder.reset()
+        if expired:
+            raise RuntimeError("the GPU stopped waiting for the CPU's part of a decode step")
+
+    def check(self) -> None:
+        """Raises the error of an earlier step, if there was one, after those in its wake have failed too."""
+        try:
+            self._workers.check()
+        except Exception:
+            with contextlib.suppress(ValueError, RuntimeError, MemoryError):
+                self.settle()
+            raise
+        if any(decoder.expired for decoder in self._decoders.values()):
+            self.settle()
 
     def write(self, row: Batch, b: int, rows: int, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
         _refuse_capture(self._device, "a prefill")
@@ -82,7 +96,7 @@ class Device:
                 _refuse_capture(self._device, f"layer {layer}'s first call with this batch size and dtype")
             self._captured = True
         else:
-            self._check()
+            self.check()
             with self._scope():
                 self._provide(layer, len(q), self._steps[layer], q.dtype)
             self._steps[layer] += 1
@@ -128,15 +142,6 @@ class Device:
             torch.cuda.synchronize(self._device)
         self._decoding = False
         self.transfer.finish()
-
-    def _check(self) -> None:
-        """Raises the error of an earlier step, if there was one, after those in its wake have failed too."""
-        try:
-            self._workers.check()
-        except Exception:
-            with contextlib.suppress(ValueError, RuntimeError, MemoryError):
-                self.settle()
-            raise
 
     def _provide(self, layer: int, size: int, length: int, dtype: torch.dtype) -> None:
         """Allocates all that decode steps of this batch size need, so that they can be captured."""

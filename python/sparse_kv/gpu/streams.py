@@ -11,13 +11,11 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and native.cuda().capture_id(torch.cuda.current_stream(device).cuda_stream) != 0
 
 
-def submit(pool: cpu.Pool, stream: int, task: cpu.Task) -> cpu.Errand:
-    """Submits the task when the stream gets here, with any added to the errand by then."""
-    launch = native.cuda().launch_host
+def submit(pool: cpu.Pool, stream: int, task: cpu.Task) -> None:
+    """Submits the task when the stream gets here."""
     errand = cpu.Errand()
     errand.add(task)
-    launch(stream, pool.host_call(errand))
-    return errand
+    native.cuda().launch_host(stream, pool.host_call(errand))
 
 
 def wait(pool: cpu.Pool, stream: int) -> None:

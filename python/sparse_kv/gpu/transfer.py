@@ -21,6 +21,7 @@ logger = logging.getLogger("sparse_kv")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of the C++ formats
 RING_SLOTS = 2
 PIECE_TOKENS = 32768
+MOST_PINNED_BYTES = 2**62
 
 # Copies of a cache share a store, and a page can be pinned only once.
 _pins: "weakref.WeakKeyDictionary[Store, Any]" = weakref.WeakKeyDictionary()
@@ -44,7 +45,7 @@ class Transfer:
         self._cuda = native.cuda()
         if store not in _pins:
             store.native.keep_pages()
-            _pins[store] = self._cuda.PinnedMemory(store.native)
+            _pins[store] = self._cuda.PinnedMemory(store.native, MOST_PINNED_BYTES)
         self._pinned = _pins[store]
         self._block = store.options.block_size
         self._block_bytes = cpu.block_bytes(store.layout)

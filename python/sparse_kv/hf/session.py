@@ -3,7 +3,6 @@
 transformers counts padding in its lengths. We store no padding, and remember where it was.
 """
 
-import contextlib
 import copy
 import os
 from bisect import bisect_left
@@ -222,10 +221,8 @@ class Session:
     def _check_steps(self, attention: Attention) -> None:
         """A GPU's step fails after its call has returned. The next call says so, and rewinds to before it."""
         try:
-            attention.workers.check()
+            attention.raise_failed_step()
         except Exception:
-            with contextlib.suppress(ValueError, RuntimeError, MemoryError):  # later steps failed in its wake
-                attention.settle()
             stored = [min(map(row.sequence.length, range(self.shape.layers))) for row in attention.rows]
             self.truncate(self.seen - max(want - got for want, got in zip(self.lengths(), stored, strict=True)))
             raise

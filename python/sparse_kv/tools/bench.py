@@ -34,7 +34,12 @@ class Timing:
 
 
 def working_set() -> int:
-    return max(512 << 20, 4 * machine.last_level_cache())
+    return max(256 << 20, 4 * machine.last_level_cache())
+
+
+def layers_for(bytes_per_layer: float) -> int:
+    """Enough that a pass which reads this much of each fills the working set."""
+    return max(2, -int(-working_set() // bytes_per_layer))
 
 
 def token_bytes(kv_type: str) -> float:
@@ -71,10 +76,10 @@ def read_bandwidth(pool: CPUInfer) -> Timing:
 
 
 class Workload:
-    """A cache of random rows, with enough layers that a pass reading `bytes_per_layer` of each leaves the CPU's caches."""
+    """A cache of random rows."""
 
-    def __init__(self, pool: CPUInfer, tokens: int, bytes_per_layer: float, **config: Any) -> None:
-        self.pool, self.layers = pool, max(2, -int(-working_set() // bytes_per_layer))
+    def __init__(self, pool: CPUInfer, tokens: int, layers: int, **config: Any) -> None:
+        self.pool, self.layers = pool, layers
         blocks = -(-tokens // BLOCK)
         sizes = {"block_len": BLOCK, "max_block_num": blocks, "max_thread_num": pool.thread_num}
         self.cache = CPUInferKVCache(self.layers, KV_HEADS, Q_HEADS, HEAD_DIM, retrieval_type="SEPARATE", **sizes, **config)
@@ -104,7 +109,7 @@ def query(batch: int = 1) -> torch.Tensor:
 
 def dense(pool: CPUInfer, kv_type: str, tokens: int) -> Timing:
     size = tokens * token_bytes(kv_type)
-    return Timing(f"dense {kv_type}, {tokens >> 10}K", Workload(pool, tokens, size, kv_type=kv_type).seconds(), size)
+    return Timing(f"dense {kv_type}, {tokens >> 10}K", Workload(pool, tokens, layers_for(size), kv_type=kv_type).seconds(), size)
 
 
 def torch_dense(tokens: int) -> Timing:
@@ -112,7 +117,7 @@ def torch_dense(tokens: int) -> Timing:
     timings = []
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         k = torch.randn(2, 1, KV_HEADS, tokens, HEAD_DIM, dtype=dtype)
-        layers = [k.clone() for _ in range(max(2, -(-working_set() // k.nbytes)))]
+        layers = [k.clone() for _ in range(layers_for(k.nbytes))]
         q = torch.randn(1, KV_HEADS, Q_HEADS // KV_HEADS, HEAD_DIM, dtype=dtype)
 
         def work(q: torch.Tensor = q, layers: list[torch.Tensor] = layers) -> None:
@@ -129,7 +134,7 @@ def gathered(pool: CPUInfer, tokens: int, rows: int = 2048) -> Timing:
     size = (rows + 2 * BLOCK) * token_bytes("Q8_0")
     batch = -int(-tokens // rows)
     config = {"kv_type": "Q8_0", "anchor_type": "SKETCH", "token_step": 2, "max_batch_size": batch}
-    workload, q = Workload(pool, tokens, batch * size / 2, **config), query(batch)
+    workload, q = Workload(pool, tokens, layers_for(batch * size / 2), **config), query(batch)
     for task in workload.tasks(q, rows // BLOCK, 1):
         pool.submit(task)
     seconds = seconds_per_task(pool, workload.tasks(q, rows // BLOCK, 1, step=1)) / batch
@@ -139,7 +144,7 @@ def gathered(pool: CPUInfer, tokens: int, rows: int = 2048) -> Timing:
 def sparse_steps(pool: CPUInfer, tokens: int, budget: int = 2048) -> Iterator[Timing]:
     """Whole steps, selection included."""
     label, row, sketch = f"{tokens >> 10}K", token_bytes("Q8_0"), tokens * SKETCH_BYTES
-    workload = Workload(pool, tokens, 2 * sketch, kv_type="Q8_0", anchor_type="SKETCH")
+    workload = Workload(pool, tokens, layers_for(sketch), kv_type="Q8_0", anchor_type="SKETCH")
     yield Timing(f"sketch scan and threshold, {label}", workload.seconds(1, 0), sketch + 3.5 * BLOCK * row)
     seconds = workload.seconds(budget // BLOCK - 2, 1, queries=2)
     yield Timing(f"SKETCH step, {budget:,} tokens, {label}", seconds, sketch + (1.5 * budget - BLOCK) * row)
@@ -147,7 +152,7 @@ def sparse_steps(pool: CPUInfer, tokens: int, budget: int = 2048) -> Iterator[Ti
 
 def quest_step(pool: CPUInfer, tokens: int) -> Timing:
     size = 20 * BLOCK * token_bytes("Q8_0") + tokens / BLOCK * token_bytes("FP16")
-    workload = Workload(pool, tokens, 8 * size, kv_type="Q8_0", anchor_type="QUEST")
+    workload = Workload(pool, tokens, layers_for(8 * size), kv_type="Q8_0", anchor_type="QUEST")
     return Timing(f"QUEST step, 2,560 tokens, {tokens >> 10}K", workload.seconds(16, 3, queries=8), size)
 
 

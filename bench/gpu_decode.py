@@ -1,0 +1,129 @@
+"""Time per whole token from host RAM, beside dense attention with the whole cache in GPU memory.
+
+Random weights do not select as a real model does, so the queries are replaced by a random walk over random keys.
+That scatters the chosen rows, and the walk's step sets how many of them change from token to token.
+"""
+
+import argparse
+import collections
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import harness
+from harness import LAYERS, K
+from sparse_kv import SparseCache
+from sparse_kv.core.native import cpu
+from sparse_kv.core.options import BY_LENGTH
+from sparse_kv.gpu import decoder
+from sparse_kv.hf.attention import attention
+from sparse_kv.tools import plots
+from sparse_kv.tools.bench import Q_HEADS
+
+SMALL_CARD = 24e9
+
+
+class Walk:
+    """Decode steps whose queries have a set correlation with those of the step before."""
+
+    def __init__(self, model: Any, cache: SparseCache) -> None:
+        self.queries, self.correlation, self._cache = harness.random_rows(LAYERS, 1, Q_HEADS, 1), 0.0, cache
+        harness.use_attention(model, lambda module, _, *rest, **more: attention(module, self.queries[module.layer_idx], *rest, **more))
+        self._step = cache.capture(model)
+
+    def __call__(self, token: torch.Tensor) -> torch.Tensor:
+        logits = self._step(token)
+        self.queries.mul_(self.correlation).add_(torch.randn_like(self.queries), alpha=(1 - self.correlation**2) ** 0.5)
+        return logits
+
+    def change(self) -> float:
+        """The share of the last layer's chosen rows that a step replaces."""
+        chosen = []
+        for _ in range(2):
+            self(harness.random_ids(1))
+            self._cache.stats()
+            heads = self._cache._session.attention.store.native.selected()
+            chosen.append({(head, position) for head, positions in enumerate(heads) for position in positions})
+        return len(chosen[1] - chosen[0]) / len(chosen[1])
+
+    def tune(self, change: float) -> None:
+        low, high = 0.0, 1.0
+        for _ in range(7):
+            self.correlation = (low + high) / 2
+            low, high = (self.correlation, high) if self.change() > change else (low, self.correlation)
+
+
+def kernel_microseconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 5) -> dict[str, float]:
+    """Per layer. `merge` is mostly the wait for the CPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        harness.token_seconds(step, tokens - 1)
+    totals: dict[str, float] = collections.defaultdict(float)
+    for event in profile.key_averages():
+        ours = re.search(r"skv::.*::(\w+)_kernel", event.key)
+        totals[ours[1] if ours else "model"] += event.device_time_total / tokens / LAYERS
+    return totals
+
+
+def plot(rows: list[dict[str, Any]], path: Path) -> None:
+    with plots.figure(path, width=7) as (axes,):
+        for name in dict.fromkeys(row["setting"] for row in rows):
+            line = [row for row in rows if row["setting"] == name]
+            style = {"color": "black", "linestyle": "--"} if name.startswith("dense") else {}
+            axes.plot([row["tokens"] // K for row in line], [row["ms"] for row in line], marker="o", label=name, **style)
+        axes.set(xscale="log", xlabel="context", ylabel="ms per token", ylim=0, title="Llama-8B shape, bfloat16")
+        lengths = sorted({row["tokens"] // K for row in rows})
+        axes.set_xticks(lengths, [f"{n // K}M" if n >= K else f"{n}K" for n in lengths])
+        axes.minorticks_off()
+        axes.legend()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lengths", type=int, nargs="+", default=[32, 128, 512, 1024], help="in units of 1,024")
+    parser.add_argument("--change", type=float, default=0.45, help="from bench/selection_change.py")
+    parser.add_argument("--kv-type", default="Q8_0")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    args = parser.parse_args()
+    model, report = harness.llama_8b(), harness.Report(args.output, "gpu_decode")
+    peers = {}
+    for length in args.lengths:
+        peers[length] = report.add(setting="dense, cache in GPU memory", tokens=length * K, **harness.dense_token_seconds(model, length * K))
+
+    torch.cuda.set_per_process_memory_fraction(SMALL_CARD / torch.cuda.mem_get_info()[1])
+    torch.cuda.reset_peak_memory_stats()
+    cache = SparseCache(model.config, kv_type=args.kv_type, threads_num=args.threads)
+    for length in args.lengths:
+        harness.fill(cache, length * K)
+        default = cpu.default_budget(1, length * K)
+        for name, budget, change, warm in [
+            ("default budget", BY_LENGTH, args.change, True),
+            ("default budget, every row changes", BY_LENGTH, None, True),
+            ("default budget, cold CPU caches", BY_LENGTH, args.change, False),
+            ("four times the budget", 4 * default, args.change, True),
+        ]:
+            cache._session.options.budget, decoder.WARM_CPU_CACHES = budget, warm
+            walk = Walk(model, cache)
+            if change:
+                walk.tune(change)
+            ms = 1e3 * harness.token_seconds(walk)
+            speed = {"ms": ms, "tokens_per_s": 1e3 / ms, "times_peer": peers[length]["ms"] / ms, "change": walk.change()}
+            held = {"budget": round(cache.stats()["tokens_attended"]), "gpu_gb": torch.cuda.max_memory_allocated() / 1e9}
+            report.add(setting=name, tokens=length * K, **speed, **held)
+            cache.truncate(length * K)
+    plot([row for row in report.rows if "cold" not in row["setting"]], args.output / "gpu_decode.png")
+
+    # Last, since the profiler slows every graph launch that follows it.
+    cache._session.options.budget, decoder.WARM_CPU_CACHES = BY_LENGTH, True
+    for length in reversed(args.lengths):
+        cache.truncate(length * K)
+        walk = Walk(model, cache)
+        walk.tune(args.change)
+        report.add(setting="microseconds per layer", tokens=length * K, **kernel_microseconds(walk))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""What the GPU benchmarks share: a random-weight Llama-8B, its peers, and timing."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
+
+import sparse_kv
+from sparse_kv.tools import machine
+from sparse_kv.tools.bench import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
+
+LAYERS = 32
+K = 1024
+
+
+def llama_8b() -> Any:
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256, "num_hidden_layers": LAYERS}
+    config = LlamaConfig(**sizes, num_attention_heads=Q_HEADS, num_key_value_heads=KV_HEADS, max_position_embeddings=2 << 20)
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sparse_kv").eval()
+
+
+def use_attention(model: Any, attention: Callable[..., Any] | str) -> None:
+    """A function registered under a new name gets no mask."""
+    if callable(attention):
+        AttentionInterface.register("bench", attention)
+    model.config._attn_implementation = "bench" if callable(attention) else attention
+
+
+def random_rows(*sizes: int) -> torch.Tensor:
+    return torch.randn(*sizes, HEAD_DIM, dtype=torch.bfloat16, device="cuda")
+
+
+def random_ids(count: int) -> torch.Tensor:
+    return torch.randint(1000, (1, count), device="cuda")
+
+
+def fill(cache: sparse_kv.SparseCache, length: int) -> None:
+    """Extends a cache with random rows, through the path that prefill stores them by."""
+    session = cache._session
+    attention = session.open(random_rows(1, 0, Q_HEADS), random_rows(1, 0, KV_HEADS))
+    while session.seen < length:
+        count = min(32 * K, length - session.seen)
+        for layer in range(LAYERS):
+            attention.write(layer, 0, session.seen, *random_rows(2, count, KV_HEADS))
+        session.seen += count
+
+
+def token_seconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 40) -> float:
+    """The median time from one token on the host to the next."""
+    token = random_ids(1).cpu()
+    return median_seconds(lambda: token.copy_(step(token).argmax(-1, keepdim=True)), tokens)
+
+
+@torch.inference_mode()
+def graphed(model: Any, attention: Callable[..., Any], position: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """One decode step in a CUDA graph, with an attention that keeps its own cache."""
+    use_attention(model, attention)
+    ids, positions, graph = random_ids(1), torch.tensor([[position]], device="cuda"), torch.cuda.CUDAGraph()
+    model(ids, position_ids=positions, use_cache=False)
+    with torch.cuda.graph(graph):
+        logits = model(ids, position_ids=positions, use_cache=False).logits[:, -1]
+
+    @torch.inference_mode()
+    def step(token: torch.Tensor) -> torch.Tensor:
+        ids.copy_(token, non_blocking=True)
+        graph.replay()
+        return logits
+
+    return step
+
+
+def dense_token_seconds(model: Any, length: int) -> dict[str, Any]:
+    """The peer: the whole cache in GPU memory, in a graph, with the faster of cuDNN and torch's flash kernel.
+
+    Where 32 layers' caches do not fit, layers take turns over as many as do. Each is far larger than the L2 cache.
+    """
+    torch.cuda.empty_cache()
+    distinct = min(LAYERS, int(0.7 * torch.cuda.mem_get_info()[0]) // (4 * length * KV_HEADS * HEAD_DIM))
+    caches, times = [random_rows(2, 1, KV_HEADS, length) for _ in range(distinct)], {}
+
+    def attention(module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, **__: Any) -> Any:
+        keys, values = caches[module.layer_idx % distinct]
+        keys[:, :, -1:], values[:, :, -1:] = k, v
+        return torch.nn.functional.scaled_dot_product_attention(q, keys, values, enable_gqa=True).transpose(1, 2), None
+
+    for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(backend):
+            times[backend.name] = token_seconds(graphed(model, attention, length), 15)
+    caches.clear()
+    torch.cuda.empty_cache()
+    return {"ms": 1e3 * min(times.values()), "kernel": min(times, key=times.__getitem__), "distinct_layers": distinct}
+
+
+class Report:
+    """Prints each figure as it comes, and keeps a JSON file of them all."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path, self.rows = folder / f"{name}.json", list[dict[str, Any]]()
+        print(machine.describe(), file=sys.stderr)
+
+    def add(self, **row: Any) -> dict[str, Any]:
+        self.rows.append(row)
+        print("  ".join(f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in row.items()), flush=True)
+        self.path.write_text(json.dumps({"machine": machine.describe(), "rows": self.rows}, indent=1))
+        return row

@@ -1,0 +1,91 @@
+// sparse_kv._cuda: kernels and stream hooks. Python owns all device memory, and passes addresses.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+
+#include "bindings/layout.h"
+#include "cuda/blocks.h"
+#include "cuda/decoder.h"
+#include "cuda/hooks.h"
+
+namespace py = pybind11;
+
+namespace skv::cuda {
+namespace {
+
+using TensorTuple = std::tuple<uintptr_t, int, int64_t, int64_t, int64_t>;
+
+template <class T = uint8_t>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+Tensor to_tensor(const TensorTuple& fields) {
+  const auto [data, format, rows, heads, channels] = fields;
+  return {at(data), Format{format}, rows, heads, channels};
+}
+
+// The store outlives the registration of its pages.
+struct PinnedStore {
+  py::object store;
+  PinnedMemory memory;
+};
+
+Plan make_plan(const LayoutTuple& layout, int unit, int batch, int rankings, int recent, int room,
+               const std::array<uintptr_t, 7>& box) {
+  const Mailbox mailbox{at<Bell>(box[0]), at<Note>(box[1]), at<float>(box[2]), at<float>(box[3]),
+                        at<float>(box[4]), at<int32_t>(box[5]), at(box[6])};
+  return {to_layout(layout), unit, batch, rankings, recent, room, mailbox};
+}
+
+void step(const Plan& plan, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers, const TensorTuple& q,
+          const TensorTuple& k, const TensorTuple& v, const TensorTuple& out, const std::tuple<int, uintptr_t, int>& past,
+          const ReachTuple& reach, float scale, float softcap, double patience) {
+  if (listener) launch_host(stream, at<HostCall>(listener));
+  decode_step(stream, plan,
+              {at(buffers[0]), at<Slot>(buffers[1]), at<ScanMemory>(buffers[2]), to_tensor(q), to_tensor(k), to_tensor(v),
+               to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past), to_reach(reach), scale,
+               softcap, patience});
+}
+
+}  // namespace
+}  // namespace skv::cuda
+
+PYBIND11_MODULE(_cuda, module) {
+  using namespace skv;
+  using namespace skv::cuda;
+  module.def("launch_host", [](Stream stream, uintptr_t call) { launch_host(stream, at<HostCall>(call)); });
+  module.def("capture_id", &capture_id);
+
+  py::class_<PinnedStore>(module, "PinnedMemory")
+      .def(py::init([](py::object store, int64_t limit) {
+        auto pinned = std::make_unique<PinnedStore>();
+        pinned->store = std::move(store);
+        pinned->memory.limit = limit;
+        return pinned;
+      }))
+      .def("pin", [](PinnedStore& self, uintptr_t address, int64_t bytes) { return self.memory.pin(address, bytes); })
+      .def("copy", [](PinnedStore& self, Stream stream, uintptr_t host, uintptr_t device, int64_t bytes,
+                      bool to_device) { self.memory.copy(stream, host, device, bytes, to_device); });
+
+  module.def("encode_blocks", [](Stream stream, const LayoutTuple& layout, const TensorTuple& k, const TensorTuple& v,
+                                 int blocks, uintptr_t image) {
+    encode_blocks(stream, to_layout(layout), to_tensor(k), to_tensor(v), blocks, at(image));
+  });
+  module.def("decode_blocks", [](Stream stream, const LayoutTuple& layout, uintptr_t image, int blocks,
+                                 const TensorTuple& k, const TensorTuple& v) {
+    decode_blocks(stream, to_layout(layout), at(image), blocks, to_tensor(k), to_tensor(v));
+  });
+  module.def("sketch_tiles", [](Stream stream, const LayoutTuple& layout, const TensorTuple& k, int first, int count,
+                                uintptr_t sketch) {
+    sketch_tiles(stream, to_layout(layout), to_tensor(k), first, count, at(sketch));
+  });
+
+  py::class_<Plan>(module, "Decoder")
+      .def(py::init(&make_plan))
+      .def("workspace_bytes", &workspace_bytes)
+      .def("scan_bytes", &scan_bytes)
+      .def("expired", [](const Plan& plan) { return plan.mailbox.bell->expired != 0; })
+      .def("step", &step);
+}

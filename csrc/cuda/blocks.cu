@@ -1,0 +1,188 @@
+// A thread block takes one head's rows in one tile, and a warp one row at a time. The arithmetic is that of
+// kernels/codec.h and select/sketch.cpp, with rounding made explicit where the bytes depend on it.
+#include "cuda/blocks.h"
+
+#include "base/sketch_layout.h"
+#include "cuda/common.cuh"
+
+namespace skv::cuda {
+namespace {
+
+constexpr int kThreads = kMaxDim;
+constexpr int kWarps = kThreads / kWarp;
+
+#define SKV_FOR_GROUPS(j, dim) _Pragma("unroll") for (int j = 0; j < kRowRegisters; ++j) if (j * kWarp < (dim))
+
+struct TilePlace {
+  int head, first, count;  // `first` counts from the first block's start
+  int64_t rows, mean;      // byte offsets in the image
+};
+
+__device__ TilePlace place_of(const Layout& layout) {
+  const int head = blockIdx.y, first = layout.tile_position(blockIdx.x), token = first % layout.block_len;
+  const int64_t block = first / layout.block_len * layout.block_bytes();
+  return {head, first, layout.tile_end(first) - first, block + layout.row_offset(head, token),
+          block + layout.mean_offset(head, token / kTile)};
+}
+
+__device__ float channel_mean(const Tensor& k, int first, int count, int head, int channel, int head_dim) {
+  float sum = 0;
+  for (int i = 0; i < count; ++i) sum += get(k, first + i, head, channel, head_dim);
+  return sum / count;
+}
+
+__device__ void rotate(float (&x)[kRowRegisters], int dim) {
+  const int span = dim & -dim, lane = threadIdx.x % kWarp;
+  SKV_FOR_GROUPS(j, dim) {
+    x[j] = __fmul_rn(x[j], 1.f / sqrtf(span));
+    for (int step = 1; step < min(span, kWarp); step *= 2) {
+      x[j] = __shfl_xor_sync(kAllLanes, x[j], step) + (lane & step ? -x[j] : x[j]);
+    }
+  }
+#pragma unroll
+  for (int step = 1; step < kRowRegisters; step *= 2) {
+    SKV_FOR_GROUPS(j, dim) {
+      if (step * kWarp >= span || j & step) continue;
+      const float a = x[j], b = x[j | step];
+      x[j] = a + b;
+      x[j | step] = a - b;
+    }
+  }
+}
+
+__device__ void encode_row(const float (&x)[kRowRegisters], Format format, int dim, uint8_t* row) {
+  const int lane = threadIdx.x % kWarp;
+  SKV_FOR_GROUPS(j, dim) {
+    const int count = min(kGroup, dim - j * kGroup);
+    if (!is_quantized(format)) {
+      if (lane < count) store_value(row, format, j * kGroup + lane, x[j]);
+      continue;
+    }
+    uint8_t* group = row + j * row_bytes(format, kGroup);
+    const float top = warp_max_magnitude(fabsf(x[j]));
+    const float peak = __shfl_sync(kAllLanes, x[j], __ffs(__ballot_sync(kAllLanes, fabsf(x[j]) == top)) - 1);
+    const float scale = format == Format::Q8_0 ? top / 127 : peak / -8;
+    const float y = __fmul_rn(x[j], fabsf(scale) > 1e-37f ? 1.f / scale : 0.f);
+    if (lane == 0) store_value(group, Format::FP16, 0, scale);
+    if (format == Format::Q8_0) {
+      if (lane < count) group[2 + lane] = static_cast<uint8_t>(static_cast<int>(roundf(y)));
+    } else {
+      const int low = min(15, static_cast<int>(y + 8.5f)), high = __shfl_down_sync(kAllLanes, low, count / 2);
+      if (lane < count / 2) group[2 + lane] = static_cast<uint8_t>(low | high << 4);
+    }
+  }
+}
+
+__device__ float decode_value(const uint8_t* row, Format format, int dim, int channel) {
+  if (channel >= dim) return 0;
+  if (!is_quantized(format)) return load_value(row, format, channel);
+  const uint8_t* group = row + channel / kGroup * row_bytes(format, kGroup);
+  const int i = channel % kGroup, half = min(kGroup, dim - (channel - i)) / 2;
+  const int code = format == Format::Q8_0 ? static_cast<int8_t>(group[2 + i])
+                                          : (i < half ? group[2 + i] & 15 : group[2 + i - half] >> 4) - 8;
+  return __fmul_rn(code, load_value(group, Format::FP16, 0));
+}
+
+__global__ void __launch_bounds__(kThreads) encode_kernel(Layout layout, Tensor k, Tensor v, uint8_t* image) {
+  __shared__ float mean[kMaxDim];
+  const TilePlace tile = place_of(layout);
+  const int dim = layout.dim(), lane = threadIdx.x % kWarp;
+  mean[threadIdx.x] = 0;
+  if (layout.transform && threadIdx.x < dim) {
+    store_value(image + tile.mean, Format::FP16, threadIdx.x,
+                channel_mean(k, tile.first, tile.count, tile.head, threadIdx.x, layout.head_dim));
+    mean[threadIdx.x] = load_value(image + tile.mean, Format::FP16, threadIdx.x);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x / kWarp; i < 2 * tile.count; i += kWarps) {
+    const bool value = i % 2;
+    float x[kRowRegisters] = {};
+    SKV_FOR_GROUPS(j, dim) {
+      const int c = j * kWarp + lane;
+      x[j] = get(value ? v : k, tile.first + i / 2, tile.head, c, layout.head_dim) - (value ? 0 : mean[c]);
+    }
+    if (layout.transform) rotate(x, dim);
+    encode_row(x, value ? layout.v_format : layout.k_format, dim,
+               image + tile.rows + i / 2 * layout.pair_bytes() + (value ? layout.k_bytes() : 0));
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) decode_kernel(Layout layout, const uint8_t* __restrict__ image, Tensor k, Tensor v) {
+  const TilePlace tile = place_of(layout);
+  const int dim = layout.dim(), lane = threadIdx.x % kWarp;
+  const bool value = threadIdx.x / kWarp % 2;  // half of the warps take keys
+  const Tensor out = value ? v : k;
+  const Format format = value ? layout.v_format : layout.k_format;
+  const uint8_t* rows = image + tile.rows + (value ? layout.k_bytes() : 0);
+  float mean[kRowRegisters] = {};
+  SKV_FOR_GROUPS(j, dim) {
+    if (layout.transform && !value) mean[j] = decode_value(image + tile.mean, Format::FP16, dim, j * kWarp + lane);
+  }
+  for (int i = threadIdx.x / kWarp / 2; i < tile.count; i += kWarps / 2) {
+    float x[kRowRegisters] = {};
+    SKV_FOR_GROUPS(j, dim) x[j] = decode_value(rows + i * layout.pair_bytes(), format, dim, j * kWarp + lane);
+    if (layout.transform) rotate(x, dim);
+    SKV_FOR_GROUPS(j, dim) put(out, tile.first + i, tile.head, j * kWarp + lane, layout.head_dim, x[j] + mean[j]);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) sketch_kernel(Layout layout, Tensor k, int first_tile, uint8_t* sketch) {
+  __shared__ float mean[kMaxDim], variance[kMaxDim], step[kMaxDim];
+  __shared__ uint8_t order[kMaxDim];
+  const int dim = layout.dim(), width = sketch_width(layout.block_len), channels = sketch_channels(dim);
+  const int index = first_tile + blockIdx.x, head = blockIdx.y, begin = layout.tile_position(index);
+  const int first = begin - layout.tile_position(first_tile), count = layout.tile_end(begin) - begin, c = threadIdx.x;
+  uint8_t* tile = sketch + (int64_t{index} * layout.kv_heads + head) * sketch_bytes(dim, width);
+  if (c < dim) {
+    const float limit = largest_value(Format::FP16);
+    uint8_t* means = tile + sketch_mean_offset(dim, width);
+    store_value(means, Format::FP16, c, fminf(fmaxf(channel_mean(k, first, count, head, c, layout.head_dim), -limit), limit));
+    mean[c] = load_value(means, Format::FP16, c);
+    float sum = 0;
+    for (int i = 0; i < count; ++i) {
+      const float x = get(k, first + i, head, c, layout.head_dim) - mean[c];
+      sum += __fmul_rn(x, x);
+    }
+    variance[c] = sum;
+  }
+  __syncthreads();
+  int slot = 0;  // this channel's rank by variance
+  for (int other = 0; c < dim && other < dim; ++other) {
+    slot += variance[other] != variance[c] ? variance[other] > variance[c] : other < c;
+  }
+  if (c < dim && slot < channels) {
+    tile[sketch_channel_offset(dim, width) + slot] = order[slot] = static_cast<uint8_t>(c);
+    step[slot] = kStepPerDeviation * sqrtf(fminf(variance[c], 1e36f) / count);
+    store_value(tile + sketch_step_offset(dim, width), Format::BF16, slot, step[slot]);
+  }
+  __syncthreads();
+  for (int word = threadIdx.x; word < channels / kSlotsPerWord * width; word += kThreads) {
+    uint32_t codes = 0;
+    for (int s = 0; word % width < count && s < kSlotsPerWord; ++s) {
+      const int at = word / width * kSlotsPerWord + s;
+      const float x = get(k, first + word % width, head, order[at], layout.head_dim) - mean[order[at]];
+      codes |= static_cast<uint32_t>((x >= -step[at]) + (x >= 0) + (x > step[at])) << 2 * s;
+    }
+    reinterpret_cast<uint32_t*>(tile)[word] = codes;
+  }
+}
+
+}  // namespace
+
+void encode_blocks(Stream stream, const Layout& layout, const Tensor& k, const Tensor& v, int blocks, uint8_t* image) {
+  encode_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, k, v, image);
+  check(cudaGetLastError(), "encoding blocks");
+}
+
+void decode_blocks(Stream stream, const Layout& layout, const uint8_t* image, int blocks, const Tensor& k,
+                   const Tensor& v) {
+  decode_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, image, k, v);
+  check(cudaGetLastError(), "decoding blocks");
+}
+
+void sketch_tiles(Stream stream, const Layout& layout, const Tensor& k, int first, int count, uint8_t* sketch) {
+  sketch_kernel<<<dim3(count, layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, k, first, sketch);
+  check(cudaGetLastError(), "sketching keys");
+}
+
+}  // namespace skv::cuda

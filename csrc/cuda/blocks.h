@@ -1,0 +1,17 @@
+// Whole blocks to and from their stored bytes, and their sketch, on the device.
+#pragma once
+
+#include "base/layout.h"
+#include "cuda/tensor.h"
+
+namespace skv::cuda {
+
+// `image` holds the blocks one after another, as the host store does.
+void encode_blocks(Stream stream, const Layout& layout, const Tensor& k, const Tensor& v, int blocks, uint8_t* image);
+void decode_blocks(Stream stream, const Layout& layout, const uint8_t* image, int blocks, const Tensor& k,
+                   const Tensor& v);
+
+// `k` starts where tile `first` of the sequence does. `sketch` is the sequence's [tiles][kv_heads][bytes].
+void sketch_tiles(Stream stream, const Layout& layout, const Tensor& k, int first, int count, uint8_t* sketch);
+
+}  // namespace skv::cuda

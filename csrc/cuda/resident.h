@@ -1,0 +1,22 @@
+// What a sequence keeps on the device for one layer. python/sparse_kv/gpu/resident.py owns the memory.
+#pragma once
+
+#include <cstdint>
+
+namespace skv::cuda {
+
+// All are positions. The device holds the rows of [0, sink_end) and [recent_begin, length), and the sketch of
+// the full tiles below `sketched`. The CPU holds everything, so any of these may fall short.
+struct Progress {
+  int32_t length, recent_begin, sink_end, sketched;
+};
+
+// Kernels find buffers through this, so that a captured graph survives their growth.
+struct Slot {
+  Progress* progress;
+  void* rows;       // [2][sink + recent][kv_heads][head_dim], in the model's type; the recent ones form a ring
+  uint8_t* sketch;  // [tiles][kv_heads][bytes]
+  int64_t tiles;
+};
+
+}  // namespace skv::cuda

@@ -1,0 +1,36 @@
+"""DynamicScaledDotProductAttention at a tiny shape."""
+
+from types import SimpleNamespace
+
+import torch
+
+from sparse_kv import DynamicScaledDotProductAttention
+
+
+def operator(device="cpu", layers=2, q_heads=4, kv_heads=2, head_dim=64, **options):
+    config = SimpleNamespace(
+        num_hidden_layers=layers, num_attention_heads=q_heads, num_key_value_heads=kv_heads, hidden_size=q_heads * head_dim
+    )
+    defaults = {"max_seq_len": 4096, "block_size": 32, "local_windows_len": 64, "topk": 1000, "threads_num": 2, "kv_type": "FP32"}
+    return DynamicScaledDotProductAttention(config=config, device=device, **defaults | options)
+
+
+def qkv(tokens, device="cpu", batch=1, dtype=torch.float32, q_heads=4, kv_heads=2, head_dim=64):
+    """Transposed views, as a model has them."""
+    sizes = [(batch, heads, tokens, head_dim) for heads in (q_heads, kv_heads, kv_heads)]
+    return [torch.randn(size).to(device, dtype).transpose(1, 2) for size in sizes]
+
+
+def feed(attention, tensors, begin, end, mode="prefill", layer=0):
+    """Returns [batch, tokens, q_heads, dim]."""
+    return attention.apply(layer, len(tensors[0]), begin, *(x[:, begin:end] for x in tensors), mode).transpose(1, 2)
+
+
+def selected(attention):
+    """The CPU's positions at the latest step, per KV head, and those that a GPU attended itself."""
+    attention._attention.settle()
+    heads = attention._attention.store.native.selected()
+    for device in attention._attention._devices.values():
+        past, sink_end, recent_begin = next(iter(device._decoders.values()))._notes[-1, :3].tolist()
+        heads = [[*range(sink_end), *head, *range(recent_begin, past + 1)] for head in heads]
+    return heads
