@@ -31,7 +31,9 @@ class Walk:
 
     def __init__(self, model: Any, cache: SparseCache) -> None:
         self.queries, self.correlation, self._cache = harness.random_rows(LAYERS, 1, Q_HEADS, 1), 0.0, cache
-        harness.use_attention(model, lambda module, _, *rest, **more: attention(module, self.queries[module.layer_idx], *rest, **more))
+        harness.use_attention(
+            model, lambda module, _, *rest, **more: attention(module, self.queries[module.layer_idx], *rest, **more)
+        )
         self._step = cache.capture(model)
 
     def __call__(self, token: torch.Tensor) -> torch.Tensor:
@@ -72,7 +74,9 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
         for name in dict.fromkeys(row["setting"] for row in rows):
             line = [row for row in rows if row["setting"] == name]
             style = {"color": "black", "linestyle": "--"} if name.startswith("dense") else {}
-            axes.plot([row["tokens"] // K for row in line], [row["ms"] for row in line], marker="o", label=name, **style)
+            axes.plot(
+                [row["tokens"] // K for row in line], [row["ms"] for row in line], marker="o", label=name, **style
+            )
         axes.set(xscale="log", xlabel="context", ylabel="ms per token", ylim=0, title="Llama-8B shape, bfloat16")
         lengths = sorted({row["tokens"] // K for row in rows})
         axes.set_xticks(lengths, [f"{n // K}M" if n >= K else f"{n}K" for n in lengths])
@@ -83,7 +87,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[32, 128, 512, 1024], help="in units of 1,024")
-    parser.add_argument("--change", type=float, default=0.45, help="from bench/selection_change.py")
+    parser.add_argument("--change", type=float, default=0.30, help="from bench/captured.py")
     parser.add_argument("--kv-type", default="Q8_0")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
@@ -91,7 +95,9 @@ def main() -> None:
     model, report = harness.llama_8b(), harness.Report(args.output, "gpu_decode")
     peers = {}
     for length in args.lengths:
-        peers[length] = report.add(setting="dense, cache in GPU memory", tokens=length * K, **harness.dense_token_seconds(model, length * K))
+        peers[length] = report.add(
+            setting="dense, cache in GPU memory", tokens=length * K, **harness.dense_token_seconds(model, length * K)
+        )
 
     torch.cuda.set_per_process_memory_fraction(SMALL_CARD / torch.cuda.mem_get_info()[1])
     torch.cuda.reset_peak_memory_stats()
@@ -110,8 +116,16 @@ def main() -> None:
             if change:
                 walk.tune(change)
             ms = 1e3 * harness.token_seconds(walk)
-            speed = {"ms": ms, "tokens_per_s": 1e3 / ms, "times_peer": peers[length]["ms"] / ms, "change": walk.change()}
-            held = {"budget": round(cache.stats()["tokens_attended"]), "gpu_gb": torch.cuda.max_memory_allocated() / 1e9}
+            speed = {
+                "ms": ms,
+                "tokens_per_s": 1e3 / ms,
+                "times_peer": peers[length]["ms"] / ms,
+                "change": walk.change(),
+            }
+            held = {
+                "budget": round(cache.stats()["tokens_attended"]),
+                "gpu_gb": torch.cuda.max_memory_allocated() / 1e9,
+            }
             report.add(setting=name, tokens=length * K, **speed, **held)
             cache.truncate(length * K)
     plot([row for row in report.rows if "cold" not in row["setting"]], args.output / "gpu_decode.png")

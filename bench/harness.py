@@ -20,7 +20,9 @@ K = 1024
 
 def llama_8b() -> Any:
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256, "num_hidden_layers": LAYERS}
-    config = LlamaConfig(**sizes, num_attention_heads=Q_HEADS, num_key_value_heads=KV_HEADS, max_position_embeddings=2 << 20)
+    config = LlamaConfig(
+        **sizes, num_attention_heads=Q_HEADS, num_key_value_heads=KV_HEADS, max_position_embeddings=2 << 20
+    )
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sparse_kv").eval()
 
@@ -107,6 +109,11 @@ class Report:
 
     def add(self, **row: Any) -> dict[str, Any]:
         self.rows.append(row)
-        print("  ".join(f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in row.items()), flush=True)
+        print(
+            "  ".join(
+                f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in row.items()
+            ),
+            flush=True,
+        )
         self.path.write_text(json.dumps({"machine": machine.describe(), "rows": self.rows}, indent=1))
         return row

@@ -20,7 +20,8 @@ void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t ski
     const int64_t skipped = std::min<int64_t>(skip, run->end - run->begin);
     skip -= skipped;
     for (int32_t position = run->begin + static_cast<int32_t>(skipped); position < run->end && count > 0;) {
-      const int64_t take = std::min<int64_t>({run->end - position, count, static_cast<int64_t>(kMaxPositions - filled)});
+      const int64_t take =
+          std::min<int64_t>({run->end - position, count, static_cast<int64_t>(kMaxPositions - filled)});
       for (int64_t i = 0; i < take; ++i) positions[filled++] = position++;
       if ((count -= take) > 0 && filled < kMaxPositions) continue;
       rows.attend({positions, filled}, nullptr, state);

@@ -12,11 +12,11 @@ namespace skv {
 // Tensors of a decode step have the batch first, and no token axis.
 struct Step {
   int layer = 0;
-  View q;           // [batch, q_heads, head_dim]
-  View k, v;        // [batch, kv_heads, head_dim]: the token to store first, if any
-  View out;         // like q; optional, as are the next two
-  View lse;         // float32 [batch, q_heads]
-  View mass;        // float32 [batch, q_heads]: the share of dense attention that the selection holds
+  View q;     // [batch, q_heads, head_dim]
+  View k, v;  // [batch, kv_heads, head_dim]: the token to store first, if any
+  View out;   // like q; optional, as are the next two
+  View lse;   // float32 [batch, q_heads]
+  View mass;  // float32 [batch, q_heads]: the share of dense attention that the selection holds
   Reach reach;
   int index = -1;  // of the generated token; -1 lets the sequence count
   float scale = 1, softcap = 0;

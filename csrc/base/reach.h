@@ -41,7 +41,8 @@ SKV_SHARED int smallest_budget(int unit, int window) { return sink_tokens(unit) 
 SKV_SHARED int default_budget(int unit, int length) {
   if (length <= 1024) return length;
   int root = 0;  // the largest whose square is too small
-  for (int bit = 1 << 18; bit > 0; bit /= 2) root += int64_t{root + bit} * (root + bit) < int64_t{32} * length ? bit : 0;
+  for (int bit = 1 << 18; bit > 0; bit /= 2)
+    root += int64_t{root + bit} * (root + bit) < int64_t{32} * length ? bit : 0;
   return std::max(512, unit == 1 ? root + 1 : length / 4);
 }
 
@@ -54,7 +55,9 @@ SKV_SHARED Extent extent_of(const Reach& reach, int block_len, int unit, int len
   constexpr int kWindow = 64;
   constexpr Extent kDense{0, 0, 0, false};
   if (reach.sliding > 0) return {0, std::max(0, length - reach.sliding), 0, false};
-  const auto tokens_in = [&](int64_t blocks) { return static_cast<int>(std::min<int64_t>(blocks * block_len, length)); };
+  const auto tokens_in = [&](int64_t blocks) {
+    return static_cast<int>(std::min<int64_t>(blocks * block_len, length));
+  };
   Extent extent{};
   if (reach.budget == Reach::kUnlimited) {
     if (reach.top_blocks == Reach::kUnlimited || length == 0) return kDense;

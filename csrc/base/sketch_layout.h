@@ -1,4 +1,5 @@
-// The sketch of one head's keys in one tile: two bits a token on the half of the channels that vary most.
+// The sketch of one head's keys in one tile: two bits a token on the half of the channels that stray furthest
+// from their mean.
 //
 //   uint32   codes[channels / 16][width]   16 slots of 2 bits for one token, slot 0 lowest
 //   float16  mean[dim]
@@ -17,10 +18,14 @@ namespace skv {
 constexpr int kCandidatesPerToken = 2;
 constexpr int kSlotsPerWord = 16;
 constexpr float kCodeCentre = 1.5f;
-// The step, in standard deviations, at which four even levels fit a normal distribution best.
-constexpr float kStepPerDeviation = 0.996f;
 
-SKV_SHARED int sketch_width(int block_len) { return block_len < kTile ? static_cast<int>(round_up(block_len, 32)) : kTile; }
+// Four even levels span the furthest that a channel strays from its mean. Levels fitted to the variance would
+// clip the unusual keys, and those are the ones that queries look for.
+SKV_SHARED float sketch_step(float reach) { return reach < 1e30f ? reach / 2 : 1e30f; }
+
+SKV_SHARED int sketch_width(int block_len) {
+  return block_len < kTile ? static_cast<int>(round_up(block_len, 32)) : kTile;
+}
 SKV_SHARED int sketch_channels(int dim) { return static_cast<int>(round_up(dim / 2, kSlotsPerWord)); }
 SKV_SHARED int sketch_mean_offset(int dim, int width) { return sketch_channels(dim) / 4 * width; }
 SKV_SHARED int sketch_step_offset(int dim, int width) { return sketch_mean_offset(dim, width) + 2 * dim; }

@@ -35,7 +35,8 @@ Batch to_batch(TaskBuilder& builder, const Cache& cache, const py::tuple& fields
 }
 
 int checked_layer(const Layout& layout, int layer) {
-  if (layer < 0 || layer >= layout.layers) fail<ValueError>("layer_idx is ", layer, ", and needs 0 to ", layout.layers - 1);
+  if (layer < 0 || layer >= layout.layers)
+    fail<ValueError>("layer_idx is ", layer, ", and needs 0 to ", layout.layers - 1);
   return layer;
 }
 
@@ -132,8 +133,9 @@ template <class Body>
 auto over_batch(Body body) {
   return [body](const CachePtr& cache, const py::tuple& rows) {
     TaskBuilder builder;
-    return locked(builder, cache,
-                  [body, batch = to_batch(builder, *cache, rows)](Team& team, Cache& self) { body(team, self, batch); });
+    return locked(builder, cache, [body, batch = to_batch(builder, *cache, rows)](Team& team, Cache& self) {
+      body(team, self, batch);
+    });
   };
 }
 
@@ -161,7 +163,8 @@ std::vector<std::vector<int32_t>> selected(Cache& cache) {
 
 void preselect(Sequence& sequence, int layer, std::vector<int32_t> blocks, int end) {
   std::ranges::sort(blocks);
-  if (!blocks.empty() && (blocks.front() < 0 || blocks.back() >= end)) fail<ValueError>("a preselected block is out of range");
+  if (!blocks.empty() && (blocks.front() < 0 || blocks.back() >= end))
+    fail<ValueError>("a preselected block is out of range");
   sequence.layers.at(layer).preselection = Preselection{std::move(blocks), end};
   sequence.start_prompt(layer);
 }

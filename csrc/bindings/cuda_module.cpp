@@ -34,19 +34,20 @@ struct PinnedStore {
 
 Plan make_plan(const LayoutTuple& layout, int unit, int batch, int rankings, int recent, int room,
                const std::array<uintptr_t, 7>& box) {
-  const Mailbox mailbox{at<Bell>(box[0]), at<Note>(box[1]), at<float>(box[2]), at<float>(box[3]),
+  const Mailbox mailbox{at<Bell>(box[0]),  at<Note>(box[1]),    at<float>(box[2]), at<float>(box[3]),
                         at<float>(box[4]), at<int32_t>(box[5]), at(box[6])};
   return {to_layout(layout), unit, batch, rankings, recent, room, mailbox};
 }
 
-void step(const Plan& plan, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers, const TensorTuple& q,
-          const TensorTuple& k, const TensorTuple& v, const TensorTuple& out, const std::tuple<int, uintptr_t, int>& past,
-          const ReachTuple& reach, float scale, float softcap, double patience) {
+void step(const Plan& plan, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers,
+          const TensorTuple& q, const TensorTuple& k, const TensorTuple& v, const TensorTuple& out,
+          const std::tuple<int, uintptr_t, int>& past, const ReachTuple& reach, float scale, float softcap,
+          double patience) {
   if (listener) launch_host(stream, at<HostCall>(listener));
   decode_step(stream, plan,
-              {at(buffers[0]), at<Slot>(buffers[1]), at<ScanMemory>(buffers[2]), to_tensor(q), to_tensor(k), to_tensor(v),
-               to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past), to_reach(reach), scale,
-               softcap, patience});
+              {at(buffers[0]), at<Slot>(buffers[1]), at<ScanMemory>(buffers[2]), to_tensor(q), to_tensor(k),
+               to_tensor(v), to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past),
+               to_reach(reach), scale, softcap, patience});
 }
 
 }  // namespace
@@ -77,10 +78,9 @@ PYBIND11_MODULE(_cuda, module) {
                                  const TensorTuple& k, const TensorTuple& v) {
     decode_blocks(stream, to_layout(layout), at(image), blocks, to_tensor(k), to_tensor(v));
   });
-  module.def("sketch_tiles", [](Stream stream, const LayoutTuple& layout, const TensorTuple& k, int first, int count,
-                                uintptr_t sketch) {
-    sketch_tiles(stream, to_layout(layout), to_tensor(k), first, count, at(sketch));
-  });
+  module.def("sketch_tiles",
+             [](Stream stream, const LayoutTuple& layout, const TensorTuple& k, int first, int count,
+                uintptr_t sketch) { sketch_tiles(stream, to_layout(layout), to_tensor(k), first, count, at(sketch)); });
 
   py::class_<Plan>(module, "Decoder")
       .def(py::init(&make_plan))

@@ -56,7 +56,9 @@ View TaskBuilder::view(const py::object& tensor, Kind kind, std::initializer_lis
     view.stride[axis] = strides[axis].cast<int64_t>() * (kind == Kind::kBytes ? 1 : value_bits(view.format) / 8);
     fits = shape.begin()[axis] == kAny || shape.begin()[axis] == view.shape[axis];
   }
-  if (!fits) fail<ValueError>("a tensor of shape ", std::string(py::str(sizes)), " does not fit the cache, or is not on the CPU");
+  if (!fits)
+    fail<ValueError>("a tensor of shape ", std::string(py::str(sizes)),
+                     " does not fit the cache, or is not on the CPU");
   tensors_.push_back(tensor);
   return view;
 }
@@ -65,7 +67,8 @@ Task TaskBuilder::finish(Work work) {
   using Owner = std::pair<Work, std::vector<py::object>>;
   auto owner = std::make_shared<Owner>(std::move(work), std::move(tensors_));
   const Work* inner = &owner->first;
-  return {std::shared_ptr<const Work>(inner, [owner = std::move(owner)](const Work*) mutable { retire(std::move(owner)); })};
+  return {std::shared_ptr<const Work>(inner,
+                                      [owner = std::move(owner)](const Work*) mutable { retire(std::move(owner)); })};
 }
 
 }  // namespace skv

@@ -33,7 +33,7 @@ __device__ float channel_mean(const Tensor& k, int first, int count, int head, i
 
 __device__ void rotate(float (&x)[kRowRegisters], int dim) {
   const int span = dim & -dim, lane = threadIdx.x % kWarp;
-  SKV_FOR_GROUPS(j, dim) {
+  SKV_FOR_GROUPS (j, dim) {
     x[j] = __fmul_rn(x[j], 1.f / sqrtf(span));
     for (int step = 1; step < min(span, kWarp); step *= 2) {
       x[j] = __shfl_xor_sync(kAllLanes, x[j], step) + (lane & step ? -x[j] : x[j]);
@@ -41,7 +41,7 @@ __device__ void rotate(float (&x)[kRowRegisters], int dim) {
   }
 #pragma unroll
   for (int step = 1; step < kRowRegisters; step *= 2) {
-    SKV_FOR_GROUPS(j, dim) {
+    SKV_FOR_GROUPS (j, dim) {
       if (step * kWarp >= span || j & step) continue;
       const float a = x[j], b = x[j | step];
       x[j] = a + b;
@@ -52,7 +52,7 @@ __device__ void rotate(float (&x)[kRowRegisters], int dim) {
 
 __device__ void encode_row(const float (&x)[kRowRegisters], Format format, int dim, uint8_t* row) {
   const int lane = threadIdx.x % kWarp;
-  SKV_FOR_GROUPS(j, dim) {
+  SKV_FOR_GROUPS (j, dim) {
     const int count = min(kGroup, dim - j * kGroup);
     if (!is_quantized(format)) {
       if (lane < count) store_value(row, format, j * kGroup + lane, x[j]);
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads) encode_kernel(Layout layout, Tensor 
   for (int i = threadIdx.x / kWarp; i < 2 * tile.count; i += kWarps) {
     const bool value = i % 2;
     float x[kRowRegisters] = {};
-    SKV_FOR_GROUPS(j, dim) {
+    SKV_FOR_GROUPS (j, dim) {
       const int c = j * kWarp + lane;
       x[j] = get(value ? v : k, tile.first + i / 2, tile.head, c, layout.head_dim) - (value ? 0 : mean[c]);
     }
@@ -107,7 +107,8 @@ __global__ void __launch_bounds__(kThreads) encode_kernel(Layout layout, Tensor 
   }
 }
 
-__global__ void __launch_bounds__(kThreads) decode_kernel(Layout layout, const uint8_t* __restrict__ image, Tensor k, Tensor v) {
+__global__ void __launch_bounds__(kThreads)
+    decode_kernel(Layout layout, const uint8_t* __restrict__ image, Tensor k, Tensor v) {
   const TilePlace tile = place_of(layout);
   const int dim = layout.dim(), lane = threadIdx.x % kWarp;
   const bool value = threadIdx.x / kWarp % 2;  // half of the warps take keys
@@ -115,19 +116,19 @@ __global__ void __launch_bounds__(kThreads) decode_kernel(Layout layout, const u
   const Format format = value ? layout.v_format : layout.k_format;
   const uint8_t* rows = image + tile.rows + (value ? layout.k_bytes() : 0);
   float mean[kRowRegisters] = {};
-  SKV_FOR_GROUPS(j, dim) {
+  SKV_FOR_GROUPS (j, dim) {
     if (layout.transform && !value) mean[j] = decode_value(image + tile.mean, Format::FP16, dim, j * kWarp + lane);
   }
   for (int i = threadIdx.x / kWarp / 2; i < tile.count; i += kWarps / 2) {
     float x[kRowRegisters] = {};
-    SKV_FOR_GROUPS(j, dim) x[j] = decode_value(rows + i * layout.pair_bytes(), format, dim, j * kWarp + lane);
+    SKV_FOR_GROUPS (j, dim) x[j] = decode_value(rows + i * layout.pair_bytes(), format, dim, j * kWarp + lane);
     if (layout.transform) rotate(x, dim);
-    SKV_FOR_GROUPS(j, dim) put(out, tile.first + i, tile.head, j * kWarp + lane, layout.head_dim, x[j] + mean[j]);
+    SKV_FOR_GROUPS (j, dim) put(out, tile.first + i, tile.head, j * kWarp + lane, layout.head_dim, x[j] + mean[j]);
   }
 }
 
 __global__ void __launch_bounds__(kThreads) sketch_kernel(Layout layout, Tensor k, int first_tile, uint8_t* sketch) {
-  __shared__ float mean[kMaxDim], variance[kMaxDim], step[kMaxDim];
+  __shared__ float mean[kMaxDim], reach[kMaxDim], step[kMaxDim];
   __shared__ uint8_t order[kMaxDim];
   const int dim = layout.dim(), width = sketch_width(layout.block_len), channels = sketch_channels(dim);
   const int index = first_tile + blockIdx.x, head = blockIdx.y, begin = layout.tile_position(index);
@@ -136,23 +137,22 @@ __global__ void __launch_bounds__(kThreads) sketch_kernel(Layout layout, Tensor 
   if (c < dim) {
     const float limit = largest_value(Format::FP16);
     uint8_t* means = tile + sketch_mean_offset(dim, width);
-    store_value(means, Format::FP16, c, fminf(fmaxf(channel_mean(k, first, count, head, c, layout.head_dim), -limit), limit));
+    store_value(means, Format::FP16, c,
+                fminf(fmaxf(channel_mean(k, first, count, head, c, layout.head_dim), -limit), limit));
     mean[c] = load_value(means, Format::FP16, c);
-    float sum = 0;
-    for (int i = 0; i < count; ++i) {
-      const float x = get(k, first + i, head, c, layout.head_dim) - mean[c];
-      sum += __fmul_rn(x, x);
-    }
-    variance[c] = sum;
+    float furthest = 0;
+    for (int i = 0; i < count; ++i)
+      furthest = fmaxf(furthest, fabsf(get(k, first + i, head, c, layout.head_dim) - mean[c]));
+    reach[c] = furthest;
   }
   __syncthreads();
-  int slot = 0;  // this channel's rank by variance
+  int slot = 0;  // this channel's rank by reach
   for (int other = 0; c < dim && other < dim; ++other) {
-    slot += variance[other] != variance[c] ? variance[other] > variance[c] : other < c;
+    slot += reach[other] != reach[c] ? reach[other] > reach[c] : other < c;
   }
   if (c < dim && slot < channels) {
     tile[sketch_channel_offset(dim, width) + slot] = order[slot] = static_cast<uint8_t>(c);
-    step[slot] = kStepPerDeviation * sqrtf(fminf(variance[c], 1e36f) / count);
+    step[slot] = sketch_step(reach[c]);
     store_value(tile + sketch_step_offset(dim, width), Format::BF16, slot, step[slot]);
   }
   __syncthreads();
@@ -170,13 +170,15 @@ __global__ void __launch_bounds__(kThreads) sketch_kernel(Layout layout, Tensor 
 }  // namespace
 
 void encode_blocks(Stream stream, const Layout& layout, const Tensor& k, const Tensor& v, int blocks, uint8_t* image) {
-  encode_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, k, v, image);
+  encode_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, k, v,
+                                                                                                    image);
   check(cudaGetLastError(), "encoding blocks");
 }
 
 void decode_blocks(Stream stream, const Layout& layout, const uint8_t* image, int blocks, const Tensor& k,
                    const Tensor& v) {
-  decode_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, image, k, v);
+  decode_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, image, k,
+                                                                                                    v);
   check(cudaGetLastError(), "decoding blocks");
 }
 

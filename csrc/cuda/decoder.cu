@@ -60,7 +60,9 @@ __device__ Frame frame_step(const Context& c, int b, int past) {
   const Extent extent = extent_of(c.step.reach, layout.block_len, c.plan.unit, length);
   const int recent_begin = max(held.recent_begin, extent.window_begin);
   Frame frame{{past, min(min(held.sink_end, extent.sink_end), recent_begin), recent_begin, -1, 0},
-              extent.sink_end, min(extent.window_begin, held.sketched), 0};
+              extent.sink_end,
+              min(extent.window_begin, held.sketched),
+              0};
   const int wanted = min(kCandidatesPerToken * extent.tokens, max(0, frame.high - frame.low));
   if (c.plan.room > 0 && extent.tokens > 0 && wanted <= c.plan.room) {
     frame.note.sketched = held.sketched;
@@ -184,9 +186,11 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   }
   const bool answered = __syncthreads_and(threadIdx.x > 0 || await_answer(c));
   if (threadIdx.x < layout.head_dim) {
-    const float lse = __ldcv(c.plan.mailbox.lse + row), theirs = __ldcv(c.plan.mailbox.out + row * layout.head_dim + channel);
+    const float lse = __ldcv(c.plan.mailbox.lse + row),
+                theirs = __ldcv(c.plan.mailbox.out + row * layout.head_dim + channel);
     const float top = fmaxf(peak, lse), mine = expf(peak - top), other = expf(lse - top);
-    put(c.step.out, b, head, channel, layout.head_dim, answered ? (weighted * mine + theirs * other) / (total * mine + other) : NAN);
+    put(c.step.out, b, head, channel, layout.head_dim,
+        answered ? (weighted * mine + theirs * other) / (total * mine + other) : NAN);
   }
   if (head > 0) return;
   if (answered) return accept(c, b, past);

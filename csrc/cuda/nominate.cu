@@ -69,11 +69,12 @@ constexpr float kNoPeak = -3e38f;  // finite, so that empty parts add without ma
 template <int Words>
 __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_constant__ Context c) {
   constexpr int kSlotRounds = Words * kSlotsPerWord / kWarp, kMeanRounds = Words;
-  __shared__ float4 columns[kMeanRounds * kWarp];           // the four heads' queries, per channel
+  __shared__ float4 columns[kMeanRounds * kWarp];         // the four heads' queries, per channel
   __shared__ int4 weights[kScanWarps][Words][kHeadTile];  // byte b of component j is for slot 4 * b + j
   __shared__ float2 masses[kScanWarps][kHeadTile];
   const Layout& layout = c.plan.layout;
-  const int b = blockIdx.z, head_tiles = (layout.group() + kHeadTile - 1) / kHeadTile, kv_head = blockIdx.y / head_tiles;
+  const int b = blockIdx.z, head_tiles = (layout.group() + kHeadTile - 1) / kHeadTile,
+            kv_head = blockIdx.y / head_tiles;
   const int first_head = b * layout.q_heads + kv_head * layout.group() + blockIdx.y % head_tiles * kHeadTile;
   const int heads = min(kHeadTile, layout.group() - blockIdx.y % head_tiles * kHeadTile);
   const int dim = layout.dim(), width = sketch_width(layout.block_len), channels = sketch_channels(dim);
@@ -83,7 +84,8 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
   const Scratch scratch(c);
   for (int i = threadIdx.x; i < kMeanRounds * kWarp * kHeadTile; i += blockDim.x) {
     const int channel = i / kHeadTile, g = i % kHeadTile;
-    reinterpret_cast<float*>(columns)[i] = channel < dim && g < heads ? c.work.queries[(first_head + g) * dim + channel] * kLog2e : 0;
+    reinterpret_cast<float*>(columns)[i] =
+        channel < dim && g < heads ? c.work.queries[(first_head + g) * dim + channel] * kLog2e : 0;
   }
   __syncthreads();
 
@@ -101,14 +103,16 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
     for (int round = 0; round < kSlotRounds; ++round) {
       const int slot = min(round * kWarp + lane, channels - 1);
       const float4 q = columns[tile[sketch_channel_offset(dim, width) + slot]];
-      const float step = slot < round * kWarp + lane ? 0 : load_value(tile + sketch_step_offset(dim, width), Format::BF16, slot);
+      const float step =
+          slot < round * kWarp + lane ? 0 : load_value(tile + sketch_step_offset(dim, width), Format::BF16, slot);
       products[round][0] = q.x * step, products[round][1] = q.y * step;
       products[round][2] = q.z * step, products[round][3] = q.w * step;
     }
 #pragma unroll
     for (int round = 0; round < kMeanRounds; ++round) {
       const float4 q = columns[round * kWarp + lane];  // zero past `dim`
-      const float mean = load_value(tile + sketch_mean_offset(dim, width), Format::FP16, min(round * kWarp + lane, dim - 1));
+      const float mean =
+          load_value(tile + sketch_mean_offset(dim, width), Format::FP16, min(round * kWarp + lane, dim - 1));
       base[0] += q.x * mean, base[1] += q.y * mean, base[2] += q.z * mean, base[3] += q.w * mean;
     }
     __syncwarp();
@@ -144,7 +148,8 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
       }
     }
 
-    const int count = tiles_per_block == 1 ? layout.block_len : min(kTile, layout.block_len - t % tiles_per_block * kTile);
+    const int count =
+        tiles_per_block == 1 ? layout.block_len : min(kTile, layout.block_len - t % tiles_per_block * kTile);
     float totals[kHeadTile], above_base = 0;
 #pragma unroll
     for (int g = 0; g < kHeadTile; ++g) {
@@ -156,11 +161,13 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
       uint32_t drops[kPerLane];
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
-        drops[i] = __float_as_uint(fminf((best - dots[g][i]) * (unit[g] * kDropsPerOctave), 65535.f) + 0x1p23f) & 0xffffu;
+        drops[i] =
+            __float_as_uint(fminf((best - dots[g][i]) * (unit[g] * kDropsPerOctave), 65535.f) + 0x1p23f) & 0xffffu;
       }
       totals[g] = undrop(drops[0]) + undrop(drops[1]) + undrop(drops[2]) + undrop(drops[3]);
       if (g < heads) {
-        scratch.drops[((first_head + g) * scratch.tiles + t) * kWarp + lane] = make_ushort4(drops[0], drops[1], drops[2], drops[3]);
+        scratch.drops[((first_head + g) * scratch.tiles + t) * kWarp + lane] =
+            make_ushort4(drops[0], drops[1], drops[2], drops[3]);
       }
       if (lane / 8 == g) above_base = unit[g] * best;
     }
@@ -270,12 +277,13 @@ __global__ void __launch_bounds__(kSelectThreads) refine_kernel(const __grid_con
   higher = __reduce_add_sync(kAllLanes, higher);
   if (threadIdx.x % kWarp == 0) atomicAdd(&fine[kFineBins], higher);
   __syncthreads();
-  if (threadIdx.x <= kFineBins) c.work.fine[(ranking * kParts + blockIdx.x) * (kFineBins + 1) + threadIdx.x] = fine[threadIdx.x];
+  if (threadIdx.x <= kFineBins)
+    c.work.fine[(ranking * kParts + blockIdx.x) * (kFineBins + 1) + threadIdx.x] = fine[threadIdx.x];
   if (threadIdx.x == 0 && blockIdx.x == 0) c.work.cuts[ranking] = cut;
 }
 
 struct Threshold {
-  int key, ties;                // keys above `key` win, and so do the first `ties` that equal it
+  int key, ties;                  // keys above `key` win, and so do the first `ties` that equal it
   int above_before, tied_before;  // in earlier parts
   int above, tied;                // in this part
 };
@@ -304,8 +312,10 @@ __device__ void emit(const Context& c, const Frame& frame) {
   const int ranking = blockIdx.z * c.plan.rankings + blockIdx.y, warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const Scratch scratch(c);
   const int2 cut = c.work.cuts[ranking];
-  for (int i = threadIdx.x; i < kParts * (kFineBins + 1); i += kSelectThreads) fine[i] = c.work.fine[ranking * kParts * (kFineBins + 1) + i];
-  if (threadIdx.x < kCoarseBins / kParts) c.work.coarse[ranking * kCoarseBins + blockIdx.x * (kCoarseBins / kParts) + threadIdx.x] = 0;
+  for (int i = threadIdx.x; i < kParts * (kFineBins + 1); i += kSelectThreads)
+    fine[i] = c.work.fine[ranking * kParts * (kFineBins + 1) + i];
+  if (threadIdx.x < kCoarseBins / kParts)
+    c.work.coarse[ranking * kCoarseBins + blockIdx.x * (kCoarseBins / kParts) + threadIdx.x] = 0;
   __syncthreads();
   if (warp == 0) {
     const Threshold threshold = find_threshold(fine, cut);
@@ -327,7 +337,8 @@ __device__ void emit(const Context& c, const Frame& frame) {
   for (int t = mine.x; t < mine.y; ++t) {
     const ushort4 four = keys[t * kWarp];
     int own = 0;  // both counts in one word
-    for (const int key : {four.x, four.y, four.z, four.w}) own += (key > threshold.key) + ((key == threshold.key) << 16);
+    for (const int key : {four.x, four.y, four.z, four.w})
+      own += (key > threshold.key) + ((key == threshold.key) << 16);
     const int prefix = warp_prefix(own), all = __shfl_sync(kAllLanes, prefix, kWarp - 1);
     int my_above = above + ((prefix - own) & 0xffff), my_tied = tied + ((prefix - own) >> 16);
     int position = c.plan.layout.tile_position(part.x + t) + lane * kPerLane;
@@ -341,8 +352,10 @@ __device__ void emit(const Context& c, const Frame& frame) {
   }
   __syncthreads();
   // Scattered words would each cross the bus alone.
-  const int end = threshold.above_before + threshold.above + min(threshold.tied_before + threshold.tied, threshold.ties);
-  for (int i = threshold.above_before + min(threshold.tied_before, threshold.ties) + threadIdx.x; i < end; i += kSelectThreads) {
+  const int end =
+      threshold.above_before + threshold.above + min(threshold.tied_before + threshold.tied, threshold.ties);
+  for (int i = threshold.above_before + min(threshold.tied_before, threshold.ties) + threadIdx.x; i < end;
+       i += kSelectThreads) {
     c.plan.mailbox.candidates[int64_t{ranking} * c.plan.room + i] = nominated[i];
   }
 }
@@ -362,7 +375,9 @@ void nominate(cudaStream_t stream, const Context& c) {
   const Layout& layout = c.plan.layout;
   const int words = sketch_channels(layout.dim()) / kSlotsPerWord;
   const dim3 scan_grid(kScanParts, layout.kv_heads * ceil_div(layout.group(), kHeadTile), c.plan.batch);
-  (words <= 2 ? scan_kernel<2> : words <= 4 ? scan_kernel<4> : scan_kernel<8>)<<<scan_grid, kScanWarps * kWarp, 0, stream>>>(c);
+  (words <= 2   ? scan_kernel<2>
+   : words <= 4 ? scan_kernel<4>
+                : scan_kernel<8>)<<<scan_grid, kScanWarps * kWarp, 0, stream>>>(c);
   const dim3 grid(kParts, c.plan.rankings, c.plan.batch);
   weigh_kernel<<<grid, kSelectThreads, layout.q_heads / c.plan.rankings * sizeof(float), stream>>>(c);
   refine_kernel<<<grid, kSelectThreads, 0, stream>>>(c);

@@ -77,8 +77,8 @@ template <int Heads>
 SKV_INLINE void score_chunk(const RowList& list, const Queries& queries, int first_head, int first, int count,
                             float* scores) {
   with_format(list.k_format, [&](auto tag) {
-    dot_chunk<tag.value, Heads>(list.rows + first, count, queries.q + first_head * list.dim, list.dim,
-                                first_head == 0, scores);
+    dot_chunk<tag.value, Heads>(list.rows + first, count, queries.q + first_head * list.dim, list.dim, first_head == 0,
+                                scores);
   });
   if (!list.bias && queries.softcap == 0) return;
   for (int g = 0; g < Heads; ++g) {
@@ -129,8 +129,8 @@ SKV_INLINE void soften(float* scores, int count, int dim, float& peak, float& to
 
 // Adds `Vecs` vectors of one group, from vector `First` on, over all rows of the chunk.
 template <Format F, bool Half, int Heads, int First, int Vecs>
-SKV_INLINE void add_columns(const uint8_t* const* rows, int count, int offset, int fetch, const float* weights,
-                            int dim, float* out) {
+SKV_INLINE void add_columns(const uint8_t* const* rows, int count, int offset, int fetch, const float* weights, int dim,
+                            float* out) {
   Vec sums[Heads][Vecs] = {};
   for (int i = 0; i < count; ++i) {
     prefetch(rows[i + kChunk] + fetch);
@@ -176,8 +176,7 @@ SKV_INLINE void add_group(const uint8_t* const* rows, int count, int offset, con
 
 // out[g] += sum over i of weights[g * kChunk + i] * the values of rows[i].
 template <Format F, int Heads>
-static void add_chunk(const uint8_t* const* rows, int count, int offset, const float* weights, int dim,
-                      float* out) {
+static void add_chunk(const uint8_t* const* rows, int count, int offset, const float* weights, int dim, float* out) {
   int c = 0;
   for (; c + kGroup <= dim; c += kGroup, offset += row_bytes(F, kGroup)) {
     add_group<F, false, Heads>(rows, count, offset, weights, dim, out + c);

@@ -130,9 +130,7 @@ static void rotate(float* x, int dim) {
   for (int i = 0; i < kLanes; ++i) lane[i] = i;
   for (int c = 0; c < dim; c += kLanes) {
     Vec v = load(x + c) * (1.f / __builtin_sqrtf(static_cast<float>(span)));
-    SKV_UNROLL for (int step = 1; step < kLanes; step *= 2) {
-      v = swap_lanes(v, step) + ((lane & step) != 0 ? -v : v);
-    }
+    SKV_UNROLL for (int step = 1; step < kLanes; step *= 2) { v = swap_lanes(v, step) + ((lane & step) != 0 ? -v : v); }
     store(x + c, v);
   }
   for (int step = kLanes; step < span; step *= 2) {

@@ -125,8 +125,7 @@ static void scan(const SketchTiles& list, const Queries& queries, const Estimate
   });
 }
 
-static void weigh(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add,
-                  float* out) {
+static void weigh(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add, float* out) {
   for (int t = 0; t < tiles; ++t, out += width) {
     for_head_tiles(heads, [&](int head, auto count) {
       constexpr int kHeads = count.value;

@@ -23,8 +23,7 @@ std::vector<std::string> cgroup_folders(const std::string& root, const std::stri
     const std::string names = line.substr(first + 1, second - first - 1);
     if (!names.empty() && ("," + names + ",").find("," + controller + ",") == std::string::npos) continue;
     const std::string base = names.empty() ? mount : mount + "/" + controller;
-    for (std::string path = line.substr(second + 1); path.size() > 1 && path[0] == '/';
-         path.erase(path.rfind('/'))) {
+    for (std::string path = line.substr(second + 1); path.size() > 1 && path[0] == '/'; path.erase(path.rfind('/'))) {
       folders.push_back(base + path);
     }
   }

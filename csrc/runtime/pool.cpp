@@ -108,7 +108,8 @@ class Pool::Crew final : public Team {
   // Each thread is dealt the same stretch of every loop, so that it finds its data in its own cache. It takes
   // from the others' shares when its own is done.
   void run(int count, Body body, void* context) override {
-    for (int i = static_cast<int>(helpers_.size()) + 1; i < threads_; ++i) helpers_.emplace_back([this, i] { help(i); });
+    for (int i = static_cast<int>(helpers_.size()) + 1; i < threads_; ++i)
+      helpers_.emplace_back([this, i] { help(i); });
     loop_ = {body, context, count};
     unfinished_.store(count, std::memory_order_relaxed);
     for (int i = threads_ - 1; i >= 0; --i) {
@@ -122,7 +123,9 @@ class Pool::Crew final : public Team {
     spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; }, Clock::duration::max());
   }
 
-  int share_end(int thread) const { return static_cast<int>((int64_t{loop_.count} * (thread + 1) + threads_ - 1) / threads_); }
+  int share_end(int thread) const {
+    return static_cast<int>((int64_t{loop_.count} * (thread + 1) + threads_ - 1) / threads_);
+  }
 
   // A successful claim keeps the loop open, so `loop_` is safe to read after it, and only then.
   void take_items(int thread) {

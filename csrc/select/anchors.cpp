@@ -53,8 +53,8 @@ void AnchorSelector::score_summaries(const Request& request, int head, std::span
   const int dim = layout_.dim(), group = layout_.group(), count = static_cast<int>(blocks.size());
   const uint8_t* rows[kBlocksPerItem + kRowPadding];
   for (int i = 0; i < count + kRowPadding; ++i) {
-    rows[i] = request.sequence.store().summary(request.layer,
-                                               request.sequence.table()[blocks[std::min(i, count - 1)]], head);
+    rows[i] =
+        request.sequence.store().summary(request.layer, request.sequence.table()[blocks[std::min(i, count - 1)]], head);
   }
   Queries queries{request.query.plain(head * group, group).q, group, 0};
   if (options_.anchor == Anchor::QUEST) {

@@ -42,7 +42,7 @@ int Planner::leader_of(int layer) const {
 }
 
 std::vector<Selection>& Planner::select(Team& team, Sequence& sequence, int layer, const Query& query,
-                                              const Reach& reach, int step, const Nominees& nominees) {
+                                        const Reach& reach, int step, const Nominees& nominees) {
   const LayerState& state = sequence.layers[layer];
   const int unit = selector_->unit();
   Extent extent = extent_of(reach, layout_.block_len, unit, state.length);

@@ -12,8 +12,8 @@ class Planner {
   Selector& selector() const { return *selector_; }
 
   // `step` counts generated tokens. The result is valid until the next call.
-  std::vector<Selection>& select(Team& team, Sequence& sequence, int layer, const Query& query,
-                                       const Reach& reach, int step, const Nominees& nominees);
+  std::vector<Selection>& select(Team& team, Sequence& sequence, int layer, const Query& query, const Reach& reach,
+                                 int step, const Nominees& nominees);
 
   const std::vector<Selection>& selections() const { return selections_; }
 

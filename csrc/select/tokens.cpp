@@ -82,7 +82,8 @@ void TokenSelector::warm(Team& team, const Sequence& sequence, int layer, const 
     for (size_t j = 0; j < part.size() && (j % 64 > 0 || !stop()); ++j) {
       const bool won = winner != winners.end() && *winner == part[j];
       winner += won;
-      const uint8_t* row = sequence.block(layer, part[j] / layout_.block_len) + layout_.row_offset(head, part[j] % layout_.block_len);
+      const uint8_t* row =
+          sequence.block(layer, part[j] / layout_.block_len) + layout_.row_offset(head, part[j] % layout_.block_len);
       const int bytes = won ? layout_.pair_bytes() : layout_.k_bytes();
       for (int at = 0; at < bytes + 63; at += 64) __builtin_prefetch(row + std::min(at, bytes - 1), 0, 2);
     }

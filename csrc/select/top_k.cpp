@@ -13,7 +13,9 @@ namespace {
 uint32_t key_of(float weight) { return std::bit_cast<uint32_t>(weight); }
 
 // Sixteen bins to a factor of two, from 2^-56 up.
-int bin_of(float weight) { return std::clamp(static_cast<int>(key_of(weight) >> 19) - 16 * (127 - 56), 0, Entrant::kBins - 1); }
+int bin_of(float weight) {
+  return std::clamp(static_cast<int>(key_of(weight) >> 19) - 16 * (127 - 56), 0, Entrant::kBins - 1);
+}
 
 // A threshold that somewhat more than k weights reach, judged from a sample.
 float guess_threshold(std::span<const float> weights, int64_t k) {

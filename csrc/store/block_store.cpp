@@ -38,8 +38,8 @@ BlockStore::BlockStore(const Layout& layout, int64_t summary_bytes, int capacity
       capacity(capacity ? capacity : machine_capacity(layout)),
       block_bytes_(layout.block_bytes()) {
   for (int layer = 0; layer < layout.layers; ++layer) {
-    layers_.push_back(std::make_unique<Layer>(this->capacity * block_bytes_,
-                                              this->capacity * summary_bytes * layout.kv_heads));
+    layers_.push_back(
+        std::make_unique<Layer>(this->capacity * block_bytes_, this->capacity * summary_bytes * layout.kv_heads));
   }
 }
 

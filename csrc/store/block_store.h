@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "runtime/arena.h"
 #include "base/layout.h"
+#include "runtime/arena.h"
 
 namespace skv {
 

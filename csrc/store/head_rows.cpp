@@ -5,7 +5,7 @@
 namespace skv {
 namespace {
 
-using RowPointers = const uint8_t* [HeadRows::kMaxPositions + kRowPadding];
+using RowPointers = const uint8_t * [HeadRows::kMaxPositions + kRowPadding];
 
 void pad(RowPointers& rows, int count) { std::fill_n(rows + count, kRowPadding, rows[count - 1]); }
 
@@ -78,8 +78,8 @@ void HeadRows::visit(Positions positions, bool scored, Visit body) const {
     pad(pointers, last - first);
     RowList rows{pointers, last - first, dim, layout_.k_format, layout_.v_format, layout_.k_bytes()};
     if (layout_.transform && !scored) add_means(positions.subspan(first, last - first), rows);
-    body(rows, layout_.transform ? query_.rotated(first_query_, queries_) : query_.plain(first_query_, queries_),
-         first, layout_.transform);
+    body(rows, layout_.transform ? query_.rotated(first_query_, queries_) : query_.plain(first_query_, queries_), first,
+         layout_.transform);
   }
   for (const Run run : {Run{0, first}, Run{last, count}}) {
     if (run.begin == run.end) continue;

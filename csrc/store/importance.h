@@ -4,9 +4,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/layout.h"
 #include "base/view.h"
 #include "runtime/team.h"
-#include "base/layout.h"
 
 namespace skv {
 

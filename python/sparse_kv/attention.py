@@ -30,7 +30,7 @@ class Row:
 
 
 class Attention:
-    """Prefill takes one row's [tokens, heads, head_dim]; a decode step takes the first rows' [batch, heads, head_dim]."""
+    """Prefill takes one row as [tokens, heads, head_dim], and a decode step the first rows, one token each."""
 
     def __init__(self, store: Store, workers: cpu.Pool) -> None:
         self.store, self.workers, self.options = store, workers, store.options
@@ -127,10 +127,14 @@ class Attention:
         """
         reach = self.options.reach(layer, scoring.sliding)
         if q.is_cuda:
-            return self.device(q.device).decode(self.batch(0, len(q)), layer, past, q, k, v, reach, scoring, index, mass)
+            return self.device(q.device).decode(
+                self.batch(0, len(q)), layer, past, q, k, v, reach, scoring, index, mass
+            )
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
         batch = self.batch(0, len(q), int(past))
-        task = self.store.native.decode(batch, layer, q, reach, scoring.scale, scoring.softcap, index, k, v, out, None, mass)
+        task = self.store.native.decode(
+            batch, layer, q, reach, scoring.scale, scoring.softcap, index, k, v, out, None, mass
+        )
         pool.run(self.workers, task)
         return out
 

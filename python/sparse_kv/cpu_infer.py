@@ -226,7 +226,9 @@ class CPUInferKVCache:
         size = (len(block_table), *(() if flat else (1,)), self.config.q_head_num)
         mass = checks.tensor("attn_sparsity", attn_sparsity, size, FLOAT32, written=True)
         reach = _reach(topk=topk, local=local)
-        return self._decode(batch, layer_idx, q_in, generate_token_idx, reach, mass=mass if flat else mass[:, 0], origin=origin)
+        return self._decode(
+            batch, layer_idx, q_in, generate_token_idx, reach, mass=mass if flat else mass[:, 0], origin=origin
+        )
 
     def get_and_update_kvcache_fp16(
         self,
@@ -295,10 +297,14 @@ class CPUInferKVCache:
         size = (len(batch.sequences), self._span(max_block_num), self.config.kv_head_num, self.config.head_dim)
         return [checks.tensor(name, rows, size, written=True) for name, rows in tensors.items()]
 
-    def _batch(self, table: torch.Tensor, lengths: torch.Tensor, name: str = "cache_seqlens", origin: bool = False) -> Batch:
+    def _batch(
+        self, table: torch.Tensor, lengths: torch.Tensor, name: str = "cache_seqlens", origin: bool = False
+    ) -> Batch:
         size = len(checks.tensor("block_table", table, (None, None), INT32))
         if not 1 <= size <= self.config.max_batch_size:
-            raise ValueError(f"block_table has {size} rows, and needs 1 to max_batch_size ({self.config.max_batch_size})")
+            raise ValueError(
+                f"block_table has {size} rows, and needs 1 to max_batch_size ({self.config.max_batch_size})"
+            )
         rows = self._rows[origin]
         rows.extend(self._native.new_sequence(False) for _ in range(size - len(rows)))
         return Batch(rows[:size], checks.tensor(name, lengths, (size,), INT32), table, name, trusted=True)
@@ -310,15 +316,21 @@ class CPUInferKVCache:
             "lse": checks.tensor("attn_lse", attn_lse, size, FLOAT32, written=True)[:, 0],
         }
 
-    def _decode(self, batch: Batch, layer: int, q_in: torch.Tensor, index: int, reach: Reach, **tensors: Any) -> cpu.Task:
+    def _decode(
+        self, batch: Batch, layer: int, q_in: torch.Tensor, index: int, reach: Reach, **tensors: Any
+    ) -> cpu.Task:
         q = checks.tensor("q_in", q_in, (len(batch.sequences), 1, self.config.q_head_num, self.config.head_dim))[:, 0]
         index = checks.integer("generate_token_idx", index)
-        return self._native.decode(batch, self._layer(layer), q, reach, self.config.head_dim**-0.5, index=index, **tensors)
+        return self._native.decode(
+            batch, self._layer(layer), q, reach, self.config.head_dim**-0.5, index=index, **tensors
+        )
 
 
 def _reach(**counts: int | None) -> Reach:
     """From the top and window counts, under the caller's names. Dense if either is None or -1."""
-    top, local = (UNLIMITED if count is None else checks.integer(name, count, UNLIMITED) for name, count in counts.items())
+    top, local = (
+        UNLIMITED if count is None else checks.integer(name, count, UNLIMITED) for name, count in counts.items()
+    )
     return Reach() if UNLIMITED in (top, local) else Reach(local_blocks=local, top_blocks=top)
 
 

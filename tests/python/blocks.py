@@ -11,7 +11,14 @@ def i32(*values):
 
 class Blocks:
     def __init__(self, batch=1, blocks=64, threads=2, **config):
-        defaults = {"layer_num": 2, "kv_head_num": 2, "q_head_num": 4, "head_dim": 64, "block_len": 32, "kv_type": "FP32"}
+        defaults = {
+            "layer_num": 2,
+            "kv_head_num": 2,
+            "q_head_num": 4,
+            "head_dim": 64,
+            "block_len": 32,
+            "kv_type": "FP32",
+        }
         self.cache = CPUInferKVCache(**defaults | config, max_block_num=batch * blocks)
         self.config, self.pool, self.blocks = self.cache.config, CPUInfer(threads), blocks
         self.table = torch.arange(batch * blocks, dtype=torch.int32).flip(0).view(batch, blocks)

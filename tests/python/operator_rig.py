@@ -9,9 +9,19 @@ from sparse_kv import DynamicScaledDotProductAttention
 
 def operator(device="cpu", layers=2, q_heads=4, kv_heads=2, head_dim=64, **options):
     config = SimpleNamespace(
-        num_hidden_layers=layers, num_attention_heads=q_heads, num_key_value_heads=kv_heads, hidden_size=q_heads * head_dim
+        num_hidden_layers=layers,
+        num_attention_heads=q_heads,
+        num_key_value_heads=kv_heads,
+        hidden_size=q_heads * head_dim,
     )
-    defaults = {"max_seq_len": 4096, "block_size": 32, "local_windows_len": 64, "topk": 1000, "threads_num": 2, "kv_type": "FP32"}
+    defaults = {
+        "max_seq_len": 4096,
+        "block_size": 32,
+        "local_windows_len": 64,
+        "topk": 1000,
+        "threads_num": 2,
+        "kv_type": "FP32",
+    }
     return DynamicScaledDotProductAttention(config=config, device=device, **defaults | options)
 
 

@@ -98,7 +98,13 @@ def test_scores_of_120_and_groups_of_zeros_stay_finite(isa, kv_type):
 
 @pytest.mark.parametrize(
     ("kv_type", "value", "message"),
-    [("FP16", 1e5, "65504"), ("Q4_0", 1e6, "Q4_0"), ("Q8_0", 1e7, "Q8_0"), ("FP32", torch.nan, "finite"), ("BF16", -torch.inf, "finite")],
+    [
+        ("FP16", 1e5, "65504"),
+        ("Q4_0", 1e6, "Q4_0"),
+        ("Q8_0", 1e7, "Q8_0"),
+        ("FP32", torch.nan, "finite"),
+        ("BF16", -torch.inf, "finite"),
+    ],
 )
 def test_values_that_a_format_cannot_hold_are_refused_and_nothing_changes(isa, kv_type, value, message):
     cache = Blocks(batch=2, kv_type=kv_type)

@@ -106,7 +106,9 @@ def test_preselection_attends_the_blocks_that_the_manual_names(device):
     for length in range(1001, 1321):
         for layer, (q, k, v) in enumerate(layers):
             named = [i for i in range(length) if i // 32 in (0, *table[layer]) or i // 32 >= 29]
-            want = reference.attention(q[0, length - 1 : length], k[0, :length], v[0, :length], reference.only([named], length, 4))
+            want = reference.attention(
+                q[0, length - 1 : length], k[0, :length], v[0, :length], reference.only([named], length, 4)
+            )
             close(feed(attention, (q, k, v), length - 1, length, "generate", layer)[0], want[0])
     feed(attention, layers[2], 1100, 1320, layer=2)
     assert attention.preselect_block_table[2].tolist() != table[2]
@@ -169,7 +171,9 @@ def test_sparsity_is_recorded_as_json_lines(tmp_path, device):
     kept = reference.weights(q[0], tensors[1][0]).softmax(-1).cpu() * reference.only(selected(attention), 501, 4)
     attention.get_attn_sparsity(q, 1, table, i32(501), table, i32(501), 7, 2, 2, path)
     lines = [json.loads(line) for line in path.read_text().splitlines()]
-    assert [(x["token_idx"], x["layer_idx"], x["head_idx"]) for x in lines] == [(t, 1, h) for t in (0, 7) for h in range(4)]
+    assert [(x["token_idx"], x["layer_idx"], x["head_idx"]) for x in lines] == [
+        (t, 1, h) for t in (0, 7) for h in range(4)
+    ]
     close(torch.tensor([line["sparsity"] for line in lines]), kept.sum(-1).flatten().repeat(2))
 
 
@@ -204,7 +208,9 @@ def test_memory_follows_the_tokens_stored(kv_type, bits):
     shape, resident = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}, psutil.Process().memory_info
     k = torch.randn(1000, 8, 128)
     start = resident().rss
-    attention = operator(layers=8, max_seq_len=10**6, block_size=128, kv_type=kv_type, anchor_type="BLOCK_MEAN", **shape)
+    attention = operator(
+        layers=8, max_seq_len=10**6, block_size=128, kv_type=kv_type, anchor_type="BLOCK_MEAN", **shape
+    )
     assert resident().rss - start < 4e6
     for past in range(0, 16000, 1000):
         for layer in range(8):

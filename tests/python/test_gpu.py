@@ -39,7 +39,9 @@ def test_stream_calls_order_the_pool_within_the_stream(how):
         stream = torch.cuda.current_stream().cuda_stream
         torch.cuda._sleep(DELAY)
         q.copy_(on_gpu, non_blocking=True)
-        cache.pool.submit_with_cuda_stream(stream, cache.cache.attn(q, out, torch.empty(1, 1, 4), 0, 0, cache.table, i32(100)))
+        cache.pool.submit_with_cuda_stream(
+            stream, cache.cache.attn(q, out, torch.empty(1, 1, 4), 0, 0, cache.table, i32(100))
+        )
         cache.pool.sync_with_cuda_stream(stream)
         return out.to("cuda", non_blocking=True)
 
@@ -63,11 +65,16 @@ def test_the_gpu_stores_and_reads_what_the_cpu_does(block_size, head_dim, kv_typ
     k[:, 500, :, :32] = 0
     held = []
     for writer in ("cpu", "cuda"):
-        attention = operator(writer, head_dim=head_dim, block_size=block_size, kv_type=kv_type, key_transform=transform)._attention
+        attention = operator(
+            writer, head_dim=head_dim, block_size=block_size, kv_type=kv_type, key_transform=transform
+        )._attention
         for begin, end in [(0, 450), (450, 1000)]:
             attention.write(0, 0, begin, k[0, begin:end].to(writer), v[0, begin:end].to(writer))
         attention.settle()
-        held += [torch.cat(list(attention.pieces(0, 0, 3, 1000, torch.empty(0, device=reader))), 1).cpu() for reader in ("cpu", "cuda")]
+        held += [
+            torch.cat(list(attention.pieces(0, 0, 3, 1000, torch.empty(0, device=reader))), 1).cpu()
+            for reader in ("cpu", "cuda")
+        ]
     assert all(torch.equal(held[0], other) for other in held[1:])
 
 
@@ -80,14 +87,19 @@ def test_long_chunks_go_through_cudnn_and_equal_float64(dtype):
     assert sum(event.name == "aten::_scaled_dot_product_cudnn_attention" for event in profile.events()) == 3
 
 
-@pytest.mark.parametrize(("group", "head_dim", "block_size"), [(1, 32, 128), (3, 64, 100), (4, 128, 128), (7, 80, 256), (5, 256, 200)])
+@pytest.mark.parametrize(
+    ("group", "head_dim", "block_size"), [(1, 32, 128), (3, 64, 100), (4, 128, 128), (7, 80, 256), (5, 256, 200)]
+)
 @pytest.mark.parametrize("mode", ["SHARED", "SEPARATE"])
 def test_the_gpu_selects_what_the_cpu_does(group, head_dim, block_size, mode):
     shape = {"q_heads": 2 * group, "head_dim": head_dim}
     tensors, chosen = qkv(20001, batch=2, **shape), []
     for device in ("cpu", "cuda"):
         options = SKETCH | {"block_size": block_size, "block_selection_mode": mode}
-        attention, mine = operator(device, max_seq_len=20001, topk=3, **options, **shape), [x.to(device) for x in tensors]
+        attention, mine = (
+            operator(device, max_seq_len=20001, topk=3, **options, **shape),
+            [x.to(device) for x in tensors],
+        )
         for past in (0, 7777):
             attention.swap_in_and_swap_out(0, i32(past, past), 20000 - past, mine[1][:, past:-1], mine[2][:, past:-1])
         got = feed(attention, mine, 20000, 20001, "generate")[1]
@@ -148,7 +160,9 @@ def test_pinned_memory_follows_the_cache_and_comes_back():
     tensors = qkv(8240, "cuda", dtype=torch.float16, **shape)
 
     def fill():
-        attention = operator("cuda", layers=4, max_seq_len=10**6, block_size=128, kv_type="FP16", anchor_type="FIXED", **shape)
+        attention = operator(
+            "cuda", layers=4, max_seq_len=10**6, block_size=128, kv_type="FP16", anchor_type="FIXED", **shape
+        )
         for begin in range(0, 8240, 2060):
             for layer in range(4):
                 feed(attention, tensors, begin, begin + 2060, layer=layer)
@@ -175,7 +189,9 @@ def test_output_is_the_same_when_pinning_fails(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("past_on", ["cuda", "cpu"])
-@pytest.mark.parametrize("options", [{}, SKETCH | {"topk": 1, "local_windows_len": 0}, {"anchor_type": "FIXED", "topk": 2}])
+@pytest.mark.parametrize(
+    "options", [{}, SKETCH | {"topk": 1, "local_windows_len": 0}, {"anchor_type": "FIXED", "topk": 2}]
+)
 def test_a_captured_step_follows_past_len_and_idles_quietly(options, past_on):
     eager, graphed, tensors = operator("cuda", **options), operator("cuda", **options), qkv(600, "cuda")
     for attention in (eager, graphed):
@@ -243,7 +259,9 @@ def test_a_step_interrupted_before_its_kernels_leaves_nothing_waiting(monkeypatc
     attention.cpu_infer.sync()
 
 
-@pytest.mark.parametrize("options", [{"budget": 200}, {"budget": 200, "kv_type": "Q4_0"}, {"budget": 200, "anchor_type": "DYNAMIC"}])
+@pytest.mark.parametrize(
+    "options", [{"budget": 200}, {"budget": 200, "kv_type": "Q4_0"}, {"budget": 200, "anchor_type": "DYNAMIC"}]
+)
 def test_two_thousand_replays_give_what_eager_gives(options):
     ours, _ = twins(device="cuda")
     ids, caches = tokens(2400, 1, "cuda"), [SparseCache(ours.config, **options) for _ in range(2)]

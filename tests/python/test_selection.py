@@ -59,7 +59,9 @@ def test_blocks_rank_by_their_anchors(isa, anchor, mode):
     cache.attend(q, [9590], topk=5, local=2, sink=2)
     scores = (anchor_scores(anchor, q[0, 0], k[0], parts.sum(0)[0])[:, 2:297] / 8).log_softmax(-1)
     best = scores.amax(0).expand(2, -1) if mode == "SHARED" else scores.view(2, 2, -1).amax(1)
-    assert cache.selected_blocks() == [[0, 1, *sorted((row.topk(5).indices + 2).tolist()), 297, 298, 299] for row in best]
+    assert cache.selected_blocks() == [
+        [0, 1, *sorted((row.topk(5).indices + 2).tolist()), 297, 298, 299] for row in best
+    ]
 
 
 @pytest.mark.parametrize("anchor", ANCHORS)

@@ -21,7 +21,9 @@ def step(attention, q, k, v):
     return attention.apply(0, 1, len(k) - 1, q[None], k[None, -1:], v[None, -1:], "generate")[0, :, 0]
 
 
-@pytest.mark.parametrize("options", [SKETCH | {"topk": 1}, {"kv_type": "Q4_0"}, SKETCH | {"topk": 1, "kv_type": "Q4_0"}])
+@pytest.mark.parametrize(
+    "options", [SKETCH | {"topk": 1}, {"kv_type": "Q4_0"}, SKETCH | {"topk": 1, "kv_type": "Q4_0"}]
+)
 def test_a_key_is_found_under_biases_that_rotary_embedding_turns(isa, options, device):
     positions = (torch.linspace(0, 300_000, 16).long()[:, None] + torch.arange(128)).flatten()
     k, wanted = torch.randn(2048, 1, 128), torch.randn(1, 1, 128)
@@ -71,12 +73,16 @@ def test_rewinding_leaves_transformed_rows_as_they_were():
     assert torch.equal(next(attention._attention.pieces(0, 0, 0, 300, tensors[0])), before)
 
 
-@pytest.mark.parametrize(("group", "head_dim", "block_len"), [(1, 32, 128), (3, 64, 100), (4, 128, 128), (7, 80, 256), (16, 256, 200)])
+@pytest.mark.parametrize(
+    ("group", "head_dim", "block_len"), [(1, 32, 128), (3, 64, 100), (4, 128, 128), (7, 80, 256), (16, 256, 200)]
+)
 def test_the_sketch_keeps_nearly_the_mass_of_exact_top_k(isa, group, head_dim, block_len):
     masses = {}
     for anchor in ("SKETCH", "EXACT"):
         torch.manual_seed(0)
-        cache = Blocks(anchor_type=anchor, retrieval_type="SEPARATE", q_head_num=2 * group, head_dim=head_dim, block_len=block_len)
+        cache = Blocks(
+            anchor_type=anchor, retrieval_type="SEPARATE", q_head_num=2 * group, head_dim=head_dim, block_len=block_len
+        )
         q, k = cache.query(), cache.keys(6000) * (0.3 + 3 * (torch.rand(head_dim) < 0.3))
         cache.write(k, k)
         out, _ = cache.attend(q, [6000], topk=2, local=1)

@@ -191,7 +191,9 @@ def test_options_of_the_operator_take_effect(tmp_path, device):
     ours, _ = twins(device=device)
     path, ids = tmp_path / "kept.json", tokens(330, 1, device)
     options = {"topk": 2, "local_windows_len": 64, "block_size": 32, "dense_layer_num": 1, "max_seq_len": 332}
-    cache = SparseCache(ours.config, **options, device=device, threads_num=1, use_attn_sparsity=True, attn_sparsity_path=path)
+    cache = SparseCache(
+        ours.config, **options, device=device, threads_num=1, use_attn_sparsity=True, attn_sparsity_path=path
+    )
     generate(ours, ids, cache, 3)
     assert (cache.stats()["tokens_attended"], cache.stats()["max_tokens_attended"]) == (32 + 64 + 64 + 12, 332)
     lines = [json.loads(line) for line in path.read_text().splitlines()]

@@ -64,11 +64,15 @@ def ask(
         report = {
             "model": model_name,
             "document_tokens": len(ids),
-            "answers": [{"question": a.question, "answer": a.text, "tokens": a.tokens, "finished": a.finished} for a in answers],
+            "answers": [
+                {"question": a.question, "answer": a.text, "tokens": a.tokens, "finished": a.finished} for a in answers
+            ],
             "reading_seconds": reading,
             "tokens_per_second": speed,
             "cache_bytes": stats["bytes"],
             "attended_share": stats["attended_share"],
         }
         print(json.dumps(report))
-    note(f"{speed:.1f} tokens/s, cache {stats['bytes'] / 1e6:,.1f} MB, {stats['attended_share']:.1%} of tokens attended")
+    note(
+        f"{speed:.1f} tokens/s, cache {stats['bytes'] / 1e6:,.1f} MB, {stats['attended_share']:.1%} of tokens attended"
+    )

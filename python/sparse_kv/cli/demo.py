@@ -9,7 +9,9 @@ LENGTH = 3500  # about a minute on two cores
 FACTS = 3
 
 
-def demo(model_name: options.ModelName = DEFAULT_MODEL, device: options.Device = "auto", threads: options.Threads = None) -> None:
+def demo(
+    model_name: options.ModelName = DEFAULT_MODEL, device: options.Device = "auto", threads: options.Threads = None
+) -> None:
     """Plant facts in a long document, and ask for them with sparse_kv and with stock transformers."""
     model = Model(model_name, device, threads)
     model.check_fits("the demo takes", LENGTH + 100)

@@ -40,12 +40,16 @@ def evaluate(
     """Compare sparse settings with dense attention on your model."""
     if not _list(lengths) or not all(part.isdecimal() and int(part) >= tasks.SHORTEST for part in _list(lengths)):
         raise ValueError(f"lengths is {lengths!r}, and needs numbers of at least {tasks.SHORTEST}")
-    plans = {n: settings_for(n, _list(selectors), _list(budgets), kv_type, _list(formats)) for n in map(int, _list(lengths))}
+    plans = {
+        n: settings_for(n, _list(selectors), _list(budgets), kv_type, _list(formats)) for n in map(int, _list(lengths))
+    }
     if not all(plans.values()):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
     source = filler() if text is None else read_document(text)
     model = Model(model_name, device, threads)
-    model.check_fits("the longest document and what follows it take", max(plans) + max(generate + 32, text_tokens, LONGEST_EXCHANGE))
+    model.check_fits(
+        "the longest document and what follows it take", max(plans) + max(generate + 32, text_tokens, LONGEST_EXCHANGE)
+    )
     for setting in (setting for plan in plans.values() for setting in plan):
         SparseCache(model.config, **setting.options)  # refuses a bad one before the long wait
     prose = model.chat.encode(source)
@@ -59,7 +63,9 @@ def evaluate(
         with progress_bar(f"Reading and scoring {length:,}", documents * length) as progress:
             for results in run.evaluate(model, made, settings, generate, seed, progress):
                 latest = report.summarize(results)
-                write_json(output / "results.json", {"model": model_name, "machine": machine.describe(), "rows": rows + latest})
+                write_json(
+                    output / "results.json", {"model": model_name, "machine": machine.describe(), "rows": rows + latest}
+                )
         rows += latest
     (output / "results.md").write_text(report.table(rows), encoding="utf-8")
     print(report.table(rows), end="")

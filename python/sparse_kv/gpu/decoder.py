@@ -70,7 +70,14 @@ class Decoder:
         for resident in residents[: self._size]:
             rows, sketch = resident.rows[layer], resident.sketches.get(layer)
             tiles = 0 if sketch is None else len(sketch)
-            slots.append([resident.progress[layer].data_ptr(), rows.data_ptr(), sketch.data_ptr() if sketch is not None else 0, tiles])
+            slots.append(
+                [
+                    resident.progress[layer].data_ptr(),
+                    rows.data_ptr(),
+                    sketch.data_ptr() if sketch is not None else 0,
+                    tiles,
+                ]
+            )
             if tiles > self._scan_tiles:
                 self._scan_tiles, self._scan_buffer = tiles, torch.empty(0)
                 self._scan_buffer = self._workspace.new_empty(self._native.scan_bytes(tiles))
@@ -134,7 +141,9 @@ class Decoder:
             PATIENCE_SECONDS,
         )
         # One native call queues the listener and the kernels, so that Ctrl-C cannot leave one without the other.
-        self._native.step(stream, self._arm(stream, cpu.on_ring(task, self._bell, PATIENCE_SECONDS, meanwhile)), *arguments)
+        self._native.step(
+            stream, self._arm(stream, cpu.on_ring(task, self._bell, PATIENCE_SECONDS, meanwhile)), *arguments
+        )
         return out
 
     def _reachable(self, stream: int, past: torch.Tensor) -> torch.Tensor:

@@ -73,7 +73,9 @@ class Device:
         with self._scope():
             self._provide(layer, rows, past + len(k), k.dtype)
             self.transfer.write(row, layer, past, k, v)
-            self._residents[b].write(layer, past, k, v, lambda begin, end: self.transfer.pieces(row, layer, begin, end, k.dtype))
+            self._residents[b].write(
+                layer, past, k, v, lambda begin, end: self.transfer.pieces(row, layer, begin, end, k.dtype)
+            )
         self._steps[layer] = past + len(k) if rows == 1 else max(self._steps[layer], past + len(k))
 
     def decode(

@@ -97,6 +97,8 @@ class Resident:
             first, count = store.tile_index(begin), store.tile_index(end) - store.tile_index(begin)
             if count:
                 stream = torch.cuda.current_stream(k.device).cuda_stream
-                native.cuda().sketch_tiles(stream, store.layout, describe(keys), first, count, self.sketches[layer].data_ptr())
+                native.cuda().sketch_tiles(
+                    stream, store.layout, describe(keys), first, count, self.sketches[layer].data_ptr()
+                )
             left, begin = keys[end - begin :], end
         return begin

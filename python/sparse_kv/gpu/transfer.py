@@ -116,7 +116,9 @@ class Transfer:
                 logger.warning("Cannot pin more host memory (%s). Copies go through the driver's buffers.", refusal)
         return runs
 
-    def _copy(self, stream: torch.cuda.Stream, runs: list[tuple[int, int]], image: torch.Tensor, to_device: bool) -> None:
+    def _copy(
+        self, stream: torch.cuda.Stream, runs: list[tuple[int, int]], image: torch.Tensor, to_device: bool
+    ) -> None:
         on_device = image.data_ptr()
         for address, size in runs:
             self._pinned.copy(stream.cuda_stream, address, on_device, size, to_device)

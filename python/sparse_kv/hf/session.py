@@ -78,7 +78,9 @@ class Session:
     def open(self, q: torch.Tensor, k: torch.Tensor) -> Attention:
         """The attention for tensors like these, with a row for each of their sequences."""
         if self.attention is None:
-            shape = Shape.checked(layers=self.shape.layers, kv_heads=k.shape[2], q_heads=q.shape[2], head_dim=q.shape[3])
+            shape = Shape.checked(
+                layers=self.shape.layers, kv_heads=k.shape[2], q_heads=q.shape[2], head_dim=q.shape[3]
+            )
             workers = new_pool("threads_num", self._threads, beside_gpu=q.is_cuda)
             self.attention = Attention(Store(shape, self.options), workers)
         if len(q) != len(self.pads):
@@ -92,7 +94,12 @@ class Session:
         return self.attention
 
     def _begin(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, real: torch.Tensor | None, positions: torch.Tensor | None
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        real: torch.Tensor | None,
+        positions: torch.Tensor | None,
     ) -> None:
         if self._next_layer:  # the last call stopped part way
             self.truncate(self.seen)
@@ -116,7 +123,9 @@ class Session:
     def _check_positions(self, positions: torch.Tensor, real: torch.Tensor | None) -> None:
         """Positions may jump ahead, as they do past padding, but must not go back over stored tokens."""
         positions = positions.reshape(-1, positions.shape[-1])[-len(self.pads) :].cpu().expand(len(self.pads), -1)
-        counted = positions if real is None else positions.where(real[:, -positions.shape[1] :].cpu(), checks.MAX_TOKENS)
+        counted = (
+            positions if real is None else positions.where(real[:, -positions.shape[1] :].cpu(), checks.MAX_TOKENS)
+        )
         for first, length in zip(counted.amin(1).tolist(), self.lengths(), strict=True):
             if first < length:
                 raise ValueError(
@@ -151,7 +160,9 @@ class Session:
         self, attention: Attention, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         if self._real is None:
-            rows = [attention.prefill(layer, b, past, q[b], k[b], v[b], scoring) for b, past in enumerate(self.lengths())]
+            rows = [
+                attention.prefill(layer, b, past, q[b], k[b], v[b], scoring) for b, past in enumerate(self.lengths())
+            ]
             return rows[0][None] if len(rows) == 1 else torch.stack(rows)
         out = q.new_zeros(q.shape)
         for b, past in enumerate(self.lengths()):

@@ -10,7 +10,9 @@ LAST_QUERIES = 128
 BLOCKS_FROM_LAST_LAYER = 5
 
 
-def importance(q: torch.Tensor, keys: Callable[[], Iterable[torch.Tensor]], length: int, scoring: Scoring) -> torch.Tensor:
+def importance(
+    q: torch.Tensor, keys: Callable[[], Iterable[torch.Tensor]], length: int, scoring: Scoring
+) -> torch.Tensor:
     """Causal softmax attention from the last tokens' queries, summed over them: float32 [length, q_heads].
 
     `keys` gives the keys in consecutive pieces. It is called twice, so that only one piece is held at a time.
@@ -68,5 +70,7 @@ def windowed(q: torch.Tensor, k: torch.Tensor, window: int) -> torch.Tensor:
         some = q[first : first + LAST_QUERIES]
         position = len(k) - len(q) + first
         begin, end = max(0, position - window + 1), position + len(some)
-        totals[begin:end] += received(some, k[begin:end], band(len(some), end - begin, position - begin, window, q.device), None)
+        totals[begin:end] += received(
+            some, k[begin:end], band(len(some), end - begin, position - begin, window, q.device), None
+        )
     return totals

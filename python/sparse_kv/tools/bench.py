@@ -82,7 +82,9 @@ class Workload:
         self.pool, self.layers = pool, layers
         blocks = -(-tokens // BLOCK)
         sizes = {"block_len": BLOCK, "max_block_num": blocks, "max_thread_num": pool.thread_num}
-        self.cache = CPUInferKVCache(self.layers, KV_HEADS, Q_HEADS, HEAD_DIM, retrieval_type="SEPARATE", **sizes, **config)
+        self.cache = CPUInferKVCache(
+            self.layers, KV_HEADS, Q_HEADS, HEAD_DIM, retrieval_type="SEPARATE", **sizes, **config
+        )
         self.table, self.tokens = torch.arange(blocks, dtype=torch.int32)[None], tokens
         span, start = min(blocks, 64), torch.zeros(1, dtype=torch.int32)
         rows = torch.randn(2, 1, (2 * span + 1) * BLOCK, KV_HEADS, HEAD_DIM).bfloat16()
@@ -93,11 +95,15 @@ class Workload:
                 pool.submit(self.cache.get_and_update_kvcache_fp16(k, v, layer, some, some.numel(), start, k.shape[1]))
         pool.sync()
 
-    def tasks(self, q: torch.Tensor, topk: int | None = None, local: int | None = None, step: int = 0) -> list[cpu.Task]:
+    def tasks(
+        self, q: torch.Tensor, topk: int | None = None, local: int | None = None, step: int = 0
+    ) -> list[cpu.Task]:
         """One per layer. Each row of `q` is another sequence over the same blocks."""
         lengths = torch.full((len(q),), self.tokens, dtype=torch.int32)
         out, lse, table = torch.empty_like(q), torch.empty(q.shape[:3]), self.table.expand(len(q), -1)
-        return [self.cache.attn(q, out, lse, layer, step, table, lengths, topk, 1, local) for layer in range(self.layers)]
+        return [
+            self.cache.attn(q, out, lse, layer, step, table, lengths, topk, 1, local) for layer in range(self.layers)
+        ]
 
     def seconds(self, topk: int | None = None, local: int | None = None, queries: int = 1) -> float:
         return seconds_per_task(self.pool, [task for _ in range(queries) for task in self.tasks(query(), topk, local)])
@@ -109,7 +115,9 @@ def query(batch: int = 1) -> torch.Tensor:
 
 def dense(pool: CPUInfer, kv_type: str, tokens: int) -> Timing:
     size = tokens * token_bytes(kv_type)
-    return Timing(f"dense {kv_type}, {tokens >> 10}K", Workload(pool, tokens, layers_for(size), kv_type=kv_type).seconds(), size)
+    return Timing(
+        f"dense {kv_type}, {tokens >> 10}K", Workload(pool, tokens, layers_for(size), kv_type=kv_type).seconds(), size
+    )
 
 
 def torch_dense(tokens: int) -> Timing:

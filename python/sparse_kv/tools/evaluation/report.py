@@ -97,8 +97,12 @@ def plot_needles(rows: Sequence[Row], path: Path) -> None:
     selectors = list(dict.fromkeys(row["selector"] for row in rows))
     with plots.figure(path, len(selectors), width=2.6) as panels:
         for panel, selector in zip(panels, selectors, strict=True):
-            columns = [next(r for r in rows if (r["selector"], r["length"]) == (selector, n))["needles"] for n in lengths]
-            grid = [[statistics.fmean(x["right"] for x in column if x["depth"] == d) for column in columns] for d in depths]
+            columns = [
+                next(r for r in rows if (r["selector"], r["length"]) == (selector, n))["needles"] for n in lengths
+            ]
+            grid = [
+                [statistics.fmean(x["right"] for x in column if x["depth"] == d) for column in columns] for d in depths
+            ]
             image = panel.imshow(grid, vmin=0, vmax=1, cmap="RdYlGn", aspect="auto")
             panel.set_xticks(range(len(lengths)), lengths)
             panel.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])

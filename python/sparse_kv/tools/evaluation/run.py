@@ -47,7 +47,9 @@ class Result:
     budget: int | None
     kv_type: str
     cases: list[Case] = field(default_factory=list)
-    drift: dict[str, Drift] = field(default_factory=lambda: {kind: Drift() for kind in ("answers", "text", "generation")})
+    drift: dict[str, Drift] = field(
+        default_factory=lambda: {kind: Drift() for kind in ("answers", "text", "generation")}
+    )
     mass: list[float] = field(default_factory=list)  # per document: the attention kept on its text
 
 
@@ -74,7 +76,9 @@ class Trial:
         self._model, self._document = model, document
         self._like = torch.empty(0, dtype=model.weights.dtype, device=model.device)
         # DYNAMIC makes it keep the last queries, for settings that need them. Its budget is never reached.
-        self._dense = SparseCache(model.config, 1 << 30, FORMAT_OF[self._like.dtype], anchor_type="DYNAMIC", block_size=128)
+        self._dense = SparseCache(
+            model.config, 1 << 30, FORMAT_OF[self._like.dtype], anchor_type="DYNAMIC", block_size=128
+        )
         model.read(self._dense, document.ids, progress)
         self._segments = [self._answer(question) for question in document.questions]
         if document.continuation:
@@ -146,7 +150,12 @@ class Trial:
 
 
 def evaluate(
-    model: Model, documents: Sequence[Document], settings: Sequence[Setting], generated: int, seed: int, progress: Progress
+    model: Model,
+    documents: Sequence[Document],
+    settings: Sequence[Setting],
+    generated: int,
+    seed: int,
+    progress: Progress,
 ) -> Iterator[list[Result]]:
     """Yields the results so far, dense first, after each setting of each document. Documents have one length."""
     length = len(documents[0].ids)

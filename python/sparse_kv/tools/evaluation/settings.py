@@ -36,7 +36,9 @@ def _format_options(name: str) -> dict[str, Any]:
     return {"kv_type": "Q4_0", "key_transform": False} if name == PLAIN_Q4 else {"kv_type": name}
 
 
-def settings_for(length: int, selectors: Sequence[str], budgets: Sequence[str], kv_type: str, formats: Sequence[str]) -> list[Setting]:
+def settings_for(
+    length: int, selectors: Sequence[str], budgets: Sequence[str], kv_type: str, formats: Sequence[str]
+) -> list[Setting]:
     """Each selector at each budget in `kv_type`, then dense attention in each of `formats`."""
     kv_type = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4))
     settings = []

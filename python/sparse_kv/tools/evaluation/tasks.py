@@ -54,8 +54,12 @@ def _number(rng: random.Random) -> str:
 
 def lookups(task: str, noun: str, values: dict[str, str], asked: list[str]) -> Question:
     leads = [f"{' ' * bool(i)}The {noun} for {key} is" for i, key in enumerate(asked)]
-    answer = [(("." if i else "") + lead, f" {values[key]}") for i, (lead, key) in enumerate(zip(leads, asked, strict=True))]
-    return Question(task, f"What is the {noun} for {', '.join(asked)}?", answer, f"The {noun} for {asked[0]} is {values[asked[0]]}.")
+    answer = [
+        (("." if i else "") + lead, f" {values[key]}") for i, (lead, key) in enumerate(zip(leads, asked, strict=True))
+    ]
+    return Question(
+        task, f"What is the {noun} for {', '.join(asked)}?", answer, f"The {noun} for {asked[0]} is {values[asked[0]]}."
+    )
 
 
 def _material(rng: random.Random, scale: float) -> Iterator[tuple[list[str], list[Question]]]:
@@ -76,15 +80,28 @@ def _material(rng: random.Random, scale: float) -> Iterator[tuple[list[str], lis
 
     for _ in range(2):
         value, names = _number(rng), ["".join(rng.choices("BCDFGHJKLMNPQRSTVWXZ", k=5)) for _ in range(3)]
-        chain = [f"VAR {name} = {source}." for name, source in zip(names, [value, *(f"VAR {x}" for x in names)], strict=False)]
-        answer = [(f"The value {value} is assigned to VAR", f" {names[0]}"), *((", and then to VAR", f" {x}") for x in names[1:])]
+        chain = [
+            f"VAR {name} = {source}."
+            for name, source in zip(names, [value, *(f"VAR {x}" for x in names)], strict=False)
+        ]
+        answer = [
+            (f"The value {value} is assigned to VAR", f" {names[0]}"),
+            *((", and then to VAR", f" {x}") for x in names[1:]),
+        ]
         yield chain, [Question("variables", f"Which variables are assigned the value {value}?", answer)]
 
     words, unit = rng.sample(WORDS, 15), max(2, round(8 * scale))
-    bag = [word for word, count in zip(words, [6 * unit, 4 * unit, 3 * unit, *[unit // 2] * 12], strict=True) for _ in range(count)]
+    bag = [
+        word
+        for word, count in zip(words, [6 * unit, 4 * unit, 3 * unit, *[unit // 2] * 12], strict=True)
+        for _ in range(count)
+    ]
     rng.shuffle(bag)
     lists = [f"Word list: {', '.join(bag[i : i + 24])}." for i in range(0, len(bag), 24)]
-    answer = [("The three most frequent words in the word lists are:", f" {words[0]}"), *((",", f" {x}") for x in words[1:3])]
+    answer = [
+        ("The three most frequent words in the word lists are:", f" {words[0]}"),
+        *((",", f" {x}") for x in words[1:3]),
+    ]
     yield lists, [Question("frequent words", "Which three words are the most frequent in the word lists?", answer)]
 
 
