@@ -21,7 +21,7 @@ from sparse_kv.core.options import BY_LENGTH
 from sparse_kv.gpu import decoder
 from sparse_kv.hf.attention import attention
 from sparse_kv.tools import plots
-from sparse_kv.tools.bench import Q_HEADS
+from workloads import Q_HEADS
 
 SMALL_CARD = 24e9
 

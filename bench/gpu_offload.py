@@ -11,7 +11,7 @@ import harness
 from harness import LAYERS, K
 from sparse_kv import CPUInfer, SparseCache
 from sparse_kv.hf.forward import last_logits
-from sparse_kv.tools.bench import BLOCK, HEAD_DIM, KV_HEADS, Q_HEADS, Workload
+from workloads import BLOCK, HEAD_DIM, KV_HEADS, Q_HEADS, Workload
 
 TOKENS = 32 * K
 

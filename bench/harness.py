@@ -1,4 +1,4 @@
-"""What the GPU benchmarks share: a random-weight Llama-8B, its peers, and timing."""
+"""What the benchmarks share: a random-weight Llama-8B, its peers, timing and reports."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
 
 import sparse_kv
 from sparse_kv.tools import machine
-from sparse_kv.tools.bench import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
+from workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
 
 LAYERS = 32
 K = 1024

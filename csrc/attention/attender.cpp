@@ -41,7 +41,7 @@ void attend_tokens(const HeadRows& rows, const Selection& selection, int group, 
       const float* source = selection.scores + g * selection.score_stride;
       for (int i = 0; i < count; ++i) scores[g * count + i] = source[selection.slots[first + i]];
     }
-    rows.attend(std::span(selection.tokens).subspan(first, count), scores, state);
+    rows.attend(selection.tokens.subspan(first, count), scores, state);
   }
 }
 

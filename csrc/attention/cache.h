@@ -57,7 +57,7 @@ class Cache {
   void clear_importance(const Batch& batch);
   void clear_blocks(const Batch& batch);
 
-  // The latest decode step's selection, per KV head.
+  // The latest decode step's selection, per KV head. It is valid while that step's sequence lives.
   const std::vector<Selection>& selections() const { return planner_.selections(); }
 
   int max_threads = INT32_MAX;  // that one task may use

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace skv {
@@ -12,18 +13,18 @@ struct Run {
 };
 
 struct Selection {
-  std::vector<Run> runs;        // ascending and disjoint
-  std::vector<int32_t> tokens;  // runs of one, ascending, outside `runs`
+  std::vector<Run> runs;            // ascending and disjoint
+  std::span<const int32_t> tokens;  // runs of one, ascending, outside `runs`; the sequence owns them
 
   // A selector that has scored its tokens exactly hands the scores on, so that their keys are read once.
   // Query head g's score for tokens[i] is scores[g * score_stride + slots[i]].
   const float* scores = nullptr;
   int64_t score_stride = 0;
-  std::vector<int32_t> slots;
+  std::span<const int32_t> slots;
 
   void clear() {
     runs.clear();
-    tokens.clear();
+    tokens = {};
     scores = nullptr;
   }
 

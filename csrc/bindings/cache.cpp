@@ -152,7 +152,7 @@ auto under_lock(Result (*body)(Owner&, Args...)) {
 std::vector<std::vector<int32_t>> selected(Cache& cache) {
   std::vector<std::vector<int32_t>> heads;
   for (const Selection& selection : cache.selections()) {
-    std::vector<int32_t>& positions = heads.emplace_back(selection.tokens);
+    std::vector<int32_t>& positions = heads.emplace_back(selection.tokens.begin(), selection.tokens.end());
     for (const Run& run : selection.runs) {
       for (int position = run.begin; position < run.end; ++position) positions.push_back(position);
     }

@@ -13,6 +13,9 @@ constexpr int kLookAhead = 32;
 // A row list must be followed by this many more readable pointers to rows.
 constexpr int kRowPadding = 2 * kLookAhead;
 
+// Collecting may write this many entries past those that it keeps.
+constexpr int kCollectPadding = 16;
+
 struct RowList {
   const uint8_t* const* rows;  // each points at a key row, with the value row `v_offset` bytes on
   int count;
@@ -38,7 +41,7 @@ struct State {
 };
 
 struct SketchTiles {
-  const uint8_t* const* tiles;  // followed by one more, to prefetch
+  const uint8_t* const* tiles;  // followed by two more, to prefetch
   const int32_t* tokens;        // in each
   int count;
   int dim, width;  // see base/sketch_layout.h
@@ -70,8 +73,11 @@ struct Kernels {
   float (*log_sum_exp)(const float* x, const float* factors, int64_t count);
   // out += exp(x - lse), with the exponent capped at 0.
   void (*add_weights)(const float* x, int64_t count, float lse, float* out);
-  // Writes the indices where x >= threshold, and returns how many.
+  // How many of x reach a threshold, and their indices.
+  int64_t (*count)(const float* x, int64_t count, float threshold);
   int64_t (*collect)(const float* x, int64_t count, float threshold, int32_t* indices);
+  // Copies the values in [low, high) and returns how many. `above` gets the number that reach `high`.
+  int64_t (*collect_values)(const float* x, int64_t count, float low, float high, float* values, int64_t* above);
 
   // Reads `bytes`, a multiple of 4,096, as fast as it can in `streams` (1, 2, 4 or 8) streams: the roofline.
   float (*read)(const uint8_t* data, int64_t bytes, int streams, bool fetch);

@@ -62,7 +62,7 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
 // About 2^(-drop / 1024), within 6%: the drop is subtracted from the exponent and mantissa of 1.
 SKV_INLINE Vec undrop(Words drop) { return (Vec)(0x3f800000u - (drop << 13)); }
 
-// dots[g][token] = weights . codes. It prefetches the next tile as it goes.
+// dots[g][token] = weights . codes. It prefetches a later tile as it goes.
 template <int Heads>
 SKV_INLINE void dot_codes(const uint8_t* tile, const uint8_t* next, int words, int width, const TileQuery& query,
                           float (*dots)[kTile]) {
@@ -99,9 +99,9 @@ static void scan(const SketchTiles& list, const Queries& queries, const Estimate
     }
     for (int t = 0; t < list.count; ++t) {
       TileQuery query;
-      prefetch(list.tiles[t + 1] + header, sketch_bytes(dim, width) - header);
+      prefetch(list.tiles[t + 2] + header, sketch_bytes(dim, width) - header);
       fit_query<kHeads>(list.tiles[t], dim, width, q, columns, query);
-      dot_codes<kHeads>(list.tiles[t], list.tiles[t + 1], sketch_channels(dim) / kSlotsPerWord, width, query, dots);
+      dot_codes<kHeads>(list.tiles[t], list.tiles[t + 2], sketch_channels(dim) / kSlotsPerWord, width, query, dots);
       Vec totals[kLanes] = {};
       SKV_UNROLL for (int g = 0; g < kHeads; ++g) {
         for (int i = list.tokens[t]; i < width; ++i) dots[g][i] = -1e30f;

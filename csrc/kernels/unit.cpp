@@ -10,7 +10,7 @@
 namespace skv::SKV_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels{SKV_NAME(SKV_ISA), encode,      decode,  largest, rotate, score, attend,
-                       log_sum_exp,       add_weights, collect, read,    scan,   weigh};
+const Kernels kKernels{SKV_NAME(SKV_ISA), encode, decode,  largest,        rotate, score, attend, log_sum_exp,
+                       add_weights,       count,  collect, collect_values, read,   scan,  weigh};
 
 }  // namespace skv::SKV_ISA

@@ -24,16 +24,60 @@ static void add_weights(const float* x, int64_t count, float lse, float* out) {
   }
 }
 
+// Calls body(vector, index of its first lane). Lanes past the end hold -1, which is below every threshold.
+template <class Body>
+SKV_INLINE void for_weights(const float* x, int64_t count, Body body) {
+  int32_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(load(x + i), i);
+  if (i < count) body(load_first(x + i, count - i, -1), i);
+}
+
+static int64_t count(const float* x, int64_t length, float threshold) {
+  int64_t reached = 0;
+  for_weights(x, length, [&](Vec v, int32_t) { reached += __builtin_popcount(at_least(v, splat(threshold))); });
+  return reached;
+}
+
+// Calls keep(index of a vector, its hits) for each vector in which `find` has any. A stretch is compared whole
+// before any of it is stored: under the mitigation for Spectre v4, which many clouds turn on, a load waits until
+// the addresses of all earlier stores are known.
+template <class Find, class Keep>
+SKV_INLINE void for_hits(const float* x, int64_t count, Find find, Keep keep) {
+  constexpr int kStretch = 64;
+  uint16_t hits[kStretch];
+  for (int64_t first = 0; first < count; first += kStretch * kLanes) {
+    uint64_t any = 0;
+    for_weights(x + first, lesser(kStretch * kLanes, count - first),
+                [&](Vec v, int32_t i) { any |= uint64_t{(hits[i / kLanes] = find(v)) != 0} << i / kLanes; });
+    for (; any; any &= any - 1) keep(first + __builtin_ctzll(any) * kLanes, hits[__builtin_ctzll(any)]);
+  }
+}
+
 static int64_t collect(const float* x, int64_t count, float threshold, int32_t* indices) {
-  int64_t found = 0, i = 0;
-  for (; i + 64 <= count; i += 64) {
-    uint64_t hits = 0;
-    SKV_UNROLL for (int j = 0; j < 64; j += kLanes) hits |= uint64_t{at_least(load(x + i + j), splat(threshold))} << j;
-    for (; hits; hits &= hits - 1) indices[found++] = static_cast<int32_t>(i + __builtin_ctzll(hits));
-  }
-  for (; i < count; ++i) {
-    if (x[i] >= threshold) indices[found++] = static_cast<int32_t>(i);
-  }
+  Ints lane;
+  for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  int64_t found = 0;
+  for_hits(
+      x, count, [&](Vec v) { return at_least(v, splat(threshold)); },
+      [&](int32_t i, uint32_t hits) {
+        store(indices + found, compress((Vec)(lane + i), hits));
+        found += __builtin_popcount(hits);
+      });
+  return found;
+}
+
+static int64_t collect_values(const float* x, int64_t count, float low, float high, float* values, int64_t* above) {
+  int64_t found = 0, higher = 0;
+  const auto between = [&](Vec v) {
+    const uint32_t over = at_least(v, splat(high));
+    higher += __builtin_popcount(over);
+    return at_least(v, splat(low)) & ~over;
+  };
+  for_hits(x, count, between, [&](int32_t i, uint32_t hits) {
+    store(values + found, compress(load_first(x + i, count - i, -1), hits));
+    found += __builtin_popcount(hits);
+  });
+  *above = higher;
   return found;
 }
 

@@ -67,41 +67,43 @@ void SketchSelector::summarize_block(const Sequence& sequence, int layer, int he
 }
 
 void SketchSelector::list_tiles(const Request& request, int sketched) {
-  offsets_.clear();
-  positions_.clear();
-  tokens_.clear();
-  eligible_.clear();
-  const int block_len = layout_.block_len;
-  const int64_t block_bytes = summary_bytes(), bytes = tile_bytes();
+  const int block_len = layout_.block_len, tiles_per_block = layout_.tiles();
+  const int32_t* table = request.sequence.table().data();
+  tiles_.resize(layout_.tile_index(sketched));
+  Tile* next = tiles_.data();
   for (const Run& run : request.pool) {
     int block = run.begin / block_len, token = run.begin % block_len / kTile * kTile;
     for (int position; (position = block * block_len + token) < std::min(run.end, sketched);) {
       const int tokens = std::min(kTile, block_len - token);
-      offsets_.push_back(request.sequence.table()[block] * block_bytes + token / kTile * bytes);
-      positions_.push_back(position);
-      tokens_.push_back(tokens);
-      eligible_.push_back({std::max(0, run.begin - position), std::min(tokens, run.end - position)});
+      *next++ = {table[block] * tiles_per_block + token / kTile,
+                 position,
+                 tokens,
+                 {std::max(0, run.begin - position), std::min(tokens, run.end - position)}};
       if ((token += tokens) == block_len) token = 0, ++block;
     }
   }
+  tiles_.resize(next - tiles_.data());
 }
 
 Estimates SketchSelector::estimates(int head, int first_tile) {
-  const int64_t tiles = std::ssize(offsets_), group = layout_.group(), at = head * group * tiles + first_tile;
+  const int64_t tiles = std::ssize(tiles_), group = layout_.group(), at = head * group * tiles + first_tile;
   return {&peaks_[at], &totals_[at], tiles, &drops_[(head * tiles + first_tile) * group * width()]};
 }
 
 void SketchSelector::scan(Team& team, const Request& request) {
-  const int tiles = static_cast<int>(offsets_.size()), group = layout_.group();
+  const int tiles = static_cast<int>(tiles_.size()), group = layout_.group();
   const int items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
   peaks_.resize(layout_.q_heads * tiles);
   totals_.resize(peaks_.size());
   drops_.resize(peaks_.size() * width());
   team.for_each(layout_.kv_heads * items, [&](int i) {
     const int head = i / items, first = i % items * kTilesPerItem, count = std::min(kTilesPerItem, tiles - first);
-    const uint8_t *sketches = request.sequence.store().summary(request.layer, 0, head), *list[kTilesPerItem + 1];
-    for (int t = 0; t <= count; ++t) list[t] = sketches + offsets_[std::min(first + t, tiles - 1)];
-    kernels().scan({list, &tokens_[first], count, layout_.dim(), width()}, request.query.plain(head * group, group),
+    const uint8_t *sketches = request.sequence.store().summary(request.layer, 0, head), *list[kTilesPerItem + 2];
+    int32_t tokens[kTilesPerItem];
+    for (int t = 0; t < count + 2; ++t)
+      list[t] = sketches + tiles_[std::min(first + t, tiles - 1)].stored * tile_bytes();
+    for (int t = 0; t < count; ++t) tokens[t] = tiles_[first + t].tokens;
+    kernels().scan({list, tokens, count, layout_.dim(), width()}, request.query.plain(head * group, group),
                    estimates(head, first));
   });
   lse_.resize(layout_.q_heads);
@@ -113,9 +115,10 @@ void SketchSelector::scan(Team& team, const Request& request) {
 }
 
 void SketchSelector::weigh(Team& team) {
-  const int tiles = static_cast<int>(offsets_.size()), group = layout_.group(), width = this->width();
+  const int tiles = static_cast<int>(tiles_.size()), group = layout_.group(), width = this->width();
   const int items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
   weights_.resize(int64_t{rankings()} * tiles * width);
+  stretches_.resize(rankings() * items);
   team.for_each(rankings() * items, [&](int i) {
     const int ranking = i / items, first = i % items * kTilesPerItem, count = std::min(kTilesPerItem, tiles - first);
     float* out = &weights_[(int64_t{ranking} * tiles + first) * width];
@@ -123,9 +126,22 @@ void SketchSelector::weigh(Team& team) {
       const int head = ranking * heads_per_ranking() + member;
       kernels().weigh(estimates(head, first), count, group, width, &lse_[head * group], member > 0, out);
     }
-    for (int t = first; t < first + count; ++t, out += width) {
-      std::fill(out, out + eligible_[t].begin, -1.f);
-      std::fill(out + eligible_[t].end, out + width, -1.f);
+    for (int t = 0; t < count; ++t) {
+      std::fill_n(out + t * width, tiles_[first + t].eligible.begin, -1.f);
+      std::fill(out + t * width + tiles_[first + t].eligible.end, out + (t + 1) * width, -1.f);
+    }
+    stretches_[i].enter({out, out + count * width}, int64_t{tiles} * width);
+  });
+}
+
+// Leaves each stretch's winners as positions.
+void SketchSelector::pick_heaviest(Team& team, int count) {
+  const int width = this->width(), items = static_cast<int>(stretches_.size()) / rankings();
+  top_k_.run(team, stretches_, rankings(), count, [&](int i) {
+    const Tile* tiles = &tiles_[i % items * kTilesPerItem];
+    for (int32_t& slot : stretches_[i].winners()) {
+      const int tile = width == kTile ? slot / kTile : slot / width;
+      slot += tiles[tile].position - tile * width;
     }
   });
 }
@@ -138,9 +154,10 @@ void SketchSelector::nominate(Team& team, const Request& request) {
   if (!given.positions) {
     summarize(team, request.sequence, request.layer, sketched);
     list_tiles(request, sketched);
-    if (offsets_.empty()) return TokenSelector::nominate(team, request);
+    if (tiles_.empty()) return TokenSelector::nominate(team, request);
     scan(team, request);
     weigh(team);
+    pick_heaviest(team, kCandidatesPerToken * request.extent.tokens);
   }
   team.for_each(rankings(), [&](int ranking) {
     std::vector<int32_t>& candidates = candidates_[ranking];
@@ -151,7 +168,11 @@ void SketchSelector::nominate(Team& team, const Request& request) {
       for (int32_t position : candidates) strays += position < 0 || position >= length;
       if (strays > 0) fail<RuntimeError>("the GPU nominated ", strays, " tokens that are not stored");
     } else {
-      pick_heaviest(ranking, kCandidatesPerToken * request.extent.tokens);
+      const size_t items = stretches_.size() / rankings();
+      candidates.clear();
+      for (Entrant& stretch : std::span(stretches_).subspan(ranking * items, items)) {
+        candidates.insert(candidates.end(), stretch.winners().begin(), stretch.winners().end());
+      }
     }
     for (const Run& run : request.pool) {
       for (int position = std::max(run.begin, sketched); position < run.end; ++position) {
@@ -159,16 +180,6 @@ void SketchSelector::nominate(Team& team, const Request& request) {
       }
     }
   });
-}
-
-void SketchSelector::pick_heaviest(int ranking, int count) {
-  const int width = this->width();
-  const int64_t slots = std::ssize(offsets_) * width;
-  top_k_of_many(std::span(weights_).subspan(ranking * slots, slots), count, candidates_[ranking]);
-  for (int32_t& slot : candidates_[ranking]) {
-    const int tile = width == kTile ? slot / kTile : slot / width;
-    slot += positions_[tile] - tile * width;
-  }
 }
 
 }  // namespace skv

@@ -30,13 +30,17 @@ class SketchSelector final : public TokenSelector {
   Estimates estimates(int head, int first_tile);
   void scan(Team& team, const Request& request);
   void weigh(Team& team);
-  void pick_heaviest(int ranking, int count);
+  void pick_heaviest(Team& team, int count);
 
-  // Per tile that meets the pool: where its sketch lies, its first position, its length, and its part of the pool.
-  std::vector<int64_t> offsets_;
-  std::vector<int32_t> positions_, tokens_;
-  std::vector<Run> eligible_;
+  // One that meets the pool.
+  struct Tile {
+    int32_t stored;  // its place among the head's sketches
+    int32_t position, tokens;
+    Run eligible;  // its tokens that are in the pool
+  };
 
+  std::vector<Tile> tiles_;
+  std::vector<Entrant> stretches_;  // [rankings][items]
   std::vector<float> peaks_, totals_, lse_, weights_;
   std::vector<uint16_t> drops_;
 };

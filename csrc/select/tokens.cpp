@@ -90,7 +90,7 @@ void TokenSelector::warm(Team& team, const Sequence& sequence, int layer, const 
   });
 }
 
-void TokenSelector::weigh(int ranking) {
+void TokenSelector::weigh(int ranking, int64_t rivals) {
   std::vector<float>& weights = weights_[ranking];
   weights.assign(candidates_[ranking].size(), 0);
   for (int head = ranking * heads_per_ranking(); head < (ranking + 1) * heads_per_ranking(); ++head) {
@@ -100,28 +100,26 @@ void TokenSelector::weigh(int ranking) {
       kernels().add_weights(scored.scores.data() + g * scored.stride, std::ssize(weights), lse, weights.data());
     }
   }
-  entrants_[ranking].weights = weights;
+  entrants_[ranking].enter(weights, rivals);
 }
 
 void TokenSelector::choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>& selections) {
   nominate(team, request);
   rescore(team, request);
-  const bool together = request.extent.capped;
-  team.for_each(rankings(), [&](int ranking) {
-    weigh(ranking);
-    SoloTeam solo;
-    if (!together) top_k(solo, {&entrants_[ranking], 1}, request.extent.tokens);
-  });
-  if (together) top_k(team, entrants_, int64_t{request.extent.tokens} * rankings());
-  team.for_each(layout_.kv_heads, [&](int head) {
-    const int ranking = head / heads_per_ranking();
-    Selection& selection = selections[head];
-    selection.slots = entrants_[ranking].winners;
-    selection.scores = heads_[head].scores.data();
-    selection.score_stride = heads_[head].stride;
-    picks.per_head[head].resize(selection.slots.size());
-    std::ranges::transform(selection.slots, picks.per_head[head].begin(),
-                           [&](int slot) { return candidates_[ranking][slot]; });
+  int64_t total = 0;
+  const int contests = request.extent.capped ? 1 : rankings();
+  for (int ranking = 0; ranking < rankings() / contests; ++ranking) total += std::ssize(candidates_[ranking]);
+  team.for_each(rankings(), [&](int ranking) { weigh(ranking, total); });
+  top_k_.run(team, entrants_, contests, int64_t{request.extent.tokens} * rankings() / contests, [&](int ranking) {
+    const std::span<const int32_t> slots = entrants_[ranking].winners();
+    const int32_t* candidates = candidates_[ranking].data();
+    for (int head = ranking * heads_per_ranking(); head < (ranking + 1) * heads_per_ranking(); ++head) {
+      selections[head].slots = slots;
+      selections[head].scores = heads_[head].scores.data();
+      selections[head].score_stride = heads_[head].stride;
+      picks.per_head[head].resize(slots.size());
+      std::ranges::transform(slots, picks.per_head[head].begin(), [=](int slot) { return candidates[slot]; });
+    }
   });
   picks.candidates.resize(rankings());
   picks.candidates.swap(candidates_);

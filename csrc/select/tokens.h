@@ -23,6 +23,7 @@ class TokenSelector : public Selector {
   virtual void nominate(Team& team, const Request& request);
 
   std::vector<std::vector<int32_t>> candidates_;
+  TopK top_k_;
 
  private:
   struct Head {
@@ -32,7 +33,7 @@ class TokenSelector : public Selector {
   };
 
   void rescore(Team& team, const Request& request);
-  void weigh(int ranking);
+  void weigh(int ranking, int64_t rivals);
 
   std::vector<int32_t> always_;  // the first and latest tokens, which count towards each head's normalizer
   std::vector<Head> heads_;

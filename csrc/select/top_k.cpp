@@ -9,90 +9,95 @@
 namespace skv {
 namespace {
 
-// Floats that are not negative order as their bits do.
-uint32_t key_of(float weight) { return std::bit_cast<uint32_t>(weight); }
+constexpr int kSampleSize = 1024;
 
-// Sixteen bins to a factor of two, from 2^-56 up.
-int bin_of(float weight) {
-  return std::clamp(static_cast<int>(key_of(weight) >> 19) - 16 * (127 - 56), 0, Entrant::kBins - 1);
+int64_t count_from(std::span<const float> x, float threshold) {
+  return kernels().count(x.data(), std::ssize(x), threshold);
 }
 
-// A threshold that somewhat more than k weights reach, judged from a sample.
-float guess_threshold(std::span<const float> weights, int64_t k) {
-  constexpr int kSampledWinners = 64;
-  const int64_t stride = k / kSampledWinners | 1;  // odd, so that it does not keep step with tiles
-  if (stride < 4 || 4 * k > std::ssize(weights)) return 0;
-  std::array<int32_t, Entrant::kBins> histogram{};
-  for (size_t i = stride / 2; i < weights.size(); i += stride) ++histogram[weights[i] > 0 ? bin_of(weights[i]) : 0];
-  int bin = Entrant::kBins;
-  for (int64_t wanted = k * 3 / 2 / stride; wanted > 0 && bin > 0;) wanted -= histogram[--bin];
-  return bin == 0 ? 0 : std::bit_cast<float>((bin + 16 * (127 - 56)) << 19);
+float next_above(float x) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x) + 1); }
+
+// A threshold in [low, high) that exactly k reach, or failing that, the highest that at least k reach.
+// Floats that are not negative order as their bits do.
+float bisect(std::span<const float> x, int64_t k, float low, float high) {
+  uint32_t reached = std::bit_cast<uint32_t>(low), missed = std::bit_cast<uint32_t>(high);
+  while (missed - reached > 1) {
+    const uint32_t middle = reached + (missed - reached) / 2;
+    const int64_t count = count_from(x, std::bit_cast<float>(middle));
+    if (count == k) return std::bit_cast<float>(middle);
+    (count > k ? reached : missed) = middle;
+  }
+  return std::bit_cast<float>(reached);
+}
+
+// Grows without shrinking, so that a steady decode loop neither allocates nor clears.
+template <class T>
+T* room_for(std::vector<T>& buffer, size_t count) {
+  if (buffer.size() < count + kCollectPadding) buffer.resize(count + count / 8 + kCollectPadding);
+  return buffer.data();
 }
 
 }  // namespace
 
-void top_k(Team& team, std::span<Entrant> entrants, int64_t k) {
-  const int count = static_cast<int>(entrants.size());
-  team.for_each(count, [&](int i) {
-    entrants[i].histogram.fill(0);
-    for (float weight : entrants[i].weights) ++entrants[i].histogram[bin_of(weight)];
-  });
-  int bin = Entrant::kBins - 1;  // of the k-th largest
-  for (int64_t in_bin; bin > 0; --bin, k -= in_bin) {
-    in_bin = 0;
-    for (const Entrant& entrant : entrants) in_bin += entrant.histogram[bin];
-    if (in_bin >= k) break;
-  }
-  team.for_each(count, [&](int i) {
-    entrants[i].borderline.clear();
-    for (float weight : entrants[i].weights) {
-      if (bin_of(weight) == bin) entrants[i].borderline.push_back(key_of(weight));
-    }
-  });
-  thread_local std::vector<uint32_t> keys;
-  keys.clear();
-  for (const Entrant& entrant : entrants) keys.insert(keys.end(), entrant.borderline.begin(), entrant.borderline.end());
-  k = std::min(k, std::ssize(keys));
-  uint32_t cut = bin == 0 ? 0 : UINT32_MAX;  // with nothing in the bin: every weight wins, or k was 0
-  if (k > 0) {
-    std::nth_element(keys.begin(), keys.begin() + (k - 1), keys.end(), std::greater<>());
-    cut = keys[k - 1];
-  }
-  int64_t ties = k - std::ranges::count_if(keys, [&](uint32_t key) { return key > cut; });
-  for (Entrant& entrant : entrants) {
-    entrant.ties = std::min<int64_t>(ties, std::ranges::count(entrant.borderline, cut));
-    ties -= entrant.ties;
-  }
-  team.for_each(count, [&](int i) {
-    Entrant& entrant = entrants[i];
-    entrant.winners.resize(entrant.weights.size());
-    int32_t* next = entrant.winners.data();
-    int64_t left = entrant.ties;
-    for (int32_t index = 0; index < std::ssize(entrant.weights); ++index) {
-      const uint32_t key = key_of(entrant.weights[index]);
-      *next = index;
-      next += key > cut;
-      if (key == cut && left-- > 0) ++next;
-    }
-    entrant.winners.resize(next - entrant.winners.data());
-  });
+void Entrant::enter(std::span<const float> weights, int64_t total) {
+  weights_ = weights;
+  const size_t stride = total / kSampleSize | 1;  // odd, so that it does not keep step with tiles
+  sample_.resize(weights.size() / stride);
+  for (size_t i = 0; i < sample_.size(); ++i) sample_[i] = weights[i * stride + stride / 2];
 }
 
-void top_k_of_many(std::span<const float> weights, int64_t k, std::vector<int32_t>& winners) {
-  thread_local std::vector<int32_t> indices;
-  thread_local std::vector<float> survivors;
-  thread_local Entrant entrant;
-  indices.resize(std::max(indices.size(), weights.size()));
-  const float guess = guess_threshold(weights, k);
-  int64_t found = kernels().collect(weights.data(), std::ssize(weights), guess, indices.data());
-  if (found < k && guess > 0) found = kernels().collect(weights.data(), std::ssize(weights), 0, indices.data());
-  survivors.resize(found);
-  for (int64_t i = 0; i < found; ++i) survivors[i] = weights[indices[i]];
-  entrant.weights = survivors;
-  SoloTeam solo;
-  top_k(solo, {&entrant, 1}, k);
-  winners.resize(entrant.winners.size());
-  for (size_t i = 0; i < winners.size(); ++i) winners[i] = indices[entrant.winners[i]];
+void Entrant::split(float low, float high) {
+  float* kept = room_for(borderline_, weights_.size());
+  borderline_count_ = kernels().collect_values(weights_.data(), std::ssize(weights_), low, high, kept, &above_);
+}
+
+void Entrant::take(float cut) {
+  int32_t* indices = room_for(indices_, weights_.size());
+  won_ = kernels().collect(weights_.data(), std::ssize(weights_), cut, indices);
+  for (size_t i = won_; surplus_ > 0;) {
+    if (weights_[indices[--i]] == cut) indices[i] = -1, --surplus_;
+    if (surplus_ == 0) won_ = std::remove(indices + i, indices + won_, -1) - indices;
+  }
+}
+
+TopK::Bracket TopK::bracket(std::span<Entrant> contest, int64_t k) {
+  thread_local std::vector<float> sample;
+  sample.clear();
+  double total = 1;
+  for (const Entrant& entrant : contest) {
+    sample.insert(sample.end(), entrant.sample_.begin(), entrant.sample_.end());
+    total += entrant.weights_.size();
+  }
+  const double rank = k * sample.size() / total, margin = 3.5 * std::sqrt(rank * std::max(0.0, 1 - k / total)) + 2;
+  const float low = bisect(sample, std::llround(rank + margin), 0, INFINITY);
+  return {low, rank < margin + 1 ? INFINITY : next_above(bisect(sample, std::llround(rank - margin), low, INFINITY))};
+}
+
+float TopK::cut(std::span<Entrant> contest, int64_t k, Bracket bracket) {
+  thread_local std::vector<float> borderline;
+  borderline.clear();
+  int64_t wanted = k;
+  for (Entrant& entrant : contest) {
+    borderline.insert(borderline.end(), entrant.borderline_.data(),
+                      entrant.borderline_.data() + entrant.borderline_count_);
+    wanted -= entrant.above_;
+    entrant.surplus_ = 0;
+  }
+  const bool too_low =
+      wanted < 0 && bracket.high<INFINITY, too_high = wanted> std::ssize(borderline) && bracket.low > 0;
+  if (too_low || too_high) {  // the sample misled
+    for (Entrant& entrant : contest) entrant.split(0, INFINITY);
+    return cut(contest, k, {0, INFINITY});
+  }
+  if (wanted <= 0) return bracket.high;
+  const float threshold = bisect(borderline, wanted, bracket.low, bracket.high);
+  int64_t surplus = count_from(borderline, threshold) - wanted;
+  for (auto entrant = contest.rbegin(); surplus > 0; ++entrant) {
+    const std::span own(entrant->borderline_.data(), entrant->borderline_count_);
+    surplus -= entrant->surplus_ =
+        std::min(surplus, count_from(own, threshold) - count_from(own, next_above(threshold)));
+  }
+  return threshold;
 }
 
 }  // namespace skv

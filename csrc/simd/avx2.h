@@ -64,6 +64,21 @@ SKV_INLINE Vec load_quads(const float* table, const uint8_t* indices) {
 
 SKV_INLINE uint32_t at_least(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)); }
 
+// For each set of lanes, their numbers as consecutive bytes.
+struct CompressTable {
+  uint64_t orders[256] = {};
+  constexpr CompressTable() {
+    for (int lanes = 0; lanes < 256; ++lanes) {
+      for (int i = 7; i >= 0; --i) orders[lanes] = lanes >> i & 1 ? orders[lanes] << 8 | i : orders[lanes];
+    }
+  }
+};
+
+SKV_INLINE Vec compress(Vec x, uint32_t lanes) {
+  static constexpr CompressTable kTable;
+  return _mm256_permutevar8x32_ps(x, _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)&kTable.orders[lanes])));
+}
+
 // The sum is kept as pairs of 16-bit halves.
 SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
   return (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(weights)));

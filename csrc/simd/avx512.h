@@ -59,6 +59,7 @@ SKV_INLINE Vec load_quads(const float* table, const uint8_t* indices) {
 }
 
 SKV_INLINE uint32_t at_least(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+SKV_INLINE Vec compress(Vec x, uint32_t lanes) { return _mm512_mask_compress_ps(x, lanes, x); }
 
 #ifdef __AVX512VNNI__
 SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {

@@ -67,6 +67,13 @@ SKV_INLINE uint32_t at_least(Vec a, Vec b) {
   return bits[0] | bits[1] | bits[2] | bits[3];
 }
 
+// Moves the lanes whose bits are set to the front. The others are unspecified.
+SKV_INLINE Vec compress(Vec x, uint32_t lanes) {
+  Words kept{};
+  for (int i = 0; lanes; lanes &= lanes - 1) kept[i++] = ((Words)x)[__builtin_ctz(lanes)];
+  return (Vec)kept;
+}
+
 // Adds, in each lane, four byte codes below 4 times the four signed bytes of `weights`. The running sum has
 // a form of the instruction set's choosing, good for 40 additions; `dot_total` gives its value.
 SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {

@@ -43,11 +43,6 @@ BlockStore::BlockStore(const Layout& layout, int64_t summary_bytes, int capacity
   }
 }
 
-bool BlockStore::touched(int layer, int id) const {
-  const std::vector<BlockState>& blocks = layers_[layer]->blocks;
-  return id < std::ssize(blocks) && blocks[id].touched;
-}
-
 void BlockStore::touch(int layer, std::span<const int32_t> ids) {
   const int64_t fresh = std::ranges::count_if(ids, [&](int id) { return !touched(layer, id); });
   if (fresh == 0) return;

@@ -29,8 +29,9 @@ class BlockStore {
     return layers_[layer]->summaries.data() + (int64_t{head} * capacity + id) * summary_bytes;
   }
 
-  // How many of a block's first tokens its summary is up to date for. The block must have been touched.
-  int32_t& summarized(int layer, int id) { return layers_[layer]->blocks[id].summarized; }
+  // How many of a block's first tokens its summary is up to date for. Only a touched block's can be set.
+  int summarized(int layer, int id) const { return touched(layer, id) ? layers_[layer]->blocks[id].summarized : 0; }
+  void set_summarized(int layer, int id, int tokens) { layers_[layer]->blocks[id].summarized = tokens; }
 
   // Declares that blocks are about to be written. Throws MemoryError if the machine cannot hold the new ones.
   void touch(int layer, std::span<const int32_t> ids);
@@ -65,7 +66,9 @@ class BlockStore {
   };
 
   void forget(std::span<const int32_t> ids, bool zero);
-  bool touched(int layer, int id) const;
+  bool touched(int layer, int id) const {
+    return id < std::ssize(layers_[layer]->blocks) && layers_[layer]->blocks[id].touched;
+  }
   int64_t bytes_per_block() const { return block_bytes_ + layout.kv_heads * summary_bytes; }
 
   const int64_t block_bytes_;

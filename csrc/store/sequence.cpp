@@ -1,5 +1,6 @@
 #include "store/sequence.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/errors.h"
@@ -35,7 +36,10 @@ void Sequence::set_table(const View& table, int64_t length) {
     fail<ValueError>("block_table has ", table.shape[0], " blocks of ", block_len, " tokens, and ", length,
                      " tokens need ", ceil_div(length, block_len));
   }
-  for (int64_t i = 0, blocks = ceil_div(length, block_len); i < blocks; ++i) {
+  const int64_t blocks = ceil_div(length, block_len), known = std::min(blocks, std::ssize(table_));
+  const bool same = known > 0 && table.stride[0] == sizeof(int32_t) &&
+                    std::equal(table_.data(), table_.data() + known, &table.at<int32_t>(0));
+  for (int64_t i = same ? known : 0; i < blocks; ++i) {
     const int32_t id = table.at<int32_t>(i);
     if (id < 0 || id >= store_->capacity) {
       fail<ValueError>("block_table has ", id, " at entry ", i, ", and needs 0 to ", store_->capacity - 1,
@@ -67,8 +71,9 @@ void Sequence::advance(int layer, int begin, int end) {
   const int block_len = layout().block_len;
   if (begin < layers[layer].length) rewind(layer, begin);
   for (int position = begin; position < end; position += block_len - position % block_len) {
-    int32_t& summarized = store_->summarized(layer, table_[position / block_len]);
-    summarized = std::min(summarized, layout().tile_begin(position) % block_len);
+    const int id = table_[position / block_len];
+    store_->set_summarized(layer, id,
+                           std::min(store_->summarized(layer, id), layout().tile_begin(position) % block_len));
     importance_->forget(layer, importance_key(position / block_len), position % block_len);
   }
   layers[layer].length = end;

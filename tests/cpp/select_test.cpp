@@ -6,6 +6,7 @@
 #include <random>
 
 #include "base/reach.h"
+#include "kernels/dispatch.h"
 #include "runtime/pool.h"
 #include "select/top_k.h"
 
@@ -29,32 +30,28 @@ std::vector<int32_t> by_sorting(const std::vector<float>& values, size_t k) {
   return order;
 }
 
-TEST(TopK, OfManyEqualsSorting) {
+TEST(TopK, EqualsSortingEachContest) {
   std::mt19937 random(1);
-  for (int round = 0; round < 200; ++round) {
-    std::vector<float> values = weights(random, 1 + random() % 20000, 1 << round % 16);
-    for (size_t i = 0; i < values.size(); i += 1 + round % 50) values[i] = round % 3 ? -1 : 2;
-    const int k = random() % 1500;
-    std::vector<int32_t> winners;
-    top_k_of_many(values, k, winners);
-    ASSERT_EQ(winners, by_sorting(values, k)) << round;
-  }
-}
-
-TEST(TopK, OverSeveralListsEqualsSortingThemTogether) {
-  std::mt19937 random(2);
   Pool pool(3);
-  for (int round = 0; round < 200; ++round) {
-    const int size = 1 + random() % 700, k = random() % (4 * size);
-    const std::vector<float> values = weights(random, 3 * size, 1 << round % 16);
-    std::vector<Entrant> entrants(3);
-    for (int i = 0; i < 3; ++i) entrants[i].weights = std::span(values).subspan(i * size, size);
-    pool.run([&](Team& team) { top_k(team, entrants, k); });
-    std::vector<int32_t> winners;
-    for (int i = 0; i < 3; ++i) {
-      for (int index : entrants[i].winners) winners.push_back(i * size + index);
+  TopK top_k;
+  std::vector<Entrant> entrants(6);
+  for (int round = 0; round < 300; ++round) {
+    use_isa(available_isas()[round % available_isas().size()]);
+    const int size = 1 + random() % 3000, contests = 1 + round / 7 % 3, each = 6 / contests;
+    const int k = random() % (round % 5 ? size : 8 * size),
+              period = round % 2 ? 1 + round % 50 : each * size / 1024 | 1;
+    std::vector<float> values = weights(random, 6 * size, 1 << round % 16);
+    for (size_t i = period / 2; i < values.size(); i += period) values[i] = round % 3 ? -1 : 2;  // some fool the sample
+    for (int i = 0; i < 6; ++i) entrants[i].enter(std::span(values).subspan(i * size, size), each * size);
+    pool.run([&](Team& team) { top_k.run(team, entrants, contests, k, [](int) {}); });
+    for (int contest = 0; contest < contests; ++contest) {
+      std::vector<int32_t> winners;
+      for (int i = 0; i < each; ++i) {
+        for (int index : entrants[contest * each + i].winners()) winners.push_back(i * size + index);
+      }
+      const auto first = values.begin() + contest * each * size;
+      ASSERT_EQ(winners, by_sorting({first, first + each * size}, k)) << round;
     }
-    ASSERT_EQ(winners, by_sorting(values, k)) << round;
   }
 }
 

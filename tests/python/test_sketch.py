@@ -14,6 +14,14 @@ from sparse_kv.core.native import cpu
 SKETCH = {"anchor_type": "SKETCH", "block_size": 128, "local_windows_len": 0, "block_selection_mode": "SEPARATE"}
 
 
+def sketched(keys):
+    """A tile's keys as the sketch estimates them."""
+    mean, channels = keys.mean(0), -(-keys.shape[-1] // 32) * 16
+    reach = (keys - mean).abs().amax(0) + 1e-9
+    levels = (((keys - mean) / (reach / 2)).floor().clamp(-2, 1) + 0.5) * reach / 2
+    return mean + levels * (reach >= reach.topk(channels).values[:, -1:])
+
+
 def step(attention, q, k, v):
     """Stores all but the last token, and generates that with the query `q`."""
     attention._attention.write(0, 0, 0, k[:-1], v[:-1])
@@ -76,22 +84,32 @@ def test_rewinding_leaves_transformed_rows_as_they_were():
 @pytest.mark.parametrize(
     ("group", "head_dim", "block_len"), [(1, 32, 128), (3, 64, 100), (4, 128, 128), (7, 80, 256), (16, 256, 200)]
 )
-def test_the_sketch_keeps_nearly_the_mass_of_exact_top_k(isa, group, head_dim, block_len):
-    masses = {}
-    for anchor in ("SKETCH", "EXACT"):
-        torch.manual_seed(0)
-        cache = Blocks(
-            anchor_type=anchor, retrieval_type="SEPARATE", q_head_num=2 * group, head_dim=head_dim, block_len=block_len
-        )
-        q, k = cache.query(), cache.keys(6000) * (0.3 + 3 * (torch.rand(head_dim) < 0.3))
-        cache.write(k, k)
-        out, _ = cache.attend(q, [6000], topk=2, local=1)
-        visible, weights = reference.only(cache.selected(), 6000, 2 * group), reference.weights(q[0], k[0]).softmax(-1)
-        close(out[0], reference.attention(q[0], k[0], k[0], visible)[0], 1e-4)
-        masses[anchor] = (weights * visible).sum()
-    between = weights[:, 0].view(2, group, -1).sum(1)[:, block_len : (6000 // block_len - 1) * block_len]
-    best = weights.sum() - between.sum() + between.topk(2 * block_len).values.sum()
-    assert 0.97 * best < masses["SKETCH"] <= best and masses["EXACT"] > 0.995 * best
+@pytest.mark.parametrize("anchor", ["SKETCH", "EXACT"])
+def test_tokens_are_chosen_as_the_manual_says(isa, anchor, group, head_dim, block_len):
+    shape = {"q_head_num": 2 * group, "head_dim": head_dim, "block_len": block_len}
+    cache, length, count = (
+        Blocks(anchor_type=anchor, retrieval_type="SEPARATE", **shape),
+        30 * block_len + 1,
+        2 * block_len,
+    )
+    q, k = cache.query(), cache.keys(length) * (0.3 + 3 * (torch.rand(head_dim) < 0.3)) + torch.randn(head_dim)
+    cache.write(k, k)
+    out, _ = cache.attend(q, [length], topk=2, local=0)
+    close(out[0], reference.attention(q[0], k[0], k[0], reference.only(cache.selected(), length, 2 * group))[0], 1e-4)
+
+    def heaviest(scores, count):
+        weights = scores[:, 0].softmax(-1).view(2, group, -1).sum(1)[:, block_len:-1]
+        return (weights.topk(count).indices + block_len).tolist()
+
+    candidates = [range(block_len, length - 1)] * 2
+    if anchor == "SKETCH":
+        estimated = torch.cat([sketched(tile) for block in k[0].split(block_len) for tile in block.split(128)])
+        visible = reference.only([range(block_len, length - 1)], length, 2 * group)
+        candidates = heaviest(reference.weights(q[0], estimated, visible), 2 * count)
+    visible = reference.only([[0, 1, 2, 3, *head, length - 1] for head in candidates], length, 2 * group)
+    for got, want in zip(cache.selected(), heaviest(reference.weights(q[0], k[0], visible), count), strict=True):
+        assert len(got) == block_len + count + 1
+        assert len(set(got) & set(want)) >= (0.95 if anchor == "SKETCH" else 1) * count
 
 
 @pytest.mark.parametrize("head_dim", [32, 64, 80, 96, 128, 256])

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from sparse_kv.cli import options
 from sparse_kv.cli.output import note, progress_bar
 from sparse_kv.hf.cache import SparseCache
-from sparse_kv.tools.ask import answer, tokens_per_second
+from sparse_kv.tools.ask import Answer, answer, tokens_per_second
 from sparse_kv.tools.model import DEFAULT_MODEL, Model
 from sparse_kv.tools.text import read_document
 
@@ -49,7 +49,8 @@ def ask(
     start = time.perf_counter()
     with progress_bar("Reading", len(ids)) as progress:
         model.read(cache, ids, progress)
-    reading, answers = time.perf_counter() - start, []
+    reading = time.perf_counter() - start
+    answers: list[Answer] = []
     for question in questions:
         if len(questions) > 1 and not as_json:
             _show(f"{chr(10) * bool(answers)}> {question}\n")

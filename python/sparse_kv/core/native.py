@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import os
 from types import ModuleType
 
@@ -17,10 +18,9 @@ if forced := os.environ.get("SPARSE_KV_ISA"):
 def cuda() -> ModuleType:
     """The CUDA module, which a build without nvcc lacks."""
     try:
-        from sparse_kv import _cuda
+        return importlib.import_module("sparse_kv._cuda")
     except ImportError as error:
         raise RuntimeError("this build of sparse_kv has no CUDA support; reinstall it with nvcc on the PATH") from error
-    return _cuda
 
 
 @functools.cache

@@ -18,6 +18,8 @@ class DecodeStep:
     def __init__(self, model: Any, cache: "SparseCache") -> None:
         self._model, self._cache = model, cache
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._ids = self._positions = self._logits = torch.empty(0)
+        self._next_positions: list[int] = []
         self._captured: object = None  # the attention whose buffers the graph holds
 
     @torch.inference_mode()
@@ -33,8 +35,7 @@ class DecodeStep:
             return last_logits(self._model, self._cache, input_ids.to(device), position_ids=positions)
         session.before_replay()
         if self._graph is None or self._captured is not session.attention:
-            self._capture(session, input_ids.to(device))
-        assert self._graph is not None
+            self._graph = self._capture(session, input_ids.to(device))
         self._ids.copy_(input_ids, non_blocking=True)
         if lengths != self._next_positions:
             self._positions.copy_(torch.tensor(lengths)[:, None])
@@ -43,7 +44,7 @@ class DecodeStep:
         self._next_positions = session.lengths()
         return self._logits.clone()
 
-    def _capture(self, session: "Session", ids: torch.Tensor) -> None:
+    def _capture(self, session: "Session", ids: torch.Tensor) -> torch.cuda.CUDAGraph:
         seen = session.seen
         self._graph = None
         self._ids = ids.to(torch.int64, copy=True)
@@ -59,4 +60,5 @@ class DecodeStep:
                 self._positions += 1
         finally:
             session.truncate(seen)
-        self._graph, self._captured = graph, session.attention
+        self._captured = session.attention
+        return graph

@@ -17,12 +17,6 @@ def cpu_name() -> str:
     return found[1] if found else platform.machine()
 
 
-def last_level_cache() -> int:
-    """In bytes."""
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=64 << 20)
-
-
 def cuda_state() -> str:
     try:
         native.cuda()

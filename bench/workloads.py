@@ -1,4 +1,4 @@
-"""The CPU kernels beside this machine's read bandwidth and torch's attention, at Llama-8B's shape.
+"""Work for the CPU kernels at Llama-8B's shape, and for what they are compared with.
 
 Every figure rotates through several times more data than the last-level cache holds, and includes the pool.
 """
@@ -8,13 +8,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from sparse_kv.core.native import cpu
 from sparse_kv.cpu_infer import CPUInfer, CPUInferKVCache
-from sparse_kv.tools import machine
 
 KV_HEADS, Q_HEADS, HEAD_DIM, BLOCK = 8, 32, 128, 128
 BITS = {"FP16": 16, "BF16": 16, "Q8_0": 8.5, "Q4_0": 4.5}
@@ -33,8 +33,14 @@ class Timing:
         return self.bytes / self.seconds
 
 
+def last_level_cache() -> int:
+    """In bytes."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=64 << 20)
+
+
 def working_set() -> int:
-    return max(256 << 20, 4 * machine.last_level_cache())
+    return max(256 << 20, 4 * last_level_cache())
 
 
 def layers_for(bytes_per_layer: float) -> int:
@@ -162,14 +168,3 @@ def quest_step(pool: CPUInfer, tokens: int) -> Timing:
     size = 20 * BLOCK * token_bytes("Q8_0") + tokens / BLOCK * token_bytes("FP16")
     workload = Workload(pool, tokens, layers_for(8 * size), kv_type="Q8_0", anchor_type="QUEST")
     return Timing(f"QUEST step, 2,560 tokens, {tokens >> 10}K", workload.seconds(16, 3, queries=8), size)
-
-
-def kernels(pool: CPUInfer, dense_tokens: int, sparse_tokens: int) -> Iterator[Timing]:
-    yield read_bandwidth(pool)
-    for kv_type in BITS:
-        yield dense(pool, kv_type, dense_tokens)
-    yield dense(pool, "FP16", sparse_tokens)
-    yield gathered(pool, sparse_tokens)
-    yield quest_step(pool, sparse_tokens)
-    yield from sparse_steps(pool, sparse_tokens)
-    yield torch_dense(dense_tokens)

@@ -1,0 +1,33 @@
+"""Reading, decoding and recall on a real model, beside stock transformers with the same threads."""
+
+import argparse
+from pathlib import Path
+
+import harness
+from sparse_kv.tools.compare import make_quiz, take_quiz
+from sparse_kv.tools.evaluation.tasks import NEEDLES
+from sparse_kv.tools.model import DEFAULT_MODEL, Model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--length", type=int, default=7500)
+    parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    args = parser.parse_args()
+    model, report = Model(DEFAULT_MODEL, "cpu"), harness.Report(args.output, "smollm2")
+    quiz = make_quiz(model, args.length, len(NEEDLES))
+    stock, ours = (take_quiz(model, quiz, ours, lambda _: None) for ours in (False, True))
+    for name, outcome in {"transformers": stock, "sparse_kv": ours}.items():
+        report.add(
+            setting=name,
+            reading_s=outcome.reading_seconds,
+            reading_over_stock=outcome.reading_seconds / stock.reading_seconds,
+            tokens_per_s=outcome.tokens_per_second,
+            times_stock=outcome.tokens_per_second / stock.tokens_per_second,
+            attended=outcome.attended_share,
+            recalled=f"{outcome.recalled} of {len(NEEDLES)}",
+        )
+
+
+if __name__ == "__main__":
+    main()
