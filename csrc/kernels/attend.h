@@ -59,7 +59,8 @@ static void dot_chunk(const uint8_t* const* rows, int count, const float* q, int
     if (fetch) {
       SKV_UNROLL for (int r = 0; r < kRows; ++r) prefetch(rows[i + r + kChunk], row_bytes(F, dim));
     }
-    Vec sums[kLanes] = {};
+    Vec sums[kLanes];
+    clear(sums);
     int c = 0, offset = 0;
     for (; c + kGroup <= dim; c += kGroup, offset += row_bytes(F, kGroup)) {
       dot_group<F, false, Heads, kRows>(rows + i, offset, q + c, dim, sums);
@@ -131,20 +132,22 @@ SKV_INLINE void soften(float* scores, int count, int dim, float& peak, float& to
 template <Format F, bool Half, int Heads, int First, int Vecs>
 SKV_INLINE void add_columns(const uint8_t* const* rows, int count, int offset, int fetch, const float* weights, int dim,
                             float* out) {
-  Vec sums[Heads][Vecs] = {};
+  Vec sums[Heads * Vecs];
+  clear(sums);
+#pragma GCC unroll 2
   for (int i = 0; i < count; ++i) {
     prefetch(rows[i + kChunk] + fetch);
     Vec values[Vecs];
     SKV_UNROLL for (int j = 0; j < Vecs; ++j) values[j] = load_codes<F, Half>(rows[i] + offset, First + j);
     SKV_UNROLL for (int g = 0; g < Heads; ++g) {
       const Vec weight = splat(weights[g * kChunk + i]);
-      SKV_UNROLL for (int j = 0; j < Vecs; ++j) sums[g][j] = fma(weight, values[j], sums[g][j]);
+      SKV_UNROLL for (int j = 0; j < Vecs; ++j) sums[g * Vecs + j] = fma(weight, values[j], sums[g * Vecs + j]);
     }
   }
   SKV_UNROLL for (int g = 0; g < Heads; ++g) {
     SKV_UNROLL for (int j = 0; j < Vecs; ++j) {
       float* to = out + g * dim + (First + j) * kLanes;
-      store(to, load(to) + sums[g][j]);
+      store(to, load(to) + sums[g * Vecs + j]);
     }
   }
 }
@@ -155,7 +158,7 @@ SKV_INLINE void add_group(const uint8_t* const* rows, int count, int offset, con
   alignas(64) float scaled[Heads * kChunk];
   if constexpr (is_quantized(F)) {  // scaling a chunk's weights is cheaper than scaling its values
     uint16_t scales[kChunk];
-    for (int i = 0; i < kChunk; ++i) scales[i] = load<uint16_t>(rows[i] + offset);
+    SKV_UNROLL for (int i = 0; i < kChunk; ++i) scales[i] = load<uint16_t>(rows[i] + offset);
     SKV_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
       SKV_UNROLL for (int g = 0; g < Heads; ++g) {
         store(scaled + g * kChunk + i, load(weights + g * kChunk + i) * load_f16(scales + i));

@@ -23,7 +23,7 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
   const int channels = sketch_channels(dim);
   const uint8_t *steps = tile + sketch_step_offset(dim, width), *chosen = tile + sketch_channel_offset(dim, width);
   Vec products[kMaxChannels / kSlotsPerVec], top{}, sum{};
-  for (int slot = 0; slot < channels; slot += kLanes) {
+  for (int64_t slot = 0; slot < channels; slot += kLanes) {
     const Vec step = load_bf16(steps + 2 * slot);
     SKV_UNROLL for (int part = 0; part < kHeadTile; ++part) {
       Vec spread;
@@ -39,7 +39,7 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
     sum += swap_lanes(sum, step);
   }
   const Vec unit = max(top, splat(1e-30f)) / 127.f, inverse = 1.f / unit;
-  for (int slot = 0; slot < channels; slot += kSlotsPerWord) {
+  for (uint64_t slot = 0; slot < static_cast<uint64_t>(channels); slot += kSlotsPerWord) {
     SKV_UNROLL for (int j = 0; j < 4; j += kSlotsPerVec) {
       Words packed{};
       SKV_UNROLL for (int b = 0; b < 4; ++b) {  // adding 1.5 * 2^23 leaves the rounded value in the low byte
@@ -49,7 +49,8 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
       store(out.weights[slot / 4 + j], packed);
     }
   }
-  Vec dots[kLanes] = {};
+  Vec dots[kLanes];
+  clear(dots);
   for (int c = 0; c < dim; c += kLanes) {
     const Vec mean = load_f16(tile + sketch_mean_offset(dim, width) + 2 * c);
     SKV_UNROLL for (int g = 0; g < Heads; ++g) dots[g] = fma(load(q + g * dim + c), mean, dots[g]);
@@ -67,7 +68,8 @@ template <int Heads>
 SKV_INLINE void dot_codes(const uint8_t* tile, const uint8_t* next, int words, int width, const TileQuery& query,
                           float (*dots)[kTile]) {
   for (int token = 0; token < width; token += 2 * kLanes) {
-    Ints sums[Heads][2] = {};
+    Ints sums[2 * Heads];
+    clear(sums);
     for (int word = 0; word < words; ++word) {
       const int offset = 4 * (word * width + token);
       SKV_UNROLL for (int line = 0; line < 8 * kLanes; line += kLine) prefetch(next + offset + line);
@@ -76,75 +78,98 @@ SKV_INLINE void dot_codes(const uint8_t* tile, const uint8_t* next, int words, i
         const Words codes[2] = {packed[0] >> 2 * j & 0x03030303u, packed[1] >> 2 * j & 0x03030303u};
         SKV_UNROLL for (int g = 0; g < Heads; ++g) {
           SKV_UNROLL for (int v = 0; v < 2; ++v) {
-            sums[g][v] = dot_add(sums[g][v], codes[v], query.weights[4 * word + j][g]);
-            pin(sums[g][v]);
+            sums[2 * g + v] = pinned(dot_add(sums[2 * g + v], codes[v], query.weights[4 * word + j][g]));
           }
         }
       }
     }
     SKV_UNROLL for (int g = 0; g < Heads; ++g) {
-      SKV_UNROLL for (int v = 0; v < 2; ++v) store(dots[g] + token + v * kLanes, to_float(dot_total(sums[g][v])));
+      SKV_UNROLL for (int v = 0; v < 2; ++v) store(dots[g] + token + v * kLanes, to_float(dot_total(sums[2 * g + v])));
+    }
+  }
+}
+
+// Writes how far each token's estimate lies below the best, and returns the weights that this gives, unsummed.
+SKV_INLINE Vec write_drops(const float* dots, int width, float best, float unit, uint16_t* drops) {
+  const float per_dot = unit * (kLog2e * kDropsPerOctave);
+  Vec total{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Words drop = (Words)truncate(min((best - load(dots + i)) * per_dot, splat(65535)));
+    store_u16(drops + i, drop);
+    total += undrop(drop);
+  }
+  return total;
+}
+
+// `Width` is 0 where it is not known until run time. Arguments are copies, which no store can alias.
+template <int Heads, int Width>
+__attribute__((noinline)) static void scan_heads(SketchTiles list, Queries queries, int head, Estimates out) {
+  const int dim = list.dim, width = Width ? Width : list.width, header = sketch_mean_offset(dim, width);
+  const float* q = queries.q + head * dim;
+  alignas(64) float columns[kMaxDim * kHeadTile], dots[Heads][kTile];
+  for (int i = 0; i < dim * kHeadTile; ++i) {
+    columns[i] = i % kHeadTile < Heads ? q[i % kHeadTile * dim + i / kHeadTile] : 0;
+  }
+  for (int t = 0; t < list.count; ++t) {
+    uint16_t* drops = out.drops + (int64_t{t} * queries.heads + head) * width;
+    for (int i = 0; i < Heads * width; i += kLine / 2) __builtin_prefetch(drops + i, 1);
+    prefetch(list.tiles[t + 2] + header, sketch_bytes(dim, width) - header);
+    TileQuery query;
+    fit_query<Heads>(list.tiles[t], dim, width, q, columns, query);
+    dot_codes<Heads>(list.tiles[t], list.tiles[t + 2], sketch_channels(dim) / kSlotsPerWord, width, query, dots);
+    for (int i = list.tokens[t]; i < width; ++i) {
+      for (int g = 0; g < Heads; ++g) dots[g][i] = -1e30f;
+    }
+    float best[Heads];
+    SKV_UNROLL for (int g = 0; g < Heads; ++g) {
+      Vec top = load(dots[g]), other = load(dots[g] + kLanes);
+      for (int i = 2 * kLanes; i < width; i += 2 * kLanes) {
+        top = max(top, load(dots[g] + i));
+        other = max(other, load(dots[g] + i + kLanes));
+      }
+      best[g] = max_lane(max(top, other));
+    }
+    Vec totals[kLanes];
+    clear(totals);
+    SKV_UNROLL for (int g = 0; g < Heads; ++g) totals[g] =
+        write_drops(dots[g], width, best[g], query.unit[g], drops + g * width);
+    const Vec total = sum_each(totals);
+    SKV_UNROLL for (int g = 0; g < Heads; ++g) {
+      out.peaks[(head + g) * out.stride + t] = query.base[g] + query.unit[g] * best[g];
+      out.totals[(head + g) * out.stride + t] = total[g];
     }
   }
 }
 
 static void scan(const SketchTiles& list, const Queries& queries, const Estimates& out) {
-  const int dim = list.dim, width = list.width, header = sketch_mean_offset(dim, width);
   for_head_tiles(queries.heads, [&](int head, auto heads) {
-    constexpr int kHeads = heads.value;
-    const float* q = queries.q + head * dim;
-    alignas(64) float columns[kMaxDim * kHeadTile], dots[kHeads][kTile];
-    for (int i = 0; i < dim * kHeadTile; ++i) {
-      columns[i] = i % kHeadTile < kHeads ? q[i % kHeadTile * dim + i / kHeadTile] : 0;
-    }
-    for (int t = 0; t < list.count; ++t) {
-      TileQuery query;
-      prefetch(list.tiles[t + 2] + header, sketch_bytes(dim, width) - header);
-      fit_query<kHeads>(list.tiles[t], dim, width, q, columns, query);
-      dot_codes<kHeads>(list.tiles[t], list.tiles[t + 2], sketch_channels(dim) / kSlotsPerWord, width, query, dots);
-      Vec totals[kLanes] = {};
-      SKV_UNROLL for (int g = 0; g < kHeads; ++g) {
-        for (int i = list.tokens[t]; i < width; ++i) dots[g][i] = -1e30f;
-        Vec top = load(dots[g]), other = top;
-        for (int i = 0; i < width; i += 2 * kLanes) {
-          top = max(top, load(dots[g] + i));
-          other = max(other, load(dots[g] + i + kLanes));
-        }
-        const float best = max_lane(max(top, other)), per_dot = query.unit[g] * (kLog2e * kDropsPerOctave);
-        uint16_t* drops = out.drops + (int64_t{t} * queries.heads + head + g) * width;
-        for (int i = 0; i < width; i += kLanes) {
-          const Words drop = (Words)truncate(min((best - load(dots[g] + i)) * per_dot, splat(65535)));
-          store_u16(drops + i, drop);
-          totals[g] += undrop(drop);
-        }
-        out.peaks[(head + g) * out.stride + t] = query.base[g] + query.unit[g] * best;
-      }
-      const Vec total = sum_each(totals);
-      SKV_UNROLL for (int g = 0; g < kHeads; ++g) out.totals[(head + g) * out.stride + t] = total[g];
-    }
+    (list.width == kTile ? scan_heads<heads.value, kTile> : scan_heads<heads.value, 0>)(list, queries, head, out);
   });
 }
 
-static void weigh(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add, float* out) {
+template <int Heads>
+__attribute__((noinline)) static void weigh_heads(Estimates estimates, int tiles, int heads, int head, int width,
+                                                  const float* lse, bool add, float* out) {
   for (int t = 0; t < tiles; ++t, out += width) {
-    for_head_tiles(heads, [&](int head, auto count) {
-      constexpr int kHeads = count.value;
-      Vec gaps{};
-      SKV_UNROLL for (int g = 0; g < kHeads; ++g) {
-        gaps[g] = estimates.peaks[(head + g) * estimates.stride + t] - lse[head + g];
-      }
-      // The floor keeps every product a normal number, since subnormal ones are slow.
-      const Vec factors = exp(min(max(gaps, splat(-40)), Vec{}));
-      const uint16_t* drops = estimates.drops + (int64_t{t} * heads + head) * width;
-      for (int i = 0; i < width; i += kLanes) {
-        Vec sum = add || head > 0 ? load(out + i) : Vec{};
-        SKV_UNROLL for (int g = 0; g < kHeads; ++g) {
-          sum = fma(undrop(load_u16(drops + g * width + i)), splat(factors[g]), sum);
-        }
-        store(out + i, sum);
-      }
-    });
+    Vec gaps{};
+    SKV_UNROLL for (int g = 0; g < Heads; ++g) gaps[g] =
+        estimates.peaks[(head + g) * estimates.stride + t] - lse[head + g];
+    // The floor keeps every product a normal number, since subnormal ones are slow.
+    const Vec factors = exp(min(max(gaps, splat(-40)), Vec{}));
+    const uint16_t* drops = estimates.drops + (int64_t{t} * heads + head) * width;
+    for (int i = 0; i < width; i += kLanes) {
+      Vec sum = add ? load(out + i) : Vec{};
+      SKV_UNROLL for (int g = 0; g < Heads; ++g) sum =
+          fma(undrop(load_u16(drops + g * width + i)), splat(factors[g]), sum);
+      store(out + i, sum);
+    }
   }
+}
+
+static void weigh(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add, float* out) {
+  for_head_tiles(heads, [&](int head, auto count) {
+    weigh_heads<count.value>(estimates, tiles, heads, head, width, lse, add || head > 0, out);
+  });
 }
 
 }  // namespace skv::SKV_ISA

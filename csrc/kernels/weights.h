@@ -38,9 +38,8 @@ static int64_t count(const float* x, int64_t length, float threshold) {
   return reached;
 }
 
-// Calls keep(index of a vector, its hits) for each vector in which `find` has any. A stretch is compared whole
-// before any of it is stored: under the mitigation for Spectre v4, which many clouds turn on, a load waits until
-// the addresses of all earlier stores are known.
+// Calls keep(index of a vector, its hits) for each vector in which `find` has any. Most have none, and comparing a
+// whole stretch first skips those without a branch each.
 template <class Find, class Keep>
 SKV_INLINE void for_hits(const float* x, int64_t count, Find find, Keep keep) {
   constexpr int kStretch = 64;

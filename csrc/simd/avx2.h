@@ -59,7 +59,7 @@ SKV_INLINE Vec load_i4(const uint8_t* from, bool high) {
 }
 
 SKV_INLINE Vec load_quads(const float* table, const uint8_t* indices) {
-  return _mm256_loadu2_m128(table + 4 * indices[1], table + 4 * indices[0]);
+  return _mm256_loadu2_m128(table + int64_t{4} * indices[1], table + int64_t{4} * indices[0]);
 }
 
 SKV_INLINE uint32_t at_least(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)); }

@@ -51,9 +51,9 @@ SKV_INLINE Vec load_i4(const uint8_t* from, bool high) {
 }
 
 SKV_INLINE Vec load_quads(const float* table, const uint8_t* indices) {
-  Vec x = _mm512_broadcast_f32x4(_mm_loadu_ps(table + 4 * indices[0]));
+  Vec x = _mm512_broadcast_f32x4(_mm_loadu_ps(table + int64_t{4} * indices[0]));
   SKV_UNROLL for (int i = 1; i < 4; ++i) {
-    x = _mm512_mask_broadcast_f32x4(x, 0xf << 4 * i, _mm_loadu_ps(table + 4 * indices[i]));
+    x = _mm512_mask_broadcast_f32x4(x, 0xf << 4 * i, _mm_loadu_ps(table + int64_t{4} * indices[i]));
   }
   return x;
 }

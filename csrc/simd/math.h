@@ -42,15 +42,17 @@ SKV_INLINE void store_bf16(void* to, Vec x) {
 
 // The first `count` floats, which may be fewer than a vector, with `fill` in the other lanes.
 SKV_INLINE Vec load_first(const float* from, int64_t count, float fill) {
-  if (count >= kLanes) return load(from);
-  Vec x = splat(fill);
-  for (int i = 0; i < count; ++i) x[i] = from[i];
-  return x;
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
 }
 
 SKV_INLINE void store_first(float* to, int64_t count, Vec x) {
-  if (count >= kLanes) return store(to, x);
-  for (int i = 0; i < count; ++i) to[i] = x[i];
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, x);
+  SKV_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i < count) to[i] = x[i];
+  }
 }
 
 }  // namespace skv::SKV_ISA

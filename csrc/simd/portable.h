@@ -59,7 +59,7 @@ SKV_INLINE Vec load_i4(const uint8_t* from, bool high) {
 }
 
 // Each four lanes take the four floats at table[4 * index], for consecutive indices.
-SKV_INLINE Vec load_quads(const float* table, const uint8_t* indices) { return load(table + 4 * indices[0]); }
+SKV_INLINE Vec load_quads(const float* table, const uint8_t* indices) { return load(table + int64_t{4} * indices[0]); }
 
 // Bit i is set where lane i of `a` is at least that of `b`.
 SKV_INLINE uint32_t at_least(Vec a, Vec b) {

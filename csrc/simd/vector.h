@@ -40,10 +40,17 @@ SKV_INLINE Vec swap_lanes(Vec x, int step) {
 }
 
 // Keeps a running sum in its register. Compilers otherwise regroup integer additions, and run out of registers.
-SKV_INLINE void pin([[maybe_unused]] Ints& x) {
+SKV_INLINE Ints pinned(Ints x) {
 #ifdef __x86_64__
   asm("" : "+v"(x));
 #endif
+  return x;
+}
+
+// In place of `= {}`, for which GCC may clear memory with a slow string instruction and keep the array there.
+template <class T, int N>
+SKV_INLINE void clear(T (&sums)[N]) {
+  SKV_UNROLL for (int i = 0; i < N; ++i) sums[i] = T{};
 }
 
 }  // namespace skv::SKV_ISA
