@@ -12,10 +12,11 @@ from sparse_kv.tools.model import DEFAULT_MODEL, Model
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--length", type=int, default=7500)
+    parser.add_argument("--seed", type=int, default=0, help="for the facts")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     model, report = Model(DEFAULT_MODEL, "cpu"), harness.Report(args.output, "smollm2")
-    quiz = make_quiz(model, args.length, len(NEEDLES))
+    quiz = make_quiz(model, args.length, len(NEEDLES), args.seed)
     stock, ours = (take_quiz(model, quiz, ours, lambda _: None) for ours in (False, True))
     for name, outcome in {"transformers": stock, "sparse_kv": ours}.items():
         report.add(

@@ -379,7 +379,8 @@ void nominate(cudaStream_t stream, const Context& c) {
    : words <= 4 ? scan_kernel<4>
                 : scan_kernel<8>)<<<scan_grid, kScanWarps * kWarp, 0, stream>>>(c);
   const dim3 grid(kParts, c.plan.rankings, c.plan.batch);
-  weigh_kernel<<<grid, kSelectThreads, layout.q_heads / c.plan.rankings * sizeof(float), stream>>>(c);
+  // The compiler reads the lse four at a time.
+  weigh_kernel<<<grid, kSelectThreads, round_up(layout.q_heads / c.plan.rankings, 4) * sizeof(float), stream>>>(c);
   refine_kernel<<<grid, kSelectThreads, 0, stream>>>(c);
   emit_kernel<<<grid, kSelectThreads, 0, stream>>>(c);
 }
