@@ -105,13 +105,14 @@ class CPUInferKVCache:
     ) -> None:
         shape = Shape.checked(layer_num=layer_num, kv_head_num=kv_head_num, q_head_num=q_head_num, head_dim=head_dim)
         anchor_num = checks.integer("anchor_num", anchor_num)
+        usable = max(1, min(anchor_num, checks.integer("block_len", block_len, 1)))
         options = Options(
             block_size=block_len,
             kv_type=kv_type,
             v_type=v_type,
             key_transform=False,
             anchor_type=anchor_type,
-            anchor_num=ANCHOR_COUNTS.get(checks.choice("anchor_type", anchor_type, ANCHORS), max(1, anchor_num)),
+            anchor_num=ANCHOR_COUNTS.get(checks.choice("anchor_type", anchor_type, ANCHORS), usable),
             block_selection_mode=retrieval_type,
             layer_step=layer_step,
             token_step=token_step,

@@ -227,6 +227,7 @@ def test_memory_follows_the_tokens_stored(kv_type, bits):
         ({"q_heads": 30, "kv_heads": 8}, "num_attention_heads is 30"),
         ({"anchor_type": "QUEST"}, "anchor_num is 1"),
         ({"anchor_type": "BLOCK_MEAN", "anchor_num": 2}, "anchor_num is 2"),
+        ({"anchor_type": "FIXED", "anchor_num": 33}, "anchor_num is 33"),
         ({"block_selection_mode": "ALL"}, "block_selection_mode"),
         ({"device": "cuda:99"}, "device"),
         ({"threads_num": 0}, "threads_num"),

@@ -306,3 +306,19 @@ def test_a_replay_that_fails_rewinds_the_cache():
     with pytest.raises(ValueError, match="finite"):
         step(ids[:, 51:])
     close(step(ids[:, 51:]), logits(stock, ids)[:, -1], 2e-4)
+
+
+def test_a_replay_interrupted_before_it_is_counted_is_rewound(monkeypatch):
+    ours, stock = twins(device="cuda")
+    ids, cache = tokens(52, 1, "cuda"), exact_cache(ours)
+    logits(ours, ids[:, :50], cache)
+    step = cache.capture(ours)
+    step(ids[:, 50:51])
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache._session, "_finish", interrupt)
+        step(ids[:, :1])
+    close(step(ids[:, 51:]), logits(stock, ids)[:, -1], 2e-4)

@@ -258,3 +258,31 @@ def test_attention_sinks_are_refused_by_name():
 def test_bad_options_are_named(options, error, name):
     with pytest.raises(error, match=name):
         SparseCache(**{"config": transformers.LlamaConfig()} | options)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("phi3", {}), ("qwen2", {"use_sliding_window": True, "max_window_layers": 1})],
+)
+def test_a_window_in_the_config_counts_only_where_the_model_uses_it(family, changes):
+    ours, stock = twins(family, sliding_window=8, **changes)
+    ids = tokens(40)
+    close(decode_logits(ours, ids, exact_cache(ours), 30), logits(stock, ids)[:, 30:], TOLERANCE)
+
+
+def test_padding_inside_a_sliding_window_is_refused():
+    ours, _ = twins("gemma2")
+    with pytest.raises(ValueError, match="padding between tokens"):
+        logits(ours, tokens(40), exact_cache(ours), attention_mask=torch.arange(40)[None] != 20)
+
+
+@pytest.mark.parametrize("layers", [1, 32])
+def test_another_model_s_config_is_refused(layers):
+    with pytest.raises(ValueError, match=f"config has {layers} layers"):
+        logits(twins()[0], tokens(5), SparseCache(transformers.LlamaConfig(num_hidden_layers=layers)))
+
+
+def test_a_model_that_reads_its_cache_outside_attention_is_refused_by_name():
+    ours, _ = twins("diffllama")
+    with pytest.raises(RuntimeError, match="'diffllama'"):
+        logits(ours, tokens(5), exact_cache(ours))

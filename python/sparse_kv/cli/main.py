@@ -1,5 +1,6 @@
 """The entry point, and the one place where errors become messages."""
 
+import io
 import logging
 import sys
 
@@ -31,6 +32,8 @@ def info() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an answer may not fit the locale
     transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:

@@ -116,10 +116,9 @@ class Options:
         needed = ANCHOR_COUNTS.get(self.anchor_type)
         if self.anchor_num is None:
             self.anchor_num = needed or 1
-        self._check("anchor_num", checks.integer, 1, MAX_BLOCK_SIZE)
+        self._check("anchor_num", checks.integer, 1, max(self.block_size, needed or 0))
         if needed not in (None, self.anchor_num):
             raise ValueError(f"anchor_num is {self.anchor_num}, and anchor_type {self.anchor_type} needs {needed}")
-        self.anchor_num = min(self.anchor_num, self.block_size)
 
     @property
     def unit(self) -> int:

@@ -4,9 +4,10 @@ transformers hands neither of them the cache, so the cache sends word through wh
 of keys and values, and `OUR_OFFSET` among the mask's sizes.
 """
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -54,7 +55,7 @@ class Handoff:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        raise RuntimeError(f'SparseCache needs a model loaded with attn_implementation="{NAME}"')
+        next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))._refuse()
 
     def _refuse(self) -> NoReturn:
         raise RuntimeError(
@@ -63,11 +64,11 @@ class Handoff:
         )
 
 
-class Padding:
+class Mask(NamedTuple):
     """Stands in for a mask, which would be as large as the context times the chunk."""
 
-    def __init__(self, real: torch.Tensor | None) -> None:
-        self.real = real  # bool [batch, all tokens so far]
+    real: torch.Tensor | None  # bool [batch, all tokens so far]: what is not padding
+    sliding: int  # from the model's code, since a config can name a window that its model ignores
 
 
 def mask(*, kv_offset: int = 0, attention_mask: torch.Tensor | None = None, **details: Any) -> Any:
@@ -75,7 +76,7 @@ def mask(*, kv_offset: int = 0, attention_mask: torch.Tensor | None = None, **de
         return sdpa_mask(kv_offset=kv_offset, attention_mask=attention_mask, **details)
     if details["q_length"] > 1 and (details.get("use_vmap") or _looks_ahead(details)):
         raise refusal(details["config"].model_type, "this input needs a mask that is not causal")
-    return Padding(attention_mask)
+    return Mask(attention_mask, details.get("local_size") or 0)
 
 
 def _looks_ahead(details: dict[str, Any]) -> bool:
@@ -100,9 +101,14 @@ def attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
     if isinstance(attention_mask, torch.Tensor):
         raise ValueError(f"attention_mask has {attention_mask.dim()} axes, and SparseCache needs [batch, tokens]")
-    real = attention_mask.real if attention_mask else None
+    real, sliding = attention_mask or Mask(None, options.get("sliding_window") or 0)
+    layers = getattr(getattr(module, "config", None), "num_hidden_layers", None) if key.layer == 0 else None
+    if layers not in (None, key.session.shape.layers):
+        raise ValueError(f"the cache's config has {key.session.shape.layers} layers, and the model has {layers}")
     q, k, v = (x.transpose(1, 2) for x in (query, key.keys, key.values))
-    return key.session.attend(key.layer, q, k, v, scoring, real, options.get("position_ids")), None
+    return key.session.attend(
+        key.layer, q, k, v, scoring._replace(sliding=sliding), real, options.get("position_ids")
+    ), None
 
 
 def _soft_capped(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: Any, scoring: Scoring) -> torch.Tensor:

@@ -17,12 +17,12 @@ from sparse_kv.hf.support import Traits
 
 class _Layer(CacheLayerMixin):
     is_croppable = True
+    is_sliding = False  # every layer keeps all its tokens, so that it can rewind
     supports_early_init = False
 
     def __init__(self, session: Session, index: int) -> None:
         super().__init__()
         self._session, self._index = session, index
-        self.is_sliding = bool(session.traits.windows[index])
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         """Blocks are taken as tokens arrive, so there is nothing to set up."""

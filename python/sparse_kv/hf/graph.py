@@ -39,8 +39,8 @@ class DecodeStep:
         self._ids.copy_(input_ids, non_blocking=True)
         if lengths != self._next_positions:
             self._positions.copy_(torch.tensor(lengths)[:, None])
-        self._graph.replay()
-        session.after_replay()
+        self._next_positions = []
+        session.replay(self._graph)
         self._next_positions = session.lengths()
         return self._logits.clone()
 

@@ -39,6 +39,7 @@ class Session:
         self.stepwise = False  # each token of a call is a decode step of its own, as when teacher-forcing
         self._scorings: dict[int, Scoring] = {}
         self._real: torch.Tensor | None = None  # which of the current call's tokens are not padding, if any are
+        self._gaps = False  # the current mask has padding between tokens
         self._next_layer = 0
         self._steps = 0
         self._judged = True
@@ -66,7 +67,9 @@ class Session:
         if layer != self._next_layer or self.attention is None:
             raise RuntimeError(f"layer {layer} ran when SparseCache expected layer {self._next_layer}")
         self._next_layer += 1
-        self._scorings[layer] = scoring = scoring._replace(sliding=self.traits.windows[layer])
+        self._scorings[layer] = scoring
+        if self._gaps and 0 < scoring.sliding < self.seen + q.shape[1]:
+            raise ValueError("attention_mask has padding between tokens, and a sliding window needs it at the ends")
         if k.dtype != q.dtype or v.dtype != q.dtype:  # as under autocast
             k, v = k.to(q.dtype), v.to(q.dtype)
         decoding = (q.shape[1] == 1 or self.stepwise) and self._real is None and self.seen > 0
@@ -109,7 +112,7 @@ class Session:
         shape = attention.store.shape
         checks.tensor("the model's queries", q, (None, None, shape.q_heads, shape.head_dim), device=None)
         checks.tensor("the model's values", v, (None, None, shape.kv_heads, shape.head_dim), device=None)
-        self._real = None
+        self._real, self._gaps = None, False
         if streams.capturing(q.device):
             return
         if positions is not None:
@@ -152,9 +155,7 @@ class Session:
             raise ValueError("attention_mask differs, for tokens that are already cached, from the one they came with")
         new = real[:, self.seen :].cpu()
         self._real = None if new.all() else new
-        window = min(filter(None, self.traits.windows), default=checks.MAX_TOKENS)
-        if self.seen + tokens > window and (real[:, 1:] & ~real[:, :-1] & (real.cumsum(1)[:, :-1] > 0)).any():
-            raise ValueError("attention_mask has padding between tokens, and a sliding window needs it at the ends")
+        self._gaps = bool((real[:, 1:] & ~real[:, :-1] & (real.cumsum(1)[:, :-1] > 0)).any())
 
     def _prefill(
         self, attention: Attention, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
@@ -192,7 +193,7 @@ class Session:
             return
         for b, row in enumerate(self.attention.rows):
             for layer in sorted(row.last_queries):
-                if not self.traits.windows[layer]:
+                if not self._scorings[layer].sliding:
                     self.attention.judge(layer, b, self.attention.prompt_importance(layer, b, self._scorings[layer]))
                     row.sequence.clear_importance(layer)
         self._judged = True
@@ -222,7 +223,9 @@ class Session:
             self.attention.expect_step(max(self.lengths()))
         self._real = None
 
-    def after_replay(self) -> None:
+    def replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        self._next_layer = self.shape.layers  # if Ctrl-C comes before the step is counted, the next call rewinds it
+        graph.replay()
         self._finish(1, decoding=True)
 
     def _check_room(self, tokens: int) -> None:

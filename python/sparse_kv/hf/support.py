@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sparse_kv.core.options import Shape
-
 LAYER_TYPES = ("full_attention", "sliding_attention")
 # Config fields that, when set, mean attention which is not a causal softmax over one key and value per token.
 UNSUPPORTED = {
@@ -24,7 +22,6 @@ def refusal(model_type: str, reason: str) -> ValueError:
 @dataclass(frozen=True)
 class Traits:
     model_type: str
-    windows: tuple[int, ...]  # per layer; 0 for full attention
     rope_switch: int | None  # LongRoPE uses another table in any call that reaches past this many positions
     rope_reads_positions: bool  # on the host, which a CUDA graph cannot hold
     drops_cache: bool  # the model's generate discards a cache whose truth value is True, to read the prompt again
@@ -36,15 +33,12 @@ class Traits:
         for field, reason in UNSUPPORTED.items():
             if getattr(config, field, None) or getattr(text, field, None):
                 raise refusal(name, reason)
-        layers = Shape.of(config).layers
-        window = getattr(text, "sliding_window", None) or 0
-        kinds = getattr(text, "layer_types", None) or [LAYER_TYPES[bool(window)]] * layers
+        kinds = getattr(text, "layer_types", None) or ()
         if unknown := sorted(set(kinds) - set(LAYER_TYPES)):
             raise refusal(name, f"it has {' and '.join(unknown)} layers")
         rope = getattr(text, "rope_parameters", None) or {}
         return cls(
             name,
-            tuple(window if kind == "sliding_attention" else 0 for kind in kinds[:layers]),
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
             any(kind in str(rope) for kind in ("dynamic", "longrope")),
             name.startswith("phi") and hasattr(text, "original_max_position_embeddings"),

@@ -1,6 +1,7 @@
 """An evaluation's results as rows, a table and plots."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -79,14 +80,19 @@ def plot_scores(rows: Sequence[Row], path: Path) -> None:
     rows = [row for row in rows if row["length"] == max(row["length"] for row in rows)]
     with plots.figure(path, 2) as (scores, kls):
         scores.axhline(rows[0]["score"], color="black", linestyle="--", label="dense")
-        for selector in dict.fromkeys(row["selector"] for row in rows if row["budget"]):
+        selectors = dict.fromkeys(row["selector"] for row in rows if row["budget"])
+        for selector, marker in zip(selectors, itertools.cycle("sx^vD+")):
             line = sorted((row for row in rows if row["selector"] == selector), key=lambda row: row["budget"])
             budgets = [row["budget"] for row in line]
             errors = [[abs(row["interval"][side] - row["score"]) for row in line] for side in (0, 1)]
-            scores.errorbar(budgets, [row["score"] for row in line], errors, marker="o", capsize=3, label=selector)
-            kls.plot(budgets, [max(row["kl"]["all"], 1e-7) for row in line], marker="o")
+            scores.errorbar(budgets, [row["score"] for row in line], errors, marker=marker, capsize=3, label=selector)
+            kls.plot(budgets, [max(row["kl"]["all"], 1e-7) for row in line], marker=marker)
         scores.set(xscale="log", xlabel="budget (tokens)", ylabel="task score", title=f"{rows[0]['length']:,} tokens")
         kls.set(xscale="log", yscale="log", xlabel="budget (tokens)", ylabel="KL from dense")
+        ticks = sorted({row["budget"] for row in rows if row["budget"]})
+        for axes in (scores, kls):
+            axes.set_xticks(ticks, ticks)
+            axes.set_xticks([], minor=True)
         scores.legend()
 
 
