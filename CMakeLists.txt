@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26) # earlier ones cannot compile CUDA as C++20
 project(sparse_kv LANGUAGES CXX)
 
 option(SPARSE_KV_PYTHON "Build the Python modules" ON)
