@@ -99,7 +99,7 @@ def test_ask_streams_answers_or_prints_json(command):
         "ask",
         "-",
         "What was the total in euros?",
-        "Who signed the report?",
+        "Who was the report signed by?",
         "--max-new-tokens",
         24,
         "--device",
