@@ -183,6 +183,7 @@ std::vector<std::pair<int, int>> stretches(Sequence& sequence, int first, int la
 void bind_sequence(py::module_& module) {
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
       .def("clone", under_lock(+[](Sequence& self) { return std::make_shared<Sequence>(self); }))
+      .def("swap", under_lock(+[](Sequence& self, Sequence& other) { self.swap(other); }))
       .def("length", under_lock(+[](Sequence& self, int layer) { return self.layers.at(layer).length; }))
       .def("truncate", under_lock(+[](Sequence& self, int length) { self.truncate(std::max(0, length)); }))
       .def("stretches", under_lock(&stretches))

@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import torch
 
 from sparse_kv.core import pool
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import Batch, Store
+from sparse_kv.gpu.decoder import Step
 from sparse_kv.gpu.device import Device
+from sparse_kv.gpu.resident import Resident
 from sparse_kv.ops import importance, prefill
 from sparse_kv.ops.prefill import Scoring
 
@@ -24,9 +26,28 @@ class Row:
     sequence: cpu.Sequence
     last_queries: dict[int, tuple[int, torch.Tensor]] = field(default_factory=dict)  # where they end, and themselves
     preselected: dict[int, tuple[int, list[int]]] = field(default_factory=dict)  # chosen among how many, and which
+    residents: dict[torch.device, Resident] = field(default_factory=dict)
 
     def clone(self) -> "Row":
-        return Row(self.sequence.clone(), dict(self.last_queries), dict(self.preselected))
+        residents = {where: resident.clone() for where, resident in self.residents.items()}
+        return Row(self.sequence.clone(), dict(self.last_queries), dict(self.preselected), residents)
+
+    def swap(self, other: "Row") -> None:
+        """Exchanges contents, so that a graph captured over this row serves the other's tokens. Settle first."""
+        self.sequence.swap(other.sequence)
+        for name in (each.name for each in fields(self) if each.name != "sequence"):
+            vars(self)[name], vars(other)[name] = vars(other)[name], vars(self)[name]
+
+    def truncate(self, length: int) -> None:
+        """Rewinds all layers. Settle first."""
+        self.sequence.truncate(length)
+        self.last_queries = {
+            layer: (min(end, length), q[: len(q) - max(0, end - length)])
+            for layer, (end, q) in self.last_queries.items()
+            if end - len(q) < length
+        }
+        for resident in self.residents.values():
+            resident.truncate(length)
 
 
 class Attention:
@@ -53,6 +74,13 @@ class Attention:
             self._devices[where] = Device(self.store, self.workers, where)
         return self._devices[where]
 
+    def residents(self, where: torch.device, count: int | None = None) -> list[Resident]:
+        """What the first rows keep on a GPU."""
+        for row in self.rows[:count]:
+            if where not in row.residents:
+                row.residents[where] = self.device(where).new_resident()
+        return [row.residents[where] for row in self.rows[:count]]
+
     def settle(self) -> None:
         """Waits for what the GPUs have in flight, and raises what went wrong in it."""
         for device in self._devices.values():
@@ -74,7 +102,7 @@ class Attention:
 
     def write(self, layer: int, b: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
         if k.is_cuda:
-            self.device(k.device).write(self.batch(b, b + 1, past), b, len(self.rows), layer, k, v)
+            self.device(k.device).write(self.batch(b, b + 1, past), self.residents(k.device), b, layer, k, v)
         else:
             self.settle()
             pool.run(self.workers, self.store.native.write(self.batch(b, b + 1, past), layer, k[None], v[None]))
@@ -127,9 +155,8 @@ class Attention:
         """
         reach = self.options.reach(layer, scoring.sliding)
         if q.is_cuda:
-            return self.device(q.device).decode(
-                self.batch(0, len(q)), layer, past, q, k, v, reach, scoring, index, mass
-            )
+            step = Step(layer, past, q, k, v, reach, scoring, index, mass)
+            return self.device(q.device).decode(self.batch(0, len(q)), self.residents(q.device, len(q)), step)
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
         batch = self.batch(0, len(q), int(past))
         task = self.store.native.decode(
@@ -138,10 +165,10 @@ class Attention:
         pool.run(self.workers, task)
         return out
 
-    def expect_step(self, length: int) -> None:
-        """Announces a decode step that a CUDA graph will run."""
-        for device in self._devices.values():
-            device.expect_step(length)
+    def expect_step(self) -> None:
+        """Announces a decode step over all rows, which a CUDA graph will run."""
+        for where, device in self._devices.items():
+            device.expect_step(self.residents(where))
 
     def _keep_queries(self, layer: int, b: int, past: int, q: torch.Tensor) -> None:
         """The last chunk of a prompt may be short, so its last queries can come from several."""
@@ -181,23 +208,16 @@ class Attention:
         """Rewinds each row, in all layers."""
         self.settle()
         for b, length in enumerate(lengths):
-            row = self.rows[b]
-            row.sequence.truncate(length)
-            row.last_queries = {
-                layer: (min(end, length), q[: len(q) - max(0, end - length)])
-                for layer, (end, q) in row.last_queries.items()
-                if end - len(q) < length
-            }
-            for device in self._devices.values():
-                device.truncate(b, length)
+            self.rows[b].truncate(length)
 
     def select(self, rows: Sequence[int]) -> "Attention":
         """A copy with these rows, in this order. It shares the store, the pool and every block."""
         self.settle()
         other = copy.copy(self)
         other.rows = [self.rows[b].clone() for b in rows]
-        other._devices = {where: device.select(rows) for where, device in self._devices.items()}
+        other._devices = {where: device.twin() for where, device in self._devices.items()}
         return other
 
     def gpu_bytes(self) -> int:
-        return sum(device.bytes() for device in self._devices.values())
+        residents = (resident for row in self.rows for resident in row.residents.values())
+        return sum(part.bytes() for part in self._devices.values()) + sum(part.bytes() for part in residents)

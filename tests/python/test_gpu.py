@@ -116,7 +116,7 @@ def test_a_step_with_nothing_for_the_cpu_reads_no_stale_buffer():
     feed(attention, tensors, 0, 9)
     device = attention._attention.device(tensors[0].device)
     with torch.inference_mode():
-        device._residents[0].rows[0][:, 13:] = torch.nan
+        attention._attention.residents(tensors[0].device)[0].rows[0][:, 13:] = torch.nan
         for buffer in (device._decoders[1]._out, device._decoders[1]._lse, device._decoders[1]._token):
             buffer.fill_(torch.nan)
         device._decoders[1]._workspace[512:4096] = 255

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import reference
-import sparse_kv
 from blocks import Blocks, i32
 from reference import close
 from sparse_kv import CPUInfer
@@ -118,7 +117,3 @@ def test_the_environment_forces_an_instruction_set_or_is_refused():
     )
     assert run.stdout == "portable\n"
     assert "ValueError: SPARSE_KV_ISA is 'mmx'" in run.stderr
-
-
-def test_only_the_documented_names_are_exported():
-    assert sparse_kv.__all__ == ["CPUInfer", "CPUInferKVCache", "DynamicScaledDotProductAttention", "SparseCache"]

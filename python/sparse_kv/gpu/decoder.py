@@ -6,6 +6,7 @@ Every address that a kernel is given stays fixed, so the step can be captured in
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +25,20 @@ MOST_CANDIDATES = 1 << 17
 NOTE_WORDS = 8
 # While it waits for a ring, the CPU fetches the rows of the step before. bench/gpu_decode.py measures the gain.
 WARM_CPU_CACHES = True
+
+
+class Step(NamedTuple):
+    """One token of each sequence in one layer. Tensors are [batch, heads, head_dim]."""
+
+    layer: int
+    past: torch.Tensor | int  # -1: after what each has stored
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    reach: Reach
+    scoring: Scoring
+    token_index: int
+    mass: torch.Tensor | None
 
 
 class Decoder:
@@ -52,6 +67,7 @@ class Decoder:
 
         # Per layer and sequence, csrc/cuda/resident.h's Slot. Graphs find buffers that grow through these.
         self._slots = torch.zeros(shape.layers, size, 4, dtype=torch.int64, device=device)
+        self._pointed: dict[int, list[tuple[int, ...]]] = {}
         self._scan_memory = torch.zeros(2, dtype=torch.int64, device=device)  # its address, and the tiles that fit
         self._scan_buffer, self._scan_tiles = torch.empty(0), 0
         mailbox = (self._bell, self._notes, self._token, self._out, self._lse, self._candidates, self._new_sketch)
@@ -64,25 +80,20 @@ class Decoder:
     def bytes(self) -> int:
         return self._workspace.nbytes + self._scan_buffer.nbytes
 
+    def points_at(self, layer: int, residents: Sequence[Resident]) -> bool:
+        return self._pointed.get(layer) == [resident.slots.get(layer) for resident in residents]
+
     def point(self, layer: int, residents: Sequence[Resident]) -> None:
         """Tells the kernels where the sequences' buffers for a layer now lie."""
-        slots = []
-        for resident in residents[: self._size]:
-            rows, sketch = resident.rows[layer], resident.sketches.get(layer)
-            tiles = 0 if sketch is None else len(sketch)
-            slots.append(
-                [
-                    resident.progress[layer].data_ptr(),
-                    rows.data_ptr(),
-                    sketch.data_ptr() if sketch is not None else 0,
-                    tiles,
-                ]
-            )
-            if tiles > self._scan_tiles:
-                self._scan_tiles, self._scan_buffer = tiles, torch.empty(0)
-                self._scan_buffer = self._workspace.new_empty(self._native.scan_bytes(tiles))
-                self._scan_memory.copy_(torch.tensor([self._scan_buffer.data_ptr(), tiles]), non_blocking=True)
+        if self.points_at(layer, residents):
+            return
+        slots = [resident.slots[layer] for resident in residents]
+        if (tiles := max(slot[3] for slot in slots)) > self._scan_tiles:
+            self._scan_tiles, self._scan_buffer = tiles, torch.empty(0)
+            self._scan_buffer = self._workspace.new_empty(self._native.scan_bytes(tiles))
+            self._scan_memory.copy_(torch.tensor([self._scan_buffer.data_ptr(), tiles]), non_blocking=True)
         self._slots[layer].copy_(torch.tensor(slots), non_blocking=True)
+        self._pointed[layer] = slots
 
     @property
     def expired(self) -> bool:
@@ -94,19 +105,8 @@ class Decoder:
         self._bell.zero_()
         self._workspace.zero_()
 
-    def step(
-        self,
-        batch: Batch,
-        layer: int,
-        past: torch.Tensor | int,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        reach: Reach,
-        scoring: Scoring,
-        index: int,
-        mass: torch.Tensor | None,
-    ) -> torch.Tensor:
+    def step(self, batch: Batch, step: Step) -> torch.Tensor:
+        layer, past, q, k, v, reach, scoring, index, mass = step
         shape = self._store.shape
         stream = torch.cuda.current_stream(self._device).cuda_stream
         out = q.new_empty(q.shape)

@@ -9,6 +9,7 @@ import torch
 from sparse_kv.core import native
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import Store
+from sparse_kv.gpu import streams
 from sparse_kv.gpu.transfer import describe
 
 MOST_RECENT_ROWS = 8192
@@ -34,33 +35,53 @@ class Resident:
         self.progress = torch.zeros(store.shape.layers, 4, dtype=torch.int32, device=device)
         self.rows: dict[int, torch.Tensor] = {}  # [2, sink + recent, kv_heads, head_dim]
         self.sketches: dict[int, torch.Tensor] = {}  # bytes [tiles, kv_heads, tile]
+        self.lengths = [0] * store.shape.layers  # bounds, since a step's length may be known only on the GPU
+        self.slots: dict[int, tuple[int, ...]] = {}  # csrc/cuda/resident.h's Slot
+        self._provided: dict[int, int] = {}  # the length at which to reserve again
 
     def clone(self) -> "Resident":
         other = copy.copy(self)
-        other.progress = self.progress.clone()
-        other.rows = {layer: rows.clone() for layer, rows in self.rows.items()}
-        other.sketches = {layer: sketch.clone() for layer, sketch in self.sketches.items()}
+        other.lengths, other.slots, other._provided = list(self.lengths), {}, {}
+        with streams.scope(self._device):
+            other.progress = self.progress.clone()
+            other.rows = {layer: rows.clone() for layer, rows in self.rows.items()}
+            other.sketches = {layer: sketch.clone() for layer, sketch in self.sketches.items()}
         return other
+
+    def truncate(self, length: int) -> None:
+        with streams.scope(self._device):
+            self.progress.clamp_(max=length)
+        self.lengths = [min(own, length) for own in self.lengths]
 
     def bytes(self) -> int:
         return sum(x.nbytes for x in (*self.rows.values(), *self.sketches.values()))
 
-    def reserve(self, layer: int, length: int, dtype: torch.dtype) -> bool:
-        """Makes room for a sequence of this length, and says whether any address changed."""
-        store, moved = self._store, False
+    def has_room(self, layer: int, dtype: torch.dtype) -> bool:
+        return self.lengths[layer] <= self._provided.get(layer, -1) and self.rows[layer].dtype == dtype
+
+    def reserve(self, layer: int, length: int, dtype: torch.dtype) -> None:
+        """Makes room for a sequence of this length. Addresses may change."""
+        store = self._store
         if layer not in self.rows:
             size = (2, cpu.SINK_TOKENS + recent_rows(store), store.shape.kv_heads, store.shape.head_dim)
-            self.rows[layer], moved = torch.empty(size, dtype=dtype, device=self._device), True
+            self.rows[layer] = torch.empty(size, dtype=dtype, device=self._device)
         if self.rows[layer].dtype != dtype:
             raise TypeError(f"the keys have dtype {dtype}, and this layer's earlier ones had {self.rows[layer].dtype}")
         old, limit = self.sketches.get(layer), store.options.max_seq_len
         if scans_on_gpu(store) and (old is None or len(old) <= store.tile_index(min(limit, length + HEADROOM))):
             tiles = store.tile_index(min(limit, length + max(2 * HEADROOM, length // 32))) + 1
             size3 = (tiles, store.shape.kv_heads, cpu.sketch_bytes(store.layout))
-            self.sketches[layer], moved = torch.empty(size3, dtype=torch.uint8, device=self._device), True
+            self.sketches[layer] = torch.empty(size3, dtype=torch.uint8, device=self._device)
             if old is not None:
                 self.sketches[layer][: len(old)] = old
-        return moved
+        sketch = self.sketches.get(layer, torch.empty(0))
+        self.slots[layer] = (
+            self.progress[layer].data_ptr(),
+            self.rows[layer].data_ptr(),
+            sketch.data_ptr(),
+            len(sketch),
+        )
+        self._provided[layer] = length + HEADROOM // 16
 
     def write(
         self,
@@ -85,6 +106,7 @@ class Resident:
             sketched = self._sketch(layer, self._store.tile_begin(min(sketched, past)), past, k, stored)
         progress = torch.tensor([end, recent_begin, sink_end, sketched], dtype=torch.int32)
         self.progress[layer].copy_(progress, non_blocking=True)
+        self.lengths[layer] = end
 
     def _sketch(
         self, layer: int, begin: int, past: int, k: torch.Tensor, stored: Callable[[int, int], Iterable[torch.Tensor]]

@@ -1,9 +1,19 @@
-"""Driving a pool from a CUDA stream, with host callbacks."""
+"""CUDA streams: their state, and driving a pool from one with host callbacks."""
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 
 from sparse_kv.core import native
 from sparse_kv.core.native import cpu
+
+
+@contextlib.contextmanager
+def scope(device: torch.device) -> Iterator[None]:
+    """Our buffers outlive calls, so they must be writable whether or not the next one is in inference mode."""
+    with torch.cuda.device(device), torch.inference_mode():
+        yield
 
 
 def capturing(device: torch.device) -> bool:

@@ -220,7 +220,7 @@ class Session:
         self.judge()
         if self.attention is not None:
             self._check_steps(self.attention)
-            self.attention.expect_step(max(self.lengths()))
+            self.attention.expect_step()
         self._real = None
 
     def replay(self, graph: torch.cuda.CUDAGraph) -> None:
