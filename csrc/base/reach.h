@@ -21,6 +21,9 @@ struct Reach {
   int budget = kUnlimited, window = 0;
   // The model's own sliding window, which is attended whole and alone. 0 for none.
   int sliding = 0;
+  // A policy counts only the blocks before the newest token's, and attends everything while there are at most
+  // this many. -1 without a policy.
+  int threshold_blocks = -1;
 };
 
 // Attend [0, sink_end), [window_begin, length), and up to `tokens` chosen between them.
@@ -62,7 +65,10 @@ SKV_SHARED Extent extent_of(const Reach& reach, int block_len, int unit, int len
   if (reach.budget == Reach::kUnlimited) {
     if (reach.top_blocks == Reach::kUnlimited || length == 0) return kDense;
     // Even with no local blocks, the newest token's block is attended.
-    const int first_local = std::min(length / block_len - reach.local_blocks, (length - 1) / block_len);
+    const int before = (length - 1) / block_len;
+    if (before <= reach.threshold_blocks) return kDense;
+    const int counted = reach.threshold_blocks >= 0 ? before : length / block_len;
+    const int first_local = std::min(counted - reach.local_blocks, before);
     extent = {tokens_in(reach.sink_blocks), tokens_in(std::max(0, first_local)), tokens_in(reach.top_blocks), false};
   } else {
     const int budget = budget_of(reach, unit, length);

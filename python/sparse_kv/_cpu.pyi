@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor
 
 _Layout = tuple[int, int, int, int, int, int, int, bool]
-_Reach = tuple[int, int, int, int, int, int]
+_Reach = tuple[int, int, int, int, int, int, int]
 _Batch = tuple[Any, ...]
 
 BELL_BYTES: int

@@ -27,6 +27,7 @@ class Reach(NamedTuple):
     budget: int = UNLIMITED
     window: int = 0
     sliding: int = 0
+    threshold_blocks: int = -1
 
 
 @dataclass(frozen=True)
