@@ -1,6 +1,7 @@
 """Attention for a batch of sequences over a store: the one entry behind the doors that take a model's tensors."""
 
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 
@@ -9,11 +10,15 @@ import torch
 from sparse_kv.core import pool
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import Batch, Store
+from sparse_kv.gpu import streams
 from sparse_kv.gpu.decoder import Step
 from sparse_kv.gpu.device import Device
 from sparse_kv.gpu.resident import Resident
-from sparse_kv.ops import importance, prefill
+from sparse_kv.ops import importance
+from sparse_kv.ops.history import History
 from sparse_kv.ops.prefill import Scoring
+from sparse_kv.policies.base import PolicyContext
+from sparse_kv.policies.runner import Heard, Runner, choose
 
 # Earlier tokens are decoded this many at a time for a prefill on the CPU.
 CPU_PIECE = 4096
@@ -27,10 +32,19 @@ class Row:
     last_queries: dict[int, tuple[int, torch.Tensor]] = field(default_factory=dict)  # where they end, and themselves
     preselected: dict[int, tuple[int, list[int]]] = field(default_factory=dict)  # chosen among how many, and which
     residents: dict[torch.device, Resident] = field(default_factory=dict)
+    heard: dict[int, Heard] = field(default_factory=dict)  # by the policy
+    pairs: tuple[float, float] = (0, 0)  # of a query and a key that it may see, in prefill: left out, and all
 
     def clone(self) -> "Row":
         residents = {where: resident.clone() for where, resident in self.residents.items()}
-        return Row(self.sequence.clone(), dict(self.last_queries), dict(self.preselected), residents)
+        return Row(
+            self.sequence.clone(),
+            dict(self.last_queries),
+            dict(self.preselected),
+            residents,
+            dict(self.heard),
+            self.pairs,
+        )
 
     def swap(self, other: "Row") -> None:
         """Exchanges contents, so that a graph captured over this row serves the other's tokens. Settle first."""
@@ -58,6 +72,16 @@ class Attention:
         self.rows: list[Row] = []
         self.table: torch.Tensor | None = None  # None: sequences take blocks as they grow
         self._devices: dict[torch.device, Device] = {}
+        self._runner = Runner.of(store)
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a decode step can run without Python, as it must in a CUDA graph."""
+        return self._runner is None or not (self._runner.listens or self._runner.decode is not None)
+
+    def reset_policy(self) -> None:
+        if self._runner is not None:
+            self._runner.reset()
 
     def add_rows(self, count: int) -> None:
         """Makes sure of at least `count` rows."""
@@ -101,6 +125,7 @@ class Attention:
             pool.run(self.workers, self.store.native.claim(batch, layer, k.shape[1], False))
 
     def write(self, layer: int, b: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        self._unhear(layer, b, past)
         if k.is_cuda:
             self.device(k.device).write(self.batch(b, b + 1, past), self.residents(k.device), b, layer, k, v)
         else:
@@ -117,26 +142,40 @@ class Attention:
             yield self.store.read(self.workers, row, layer, first, min(first + CPU_PIECE, end), like.dtype)
 
     def prefill(
-        self, layer: int, b: int, past: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
+        self,
+        layer: int,
+        b: int,
+        past: int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        scoring: Scoring,
+        remaining: int = 0,
     ) -> torch.Tensor:
-        """Stores a chunk at `past`, and returns its causal attention over all tokens so far."""
+        """Stores a chunk at `past`, and returns its causal attention over all tokens so far.
+
+        `remaining` counts the prompt's tokens after these, where the caller knows.
+        """
         self.write(layer, b, past, k, v)
         if self.options.needs_importance:
             self._keep_queries(layer, b, past, q)
-        size = self.options.prefill_chunk_size
-        parts = []
-        for first in range(0, len(q), size):
-            some = slice(first, first + size)
-            total = prefill.attend(q[some], k[some], v[some], 0, scoring)
-            for earlier in range(0, first, size):
-                other = slice(earlier, earlier + size)
-                total = prefill.merge(total, prefill.attend(q[some], k[other], v[other], first - earlier, scoring))
-            position = min(past, max(0, past + first - scoring.sliding + 1)) if scoring.sliding else 0
-            for keys, values in self.pieces(layer, b, position, past, q):
-                total = prefill.merge(total, prefill.attend(q[some], keys, values, past + first - position, scoring))
-                position += len(keys)
-            parts.append(total[0].to(q.dtype))
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        history = History(k, v, past, functools.partial(self.pieces, layer, b, like=q))
+        row, runner, size, end = self.rows[b], self._runner, self.options.prefill_chunk_size, past + len(q)
+        blocks = self._blocks(layer, b, end, q, is_prefill=True)
+        chunks = list(zip(range(past, end, size), q.split(size), strict=True))
+        if runner is None or runner.prefill is None or self._dense(layer, scoring):
+            parts = [(history.attend(some, position, scoring, size), 0.0) for position, some in chunks]
+        else:
+            heard, parts = row.heard.get(layer, Heard()), []
+            done = heard.chunks if heard.end == past else 0
+            count = done + len(chunks) + -(-remaining // min(size, len(q)))
+            for index, (position, some) in enumerate(chunks, done):
+                context = self._context(layer, some, position, scoring, (index, count))
+                parts.append(runner.attend(runner.prefill, history, blocks, context, scoring))
+            row.heard[layer] = heard._replace(end=end, chunks=done + len(chunks))
+        if not scoring.sliding:
+            row.pairs = (row.pairs[0] + sum(left for _, left in parts), row.pairs[1] + len(q) * (past + end + 1) / 2)
+        return parts[0][0] if len(parts) == 1 else torch.cat([out for out, _ in parts])
 
     def decode(
         self,
@@ -153,9 +192,20 @@ class Attention:
 
         `mass`, float32 [batch, q_heads] on the CPU, gets the share of dense attention that was kept.
         """
-        reach = self.options.reach(layer, scoring.sliding)
+        step = Step(layer, past, q, k, v, self.options.reach(layer, scoring.sliding), scoring, index, mass)
+        if self.capturable:
+            return self._step(step)
+        pasts = self._consult(step)
+        out = self._step(step)
+        for b, length in enumerate(pasts):
+            if (length + 1) % self.options.block_size == 0:
+                self.settle()
+                self._blocks(layer, b, length + 1, q, is_prefill=False)
+        return out
+
+    def _step(self, step: Step) -> torch.Tensor:
+        layer, past, q, k, v, reach, scoring, index, mass = step
         if q.is_cuda:
-            step = Step(layer, past, q, k, v, reach, scoring, index, mass)
             return self.device(q.device).decode(self.batch(0, len(q)), self.residents(q.device, len(q)), step)
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
         batch = self.batch(0, len(q), int(past))
@@ -169,6 +219,51 @@ class Attention:
         """Announces a decode step over all rows, which a CUDA graph will run."""
         for where, device in self._devices.items():
             device.expect_step(self.residents(where))
+
+    def _consult(self, step: Step) -> list[int]:
+        """Hands a Python policy's blocks to the native step, as a preselection. Returns each row's past."""
+        layer, q, runner = step.layer, step.q, self._runner
+        if streams.capturing(q.device):
+            raise RuntimeError(f"{self.options.policy!r} runs in Python, and cannot be captured in a CUDA graph")
+        self.settle()
+        pasts, given = [], int(step.past)
+        for b, row in enumerate(self.rows[: len(q)]):
+            stored = row.sequence.length(layer)
+            pasts.append(past := stored if given < 0 else given)
+            if past > stored:
+                raise ValueError(f"past_len is {past}, and layer {layer} has stored only {stored} tokens")
+            self._unhear(layer, b, past)
+            blocks = self._blocks(layer, b, past, q, is_prefill=False)
+            if runner is not None and runner.decode is not None and not self._dense(layer, step.scoring):
+                context = self._context(layer, q[b : b + 1], past, step.scoring)
+                row.sequence.preselect(layer, choose(runner.decode, blocks, context), len(blocks))
+        return pasts
+
+    def _dense(self, layer: int, scoring: Scoring) -> bool:
+        return bool(scoring.sliding) or layer < self.options.dense_layer_num
+
+    def _context(
+        self, layer: int, q: torch.Tensor, position: int, scoring: Scoring, chunk: tuple[int, int] | None = None
+    ) -> PolicyContext:
+        index, count = chunk or (0, 1)
+        size, length = self.options.block_size, position + len(q)
+        return PolicyContext(index, count, layer, q, chunk is not None, size, length, scoring.scale)
+
+    def _blocks(self, layer: int, b: int, length: int, like: torch.Tensor, is_prefill: bool) -> list[int]:
+        """For a policy: the ids of a row's full blocks, all of which it has then been told of."""
+        if self._runner is None:
+            return []
+        row, capacity = self.rows[b], 0 if self.table is None else self.table.numel()
+        blocks = self._runner.blocks(row.sequence, length, capacity, like)
+        if self._runner.listens:
+            stored = functools.partial(self.pieces, layer, b, like=like)
+            row.heard[layer] = self._runner.announce(row.heard.get(layer, Heard()), layer, blocks, stored, is_prefill)
+        return blocks
+
+    def _unhear(self, layer: int, b: int, past: int) -> None:
+        """The blocks from `past` on are about to change. A rewound row passes here before it is read again."""
+        if layer in (heard := self.rows[b].heard):
+            heard[layer] = heard[layer].cut(past // self.options.block_size)
 
     def _keep_queries(self, layer: int, b: int, past: int, q: torch.Tensor) -> None:
         """The last chunk of a prompt may be short, so its last queries can come from several."""

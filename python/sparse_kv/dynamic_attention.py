@@ -14,6 +14,8 @@ from sparse_kv.cpu_infer import CPUInfer, blocks_of
 from sparse_kv.gpu import streams
 from sparse_kv.ops import importance, prefill
 from sparse_kv.ops.prefill import Scoring
+from sparse_kv.policies.base import SparsePolicy
+from sparse_kv.policies.translate import with_policy
 
 Length = int | torch.Tensor
 INTEGERS = (torch.int32, torch.int64)
@@ -47,6 +49,7 @@ class DynamicScaledDotProductAttention:
         key_transform: bool | None = None,
         max_batch_size: int = 32,
         attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
+        policy: SparsePolicy | None = None,
     ) -> None:
         self.max_seq_len, self.block_size, self.config, self.device = max_seq_len, block_size, config, device
         self.local_windows_len, self.topk, self.threads_num = local_windows_len, topk, threads_num
@@ -57,7 +60,7 @@ class DynamicScaledDotProductAttention:
         self.prefill_chunk_size, self.attn_sparsity_path = prefill_chunk_size, attn_sparsity_path
         self.use_attn_sparsity = checks.flag("use_attn_sparsity", use_attn_sparsity)
         self.max_batch_size = checks.integer("max_batch_size", max_batch_size, 1, 4096)
-        self.remaining_length = 0
+        self.policy, self.remaining_length = policy, 0
 
         self._device = checks.device("device", device)
         self._shape = Shape.of(config)
@@ -81,7 +84,7 @@ class DynamicScaledDotProductAttention:
         )
         self._blocks = -(-options.max_seq_len // options.block_size)
         capacity = checks.integer("max_batch_size * max_seq_len / block_size", self.max_batch_size * self._blocks)
-        store = Store(self._shape, options, capacity)
+        store = Store(self._shape, with_policy(options, policy), capacity)
         threads = checks.integer("threads_num", threads_num, 1)
         self.cpu_infer = CPUInfer(threads)
         self.local_thread = blocks_of(store, anchor_num, threads, self.max_batch_size, capacity)
@@ -144,7 +147,8 @@ class DynamicScaledDotProductAttention:
     def _prefill(self, layer: int, past: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         remaining = checks.integer("remaining_length", self.remaining_length, -checks.MAX_TOKENS)
         self._attention.check(layer, [past] * len(q), k, v)
-        rows = [self._attention.prefill(layer, b, past, q[b], k[b], v[b], self._scoring) for b in range(len(q))]
+        later = max(0, remaining - q.shape[1])
+        rows = [self._attention.prefill(layer, b, past, q[b], k[b], v[b], self._scoring, later) for b in range(len(q))]
         self._lengths[layer], self._steps[layer] = past + q.shape[1], 0
         # A single token left over will arrive as "generate", so this is the last chance then too.
         if self._attention.options.needs_importance and remaining <= max(self.prefill_chunk_size, q.shape[1] + 1):
@@ -163,8 +167,7 @@ class DynamicScaledDotProductAttention:
         else:
             past = checks.integer("past_len", past)
             length, known = past + 1, None if self._replayed or q.is_cpu else self._lengths[layer]
-            if length > self.max_seq_len:
-                raise ValueError(f"the sequence would reach {length} tokens, and max_seq_len is {self.max_seq_len}")
+            self._attention.options.check_length(length)
             if known is not None and past > known:
                 raise ValueError(f"past_len is {past}, and layer {layer} has stored only {known} tokens")
         mass = torch.empty(q.shape[:2], dtype=torch.float32, device="cpu") if self.use_attn_sparsity else None
@@ -189,6 +192,7 @@ class DynamicScaledDotProductAttention:
         self._run(self._attention.store.native.clear_blocks(batch))
         if batch.lengths:
             self._attention.truncate([0] * len(batch.sequences))
+            self._attention.reset_policy()
             self._lengths = [0] * self._shape.layers
 
     @torch.no_grad()

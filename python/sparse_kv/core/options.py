@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sparse_kv.core import checks
 from sparse_kv.core.native import cpu
+
+if TYPE_CHECKING:
+    from sparse_kv.policies.base import SparsePolicy
 
 # In the order of the C++ enumerations.
 FORMATS = ("FP16", "BF16", "FP32", "Q8_0", "Q4_0")
@@ -87,6 +90,10 @@ class Options:
     prefill_chunk_size: int = 20480
     max_seq_len: int = checks.MAX_TOKENS
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # policies/translate.py sets these three.
+    policy: "SparsePolicy | None" = None
+    sink_blocks: int = 1
+    threshold_blocks: int = -1
 
     def __post_init__(self) -> None:
         self._check("block_size", checks.integer, 1, MAX_BLOCK_SIZE)
@@ -134,10 +141,16 @@ class Options:
     def needs_importance(self) -> bool:
         return self.sparse and (self.anchor_type == "DYNAMIC" or self.preselect_block)
 
+    def check_length(self, length: int) -> None:
+        if length > self.max_seq_len:
+            name = self.aliases.get("max_seq_len", "max_seq_len")
+            raise ValueError(f"the sequence would reach {length} tokens, and {name} is {self.max_seq_len}")
+
     def reach(self, layer: int, sliding: int = 0) -> Reach:
         if sliding or layer < self.dense_layer_num:
             return Reach(sliding=sliding)
         if self.budget == UNLIMITED:
-            return Reach(local_blocks=(self.local_windows_len or 0) // self.block_size, top_blocks=self.topk)
+            local = (self.local_windows_len or 0) // self.block_size
+            return Reach(self.sink_blocks, local, self.topk, threshold_blocks=self.threshold_blocks)
         window = 0 if self.local_windows_len is None else max(1, self.local_windows_len)
         return Reach(top_blocks=self.topk, budget=self.budget, window=window)

@@ -13,6 +13,27 @@ from sparse_kv.hf.attention import OUR_OFFSET, Handoff
 from sparse_kv.hf.graph import DecodeStep
 from sparse_kv.hf.session import Session
 from sparse_kv.hf.support import Traits
+from sparse_kv.policies.base import SparsePolicy, checked_policy
+from sparse_kv.policies.hybrid import HybridPolicy
+from sparse_kv.policies.translate import with_policy
+
+
+class _LeftOut(str):
+    pass
+
+
+# Equal to "auto", but beside a policy it differs from an "auto" that the user wrote.
+BUDGET_LEFT_OUT: Any = _LeftOut("auto")
+
+
+def _beside(policy: SparsePolicy, given: list[str]) -> SparsePolicy:
+    """The policy, where the user also gave these settings of the cache's own selector."""
+    half = checked_policy("policy", policy)._half(is_prefill=False)
+    if not given or half is None:
+        return policy
+    if not policy.supports_decode:
+        return HybridPolicy(policy, None)
+    raise ValueError(f"{given[0]} was given, and the policy {policy!r} decides what is decoded; leave one of them out")
 
 
 class _Layer(CacheLayerMixin):
@@ -54,7 +75,7 @@ class SparseCache(Cache):
     def __init__(
         self,
         config: Any,
-        budget: int | Literal["auto"] | None = "auto",
+        budget: int | Literal["auto"] | None = BUDGET_LEFT_OUT,
         kv_type: str = "Q8_0",
         *,
         v_type: str | None = None,
@@ -76,6 +97,7 @@ class SparseCache(Cache):
         device: torch.device | str | int | None = None,
         use_attn_sparsity: bool = False,
         attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
+        policy: SparsePolicy | None = None,
     ) -> None:
         traits = Traits.of(config)
         if budget is None and topk is not None:
@@ -104,6 +126,16 @@ class SparseCache(Cache):
             prefill_chunk_size=prefill_chunk_size,
             max_seq_len=checks.MAX_TOKENS if max_seq_len is None else max_seq_len,
         )
+        if policy is not None:
+            given = {
+                "budget": budget is not None and budget is not BUDGET_LEFT_OUT,
+                "topk": topk is not None,
+                "anchor_type": options.anchor_type != "SKETCH",
+                "anchor_num": anchor_num is not None,
+                "block_selection_mode": options.block_selection_mode != "SEPARATE",
+                "local_windows_len": local_windows_len is not None,
+            }
+            options = with_policy(options, _beside(policy, [name for name in given if given[name]]))
         self._use(
             Session(
                 Shape.of(config),
@@ -147,6 +179,8 @@ class SparseCache(Cache):
     def truncate(self, length: int) -> None:
         """Rewinds to the first `length` tokens, counted as `get_seq_length` does, padding included."""
         self._session.truncate(checks.integer("length", length, 0, self._session.seen))
+        if not length and self._session.attention is not None:
+            self._session.attention.reset_policy()
 
     def crop(self, tokens_to_remove: int) -> None:
         """transformers' form: minus the number of tokens to remove."""
@@ -182,6 +216,9 @@ class SparseCache(Cache):
             attention.settle()
         sequences = [row.sequence for row in attention.rows] if attention else []
         attended, available, most, latest = zip((0.0,) * 4, *(sequence.usage() for sequence in sequences), strict=True)
+        left_out, pairs = (
+            map(sum, zip((0, 0), *(row.pairs for row in attention.rows), strict=True)) if attention else (0, 0)
+        )
         own_bytes = sum(sequence.bytes() for sequence in sequences)
         return {
             "tokens": self._session.seen,
@@ -190,4 +227,5 @@ class SparseCache(Cache):
             "tokens_attended": max(latest),
             "max_tokens_attended": max(most),
             "attended_share": sum(attended) / sum(available) if sum(available) else 1.0,
+            "prefill_density": 1 - left_out / pairs if pairs else 1.0,
         }

@@ -210,7 +210,10 @@ class Session:
     @property
     def replayable(self) -> bool:
         """Whether a decode step can run without the host thread."""
-        return not self.traits.rope_reads_positions and self._sparsity_path is None and self.masses is None
+        measured = self._sparsity_path is not None or self.masses is not None
+        return not (self.traits.rope_reads_positions or measured) and (
+            self.attention is None or self.attention.capturable
+        )
 
     def before_replay(self) -> None:
         """What a decode step does on the host, apart from the model's own code."""
@@ -229,8 +232,7 @@ class Session:
         self._finish(1, decoding=True)
 
     def _check_room(self, tokens: int) -> None:
-        if (length := max(self.lengths()) + tokens) > self.options.max_seq_len:
-            raise ValueError(f"the sequence would reach {length} tokens, and max_seq_len is {self.options.max_seq_len}")
+        self.options.check_length(max(self.lengths()) + tokens)
 
     def _check_steps(self, attention: Attention) -> None:
         """A GPU's step fails after its call has returned. The next call says so, and rewinds to before it."""

@@ -1,0 +1,37 @@
+"""Policies by name."""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from sparse_kv.core import checks
+from sparse_kv.policies.base import FullAttentionPolicy, SparsePolicy
+from sparse_kv.policies.metadata import BlockMetadataManager
+from sparse_kv.policies.quest import QuestConfig, QuestPolicy
+from sparse_kv.policies.sketch import SketchPolicy
+
+
+class SparsePolicyType(enum.Enum):
+    FULL = enum.auto()
+    QUEST = enum.auto()
+    MINFERENCE = enum.auto()
+    XATTN = enum.auto()
+    SKETCH = enum.auto()
+
+
+def _quest(metadata_manager: BlockMetadataManager | None = None, **fields: Any) -> QuestPolicy:
+    return QuestPolicy(QuestConfig(**fields), metadata_manager)
+
+
+MAKERS: dict[SparsePolicyType, Callable[..., SparsePolicy]] = {
+    SparsePolicyType.FULL: FullAttentionPolicy,
+    SparsePolicyType.QUEST: _quest,
+    SparsePolicyType.SKETCH: SketchPolicy,
+}
+
+
+def create_sparse_policy(policy_type: SparsePolicyType | str, **kwargs: Any) -> SparsePolicy:
+    """`kwargs` are the policy's own arguments, or its config's fields. The type can also be given by name."""
+    if not isinstance(policy_type, SparsePolicyType):
+        policy_type = SparsePolicyType[checks.choice("policy_type", policy_type, SparsePolicyType.__members__)]
+    return MAKERS[policy_type](**kwargs)

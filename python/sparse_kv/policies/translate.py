@@ -1,0 +1,34 @@
+"""From a policy to the options under which the native step carries out its decoding."""
+
+import dataclasses
+from typing import Any
+
+from sparse_kv.core import checks
+from sparse_kv.core.options import UNLIMITED, Options
+from sparse_kv.policies.base import SparsePolicy, checked_policy
+from sparse_kv.policies.window import window_options
+
+# What the cache's own selector is given, cleared for a policy to fill in.
+CLEARED: dict[str, Any] = {"budget": UNLIMITED, "topk": UNLIMITED, "local_windows_len": None, "anchor_num": None}
+
+
+def native_options(half: SparsePolicy, block_size: int) -> dict[str, Any] | None:
+    """None for a policy that has to be asked, from Python."""
+    return None if half._overrides("select_blocks") else half._native(block_size)
+
+
+def with_policy(options: Options, policy: SparsePolicy | None) -> Options:
+    """The policy's decode half replaces the selector, the budget, the top count and the window."""
+    if policy is None:
+        return options
+    half = checked_policy("policy", policy)._half(is_prefill=False)
+    if half is None:
+        return dataclasses.replace(options, policy=policy)
+    chosen = native_options(half, options.block_size)
+    if chosen is None:  # its blocks arrive as a preselection, and all of them fit in the top
+        chosen = window_options(options.block_size, 0, 0, 0) | {"topk": checks.MAX_TOKENS}
+    ranks = chosen.get("anchor_type") in ("QUEST", "SKETCH")
+    for name, default in [("preselect_block", False), *([] if ranks else [("layer_step", 1), ("token_step", 1)])]:
+        if getattr(options, name) != default:
+            raise ValueError(f"{name} is {getattr(options, name)}, and has no effect with {half!r}; leave it out")
+    return dataclasses.replace(options, policy=policy, **CLEARED | chosen)

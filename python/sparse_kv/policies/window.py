@@ -1,0 +1,78 @@
+"""Policies that attend the first and the latest blocks."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from sparse_kv.core import checks
+from sparse_kv.policies.base import PolicyContext, SparsePolicy, checked_config
+
+
+@dataclass
+class BlockCounts:
+    """A config whose fields all count blocks."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            setattr(self, field.name, checks.integer(field.name, getattr(self, field.name)))
+
+
+@dataclass
+class VerticalSlashConfig(BlockCounts):
+    num_sink_blocks: int = 1
+    local_window_blocks: int = 2
+    threshold_blocks: int = 4
+
+
+@dataclass
+class StreamingLLMConfig(BlockCounts):
+    num_sink_blocks: int = 1
+    num_recent_blocks: int = 3
+
+
+def window_options(block_size: int, sink: int, recent: int, threshold: int) -> dict[str, Any]:
+    return {
+        "anchor_type": "FIXED",  # which keeps no summaries
+        "topk": 0,
+        "sink_blocks": sink,
+        "local_windows_len": min(recent * block_size, checks.MAX_TOKENS),
+        "threshold_blocks": threshold,
+    }
+
+
+def _ends(blocks: list[int], sink: int, recent: int) -> list[int]:
+    return [block for i, block in enumerate(blocks) if i < sink or i >= len(blocks) - recent]
+
+
+class VerticalSlashPolicy(SparsePolicy):
+    """The first and the latest blocks, and everything while there are at most `threshold_blocks`."""
+
+    def __init__(self, config: VerticalSlashConfig | None = None) -> None:
+        self.config: VerticalSlashConfig = checked_config(config, VerticalSlashConfig)
+
+    def select_blocks(self, available_blocks: list[int], ctx: PolicyContext) -> list[int]:
+        if len(available_blocks) <= self.config.threshold_blocks:
+            return list(available_blocks)
+        return _ends(available_blocks, self.config.num_sink_blocks, self.config.local_window_blocks)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.config})"
+
+    def _native(self, block_size: int) -> dict[str, Any]:
+        config = self.config
+        return window_options(block_size, config.num_sink_blocks, config.local_window_blocks, config.threshold_blocks)
+
+
+class StreamingLLMPolicy(SparsePolicy):
+    """The first and the latest blocks."""
+
+    def __init__(self, config: StreamingLLMConfig | None = None) -> None:
+        self.config: StreamingLLMConfig = checked_config(config, StreamingLLMConfig)
+
+    def select_blocks(self, available_blocks: list[int], ctx: PolicyContext) -> list[int]:
+        return _ends(available_blocks, self.config.num_sink_blocks, self.config.num_recent_blocks)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.config})"
+
+    def _native(self, block_size: int) -> dict[str, Any]:
+        return window_options(block_size, self.config.num_sink_blocks, self.config.num_recent_blocks, 0)

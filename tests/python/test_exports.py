@@ -1,0 +1,16 @@
+"""The package's public names."""
+
+import types
+
+import sparse_kv
+
+CACHES = "CPUInfer CPUInferKVCache DynamicScaledDotProductAttention SparseCache"
+POLICIES = """
+    PolicyContext SparsePolicy FullAttentionPolicy VerticalSlashPolicy VerticalSlashConfig StreamingLLMPolicy
+    StreamingLLMConfig QuestPolicy QuestConfig BlockMetadataManager HybridPolicy SparsePolicyType create_sparse_policy
+"""
+
+
+def test_only_the_documented_names_are_exported():
+    found = {name for name, value in vars(sparse_kv).items() if not isinstance(value, types.ModuleType)}
+    assert {name for name in found if name[0] != "_"} == set(sparse_kv.__all__) == {*f"{CACHES} {POLICIES}".split()}
