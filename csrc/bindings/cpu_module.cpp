@@ -23,11 +23,14 @@ PYBIND11_MODULE(_cpu, module) {
   });
   bind_pool(module);
   bind_cache(module);
+  bind_saved(module);
+  module.def("check_tensors", [](const Task& task) { task.check_tensors(); });
 
   module.def("available_isas", &available_isas);
   module.def("use_isa", &use_isa);
   module.def("active_isa", [] { return kernels().name; });
   module.def("usable_cpus", [] { return usable_cpus(); });
+  module.def("available_memory", [] { return available_memory(); });
 
   module.def("default_budget", &default_budget);
   module.def("smallest_budget", &smallest_budget);

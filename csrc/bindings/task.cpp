@@ -1,15 +1,15 @@
 #include "bindings/task.h"
 
-#include <mutex>
 #include <string>
 
 #include "base/errors.h"
+#include "store/fork_safe_mutex.h"
 
 namespace skv {
 namespace {
 
 struct Retired {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::vector<std::shared_ptr<const void>> garbage;
 };
 
@@ -59,16 +59,28 @@ View TaskBuilder::view(const py::object& tensor, Kind kind, std::initializer_lis
   if (!fits)
     fail<ValueError>("a tensor of shape ", std::string(py::str(sizes)),
                      " does not fit the cache, or is not on the CPU");
-  tensors_.push_back(tensor);
+  if (!view.data && view.shape[0] * view.shape[1] * view.shape[2] * view.shape[3] > 0) {
+    fail<ValueError>("a tensor of shape ", std::string(py::str(sizes)), " has no memory");
+  }
+  tensors_.emplace_back(tensor, reinterpret_cast<uintptr_t>(view.data));
   return view;
 }
 
 Task TaskBuilder::finish(Work work) {
-  using Owner = std::pair<Work, std::vector<py::object>>;
+  using Owner = std::pair<Work, Borrowed>;
   auto owner = std::make_shared<Owner>(std::move(work), std::move(tensors_));
   const Work* inner = &owner->first;
-  return {std::shared_ptr<const Work>(inner,
-                                      [owner = std::move(owner)](const Work*) mutable { retire(std::move(owner)); })};
+  const Borrowed* tensors = &owner->second;
+  auto release = [owner = std::move(owner)](const Work*) mutable { retire(std::move(owner)); };
+  return {std::shared_ptr<const Work>(inner, std::move(release)), tensors};
+}
+
+void Task::check_tensors() const {
+  if (!tensors) return;
+  for (const auto& [tensor, address] : *tensors) {
+    if (tensor.attr("data_ptr")().cast<uintptr_t>() == address) continue;
+    fail<RuntimeError>("a tensor of this task has been resized or given other memory; build the task again");
+  }
 }
 
 }  // namespace skv

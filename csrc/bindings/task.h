@@ -20,8 +20,15 @@ void retire(std::shared_ptr<const void> garbage);
 // Destroys what was retired. Needs the GIL.
 void collect_retired();
 
+// Tensors, and where their data lay when a task was built.
+using Borrowed = std::vector<std::pair<py::object, uintptr_t>>;
+
 struct Task {
   std::shared_ptr<const Work> work;
+  const Borrowed* tensors = nullptr;  // `work` owns them
+
+  // Throws if a tensor's memory has moved since, as after `resize_`.
+  void check_tensors() const;
 
   ~Task() {
     work.reset();
@@ -41,10 +48,11 @@ class TaskBuilder {
   Task finish(Work work);
 
  private:
-  std::vector<py::object> tensors_;
+  Borrowed tensors_;
 };
 
 void bind_pool(py::module_& module);
 void bind_cache(py::module_& module);
+void bind_saved(py::module_& module);
 
 }  // namespace skv

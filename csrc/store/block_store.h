@@ -2,13 +2,13 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <set>
 #include <span>
 #include <vector>
 
 #include "base/layout.h"
 #include "runtime/arena.h"
+#include "store/fork_safe_mutex.h"
 
 namespace skv {
 
@@ -20,7 +20,7 @@ class BlockStore {
   const Layout layout;
   const int64_t summary_bytes;
   const int capacity;
-  std::mutex mutex;  // held by the task that is using the store or any of its sequences
+  ForkSafeMutex mutex;  // held by the task that is using the store or any of its sequences
 
   uint8_t* block(int layer, int id) const { return layers_[layer]->rows.data() + id * block_bytes_; }
 

@@ -28,10 +28,16 @@ class ExactRows {
 
   // Makes room for the rows of [begin, end), which replace all from `begin` on. Only held ones need writing.
   void extend(const Layout& layout, int begin, int end) {
+    hold(layout, begin <= sink_end_ ? std::min(end, kSinkTokens) : sink_end_,
+         std::max(begin > end_ ? begin : std::min(begin_, begin), end - kTile), end);
+  }
+
+  // Declares which rows are held.
+  void hold(const Layout& layout, int sink_end, int begin, int end) {
     pair_bytes_ = 2 * row_bytes(Format::FP16, layout.dim());
     rows_.resize(int64_t{layout.kv_heads} * (kSinkTokens + kTile) * pair_bytes_);
-    if (begin <= sink_end_) sink_end_ = std::min(end, kSinkTokens);
-    begin_ = std::max(begin > end_ ? begin : std::min(begin_, begin), end - kTile);
+    sink_end_ = sink_end;
+    begin_ = begin;
     end_ = end;
   }
 

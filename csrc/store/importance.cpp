@@ -65,6 +65,11 @@ const uint16_t* Importance::anchors(int layer, int key) const {
   return found == layers_[layer].end() || found->second.anchors.empty() ? nullptr : found->second.anchors.data();
 }
 
+const float* Importance::totals(int layer, int key) const {
+  const auto found = layers_[layer].find(key);
+  return found == layers_[layer].end() || found->second.totals.empty() ? nullptr : found->second.totals.data();
+}
+
 int64_t Importance::bytes() const {
   int64_t total = 0;
   for (const auto& layer : layers_) {

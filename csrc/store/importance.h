@@ -26,6 +26,13 @@ class Importance {
   // The block's anchors, [q_heads][anchor_num] offsets in it. Null while it has had no importance.
   const uint16_t* anchors(int layer, int key) const;
 
+  // Its totals, [block_len][q_heads]. Null for zeros.
+  const float* totals(int layer, int key) const;
+
+  void set_totals(int layer, int key, std::vector<float> totals) { layers_[layer][key].totals = std::move(totals); }
+  void set_anchors(int layer, int key, std::vector<uint16_t> all) { layers_[layer][key].anchors = std::move(all); }
+
+  int anchor_num() const { return anchor_num_; }
   int64_t bytes() const;
 
  private:

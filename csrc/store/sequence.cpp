@@ -19,7 +19,8 @@ Sequence::Sequence(const Sequence& other)
       store_(other.store_),
       importance_(other.own_blocks_ ? std::make_shared<Importance>(*other.importance_) : other.importance_),
       own_blocks_(other.own_blocks_),
-      table_(other.table_) {
+      table_(other.table_),
+      listed_(other.listed_) {
   if (!own_blocks_) return;
   for (int id : table_) store_->retain(id);
 }
@@ -55,10 +56,15 @@ void Sequence::set_table(const View& table, int64_t length) {
                        " (max_block_num is ", store_->capacity, ")");
     }
     if (i < std::ssize(table_) && table_[i] != id) {  // another sequence has taken this row of the batch
-      table_.resize(i);
+      for (; std::ssize(table_) > i; table_.pop_back()) listed_[table_.back()] = false;
       for (LayerState& state : layers) state = {};
     }
-    if (i == std::ssize(table_)) table_.push_back(id);
+    if (i < std::ssize(table_)) continue;
+    if (id >= std::ssize(listed_)) listed_.resize(id + 1);
+    if (listed_[id])
+      fail<ValueError>("block_table has ", id, " again at entry ", i, ", and a row needs distinct blocks");
+    table_.push_back(id);
+    listed_[id] = true;
   }
 }
 

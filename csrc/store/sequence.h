@@ -96,6 +96,7 @@ class Sequence {
   std::shared_ptr<Importance> importance_;
   bool own_blocks_;
   std::vector<int32_t> table_;
+  std::vector<bool> listed_;  // by block id: whether a caller's table has it
 };
 
 }  // namespace skv
