@@ -25,7 +25,7 @@ class Store:
     """Blocks in host memory, with their selector. `blocks=0` lets it grow as far as the machine allows."""
 
     def __init__(self, shape: Shape, options: Options, blocks: int = 0) -> None:
-        self.shape, self.options = shape, options
+        self.shape, self.options, self.capacity = shape, options, blocks
         self.layout = (
             shape.layers,
             shape.kv_heads,

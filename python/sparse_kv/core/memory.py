@@ -1,0 +1,47 @@
+"""Running out of memory: refusing early, and saying how much was needed."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from sparse_kv.core.native import cpu
+
+# Asking the system takes as long as a decode step of a small model, so less than this goes unasked.
+LEAST_CHECKED = 32 << 20
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class GpuMemoryError(MemoryError, torch.OutOfMemoryError):
+    """Also torch's own error, which callers catch to retry with a smaller batch."""
+
+
+def require(size: int, what: str) -> None:
+    """Overcommit kills without raising, so large needs are checked before they are allocated."""
+    if size >= LEAST_CHECKED and size > (available := cpu.available_memory()):
+        raise MemoryError(
+            f"{what} needs {size >> 20:,} MiB more host memory, and {available >> 20:,} MiB are available"
+        )
+
+
+def reported(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Turns torch's allocation failures, which are RuntimeErrors, into MemoryErrors."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except MemoryError:
+            raise
+        except torch.OutOfMemoryError as error:
+            raise GpuMemoryError(str(error)) from None
+        except RuntimeError as error:
+            if found := re.search(r"can't allocate memory: you tried to allocate (\d+) bytes", str(error)):
+                raise MemoryError(f"a tensor of {int(found[1]):,} bytes does not fit in host memory") from None
+            raise
+
+    return wrapper
