@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from sparse_kv.core import checks, pool
+from sparse_kv.core import checks, memory, pool
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import ANCHORS, FORMATS, Options, Shape
 
@@ -36,6 +36,7 @@ class Store:
             FORMATS.index(options.v_type or options.kv_type),
             bool(options.key_transform),
         )
+        self._block_bytes = cpu.block_bytes(self.layout)
         self.native = cpu.Cache(
             self.layout,
             ANCHORS.index(options.anchor_type),
@@ -54,6 +55,11 @@ class Store:
     def tile_index(self, position: int) -> int:
         block, token = divmod(position, self.options.block_size)
         return block * -(-self.options.block_size // cpu.TILE) + token // cpu.TILE
+
+    def require_room(self, tokens: int) -> None:
+        """Raises MemoryError if the rows of that many more tokens, in every layer, cannot fit."""
+        size = tokens * self.shape.layers * self._block_bytes // self.options.block_size
+        memory.require(size, f"storing {tokens:,} tokens as {self.options.kv_type}")
 
     def check_values(self, k: torch.Tensor, v: torch.Tensor) -> None:
         """Raises ValueError, as the CPU's write would, if a value is not finite or too large for its format."""

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,3 +48,6 @@ class Origin:
 
     def truncate(self, length: int) -> "Origin":
         return self if self.token_ids is None else replace(self, token_ids=self.token_ids[:, :length])
+
+    def select(self, rows: Sequence[int]) -> "Origin":
+        return self if self.token_ids is None else replace(self, token_ids=self.token_ids[list(rows)])
