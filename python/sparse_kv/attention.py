@@ -13,6 +13,7 @@ from sparse_kv.core.store import Batch, Store
 from sparse_kv.gpu import streams
 from sparse_kv.gpu.decoder import Step
 from sparse_kv.gpu.device import Device
+from sparse_kv.gpu.held import Held
 from sparse_kv.gpu.resident import Resident
 from sparse_kv.ops import importance
 from sparse_kv.ops.history import History
@@ -34,17 +35,12 @@ class Row:
     residents: dict[torch.device, Resident] = field(default_factory=dict)
     heard: dict[int, Heard] = field(default_factory=dict)  # by the policy
     pairs: tuple[float, float] = (0, 0)  # of a query and a key that it may see, in prefill: left out, and all
+    waiting: dict[int, Held] = field(default_factory=dict)  # loaded from a file, for each layer's first call on a GPU
 
     def clone(self) -> "Row":
         residents = {where: resident.clone() for where, resident in self.residents.items()}
-        return Row(
-            self.sequence.clone(),
-            dict(self.last_queries),
-            dict(self.preselected),
-            residents,
-            dict(self.heard),
-            self.pairs,
-        )
+        copied = {name: copy.copy(value) for name, value in vars(self).items() if name != "sequence"}
+        return Row(self.sequence.clone(), **copied | {"residents": residents})
 
     def swap(self, other: "Row") -> None:
         """Exchanges contents, so that a graph captured over this row serves the other's tokens. Settle first."""
@@ -60,6 +56,7 @@ class Row:
             for layer, (end, q) in self.last_queries.items()
             if end - len(q) < length
         }
+        self.waiting = {layer: held.truncate(length) for layer, held in self.waiting.items()}
         for resident in self.residents.values():
             resident.truncate(length)
 
@@ -105,6 +102,16 @@ class Attention:
                 row.residents[where] = self.device(where).new_resident()
         return [row.residents[where] for row in self.rows[:count]]
 
+    def wake(self, layer: int, like: torch.Tensor) -> None:
+        """Moves what loaded rows have for a layer to its GPU, whose place and dtype only a call shows."""
+        for b, row in enumerate(self.rows):
+            if layer in row.waiting and not streams.capturing(like.device):
+                resident = self.residents(like.device, b + 1)[b]
+                stored = functools.partial(self.pieces, layer, b, like=like)
+                with streams.scope(like.device):
+                    row.waiting[layer].install(self.store, resident, layer, like.dtype, stored)
+                del row.waiting[layer]
+
     def settle(self) -> None:
         """Waits for what the GPUs have in flight, and raises what went wrong in it."""
         for device in self._devices.values():
@@ -127,6 +134,7 @@ class Attention:
     def write(self, layer: int, b: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
         self._unhear(layer, b, past)
         if k.is_cuda:
+            self.wake(layer, k)
             self.device(k.device).write(self.batch(b, b + 1, past), self.residents(k.device), b, layer, k, v)
         else:
             self.settle()
@@ -206,6 +214,7 @@ class Attention:
     def _step(self, step: Step) -> torch.Tensor:
         layer, past, q, k, v, reach, scoring, index, mass = step
         if q.is_cuda:
+            self.wake(layer, k)
             return self.device(q.device).decode(self.batch(0, len(q)), self.residents(q.device, len(q)), step)
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
         batch = self.batch(0, len(q), int(past))
@@ -253,7 +262,7 @@ class Attention:
         """For a policy: the ids of a row's full blocks, all of which it has then been told of."""
         if self._runner is None:
             return []
-        row, capacity = self.rows[b], 0 if self.table is None else self.table.numel()
+        row, capacity = self.rows[b], self.store.capacity if self.table is None else self.table.numel()
         blocks = self._runner.blocks(row.sequence, length, capacity, like)
         if self._runner.listens:
             stored = functools.partial(self.pieces, layer, b, like=like)
@@ -269,7 +278,7 @@ class Attention:
         """The last chunk of a prompt may be short, so its last queries can come from several."""
         end, earlier = self.rows[b].last_queries.get(layer, (0, q[:0]))
         earlier = earlier[: len(earlier) - (end - past)] if 0 <= end - past < len(earlier) else q[:0]
-        latest = torch.cat([earlier, q[-importance.LAST_QUERIES :]])[-importance.LAST_QUERIES :]
+        latest = torch.cat([earlier.to(q), q[-importance.LAST_QUERIES :]])[-importance.LAST_QUERIES :]
         self.rows[b].last_queries[layer] = (past + len(q), latest)
 
     def prompt_importance(self, layer: int, b: int, scoring: Scoring) -> torch.Tensor:

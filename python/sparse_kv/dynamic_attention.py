@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sparse_kv.attention import Attention
-from sparse_kv.core import checks, pool, sparsity_log
+from sparse_kv.core import checks, memory, pool, sparsity_log
 from sparse_kv.core.checks import INT32
 from sparse_kv.core.options import Options, Shape
 from sparse_kv.core.store import Batch, Store
@@ -117,6 +117,7 @@ class DynamicScaledDotProductAttention:
             self._scratch = grown
         return self._scratch
 
+    @memory.reported
     @torch.no_grad()
     def apply(
         self,
@@ -195,6 +196,7 @@ class DynamicScaledDotProductAttention:
             self._attention.reset_policy()
             self._lengths = [0] * self._shape.layers
 
+    @memory.reported
     @torch.no_grad()
     def swap_in_and_swap_out(
         self, layer_idx: int, past_len: torch.Tensor, q_len: int, key: torch.Tensor, value: torch.Tensor

@@ -34,10 +34,26 @@ FAMILIES = {
     "gemma3_text": GEMMA,
 }
 
+LINEAR = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+HYBRIDS = {
+    "lfm2": {"num_hidden_layers": 5, "layer_types": ["conv", "full_attention"] * 2 + ["conv"]},
+    "qwen3_5_text": LINEAR,
+    "qwen3_5_moe_text": LINEAR | EXPERTS | {"shared_expert_intermediate_size": 32},
+}
+
 
 def twins(family="llama", device="cpu", **changes):
     """The model with our attention, and the same weights with eager attention."""
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SIZES | FAMILIES.get(family, {}) | changes))
+    sizes = SIZES | (FAMILIES | HYBRIDS | {"qwen3_moe": EXPERTS}).get(family, {})
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | changes))
     ours, stock = (
         transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=name).eval().to(device)
         for name in ("sparse_kv", "eager")

@@ -229,9 +229,9 @@ def test_the_captured_step_equals_the_model(device):
     close(torch.stack([step(token) for token in ids[:, 25:].split(1, 1)], 1), logits(stock, ids)[:, 25:], TOLERANCE)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "lfm2", "t5", "llama4_text", "gemma3n_text", "qwen3_next"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "lfm2", "t5", "llama4_text", "gemma3n_text", "falcon_h1", "jamba"])
 def test_unsupported_models_are_refused_by_name(family):
-    extra = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
+    extra = {"num_hidden_layers": 2, "layer_types": ["conv", "conv"]} if family == "lfm2" else {}
     with pytest.raises(ValueError, match=f"model type '{family}'"):
         SparseCache(transformers.AutoConfig.for_model(family, **extra))
 

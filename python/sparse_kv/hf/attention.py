@@ -103,8 +103,8 @@ def attention(
         raise ValueError(f"attention_mask has {attention_mask.dim()} axes, and SparseCache needs [batch, tokens]")
     real, sliding = attention_mask or Mask(None, options.get("sliding_window") or 0)
     layers = getattr(getattr(module, "config", None), "num_hidden_layers", None) if key.layer == 0 else None
-    if layers not in (None, key.session.shape.layers):
-        raise ValueError(f"the cache's config has {key.session.shape.layers} layers, and the model has {layers}")
+    if layers not in (None, key.session.model_layers):
+        raise ValueError(f"the cache's config has {key.session.model_layers} layers, and the model has {layers}")
     q, k, v = (x.transpose(1, 2) for x in (query, key.keys, key.values))
     return key.session.attend(
         key.layer, q, k, v, scoring._replace(sliding=sliding), real, options.get("position_ids")

@@ -11,7 +11,9 @@ from sparse_kv.core import checks, sparsity_log
 from sparse_kv.core.options import ANCHORS, BY_LENGTH, TOKEN_ANCHORS, UNLIMITED, Options, Shape
 from sparse_kv.hf.attention import OUR_OFFSET, Handoff
 from sparse_kv.hf.graph import DecodeStep
+from sparse_kv.hf.saved_origin import Origin
 from sparse_kv.hf.session import Session
+from sparse_kv.hf.state_layer import StateLayer
 from sparse_kv.hf.support import Traits
 from sparse_kv.policies.base import SparsePolicy, checked_policy
 from sparse_kv.policies.hybrid import HybridPolicy
@@ -55,6 +57,7 @@ class _Layer(CacheLayerMixin):
         return handoff, handoff
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        self._session.expect(query_length)
         return self._session.seen + query_length, OUR_OFFSET
 
     def get_seq_length(self) -> int:
@@ -71,6 +74,8 @@ class SparseCache(Cache):
     `budget` caps the tokens attended at a decode step, sink and window included, as a mean over a layer's KV heads.
     None is dense; "auto" grows with the length. docs/settings.md explains the others.
     """
+
+    _session_type = Session
 
     def __init__(
         self,
@@ -99,6 +104,7 @@ class SparseCache(Cache):
         attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
         policy: SparsePolicy | None = None,
     ) -> None:
+        origin = Origin.of(locals(), BUDGET_LEFT_OUT)
         traits = Traits.of(config)
         if budget is None and topk is not None:
             raise ValueError(f"topk is {topk!r}, and budget=None means dense attention; leave one of them out")
@@ -137,19 +143,23 @@ class SparseCache(Cache):
             }
             options = with_policy(options, _beside(policy, [name for name in given if given[name]]))
         self._use(
-            Session(
+            self._session_type(
                 Shape.of(config),
                 traits,
                 options,
                 None if threads_num is None else checks.integer("threads_num", threads_num, 1),
                 None if device is None else checks.device("device", device),
                 attn_sparsity_path if checks.flag("use_attn_sparsity", use_attn_sparsity) else None,
+                origin,
             )
         )
 
     def _use(self, session: Session) -> None:
         self._session = session
-        super().__init__(layers=[_Layer(session, index) for index in range(session.shape.layers)])
+        layers = {
+            at: _Layer(session, index) for index, at in enumerate(session.attention_layers)
+        } | session.states.layers
+        super().__init__(layers=[layers[at] if at in layers else StateLayer(1) for at in range(session.model_layers)])
 
     def __bool__(self) -> bool:
         # Phi-3's generate silently swaps a true cache for its own on crossing its original length. A false one is
@@ -168,6 +178,9 @@ class SparseCache(Cache):
     def __copy__(self) -> "SparseCache":
         return self.__deepcopy__({})
 
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._session.seen
+
     @property
     def batch_size(self) -> int:
         return len(self._session.pads) or -1
@@ -177,15 +190,21 @@ class SparseCache(Cache):
         return self._session.seen > 0
 
     def truncate(self, length: int) -> None:
-        """Rewinds to the first `length` tokens, counted as `get_seq_length` does, padding included."""
+        """Rewinds to the first `length` tokens, counted as `get_seq_length` does, padding included.
+
+        A hybrid model can rewind only to where a call of several tokens began or ended.
+        """
         self._session.truncate(checks.integer("length", length, 0, self._session.seen))
         if not length and self._session.attention is not None:
             self._session.attention.reset_policy()
 
     def crop(self, tokens_to_remove: int) -> None:
         """transformers' form: minus the number of tokens to remove."""
-        if count := -checks.integer("tokens_to_remove", tokens_to_remove, -checks.MAX_TOKENS, 0):
-            self.truncate(max(0, self._session.seen - count))
+        count = -checks.integer("tokens_to_remove", tokens_to_remove, -checks.MAX_TOKENS, 0)
+        if count and count >= self._session.seen:
+            self.reset()
+        else:
+            self._session.crop(count)
 
     def reset(self) -> None:
         self.truncate(0)
@@ -211,7 +230,7 @@ class SparseCache(Cache):
 
     def stats(self) -> dict[str, int | float]:
         """Bytes held, and tokens attended by decode steps, per KV head. docs/api.md lists the keys."""
-        attention = self._session.attention
+        attention, states = self._session.attention, self._session.states
         if attention is not None:
             attention.settle()
         sequences = [row.sequence for row in attention.rows] if attention else []
@@ -222,8 +241,8 @@ class SparseCache(Cache):
         own_bytes = sum(sequence.bytes() for sequence in sequences)
         return {
             "tokens": self._session.seen,
-            "bytes": attention.store.native.bytes() + own_bytes if attention else 0,
-            "gpu_bytes": attention.gpu_bytes() if attention else 0,
+            "bytes": attention.store.native.bytes() + own_bytes + states.bytes("cpu") if attention else 0,
+            "gpu_bytes": attention.gpu_bytes() + states.bytes("cuda") if attention else 0,
             "tokens_attended": max(latest),
             "max_tokens_attended": max(most),
             "attended_share": sum(attended) / sum(available) if sum(available) else 1.0,

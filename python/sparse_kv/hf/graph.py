@@ -20,7 +20,7 @@ class DecodeStep:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._ids = self._positions = self._logits = torch.empty(0)
         self._next_positions: list[int] = []
-        self._captured: object = None  # the attention whose buffers the graph holds
+        self._captured: object = None  # the attention and the states whose buffers the graph holds
 
     @torch.inference_mode()
     def __call__(self, input_ids: torch.Tensor) -> torch.Tensor:
@@ -34,7 +34,7 @@ class DecodeStep:
             positions = torch.tensor(lengths, device=device)[:, None]
             return last_logits(self._model, self._cache, input_ids.to(device), position_ids=positions)
         session.before_replay()
-        if self._graph is None or self._captured is not session.attention:
+        if self._graph is None or self._captured != (session.attention, session.states.addresses()):
             self._graph = self._capture(session, input_ids.to(device))
         self._ids.copy_(input_ids, non_blocking=True)
         if lengths != self._next_positions:
@@ -60,5 +60,5 @@ class DecodeStep:
                 self._positions += 1
         finally:
             session.truncate(seen)
-        self._captured = session.attention
+        self._captured = (session.attention, session.states.addresses())
         return graph

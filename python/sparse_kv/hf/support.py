@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
+# Layers that keep a state of fixed size, and layers that keep nothing.
+STATE_TYPES = ("conv", "linear_attention")
+IDLE_TYPES = ("mlp", "moe")
 # Config fields that, when set, mean attention which is not a causal softmax over one key and value per token.
 UNSUPPORTED = {
     "is_encoder_decoder": "it has an encoder",
@@ -12,6 +15,10 @@ UNSUPPORTED = {
     "attention_chunk_size": "it uses chunked attention",
     "num_kv_shared_layers": "its layers share keys and values",
     "use_bidirectional_attention": "its attention is not causal",
+}
+REFUSED_TYPES = {
+    "jamba": "its Mamba layers forget their state at each chunk",
+    "recurrent_gemma": "it keeps its state outside the cache",
 }
 
 
@@ -25,6 +32,8 @@ class Traits:
     rope_switch: int | None  # LongRoPE uses another table in any call that reaches past this many positions
     rope_reads_positions: bool  # on the host, which a CUDA graph cannot hold
     drops_cache: bool  # the model's generate discards a cache whose truth value is True, to read the prompt again
+    kinds: tuple[str, ...] = ()  # of the layers, where some are not attention
+    states_per_layer: int = 1
 
     @classmethod
     def of(cls, config: Any) -> "Traits":
@@ -33,13 +42,23 @@ class Traits:
         for field, reason in UNSUPPORTED.items():
             if getattr(config, field, None) or getattr(text, field, None):
                 raise refusal(name, reason)
+        if name in REFUSED_TYPES:
+            raise refusal(name, REFUSED_TYPES[name])
         kinds = getattr(text, "layer_types", None) or ()
-        if unknown := sorted(set(kinds) - set(LAYER_TYPES)):
+        if unknown := sorted(set(kinds) - {*LAYER_TYPES, *STATE_TYPES, *IDLE_TYPES}):
             raise refusal(name, f"it has {' and '.join(unknown)} layers")
+        if kinds and set(kinds).isdisjoint(LAYER_TYPES):
+            raise refusal(name, "it has no attention layers")
         rope = getattr(text, "rope_parameters", None) or {}
         return cls(
             name,
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
             any(kind in str(rope) for kind in ("dynamic", "longrope")),
             name.startswith("phi") and hasattr(text, "original_max_position_embeddings"),
+            () if set(kinds) <= set(LAYER_TYPES) else tuple(kinds),
+            getattr(text, "number_of_conv_states", 1),
         )
+
+    def layers(self, kinds: tuple[str, ...]) -> list[int]:
+        """The indices of a hybrid model's layers of these kinds."""
+        return [index for index, kind in enumerate(self.kinds) if kind in kinds]

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sparse_kv.hf.cache import SparseCache
 from sparse_kv.hf.forward import logits
+from sparse_kv.tools.evaluation.forcing import ForcedCache
 from sparse_kv.tools.evaluation.settings import Setting
 from sparse_kv.tools.evaluation.tasks import Document, Question
 from sparse_kv.tools.model import Model, Progress
@@ -58,7 +58,7 @@ class _Segment:
     """What follows the document: a prompt, already read into `cache`, and then tokens to force."""
 
     kind: str
-    cache: SparseCache
+    cache: ForcedCache
     forced: list[int]
     question: Question | None = None
     spans: list[slice] = field(default_factory=list)  # of each case among the predicted tokens
@@ -76,7 +76,7 @@ class Trial:
         self._model, self._document = model, document
         self._like = torch.empty(0, dtype=model.weights.dtype, device=model.device)
         # DYNAMIC makes it keep the last queries, for settings that need them. Its budget is never reached.
-        self._dense = SparseCache(
+        self._dense = ForcedCache(
             model.config, 1 << 30, FORMAT_OF[self._like.dtype], anchor_type="DYNAMIC", block_size=128
         )
         model.read(self._dense, document.ids, progress)
@@ -93,7 +93,7 @@ class Trial:
             self._record(result, segment, segment.dense)
 
     def score(self, setting: Setting, result: Result) -> None:
-        document = SparseCache(self._model.config, threads_num=self._model.threads, **setting.options)
+        document = ForcedCache(self._model.config, threads_num=self._model.threads, **setting.options)
         document._session.take_from(self._dense._session, self._like)
         for segment in self._segments:
             cache = copy.deepcopy(document)
@@ -104,7 +104,7 @@ class Trial:
             if cache._session.masses:
                 result.mass.append(torch.stack(cache._session.masses).mean().item())
 
-    def _after(self, prompt: list[int]) -> tuple[SparseCache, torch.Tensor]:
+    def _after(self, prompt: list[int]) -> tuple[ForcedCache, torch.Tensor]:
         cache = copy.deepcopy(self._dense)
         return cache, self._model.read(cache, prompt)
 
@@ -121,7 +121,7 @@ class Trial:
         """Sampled from the dense model, since small ones loop when greedy, and never allowed to stop."""
         chat = self._model.chat
         cache, scores = self._after(chat.encode(f"\n\n{WRITING_TASK}") + chat.after)
-        writer = SparseCache(self._model.config, None, FORMAT_OF[self._like.dtype])
+        writer = ForcedCache(self._model.config, None, FORMAT_OF[self._like.dtype])
         writer._session.take_from(cache._session, self._like)
         step, random, tokens = writer.capture(self._model.weights), torch.Generator().manual_seed(seed), []
         while True:
@@ -131,7 +131,7 @@ class Trial:
                 return _Segment("generation", cache, [int(token) for token in tokens])
             scores = step(tokens[-1])
 
-    def _force(self, cache: SparseCache, forced: list[int], stepwise: bool) -> torch.Tensor:
+    def _force(self, cache: ForcedCache, forced: list[int], stepwise: bool) -> torch.Tensor:
         """Log-probabilities after each token but the last."""
         cache._session.stepwise = stepwise
         parts = self._model.tensor(forced[:-1]).split(FORCED_AT_ONCE, 1)
