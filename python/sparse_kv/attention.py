@@ -38,9 +38,9 @@ class Row:
     waiting: dict[int, Held] = field(default_factory=dict)  # loaded from a file, for each layer's first call on a GPU
 
     def clone(self) -> "Row":
-        residents = {where: resident.clone() for where, resident in self.residents.items()}
         copied = {name: copy.copy(value) for name, value in vars(self).items() if name != "sequence"}
-        return Row(self.sequence.clone(), **copied | {"residents": residents})
+        copied["residents"] = {where: resident.clone() for where, resident in self.residents.items()}
+        return Row(self.sequence.clone(), **copied)
 
     def swap(self, other: "Row") -> None:
         """Exchanges contents, so that a graph captured over this row serves the other's tokens. Settle first."""
