@@ -5,8 +5,18 @@ Importing the package registers ``attn_implementation="sparse_kv"`` with transfo
 
 from sparse_kv.cpu_infer import CPUInfer, CPUInferKVCache
 from sparse_kv.dynamic_attention import DynamicScaledDotProductAttention
+from sparse_kv.engine.config import Config
+from sparse_kv.engine.context import Context, get_context, reset_context, set_context
+from sparse_kv.engine.eviction import EvictionPolicy
+from sparse_kv.engine.llm import LLM
+from sparse_kv.engine.sampling import SamplingParams
 from sparse_kv.hf.attention import register as _register
 from sparse_kv.hf.cache import SparseCache
+from sparse_kv.ops.convolution import (
+    ShortConvAttentionBackend,
+    ShortConvAttentionMetadata,
+    ShortConvAttentionMetadataBuilder,
+)
 from sparse_kv.policies.base import FullAttentionPolicy, PolicyContext, SparsePolicy
 from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy
@@ -15,15 +25,23 @@ from sparse_kv.policies.quest import QuestConfig, QuestPolicy
 from sparse_kv.policies.window import StreamingLLMConfig, StreamingLLMPolicy, VerticalSlashConfig, VerticalSlashPolicy
 
 __all__ = [
+    "LLM",
     "BlockMetadataManager",
     "CPUInfer",
     "CPUInferKVCache",
+    "Config",
+    "Context",
     "DynamicScaledDotProductAttention",
+    "EvictionPolicy",
     "FullAttentionPolicy",
     "HybridPolicy",
     "PolicyContext",
     "QuestConfig",
     "QuestPolicy",
+    "SamplingParams",
+    "ShortConvAttentionBackend",
+    "ShortConvAttentionMetadata",
+    "ShortConvAttentionMetadataBuilder",
     "SparseCache",
     "SparsePolicy",
     "SparsePolicyType",
@@ -32,6 +50,9 @@ __all__ = [
     "VerticalSlashConfig",
     "VerticalSlashPolicy",
     "create_sparse_policy",
+    "get_context",
+    "reset_context",
+    "set_context",
 ]
 
 _register()

@@ -51,9 +51,19 @@ class Transfer:
         self._block_bytes = cpu.block_bytes(store.layout)
         self._exact = cpu.TILE if store.options.key_transform else 0  # the latest rows, which the CPU must handle
         self.piece_blocks = max(1, PIECE_TOKENS // self._block)
-        self.copy_stream = torch.cuda.Stream(device)
+        self.copy_streams = [torch.cuda.Stream(device)]  # the ring's pieces take them in turn
+        self._depth = RING_SLOTS
         self._written = torch.cuda.Event()
         self._ring: list[_Slot] = []
+
+    @property
+    def copy_stream(self) -> torch.cuda.Stream:
+        """That the next piece will cross on."""
+        return self.copy_streams[0]
+
+    def resize(self, buffers: int, streams: int) -> None:
+        """Sets the ring's depth and the number of copy streams, before the first piece."""
+        self._depth, self.copy_streams = buffers, [torch.cuda.Stream(self._device) for _ in range(streams)]
 
     def write(self, row: Batch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
         """Stores a chunk. It waits once for the stream, to check the values before anything changes."""
@@ -128,14 +138,16 @@ class Transfer:
         stream = torch.cuda.current_stream(self._device)
         if not self._ring or len(self._ring[0].buffer) < blocks * self._block_bytes:
             size = min(self.piece_blocks, 2 * blocks) * self._block_bytes
-            self._ring = [_Slot(rows.new_empty(size, dtype=torch.uint8)) for _ in range(RING_SLOTS)]
-            self.copy_stream.wait_stream(stream)  # which may still be using the memory for something else
+            self._ring = [_Slot(rows.new_empty(size, dtype=torch.uint8)) for _ in range(self._depth)]
+            for slot in self._ring:
+                slot.emptied.record(stream)  # which may still be using the memory for something else
         slot = self._ring.pop(0)
         self._ring.append(slot)
         self.copy_stream.wait_event(self._written)
         self.copy_stream.wait_event(slot.emptied)
         self._copy(self.copy_stream, runs, slot.buffer, to_device=True)
         slot.filled.record(self.copy_stream)
+        self.copy_streams.append(self.copy_streams.pop(0))
         stream.wait_event(slot.filled)
         self._cuda.decode_blocks(
             stream.cuda_stream, self._store.layout, slot.buffer.data_ptr(), blocks, describe(rows[0]), describe(rows[1])

@@ -1,0 +1,1 @@
+"""The engine: continuous batching over the one cache, running transformers' own models."""

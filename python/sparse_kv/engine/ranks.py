@@ -1,0 +1,227 @@
+"""Tensor parallelism: the processes that each hold a share of the heads."""
+
+import contextlib
+import datetime
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import torch
+import torch.distributed as dist
+
+from sparse_kv.core import checks
+from sparse_kv.core.native import cpu
+from sparse_kv.engine.config import Config
+from sparse_kv.engine.orders import Chunk, Keep, Open
+from sparse_kv.engine.runner import Runner
+
+# How long a rank waits for one that is alive but does not answer.
+PATIENCE = datetime.timedelta(minutes=30)
+# Ranks on one machine have no reason to listen on any other interface.
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+READY = b"!"
+
+
+def start(config: Config) -> "Alone":
+    if config.tensor_parallel_size == 1:
+        return Alone(config)
+    if Spawned.live:
+        raise RuntimeError("another LLM with tensor parallelism is running in this process; call its exit first")
+    launched = dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
+    return Launched(config) if launched else Spawned(config)
+
+
+def device_of(config: Config, local_rank: int = 0) -> torch.device:
+    device = checks.device(
+        "device", ("cuda" if torch.cuda.is_available() else "cpu") if config.device is None else config.device
+    )
+    if device.type == "cpu" or config.tensor_parallel_size == 1:
+        return device
+    if local_rank >= torch.cuda.device_count():
+        raise ValueError(
+            f"tensor_parallel_size is {config.tensor_parallel_size}, and torch finds {torch.cuda.device_count()} CUDA "
+            "devices; lower it, or pass device='cpu'"
+        )
+    return torch.device("cuda", local_rank)
+
+
+def join(config: Config, local_rank: int, local_ranks: int, **group: Any) -> Runner:
+    """Takes this rank's share of the cores, its place in the group, and its share of the model."""
+    device = device_of(config, local_rank)
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), cpu.usable_cpus() // local_ranks)))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE, **group)
+    return Runner(config, device, local_ranks)
+
+
+class Alone:
+    """One rank, and the interface of several."""
+
+    def __init__(self, config: Config) -> None:
+        self.runner = Runner(config, device_of(config))
+
+    def edit(self, edit: Open | Keep) -> None:
+        self.runner.edit(edit)
+
+    def run(self, chunks: Sequence[Chunk]) -> dict[int, int]:
+        return self.runner.run(chunks)
+
+    def close(self) -> None:
+        if runner := vars(self).pop("runner", None):
+            runner.rows.clear()
+            runner.attention.reset_policy()
+
+
+class Launched(Alone):
+    """Under torchrun, every rank runs the user's script and a scheduler of its own. All take rank 0's tokens."""
+
+    def __init__(self, config: Config) -> None:
+        world = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
+        if world != config.tensor_parallel_size:
+            raise ValueError(f"tensor_parallel_size is {config.tensor_parallel_size}, and {world} ranks were launched")
+        self._threads = torch.get_num_threads()
+        self.runner = join(config, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", world)))
+
+    def run(self, chunks: Sequence[Chunk]) -> dict[int, int]:
+        device = self.runner.model.device
+        digest = zlib.crc32(repr([(chunk.token_ids, chunk.past, chunk.draw is None) for chunk in chunks]).encode())
+        extremes = torch.tensor([digest, -digest], device=device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        if extremes.sum():
+            raise RuntimeError("the ranks were given different requests, and every one needs to make the same calls")
+        chosen = self.runner.run(chunks)
+        tokens = torch.tensor([0, *chosen.values()], device=device)
+        dist.broadcast(tokens, 0)
+        return dict(zip(chosen, tokens[1:].tolist(), strict=True))
+
+    def close(self) -> None:
+        super().close()
+        torch.set_num_threads(self._threads)
+
+
+class Spawned(Alone):
+    """This process is rank 0. It starts the others, and sends them each order through a pipe."""
+
+    live = False
+
+    def __init__(self, config: Config) -> None:
+        size = config.tensor_parallel_size
+        device_of(config, size - 1)
+        settings = _pickled(config)
+        self._workers: list[subprocess.Popen[bytes]] = []
+        self._threads, self._folder = torch.get_num_threads(), tempfile.mkdtemp(prefix="sparse_kv_")
+        self._closing, self._lost = False, ""
+        Spawned.live = True
+        with self._fatal(), _environment(LOOPBACK | {"LOCAL_RANK": "0"}):
+            address = f"file://{self._folder}/group"
+            for answer in [self._spawn(rank, address, settings) for rank in range(1, size)]:
+                with answer:
+                    if answer.read(1) != READY:
+                        raise RuntimeError("a rank could not start")
+            self.runner = join(config, 0, size, init_method=address, rank=0, world_size=size)
+            if self.runner.model.device.type == "cuda":
+                for worker in self._workers:
+                    threading.Thread(target=self._abort_after, args=(worker,), daemon=True).start()
+
+    def edit(self, edit: Open | Keep) -> None:
+        with self._fatal():
+            self._send("edit", edit)
+            self.runner.edit(edit)
+
+    def run(self, chunks: Sequence[Chunk]) -> dict[int, int]:
+        with self._fatal():
+            self._send("run", chunks)
+            return self.runner.run(chunks)
+
+    def close(self) -> None:
+        if self._closing:
+            return
+        self._closing = True
+        for worker in self._workers:
+            worker.kill()  # a rank holds nothing that needs saving, and may be waiting for us
+            worker.wait()
+            with contextlib.suppress(OSError):
+                _pipe(worker).close()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        torch.set_num_threads(self._threads)
+        Spawned.live = False
+        super().close()
+
+    def _spawn(self, rank: int, address: str, settings: bytes) -> IO[bytes]:
+        """A new interpreter, not multiprocessing's, which would run the user's script again."""
+        ours, theirs = os.pipe()
+        command = [sys.executable, "-m", "sparse_kv.engine.worker", str(rank), address, str(theirs)]
+        paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+        environment = os.environ | {"LOCAL_RANK": str(rank), "PYTHONPATH": paths, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        try:
+            self._workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=[theirs]))
+        finally:
+            os.close(theirs)
+        _pipe(self._workers[-1]).write(settings)
+        _pipe(self._workers[-1]).flush()
+        return os.fdopen(ours, "rb")
+
+    def _send(self, *order: Any) -> None:
+        message = pickle.dumps(order)
+        for worker in self._workers:
+            _pipe(worker).write(message)
+            _pipe(worker).flush()
+
+    def _abort_after(self, worker: "subprocess.Popen[bytes]") -> None:
+        """gloo notices a dead peer by itself, and NCCL does not."""
+        worker.wait()
+        if not self._closing:
+            dist.distributed_c10d._abort_process_group()
+
+    @contextlib.contextmanager
+    def _fatal(self) -> Iterator[None]:
+        """After any failure the ranks may stand at different layers, so it ends them all."""
+        if self._closing:
+            raise RuntimeError(f"the ranks have stopped{self._lost}; make a new LLM")
+        try:
+            yield
+        except BaseException as error:
+            for rank, worker in enumerate(self._workers, 1):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._lost += f", rank {rank} with status {worker.wait(0.5)}"
+            self.close()
+            if self._lost and isinstance(error, RuntimeError | BrokenPipeError):
+                raise RuntimeError(f"the ranks have stopped{self._lost}; make a new LLM") from error
+            raise
+
+
+def _pipe(worker: "subprocess.Popen[bytes]") -> Any:
+    return worker.stdin
+
+
+def _pickled(config: Config) -> bytes:
+    needs = "every rank needs to import it: define its class at the top of a module other than the main script"
+    if type(config.policy).__module__ == "__main__" or config.offload_policy.startswith("__main__"):
+        raise ValueError(f"policy or offload_policy is defined in __main__, and {needs}")
+    try:
+        return pickle.dumps(config)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ValueError(f"policy cannot be pickled ({error}), and {needs}") from error
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    """Sets those that the user has not."""
+    added = {name: value for name, value in values.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

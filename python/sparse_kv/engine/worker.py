@@ -1,0 +1,29 @@
+"""A rank that rank 0 has started. It reads orders from its standard input, and ends when that does."""
+
+import os
+import pickle
+import signal
+import sys
+
+from sparse_kv.engine import ranks
+
+
+def main(rank: int, address: str, answer: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to handle
+    orders = sys.stdin.buffer
+    config = pickle.load(orders)
+    os.write(answer, ranks.READY)
+    size = config.tensor_parallel_size
+    runner = ranks.join(config, rank, size, init_method=address, rank=rank, world_size=size)
+    while orders.peek(1):
+        method, argument = pickle.load(orders)
+        getattr(runner, method)(argument)
+
+
+if __name__ == "__main__":
+    try:
+        main(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)  # an orderly exit could wait for the other ranks, which are waiting for this one
+    os._exit(0)
