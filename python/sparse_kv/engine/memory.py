@@ -36,12 +36,12 @@ def room(config: Config, model: Model, options: Options, local_ranks: int) -> Ro
     sketch = size // cpu.TILE * model.shape.kv_heads * cpu.sketch_bytes(store.layout) * options.sparse
     block_bytes = (cpu.block_bytes(store.layout) + sketch) * len(model.layers)
     if host == COMPUTED:
-        fit = int(HOST_SHARE * cpu.available_memory() / local_ranks) // block_bytes
-        host = min(fit, HOST_BATCHES * batch, 2**29 // size)
+        free = int(HOST_SHARE * cpu.available_memory() / local_ranks)
+        host = min(free // block_bytes, HOST_BATCHES * batch, 2**29 // size)
         if not host:
             raise MemoryError(f"a block needs {block_bytes >> 20} MiB of host memory; lower kvcache_block_size")
-    sequences, fit = config.max_num_seqs, None
-    if model.device.type == "cuda":
+    sequences, on_gpu = config.max_num_seqs, model.device.type == "cuda"
+    if on_gpu:
         sequences, fit = _gpu_room(config, model, store)
         if kept > fit:
             raise MemoryError(f"num_gpu_blocks is {kept}, and {fit} fit within gpu_memory_utilization")
@@ -57,7 +57,7 @@ def room(config: Config, model: Model, options: Options, local_ranks: int) -> Ro
                 f"num_kvcache_blocks is {asked}, and without enable_cpu_offload needs at most num_gpu_blocks"
             )
         host = min(host, kept)
-    return Room(sequences, host, min(host, max(0, kept)) if offload or fit is not None else 0)
+    return Room(sequences, host, min(host, max(0, kept)) if offload or on_gpu else 0)
 
 
 def _gpu_room(config: Config, model: Model, store: Store) -> tuple[int, int]:

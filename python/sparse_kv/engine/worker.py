@@ -10,7 +10,7 @@ from sparse_kv.engine import ranks
 
 def main(rank: int, address: str, answer: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to handle
-    orders = sys.stdin.buffer
+    orders = os.fdopen(sys.stdin.fileno(), "rb")
     config = pickle.load(orders)
     os.write(answer, ranks.READY)
     size = config.tensor_parallel_size
