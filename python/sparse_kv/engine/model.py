@@ -26,17 +26,14 @@ _attend: ContextVar[Attend] = ContextVar("attend")
 
 def check_supported(config: Config) -> Traits:
     """Before any weights are read."""
-    hf_config = copy.deepcopy(config.hf_config)
-    text = hf_config.get_text_config(decoder=True)
-    if kinds := getattr(text, "layer_types", None):
-        if unknown := sorted(set(kinds) - {*LAYER_TYPES, "conv"}):
-            raise refusal(hf_config.model_type, f"the engine cannot batch its {' and '.join(unknown)} layers")
-        text.layer_types = ["full_attention"] * len(kinds)
+    traits, text = Traits.of(config.hf_config), config.text_config
+    if unknown := sorted(set(traits.kinds) - {*LAYER_TYPES, "conv"}):
+        raise refusal(traits.model_type, f"the engine cannot batch its {' and '.join(unknown)} layers; use SparseCache")
     if config.tensor_parallel_size > 1 and not getattr(text, "base_model_tp_plan", None):
-        raise refusal(hf_config.model_type, "transformers has no plan for it, so tensor_parallel_size needs to be 1")
+        raise refusal(traits.model_type, "transformers has no plan for it, so tensor_parallel_size needs to be 1")
     if config.tensor_parallel_size > 1 and config.load_format == "dummy":
         raise ValueError("load_format is 'dummy', and tensor parallelism needs weights to read")
-    return Traits.of(hf_config)
+    return traits
 
 
 class Model:
