@@ -16,7 +16,7 @@ def test_graphs_follow_a_batch_that_shrinks_and_refills(eager, family):
     with passes(llm) as seen:
         assert_stock(family, prompts, run(llm, prompts, counts))
         seen.clear()
-        assert_stock(family, prompts[:3], run(llm, prompts[:3], 20))
+        assert_stock(family, prompts[:4], run(llm, prompts[:4], 20))
     assert len(seen) == (20 if eager else 1)
 
 

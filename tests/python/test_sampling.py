@@ -26,7 +26,7 @@ def generate(llm, params, ids=None):
         (0.5, 1, CHANCES**2),
         (1, 0.7, [0, 2, 0, 0, 1]),
         (1, 1e-9, [0, 1, 0, 0, 0]),
-        (1e-300, 1, [0, 1, 0, 0, 0]),
+        (1e-320, 1, [0, 1, 0, 0, 0]),
     ],
 )
 def test_even_draws_give_each_token_its_share(temperature, top_p, weights, device):

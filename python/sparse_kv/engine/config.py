@@ -99,7 +99,7 @@ class Config:
         for pair in pairs:
             for name in pair:
                 self._check(name, checks.integer, COMPUTED, checks.MAX_TOKENS // self.kvcache_block_size)
-                if not getattr(self, name) and not (pair is pairs[1] and self.enable_cpu_offload):
+                if not getattr(self, name) and pair is pairs[0]:
                     raise ValueError(f"{name} is 0, and needs at least 1, or -1 to compute it")
             first, second = (getattr(self, name) for name in pair)
             if len({first, second} - {COMPUTED}) > 1:

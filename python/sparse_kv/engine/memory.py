@@ -51,7 +51,9 @@ def room(config: Config, model: Model, options: Options, local_ranks: int) -> Ro
                 "gpu_memory_utilization; pass enable_cpu_offload=True"
             )
         kept = min(fit, host, max(asked, batch)) if kept == COMPUTED else kept
-    if not offload and kept != COMPUTED:
+        if not offload and not kept:
+            raise ValueError("num_gpu_blocks is 0, and without enable_cpu_offload needs at least 1")
+    if not offload and kept > 0:
         if asked > kept:
             raise ValueError(
                 f"num_kvcache_blocks is {asked}, and without enable_cpu_offload needs at most num_gpu_blocks"

@@ -11,6 +11,7 @@ import tempfile
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -44,6 +45,8 @@ def device_of(config: Config, local_rank: int = 0) -> torch.device:
     )
     if device.type == "cpu" or config.tensor_parallel_size == 1:
         return device
+    if device.index not in (0, local_rank):
+        raise ValueError(f"device is '{device}', and ranks take the GPUs in order; set CUDA_VISIBLE_DEVICES instead")
     if local_rank >= torch.cuda.device_count():
         raise ValueError(
             f"tensor_parallel_size is {config.tensor_parallel_size}, and torch finds {torch.cuda.device_count()} CUDA "
@@ -119,18 +122,19 @@ class Spawned(Alone):
         settings = _pickled(config)
         self._workers: list[subprocess.Popen[bytes]] = []
         self._threads, self._folder = torch.get_num_threads(), tempfile.mkdtemp(prefix="sparse_kv_")
+        self._meeting = Path(self._folder, "meeting")
         self._closing, self._lost = False, ""
         Spawned.live = True
         with self._fatal(), _environment(LOOPBACK | {"LOCAL_RANK": "0"}):
-            address = f"file://{self._folder}/group"
+            self._meeting.mkdir()
+            address = f"file://{self._meeting}/group"
             for answer in [self._spawn(rank, address, settings) for rank in range(1, size)]:
                 with answer:
                     if answer.read(1) != READY:
                         raise RuntimeError("a rank could not start")
+            for worker in self._workers:
+                threading.Thread(target=self._watch, args=(worker,), daemon=True).start()
             self.runner = join(config, 0, size, init_method=address, rank=0, world_size=size)
-            if self.runner.model.device.type == "cuda":
-                for worker in self._workers:
-                    threading.Thread(target=self._abort_after, args=(worker,), daemon=True).start()
 
     def edit(self, edit: Open | Keep) -> None:
         with self._fatal():
@@ -153,6 +157,8 @@ class Spawned(Alone):
                 _pipe(worker).close()
         if dist.is_initialized():
             dist.destroy_process_group()
+        else:  # a group that failed to form has used up the name that the next ranks will look for
+            dist.distributed_c10d._world.group_count = 0
         shutil.rmtree(self._folder, ignore_errors=True)
         torch.set_num_threads(self._threads)
         Spawned.live = False
@@ -178,10 +184,15 @@ class Spawned(Alone):
             _pipe(worker).write(message)
             _pipe(worker).flush()
 
-    def _abort_after(self, worker: "subprocess.Popen[bytes]") -> None:
-        """gloo notices a dead peer by itself, and NCCL does not."""
+    def _watch(self, worker: "subprocess.Popen[bytes]") -> None:
+        """A gloo collective notices a dead peer by itself. The ranks' first meeting and NCCL would wait for it."""
         worker.wait()
-        if not self._closing:
+        if self._closing:
+            return
+        with contextlib.suppress(OSError):  # torch waits for a missing file, but gives up on a path that cannot exist
+            self._meeting.rename(self._meeting.with_name("lost"))
+            self._meeting.touch()
+        if dist.is_initialized() and dist.get_backend() == "nccl":
             dist.distributed_c10d._abort_process_group()
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,7 +73,7 @@ def sample(logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
 
 
 def _drawn(below_peak: torch.Tensor, draw: Draw) -> torch.Tensor:
-    weights = (below_peak / draw.temperature).exp()
+    weights = (below_peak / max(draw.temperature, sys.float_info.min)).exp()
     if draw.top_p < 1:
         ranked, order = weights.sort(descending=True, stable=True)
         before = ranked.cumsum(0) - ranked

@@ -2,14 +2,17 @@
 
 import os
 import pickle
+import select
 import signal
 import sys
+import threading
 
 from sparse_kv.engine import ranks
 
 
 def main(rank: int, address: str, answer: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to handle
+    threading.Thread(target=_end_with_input, daemon=True).start()
     orders = os.fdopen(sys.stdin.fileno(), "rb")
     config = pickle.load(orders)
     os.write(answer, ranks.READY)
@@ -18,6 +21,14 @@ def main(rank: int, address: str, answer: int) -> None:
     while orders.peek(1):
         method, argument = pickle.load(orders)
         getattr(runner, method)(argument)
+
+
+def _end_with_input() -> None:
+    """Rank 0 may die while this one is waiting for it elsewhere."""
+    poll = select.poll()
+    poll.register(sys.stdin, select.POLLHUP)
+    poll.poll()
+    os._exit(0)
 
 
 if __name__ == "__main__":

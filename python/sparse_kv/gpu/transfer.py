@@ -6,7 +6,7 @@ also owns the rows that the key transform keeps exact.
 
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,9 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of the C
 RING_SLOTS = 2
 PIECE_TOKENS = 32768
 MOST_PINNED_BYTES = 2**62
+
+# Fills a ring buffer in place of a plain copy, given the stream, the piece's first block, its runs and the buffer.
+Carrier = Callable[[torch.cuda.Stream, int, list[tuple[int, int]], torch.Tensor], None]
 
 # Copies of a cache share a store, and a page can be pinned only once.
 _pins: "weakref.WeakKeyDictionary[Store, Any]" = weakref.WeakKeyDictionary()
@@ -87,7 +90,9 @@ class Transfer:
         self._copy(stream, runs, image, to_device=False)
         self._written.record(stream)
 
-    def pieces(self, row: Batch, layer: int, begin: int, end: int, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    def pieces(
+        self, row: Batch, layer: int, begin: int, end: int, dtype: torch.dtype, carry: Carrier | None = None
+    ) -> Iterator[torch.Tensor]:
         """Consecutive [2, tokens, kv_heads, head_dim]. The next piece's copy overlaps the caller's work on this one."""
         shape, block = self._store.shape, self._block
         whole = (end - self._exact) // block
@@ -96,7 +101,7 @@ class Transfer:
             last = max(first, min(first + self.piece_blocks, whole))
             rows = torch.empty(2, stop - start, shape.kv_heads, shape.head_dim, dtype=dtype, device=self._device)
             if first < last:
-                self._fetch(self._runs(row, layer, first, last), last - first, rows)
+                self._fetch(self._runs(row, layer, first, last), first, last - first, rows, carry)
             sink = min(cpu.SINK_TOKENS, stop) if self._exact else 0
             for low, high in ((start, sink), (last * block, stop)):
                 if low < high:
@@ -134,7 +139,9 @@ class Transfer:
             self._pinned.copy(stream.cuda_stream, address, on_device, size, to_device)
             on_device += size
 
-    def _fetch(self, runs: list[tuple[int, int]], blocks: int, rows: torch.Tensor) -> None:
+    def _fetch(
+        self, runs: list[tuple[int, int]], first: int, blocks: int, rows: torch.Tensor, carry: Carrier | None
+    ) -> None:
         stream = torch.cuda.current_stream(self._device)
         if not self._ring or len(self._ring[0].buffer) < blocks * self._block_bytes:
             size = min(self.piece_blocks, 2 * blocks) * self._block_bytes
@@ -145,7 +152,10 @@ class Transfer:
         self._ring.append(slot)
         self.copy_stream.wait_event(self._written)
         self.copy_stream.wait_event(slot.emptied)
-        self._copy(self.copy_stream, runs, slot.buffer, to_device=True)
+        if carry is None:
+            self._copy(self.copy_stream, runs, slot.buffer, to_device=True)
+        else:
+            carry(self.copy_stream, first, runs, slot.buffer)
         slot.filled.record(self.copy_stream)
         self.copy_streams.append(self.copy_streams.pop(0))
         stream.wait_event(slot.filled)
