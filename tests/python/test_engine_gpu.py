@@ -30,9 +30,10 @@ def test_sparse_requests_in_graphs_equal_their_eager_runs_alone(fields):
     assert run(batched, prompts, counts) == run(alone, prompts, counts)
 
 
-def test_long_sequences_without_offload_read_their_blocks_from_the_gpu(monkeypatch):
-    monkeypatch.setattr("sparse_kv.gpu.resident.MOST_RECENT_ROWS", 512)
-    llm, prompts = engine(device="cuda"), [prompt(509), prompt(1024), prompt(5)]
+@pytest.mark.parametrize("offload", [False, True])
+def test_long_sequences_read_their_blocks_from_the_gpu(offload, monkeypatch):
+    monkeypatch.setattr("sparse_kv.engine.runner.STREAMS_FROM", 512)
+    llm, prompts = engine(enable_cpu_offload=offload, device="cuda"), [prompt(509), prompt(1024), prompt(5)]
     assert_stock("llama", prompts, run(llm, prompts))
     assert len(llm._ranks.runner.attention.blocks.slots) == 2 + 4
 

@@ -12,7 +12,7 @@ from sparse_kv.attention import Row
 from sparse_kv.core import pool
 from sparse_kv.core.store import Store
 from sparse_kv.engine import memory, packed
-from sparse_kv.engine.config import Config
+from sparse_kv.engine.config import COMPUTED, Config
 from sparse_kv.engine.context import reset_context
 from sparse_kv.engine.eviction import eviction_class
 from sparse_kv.engine.graphs import Graphs, padded_size
@@ -22,6 +22,10 @@ from sparse_kv.engine.orders import PADDING, Chunk, Keep, Open
 from sparse_kv.engine.sampling import sample
 from sparse_kv.engine.selection import options_of
 from sparse_kv.gpu.resident import recent_rows
+
+# A dense decode of fewer tokens stays in the batch's one step, where the CPU attends what the GPU's window lacks.
+# Reading blocks on the GPU takes dozens of calls from Python for each sequence and layer.
+STREAMS_FROM = 8192
 
 
 class Runner:
@@ -45,8 +49,10 @@ class Runner:
                 self._graphs = Graphs(model, self.attention, padded_size(room.sequences))
         self._replays = model.capturable and not config.enforce_eager and config.tensor_parallel_size == 1
         dense = not options.sparse and self.attention.capturable
-        # A dense step is shared with the CPU only while the GPU's window holds all of the sequence.
-        self._streams_from = recent_rows(store) if dense and (self._on_gpu or blocks.count) else None
+        # Blocks that the user has asked for are used as soon as a sequence outgrows its latest rows.
+        asked = self._offload and max(config.num_gpu_blocks, config.num_gpu_kvcache_blocks) != COMPUTED
+        streams_from = recent_rows(store) if asked else STREAMS_FROM
+        self._streams_from = streams_from if dense and (self._on_gpu or blocks.count) else None
 
     @torch.no_grad()
     def edit(self, edit: Open | Keep) -> None:
