@@ -1,16 +1,20 @@
 """CPUInfer and CPUInferKVCache: tasks over a pool of blocks that the caller lays out."""
 
+import functools
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from sparse_kv.core import checks
+from sparse_kv.core import checks, native, saved
 from sparse_kv.core.checks import INT32
+from sparse_kv.core.file_task import FileTask
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import ANCHOR_COUNTS, ANCHORS, UNLIMITED, Options, Reach, Shape
 from sparse_kv.core.pool import new_pool
 from sparse_kv.core.store import Batch, Store
+from sparse_kv.core.tensor_file import Reader
 from sparse_kv.gpu import streams
 
 FLOAT32 = (torch.float32,)
@@ -24,27 +28,46 @@ class CPUInfer:
 
     def __init__(self, thread_num: int | None = None) -> None:
         self._pool = new_pool("thread_num", cpu.usable_cpus() if thread_num is None else thread_num)
+        self._file_errors: list[Exception] = []
 
     @property
     def thread_num(self) -> int:
         """The threads in use."""
         return self._pool.threads
 
-    def submit(self, task: cpu.Task) -> None:
+    def submit(self, task: cpu.Task | FileTask) -> None:
         """Queues a task and returns at once. The task reads its tensors when it runs."""
-        self._pool.submit(_checked_task(task))
+        if isinstance(task, FileTask):
+            task.start(self._pool, self._pool.submit, self._file_errors)
+        else:
+            self._pool.submit(_checked_task(task))
 
     def sync(self) -> None:
         """Waits for all queued work, and raises the first error that a task raised."""
-        self._pool.sync()
+        try:
+            self._pool.sync()
+        finally:
+            self._raise_file_error()
 
-    def submit_with_cuda_stream(self, current_cuda_stream: int, task: cpu.Task) -> None:
+    def submit_with_cuda_stream(self, current_cuda_stream: int, task: cpu.Task | FileTask) -> None:
         """Queues a task when the stream reaches this point. It can be captured in a CUDA graph."""
-        streams.submit(self._pool, _checked_stream(current_cuda_stream), _checked_task(task))
+        submit = functools.partial(streams.submit, self._pool, stream := _checked_stream(current_cuda_stream))
+        if not isinstance(task, FileTask):
+            submit(_checked_task(task))
+        elif native.cuda().capture_id(stream):
+            raise RuntimeError("dump_kvcache and load_kvcache cannot be captured in a CUDA graph")
+        else:
+            task.start(self._pool, submit, self._file_errors)
 
     def sync_with_cuda_stream(self, current_cuda_stream: int) -> None:
         """Makes the stream, not the host, wait for the pool. Errors of earlier tasks are raised here or by `sync`."""
         streams.wait(self._pool, _checked_stream(current_cuda_stream))
+        self._raise_file_error()
+
+    def _raise_file_error(self) -> None:
+        if errors := self._file_errors[:]:
+            del self._file_errors[: len(errors)]
+            raise errors[0]
 
 
 def _checked_task(task: Any) -> cpu.Task:
@@ -142,7 +165,7 @@ class CPUInferKVCache:
             blocks,
             options.v_type,
         )
-        self._native = store.native
+        self._store, self._native = store, store.native
         self._native.limit_threads(self.config.max_thread_num)
         # A row of the batch remembers its latest selection. The second list serves origin tables.
         self._rows: tuple[list[cpu.Sequence], list[cpu.Sequence]] = ([], [])
@@ -197,9 +220,7 @@ class CPUInferKVCache:
         """Selects and attends without storing. The three counts are top, sink and window blocks."""
         size = len(checks.tensor("q_in", q_in, (None, 1, None, None)))
         if block_table is None:
-            if self._physical_order is None:
-                self._physical_order = torch.arange(self.config.max_block_num, dtype=torch.int32, device="cpu")
-            block_table = self._physical_order.expand(size, -1)
+            block_table = self._in_order(size)
         batch = self._batch(block_table, self._total.expand(size) if cache_seqlens is None else cache_seqlens)
         reach = _reach(pick_block_num=pick_block_num, local_block_num=local_block_num)
         if init_block_num is not None and (sink := checks.integer("init_block_num", init_block_num, -1)) >= 0:
@@ -288,6 +309,44 @@ class CPUInferKVCache:
         """Forgets those blocks' contents, and gives their memory back."""
         return self._native.clear_blocks(self._batch(block_table, cache_seqlens))
 
+    def dump_kvcache(
+        self, block_table: torch.Tensor, cache_total_len: int, tensor_file_path: str | os.PathLike[str]
+    ) -> FileTask:
+        """Saves the first `cache_total_len` tokens of the blocks that a one-dimensional table lists."""
+        table, path = (
+            checks.tensor("block_table", block_table, (None,), INT32),
+            checks.path("tensor_file_path", tensor_file_path),
+        )
+        length = checks.integer("cache_total_len", cache_total_len)
+        row = self._batch(table[None], self._total, "cache_total_len")._replace(lengths=length)
+        return FileTask(lambda: saved.write(path, self._store, [saved.snapshot(self._store, row)], {}, {}))
+
+    def load_kvcache(self, tensor_file_path: str | os.PathLike[str]) -> FileTask:
+        """Restores a file's blocks from block 0 up, and makes its length the cache's total."""
+        path, row = checks.path("tensor_file_path", tensor_file_path), self._batch(self._in_order(1), self._total)
+
+        def load() -> None:
+            with Reader(path) as reader:
+                sequences = saved.SavedSequences(reader, self._store)
+                (length, *others), room = sequences.lengths, self.config.max_block_num * self.config.block_len
+                if others:
+                    raise reader.refusal(f"holds {1 + len(others)} sequences, and load_kvcache takes one")
+                if length > room:
+                    raise reader.refusal(f"holds {length} tokens, and max_block_num * block_len is {room}")
+                sequences.check()
+                sequences.reserve([row])
+                for sequence in self._rows[0]:  # their latest selections are of other tokens
+                    sequence.truncate(0)
+                sequences.fill([row])
+            self.update_cache_total_len(length)
+
+        return FileTask(load)
+
+    def _in_order(self, size: int) -> torch.Tensor:
+        if self._physical_order is None:
+            self._physical_order = torch.arange(self.config.max_block_num, dtype=torch.int32, device="cpu")
+        return self._physical_order.expand(size, -1)
+
     def _layer(self, layer_idx: int) -> int:
         return checks.integer("layer_idx", layer_idx, 0, self.config.layer_num - 1)
 
@@ -306,6 +365,8 @@ class CPUInferKVCache:
             raise ValueError(
                 f"block_table has {size} rows, and needs 1 to max_batch_size ({self.config.max_batch_size})"
             )
+        if table.shape[1] == 0:
+            raise ValueError("block_table has no columns, and needs at least one block")
         rows = self._rows[origin]
         rows.extend(self._native.new_sequence(False) for _ in range(size - len(rows)))
         return Batch(rows[:size], checks.tensor(name, lengths, (size,), INT32), table, name, trusted=True)

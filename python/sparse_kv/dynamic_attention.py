@@ -1,10 +1,12 @@
 """DynamicScaledDotProductAttention: ktransformers' long-context operator."""
 
+import functools
 import os
 from typing import Any
 
 import torch
 
+from sparse_kv import saved_rows
 from sparse_kv.attention import Attention
 from sparse_kv.core import checks, memory, pool, sparsity_log
 from sparse_kv.core.checks import INT32
@@ -292,6 +294,16 @@ class DynamicScaledDotProductAttention:
         on_host = (x.cpu() if isinstance(x, torch.Tensor) else x for x in tables)
         self._run(self.local_thread.get_attn_sparsity(q, mass, layer_idx, *on_host, generate_token_idx, topk, local))  # type: ignore[call-arg, arg-type]
         sparsity_log.append(output_path, int(generate_token_idx), int(layer_idx), mass)
+
+    def save(self, path: str | os.PathLike[str], length: Length) -> None:
+        """Saves the first `length` tokens of every layer, for the first sequences that have as many."""
+        saved_rows.save_first(path, self._attention, length, self.config)
+
+    def load(self, path: str | os.PathLike[str], length: Length) -> None:
+        """Replaces the sequences with a file's first `length` tokens. A file that is refused changes nothing."""
+        add_rows = functools.partial(self._use_rows, "the file")
+        self._steps = saved_rows.load_first(path, self._attention, length, self.config, self._device, add_rows)
+        self._lengths = [None] * self._shape.layers
 
     def _layer(self, layer_idx: int) -> int:
         return checks.integer("layer_idx", layer_idx, 0, self._shape.layers - 1)

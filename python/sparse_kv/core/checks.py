@@ -1,6 +1,7 @@
 """Checks on users' arguments. Each error names the argument, what it got and what it needs."""
 
 import operator
+import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -38,6 +39,14 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     if value.upper() not in choices:
         raise ValueError(f"{name} is {value!r}, and needs one of {', '.join(choices)}")
     return value.upper()
+
+
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{name} is a {type(value).__name__}, and needs a path")
+    if not (text := os.fsdecode(value)) or "\0" in text:
+        raise ValueError(f"{name} is {text!r}, and needs a path")
+    return text
 
 
 def tensor(

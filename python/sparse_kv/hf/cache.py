@@ -9,6 +9,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from sparse_kv.core import checks, sparsity_log
 from sparse_kv.core.options import ANCHORS, BY_LENGTH, TOKEN_ANCHORS, UNLIMITED, Options, Shape
+from sparse_kv.hf import saved
 from sparse_kv.hf.attention import OUR_OFFSET, Handoff
 from sparse_kv.hf.graph import DecodeStep
 from sparse_kv.hf.saved_origin import Origin
@@ -227,6 +228,20 @@ class SparseCache(Cache):
         On a GPU each call replays one CUDA graph, with the CPU's attention in it. On the CPU it calls the model.
         """
         return DecodeStep(model, self)
+
+    def save(self, path: str | os.PathLike[str], *, model: Any = None, token_ids: torch.Tensor | None = None) -> None:
+        """Writes the cache to a file. `model` is needed only if the one that filled it has been deleted."""
+        saved.save(self._session, path, model, token_ids)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: Any, **options: Any) -> "SparseCache":
+        """The cache that was saved, if `model` made it. `options` replace the constructor's that it had."""
+        return saved.load(cls, path, model, options)
+
+    @property
+    def token_ids(self) -> torch.Tensor | None:
+        """The first tokens, [batch, tokens], if the file that this cache came from named them."""
+        return self._session.origin.token_ids
 
     def stats(self) -> dict[str, int | float]:
         """Bytes held, and tokens attended by decode steps, per KV head. docs/api.md lists the keys."""
