@@ -1,17 +1,18 @@
 """The sparse-kv command, and SmolLM2 through it."""
 
-import io
+import codecs
+import functools
 import json
 import random
-import sys
+import unicodedata
 import uuid
 
 import pytest
 import torch
 
+from commands import run_command
 from models import exact_cache, generate, twins
 from sparse_kv.cli import demo
-from sparse_kv.cli.main import main
 from sparse_kv.tools.evaluation import report, run, tasks
 from sparse_kv.tools.evaluation.settings import parse_budget, settings_for
 from sparse_kv.tools.model import DEFAULT_MODEL, Model
@@ -22,14 +23,7 @@ REPORT = "Café Müller's report.\nThe total was 4,250 euros.\nThe report was si
 
 @pytest.fixture
 def command(monkeypatch, capsys):
-    def call(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["sparse-kv", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return call
+    return functools.partial(run_command, monkeypatch, capsys)
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +46,22 @@ def test_documents_read_alike_however_they_were_saved(encoding, line_end, tmp_pa
     assert read_document(str(tmp_path / "a.txt")) == REPORT
 
 
+def test_accents_are_composed_and_a_guessed_encoding_is_reported(tmp_path, caplog):
+    (tmp_path / "a.txt").write_bytes(codecs.BOM_UTF16_BE + unicodedata.normalize("NFD", REPORT).encode("utf-16-be"))
+    assert read_document(str(tmp_path / "a.txt")) == REPORT and not caplog.text
+    (tmp_path / "a.txt").write_bytes(REPORT.encode("cp1252"))
+    assert read_document(str(tmp_path / "a.txt")) == REPORT and "not UTF-8 at byte 3" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "No such file"), (b" \n", "is empty"), (b"%PDF-1.7", "is a PDF"), (b"\x7fELF\0\1", "is not text")],
+    [
+        (None, "No such file"),
+        (b" \n", "is empty"),
+        (b"%PDF-1.7", "is a PDF"),
+        (b"\x7fELF\0\1", "is not text"),
+        (b"\xef\xbb\xbfCaf\xe9", "is not text in UTF-8: byte 6 is invalid"),
+    ],
 )
 def test_a_bad_file_gets_one_line(content, message, command, tmp_path):
     if content:

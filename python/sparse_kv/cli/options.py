@@ -7,4 +7,5 @@ from typer import Option
 ModelName = Annotated[str, Option("--model", help="A Hugging Face name or a folder.")]
 Device = Annotated[str, Option(help="Where the model runs: auto, cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the usable cores")]
-KvType = Annotated[str, Option(help="The cache's format: FP16, BF16, FP32, Q8_0 or Q4_0.")]
+KV_TYPE_HELP = "The cache's format: FP16, BF16, FP32, Q8_0 or Q4_0."
+KvType = Annotated[str, Option(help=KV_TYPE_HELP)]

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,43 +13,13 @@ from sparse_kv.core.pool import new_pool
 from sparse_kv.hf.attention import NAME
 from sparse_kv.hf.forward import last_logits
 from sparse_kv.hf.support import Traits
+from sparse_kv.tools.chat import Chat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Tokens through the model at a time: few enough for the CPU's caches, or enough to fill a GPU.
 CHUNKS = {"cpu": 1024, "cuda": 8192}
 
 Progress = Callable[[int], None]  # told how many more tokens are done
-
-
-@dataclass
-class Chat:
-    """The template's tokens before and after one user message. Users' own text never becomes a special token."""
-
-    tokenizer: Any
-    before: list[int]
-    after: list[int]
-
-    @classmethod
-    def of(cls, tokenizer: Any) -> "Chat":
-        if not tokenizer.chat_template:
-            start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
-            return cls(tokenizer, start, tokenizer.encode("\nAnswer:", add_special_tokens=False))
-        marker = "MESSAGE-GOES-HERE"
-        whole = tokenizer.apply_chat_template(
-            [{"role": "user", "content": marker}], tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-        before, _, after = whole.partition(marker)
-        return cls(tokenizer, *(tokenizer.encode(part, add_special_tokens=False) for part in (before, after)))
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-
-    def document(self, text: str) -> list[int]:
-        return self.before + self.encode(text.strip())
-
-    def question(self, text: str) -> list[int]:
-        """Small models answer from a long document only when reminded to."""
-        return self.encode(f"\n\nQuestion: {text.strip()} Answer from the document.") + self.after
 
 
 class Model:
@@ -62,9 +31,9 @@ class Model:
         self.name, self.device, self.threads = name, checks.device("device", device), threads
         torch.set_num_threads(new_pool("threads", threads).threads)
         try:
-            self.config = transformers.AutoConfig.from_pretrained(name)
+            self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.traits = Traits.of(self.config)
-            self.chat = Chat.of(transformers.AutoTokenizer.from_pretrained(name))
+            self.chat = Chat(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False))
         except OSError as error:
             place = "folder" if Path(name).is_dir() else "name"
             raise OSError(f"no model could be loaded from the {place} '{name}': {error}") from error
@@ -79,10 +48,13 @@ class Model:
             self._weights = loaded.to(self.device).eval()
         return self._weights
 
+    @property
+    def context(self) -> int:
+        return getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", None) or checks.MAX_TOKENS
+
     def check_fits(self, what: str, tokens: int) -> None:
-        limit = getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", None)
-        if limit is not None and tokens > limit:
-            raise ValueError(f"{what} {tokens:,} tokens, and the context of {self.name} is {limit:,}")
+        if tokens > self.context:
+            raise ValueError(f"{what} {tokens:,} tokens, and the context of {self.name} is {self.context:,}")
 
     def tensor(self, ids: list[int]) -> torch.Tensor:
         return torch.tensor([ids], device=self.device)

@@ -1,10 +1,16 @@
 """Documents: reading users' files, and prose for generated ones."""
 
 import codecs
-import contextlib
+import logging
 import sys
+import unicodedata
 from pathlib import Path
 
+from sparse_kv.core.tensor_file import starts_like_saved_cache
+
+logger = logging.getLogger("sparse_kv")
+
+BYTE_ORDER_MARKS = {codecs.BOM_UTF8: "UTF-8", codecs.BOM_UTF16_LE: "UTF-16", codecs.BOM_UTF16_BE: "UTF-16"}
 BINARY_KINDS = {
     b"%PDF-": "a PDF",
     b"PK\x03\x04": "a zip archive, such as a .docx file",
@@ -12,6 +18,7 @@ BINARY_KINDS = {
     b"\x89PNG": "a PNG image",
     b"\xff\xd8\xff": "a JPEG image",
     b"\xd0\xcf\x11\xe0": "an old Office document",
+    b"{\\rtf": "an RTF document",
 }
 
 
@@ -19,23 +26,36 @@ def read_document(source: str) -> str:
     """The text of a file, or of standard input for "-", with plain line ends."""
     name = "standard input" if source == "-" else source
     data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+    if starts_like_saved_cache(data):
+        raise ValueError(f"{name} is a safetensors file, such as a saved cache, and needs to be plain text")
     kind = next((kind for start, kind in BINARY_KINDS.items() if data.startswith(start)), None)
     if kind:
         raise ValueError(f"{name} is {kind}, and needs to be plain text")
-    text = _decode(data)
-    if text is None or "\0" in text:
-        raise ValueError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252")
+    text = _decode(name, data)
     if not text.strip():
         raise ValueError(f"{name} is empty")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return composed(text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _decode(data: bytes) -> str | None:
-    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if marked else ("utf-8-sig", "cp1252"):
-        with contextlib.suppress(UnicodeDecodeError):
-            return data.decode(encoding)
-    return None
+def composed(text: str) -> str:
+    """macOS writes an accent as a character of its own, which would make other tokens of the same word."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _decode(name: str, data: bytes) -> str:
+    marked = next((encoding for mark, encoding in BYTE_ORDER_MARKS.items() if data.startswith(mark)), None)
+    for encoding in (marked,) if marked else ("UTF-8", "Windows-1252"):
+        try:
+            text = data.decode(encoding).removeprefix("\ufeff")
+        except UnicodeDecodeError as error:
+            offset = error.start
+            continue
+        if "\0" in text:
+            raise ValueError(f"{name} is not text: it holds NUL bytes, as binary files and UTF-16 without a BOM do")
+        if encoding == "Windows-1252":
+            logger.warning("%s is not UTF-8 at byte %d, and is read as Windows-1252.", name, offset)
+        return text
+    raise ValueError(f"{name} is not text in {marked or 'UTF-8 or Windows-1252'}: byte {offset} is invalid")
 
 
 def filler() -> str:
