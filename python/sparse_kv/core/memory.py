@@ -1,8 +1,9 @@
 """Running out of memory: refusing early, and saying how much was needed."""
 
 import functools
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -26,6 +27,18 @@ def require(size: int, what: str) -> None:
         raise MemoryError(
             f"{what} needs {size >> 20:,} MiB more host memory, and {available >> 20:,} MiB are available"
         )
+
+
+def pinned(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Uninitialized host memory that a GPU can reach. torch's own error does not say how much was asked for."""
+    try:
+        return torch.empty(tuple(size), dtype=dtype, device="cpu", pin_memory=True)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        raise MemoryError(
+            f"{math.prod(size) * dtype.itemsize:,} more bytes of pinned host memory were refused"
+        ) from None
 
 
 def reported(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

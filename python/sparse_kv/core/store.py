@@ -1,5 +1,6 @@
 """The one cache behind every API, and the batches that address it."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -71,6 +72,14 @@ class Store:
     ) -> torch.Tensor:
         """One sequence's keys and values as [2, tokens, kv_heads, head_dim], with each head's rows together."""
         size = (2, self.shape.kv_heads, end - begin, self.shape.head_dim)
-        rows = torch.empty(size, dtype=dtype, device="cpu", pin_memory=pin).transpose(1, 2)
+        rows = _empty(size, dtype, pin).transpose(1, 2)
         pool.run(workers, self.native.read(row._replace(lengths=end), layer, rows[:1], rows[1:], begin))
         return rows
+
+
+def _empty(size: Sequence[int], dtype: torch.dtype, pin: bool) -> torch.Tensor:
+    """Pinning only makes a copy to the GPU faster, so it may fail."""
+    if pin:
+        with contextlib.suppress(MemoryError):
+            return memory.pinned(size, dtype)
+    return torch.empty(tuple(size), dtype=dtype, device="cpu")
