@@ -21,8 +21,10 @@ from sparse_kv.policies.base import FullAttentionPolicy, PolicyContext, SparsePo
 from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy
 from sparse_kv.policies.metadata import BlockMetadataManager
+from sparse_kv.policies.minference import MInferencePolicy
 from sparse_kv.policies.quest import QuestConfig, QuestPolicy
 from sparse_kv.policies.window import StreamingLLMConfig, StreamingLLMPolicy, VerticalSlashConfig, VerticalSlashPolicy
+from sparse_kv.policies.xattention import XAttentionPolicy
 
 __all__ = [
     "LLM",
@@ -35,6 +37,7 @@ __all__ = [
     "EvictionPolicy",
     "FullAttentionPolicy",
     "HybridPolicy",
+    "MInferencePolicy",
     "PolicyContext",
     "QuestConfig",
     "QuestPolicy",
@@ -49,6 +52,7 @@ __all__ = [
     "StreamingLLMPolicy",
     "VerticalSlashConfig",
     "VerticalSlashPolicy",
+    "XAttentionPolicy",
     "create_sparse_policy",
     "get_context",
     "reset_context",

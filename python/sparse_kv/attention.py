@@ -10,13 +10,14 @@ import torch
 from sparse_kv.core import pool
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import Batch, Store
-from sparse_kv.gpu import streams
+from sparse_kv.gpu import partial, streams
 from sparse_kv.gpu.decoder import Step
 from sparse_kv.gpu.device import Device
 from sparse_kv.gpu.held import Held
 from sparse_kv.gpu.resident import Resident
 from sparse_kv.ops import importance
 from sparse_kv.ops.history import History
+from sparse_kv.ops.pattern import Pattern
 from sparse_kv.ops.prefill import Scoring
 from sparse_kv.policies.base import PolicyContext
 from sparse_kv.policies.runner import Heard, Runner, choose
@@ -149,6 +150,19 @@ class Attention:
         for first in range(begin, end, CPU_PIECE):
             yield self.store.read(self.workers, row, layer, first, min(first + CPU_PIECE, end), like.dtype)
 
+    def partial_pieces(
+        self, layer: int, b: int, end: int, pattern: Pattern | None, like: torch.Tensor
+    ) -> Iterator[torch.Tensor]:
+        """As `pieces`, but only the blocks that a pattern needs cross the bus, or with none, only the keys."""
+        if like.is_cpu or not end:
+            return self.pieces(layer, b, 0, end, like)
+        transfer = self.device(like.device).transfer
+        if pattern is None:
+            carry = partial.keys_only(transfer, self.store)
+        else:
+            carry = partial.chosen_blocks(transfer, self.store, pattern.needed(self.options.block_size))
+        return transfer.pieces(self.batch(b, b + 1), layer, 0, end, like.dtype, carry)
+
     def prefill(
         self,
         layer: int,
@@ -167,7 +181,8 @@ class Attention:
         self.write(layer, b, past, k, v)
         if self.options.needs_importance:
             self._keep_queries(layer, b, past, q)
-        history = History(k, v, past, functools.partial(self.pieces, layer, b, like=q))
+        stored, partly = (functools.partial(read, layer, b, like=q) for read in (self.pieces, self.partial_pieces))
+        history = History(k, v, past, stored, partly)
         row, runner, size, end = self.rows[b], self._runner, self.options.prefill_chunk_size, past + len(q)
         blocks = self._blocks(layer, b, end, q, is_prefill=True)
         chunks = list(zip(range(past, end, size), q.split(size), strict=True))
@@ -242,7 +257,7 @@ class Attention:
             if past > stored:
                 raise ValueError(f"past_len is {past}, and layer {layer} has stored only {stored} tokens")
             self._unhear(layer, b, past)
-            blocks = self._blocks(layer, b, past, q, is_prefill=False)
+            blocks = self._blocks(layer, b, past, q, is_prefill=True)  # any that are news were not decoded
             if runner is not None and runner.decode is not None and not self._dense(layer, step.scoring):
                 context = self._context(layer, q[b : b + 1], past, step.scoring)
                 row.sequence.preselect(layer, choose(runner.decode, blocks, context), len(blocks))

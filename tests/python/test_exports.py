@@ -8,6 +8,7 @@ CACHES = "CPUInfer CPUInferKVCache DynamicScaledDotProductAttention SparseCache"
 POLICIES = """
     PolicyContext SparsePolicy FullAttentionPolicy VerticalSlashPolicy VerticalSlashConfig StreamingLLMPolicy
     StreamingLLMConfig QuestPolicy QuestConfig BlockMetadataManager HybridPolicy SparsePolicyType create_sparse_policy
+    MInferencePolicy XAttentionPolicy
 """
 ENGINE = """
     LLM Config SamplingParams EvictionPolicy Context get_context set_context reset_context

@@ -10,11 +10,12 @@ from sparse_kv.cli.output import can_plot, note, progress_bar, write_json
 from sparse_kv.hf.cache import SparseCache
 from sparse_kv.tools import machine
 from sparse_kv.tools.evaluation import report, run, tasks
-from sparse_kv.tools.evaluation.settings import PLAIN_Q4, settings_for
+from sparse_kv.tools.evaluation.settings import PLAIN_Q4, policy_settings, settings_for
 from sparse_kv.tools.model import DEFAULT_MODEL, Model
 from sparse_kv.tools.text import filler, read_document
 
 LONGEST_EXCHANGE = 200  # tokens of a task's question and answer
+BUDGETS, SELECTORS, FORMATS = "auto,1/64", "SKETCH,EXACT,QUEST,WINDOW", f"Q8_0,Q4_0,{PLAIN_Q4}"
 
 
 def _list(text: str) -> list[str]:
@@ -25,10 +26,14 @@ def evaluate(
     model_name: options.ModelName = DEFAULT_MODEL,
     text: Annotated[str | None, Option(help="Your own text file.", show_default="Python's language reference")] = None,
     lengths: Annotated[str, Option(help="Document lengths in tokens, separated by commas.")] = "2000,7000",
-    budgets: Annotated[str, Option(help="Tokens, shares of the length, or auto.")] = "auto,1/64",
-    selectors: Annotated[str, Option(help="Anchor types, EXACT (top-k) or WINDOW.")] = "SKETCH,EXACT,QUEST,WINDOW",
+    budgets: Annotated[str | None, Option(help="Tokens, shares of the length, or auto.", show_default=BUDGETS)] = None,
+    selectors: Annotated[
+        str | None, Option(help="Anchor types, EXACT (top-k) or WINDOW.", show_default=SELECTORS)
+    ] = None,
     kv_type: options.KvType = "Q8_0",
-    formats: Annotated[str, Option(help="Formats to score under dense attention.")] = f"Q8_0,Q4_0,{PLAIN_Q4}",
+    formats: Annotated[str | None, Option(help="Formats to score under dense attention.", show_default=FORMATS)] = None,
+    policy: Annotated[str, Option(help="Policies as module:Class. The defaults then shrink to SKETCH at auto.")] = "",
+    prefill: Annotated[str, Option(help="minference or xattn: alone, and before each selector. Likewise.")] = "",
     documents: Annotated[int, Option(min=1, help="Documents per length; each adds 41 cases.")] = 1,
     text_tokens: Annotated[int, Option(min=2, help="Tokens of the text to force after each document.")] = 256,
     generate: Annotated[int, Option(min=0, help="Tokens that the dense model writes, to be forced.")] = 1000,
@@ -40,9 +45,14 @@ def evaluate(
     """Compare sparse settings with dense attention on your model."""
     if not _list(lengths) or not all(part.isdecimal() and int(part) >= tasks.SHORTEST for part in _list(lengths)):
         raise ValueError(f"lengths is {lengths!r}, and needs numbers of at least {tasks.SHORTEST}")
-    plans = {
-        n: settings_for(n, _list(selectors), _list(budgets), kv_type, _list(formats)) for n in map(int, _list(lengths))
-    }
+    defaults = ("SKETCH", "auto", "") if policy or prefill else (SELECTORS, BUDGETS, FORMATS)
+    selector_names, budget_texts, format_names = (
+        _list(default if given is None else given)
+        for given, default in zip((selectors, budgets, formats), defaults, strict=True)
+    )
+    plans = {n: settings_for(n, selector_names, budget_texts, kv_type, format_names) for n in map(int, _list(lengths))}
+    for plan in plans.values():
+        plan += policy_settings(_list(policy), _list(prefill), kv_type, [x for x in plan if x.budget is not None])
     if not all(plans.values()):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
     source = filler() if text is None else read_document(text)
@@ -60,7 +70,8 @@ def evaluate(
     rows: list[report.Row] = []
     for length, settings in plans.items():
         made = [tasks.make_document(model.chat, prose, length, text_tokens, seed + i) for i in range(documents)]
-        with progress_bar(f"Reading and scoring {length:,}", documents * length) as progress:
+        readings = len({id(setting.prefill) for setting in settings} | {id(None)})
+        with progress_bar(f"Reading and scoring {length:,}", readings * documents * length) as progress:
             for results in run.evaluate(model, made, settings, generate, seed, progress):
                 latest = report.summarize(results)
                 write_json(

@@ -45,7 +45,7 @@ class Session:
         self.seen = 0  # advances when the last layer has finished
         self.pads: list[list[int]] = []  # per row, ascending
         self.inputs = Inputs(traits.rope_switch)
-        self.states = States(traits.layers(STATE_TYPES), traits.states_per_layer)
+        self.states = States({i: traits.kinds[i] for i in traits.layers(STATE_TYPES)}, traits.states_per_layer)
         self.scorings: dict[int, Scoring] = {}
         self._next_layer = 0
         self.steps = 0
@@ -93,7 +93,7 @@ class Session:
         out = (self._decode if decoding else self._prefill)(self.attention, layer, q, k, v, scoring)
         if self._next_layer == self.shape.layers:
             tokens = q.shape[1]
-            self.states.after_last(self.attention_layers[-1], lambda: self._finish(tokens, decoding))
+            self.states.after_last(self.attention_layers[-1], tokens, lambda: self._finish(tokens, decoding))
         return out
 
     def open(self, q: torch.Tensor, k: torch.Tensor) -> Attention:
@@ -110,8 +110,8 @@ class Session:
                     f"the input has {len(q)} sequences, and the cache holds {len(self.pads)}; before using num_beams "
                     "or num_return_sequences on a filled cache, call its batch_repeat_interleave"
                 )
-            self.attention, self.pads = self.attention.select([]), [[] for _ in range(len(q))]
-            self.attention.add_rows(len(q))
+            (attention := self.attention.select([])).add_rows(len(q))
+            self.attention, self.pads = attention, [[] for _ in range(len(q))]
         return self.attention
 
     def _begin(

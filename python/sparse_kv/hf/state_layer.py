@@ -11,21 +11,34 @@ Tensors = dict[str, torch.Tensor]
 
 class StateLayer(LinearAttentionLayer):
     def __init__(self, number_of_states: int) -> None:
-        self.on_reach: Callable[[], None] | None = None  # called once, when the model next comes to this layer
+        # Each is called once: when the model next comes to this layer ("reach"), or has written either state.
+        self.calls: dict[str, Callable[[], None]] = {}
         with torch.inference_mode(False):
             super().__init__(number_of_states)
 
     @property
     def conv_states(self) -> dict[int, Any]:
         """Every call of a layer reads this. A decode step may then write in place, and tell the cache nothing."""
-        on_reach, self.on_reach = self.on_reach, None
-        if on_reach is not None:
-            on_reach()
+        self._call("reach")
         return self._conv_states
 
     @conv_states.setter
     def conv_states(self, states: dict[int, Any]) -> None:
         self._conv_states = states
+
+    def update_conv_state(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().update_conv_state(*args, **kwargs)
+        self._call("conv")
+        return result
+
+    def update_recurrent_state(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().update_recurrent_state(*args, **kwargs)
+        self._call("recurrent")
+        return result
+
+    def _call(self, event: str) -> None:
+        if event in self.calls:
+            self.calls.pop(event)()
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         with torch.inference_mode(False):  # the next call may not be in it
@@ -51,7 +64,7 @@ class StateLayer(LinearAttentionLayer):
         }
         if self.record_past or not same or not own or device != self.device:
             recording = [self.recurrent_states_to_keep] if hasattr(self, "recurrent_states_to_keep") else []
-            was_recording, self.on_reach = self.record_past, None
+            was_recording = self.record_past
             StateLayer.__init__(self, self.number_of_states)
             for name, x in tensors.items():
                 kind, index = name.split(".")

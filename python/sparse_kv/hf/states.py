@@ -30,10 +30,10 @@ class Snapshot(NamedTuple):
 class States:
     """Empty for a model that has only attention."""
 
-    def __init__(self, layers: Sequence[int], number_of_states: int) -> None:
-        self.layers = {index: StateLayer(number_of_states) for index in layers}
+    def __init__(self, kinds: Mapping[int, str], number_of_states: int) -> None:
+        self.layers = {index: StateLayer(number_of_states) for index in kinds}
         self.moved = False  # a call that has not finished has come to the first layer
-        self._number_of_states = number_of_states
+        self._kinds, self._number_of_states = kinds, number_of_states
         self._snapshots: dict[int, Snapshot] = {}  # by length
         self._backup: Tensors = {}
         self._backup_at: int | None = None
@@ -66,12 +66,15 @@ class States:
             self._snapshots[length] = Snapshot(self.tensors(), worth)
         self._back_up(length)
 
-    def after_last(self, attention_layer: int, finish: Callable[[], None]) -> None:
-        """Calls `finish` when the model, now at its last attention layer, has come to all our layers."""
-        if max(self.layers, default=-1) > attention_layer:
-            self.layers[max(self.layers)].on_reach = finish
-        else:
+    def after_last(self, attention_layer: int, tokens: int, finish: Callable[[], None]) -> None:
+        """Calls `finish` when the model, now at its last attention layer, is through with all our layers."""
+        last = max(self.layers, default=-1)
+        if last < attention_layer:
             finish()
+        elif tokens == 1:  # it writes in place, so its read is the last that we hear
+            self.layers[last].calls["reach"] = finish
+        else:
+            self.layers[last].calls["conv" if self._kinds[last] == "conv" else "recurrent"] = finish
 
     def finish(self, length: int, tokens: int) -> None:
         """After a call of `tokens`, which reached `length`."""
@@ -90,7 +93,7 @@ class States:
                 states._back_up(length)
                 states.moved = True
 
-        self.layers[0].on_reach = on_reach
+        self.layers[0].calls["reach"] = on_reach
 
     @property
     def recording(self) -> bool:
@@ -140,7 +143,7 @@ class States:
 
     def select(self, rows: Sequence[int], length: int) -> "States":
         """A copy with these rows."""
-        other = States(list(self.layers), self._number_of_states)
+        other = States(self._kinds, self._number_of_states)
         for index, layer in self.layers.items():
             other.layers[index].restore({name: x[list(rows)] for name, x in layer.tensors().items()}, layer.device)
         for at, snapshot in self._snapshots.items():
@@ -184,7 +187,7 @@ class States:
     def _rest(self) -> None:
         self.moved = False
         for layer in self.layers.values():
-            layer.on_reach = None
+            layer.calls.clear()
 
 
 def _copy(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:

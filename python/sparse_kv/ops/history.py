@@ -1,11 +1,13 @@
 """The tokens that a prefill chunk attends: those in the store, and then those of the call itself."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from sparse_kv.ops import prefill
+from sparse_kv.ops.pattern import BLOCK, Pattern
 from sparse_kv.ops.prefill import Scoring
 
 Rows = tuple[torch.Tensor, torch.Tensor]  # keys and values, [tokens, kv_heads, head_dim]
@@ -21,6 +23,13 @@ class History:
     v: torch.Tensor
     past: int
     stored: Callable[[int, int], Iterable[torch.Tensor]]  # consecutive [2, tokens, kv_heads, head_dim]
+    # All of those pieces, of which only the pattern's blocks need be right, or with no pattern only the keys.
+    partly_stored: Callable[[int, Pattern | None], Iterable[torch.Tensor]]
+
+    @classmethod
+    def of(cls, k: torch.Tensor, v: torch.Tensor) -> "History":
+        """With nothing stored."""
+        return cls(k, v, 0, lambda *_: (), lambda *_: ())
 
     def rows(self, begin: int, end: int, size: int) -> Iterator[Rows]:
         """Consecutive pieces. The call's own come `size` at a time."""
@@ -29,6 +38,27 @@ class History:
         for first in range(max(begin, self.past), end, size):
             some = slice(first - self.past, min(first + size, end) - self.past)
             yield self.k[some], self.v[some]
+
+    def keys(self, end: int) -> Iterator[torch.Tensor]:
+        """From the first token on, in pieces cut between a pattern's blocks."""
+        stored = ((piece[0],) for piece in self.partly_stored(self.past, None))
+        return (keys for (keys,) in _whole_blocks(itertools.chain(stored, [(self.k[: end - self.past],)]), end))
+
+    def all_keys(self, end: int) -> torch.Tensor:
+        if not self.past:
+            return self.k[:end]
+        keys, done = self.k.new_empty(end, *self.k.shape[1:]), 0
+        for piece in self.keys(end):
+            keys[done : done + len(piece)] = piece
+            done += len(piece)
+        return keys
+
+    def needed_rows(self, pattern: Pattern) -> Iterator[Rows]:
+        """As `keys`, with values. What the pattern does not name may be noise."""
+        end = pattern.position + pattern.tokens
+        stored = ((piece[0], piece[1]) for piece in self.partly_stored(self.past, pattern))
+        own = (self.k[: end - self.past], self.v[: end - self.past])
+        return ((keys, values) for keys, values in _whole_blocks(itertools.chain(stored, [own]), end))
 
     def attend(
         self, q: torch.Tensor, position: int, scoring: Scoring, size: int, spans: Iterable[Span] | None = None
@@ -45,6 +75,18 @@ class History:
             for keys, values in _joined(rows for span in spans for rows in self.rows(*span, size)):
                 total = prefill.merge(total, prefill.attend(q, keys, values, len(keys), scoring))
         return total[0].to(q.dtype)
+
+
+def _whole_blocks(pieces: Iterable[tuple[torch.Tensor, ...]], end: int) -> Iterator[tuple[torch.Tensor, ...]]:
+    left: tuple[torch.Tensor, ...] = ()
+    for piece in pieces:
+        end -= len(piece[0])
+        if left:
+            piece = tuple(torch.cat(pair) for pair in zip(left, piece, strict=True))
+        cut = len(piece[0]) // BLOCK * BLOCK if end else len(piece[0])
+        left = tuple(x[cut:] for x in piece) if cut < len(piece[0]) else ()
+        if cut:
+            yield tuple(x[:cut] for x in piece)
 
 
 def _joined(pieces: Iterable[Rows]) -> Iterator[Rows]:

@@ -71,6 +71,11 @@ class SparsePolicy:
         """The policy that decides a phase. None leaves it to the cache's own settings."""
         return self if (self.supports_prefill if is_prefill else self.supports_decode) else FullAttentionPolicy()
 
+    def _prefills(self) -> bool:
+        """Whether a prefill can differ from a dense one."""
+        half = self._half(is_prefill=True)
+        return half is not None and (not isinstance(half, FullAttentionPolicy) or half._overrides("select_blocks"))
+
     def _parts(self) -> list["SparsePolicy"]:
         return [self]
 

@@ -7,8 +7,10 @@ from typing import Any
 from sparse_kv.core import checks
 from sparse_kv.policies.base import FullAttentionPolicy, SparsePolicy
 from sparse_kv.policies.metadata import BlockMetadataManager
+from sparse_kv.policies.minference import MInferencePolicy
 from sparse_kv.policies.quest import QuestConfig, QuestPolicy
 from sparse_kv.policies.sketch import SketchPolicy
+from sparse_kv.policies.xattention import XAttentionPolicy
 
 
 class SparsePolicyType(enum.Enum):
@@ -26,6 +28,8 @@ def _quest(metadata_manager: BlockMetadataManager | None = None, **fields: Any) 
 MAKERS: dict[SparsePolicyType, Callable[..., SparsePolicy]] = {
     SparsePolicyType.FULL: FullAttentionPolicy,
     SparsePolicyType.QUEST: _quest,
+    SparsePolicyType.MINFERENCE: MInferencePolicy,
+    SparsePolicyType.XATTN: XAttentionPolicy,
     SparsePolicyType.SKETCH: SketchPolicy,
 }
 

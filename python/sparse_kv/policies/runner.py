@@ -11,7 +11,8 @@ from sparse_kv.core.native import cpu
 from sparse_kv.core.store import Store
 from sparse_kv.ops.history import History, Span
 from sparse_kv.ops.prefill import Scoring
-from sparse_kv.policies.base import FullAttentionPolicy, PolicyContext, SparsePolicy
+from sparse_kv.policies.base import PolicyContext, SparsePolicy
+from sparse_kv.policies.pattern import PatternPolicy
 from sparse_kv.policies.translate import native_options
 
 # The block ids that a growing store first tells its policy to expect.
@@ -40,9 +41,7 @@ class Runner:
     def __init__(self, policy: SparsePolicy, store: Store) -> None:
         self._policy, self._shape, self._options = policy, store.shape, store.options
         self._size = store.options.block_size
-        prefill, decode = policy._half(True), policy._half(False)
-        dense = type(prefill) is FullAttentionPolicy and not prefill._overrides("select_blocks")
-        self.prefill = None if dense else prefill
+        self.prefill, decode = policy._half(True) if policy._prefills() else None, policy._half(False)
         self.decode = decode if decode is not None and native_options(decode, self._size) is None else None
         self.listens = policy._listens()
         self._room = 0
@@ -99,6 +98,9 @@ class Runner:
         q, size = context.query, self._size
         assert q is not None
         position = context.total_kv_len - len(q)
+        if isinstance(policy, PatternPolicy) and not policy._overrides("select_blocks"):
+            out, pattern = policy._attend(q, position, history, scoring, self._options.prefill_chunk_size)
+            return out, 0 if pattern is None else pattern.left_out()
         offered = blocks[: position // size]
         places = choose(policy, offered, context)
         spans: list[Span] = []

@@ -48,6 +48,7 @@ def summarize(results: Sequence[Result]) -> list[Row]:
                 "top1": {"all": sum(drift.agreed for drift in drifts.values()) / tokens}
                 | {kind: drift.agreed / drift.tokens for kind, drift in drifts.items()},
                 "mass": statistics.fmean(result.mass) if result.mass else None,
+                "prefill_density": statistics.fmean(result.density) if result.density else None,
                 "needles": [dataclasses.asdict(case) for case in result.cases if case.task == "needle"],
             }
         )
@@ -60,10 +61,11 @@ def table(rows: Sequence[Row]) -> str:
     def shown(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form)
 
+    sparse_prefill = any(row.get("prefill_density") for row in rows)
     lines = [
         "length|selector|budget|format|cases|score (95% interval)|of dense|lost, gained"
-        "|KL|KL answers|KL text|KL generation|top-1|mass",
-        "|".join(["---"] * 14),
+        "|KL|KL answers|KL text|KL generation|top-1|mass" + "|prefill density" * sparse_prefill,
+        "|".join(["---"] * (14 + sparse_prefill)),
     ]
     for row in rows:
         low, high = row["interval"]
@@ -71,7 +73,8 @@ def table(rows: Sequence[Row]) -> str:
         cells += [f"{row['score']:.0%} ({low:.0%} to {high:.0%})", shown(row["share_of_dense"], ".1%")]
         cells += [f"{row['lost']}, {row['gained']}"]
         cells += [shown(row["kl"].get(kind), ".5f") for kind in ("all", "answers", "text", "generation")]
-        lines.append("|".join(map(str, [*cells, f"{row['top1']['all']:.1%}", shown(row["mass"], ".1%")])))
+        cells += [f"{row['top1']['all']:.1%}", shown(row["mass"], ".1%")]
+        lines.append("|".join(map(str, cells + [shown(row.get("prefill_density"), ".1%")] * sparse_prefill)))
     return "".join(f"| {line.replace('|', ' | ')} |\n" for line in lines)
 
 

@@ -3,15 +3,19 @@
 The document and each question are read once, densely and unquantized, and their keys and values are copied into
 each setting's cache. Everything that is scored is then teacher-forced through that cache's decode path, one step
 per token. A case counts when each of its tokens is the most likely one, which is when greedy decoding writes it.
+For a prefill policy the document and the questions are read again, under that policy.
 """
 
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from sparse_kv.hf.forward import logits
+from sparse_kv.policies.base import SparsePolicy
+from sparse_kv.policies.hybrid import HybridPolicy
 from sparse_kv.tools.evaluation.forcing import ForcedCache
 from sparse_kv.tools.evaluation.settings import Setting
 from sparse_kv.tools.evaluation.tasks import Document, Question
@@ -51,14 +55,15 @@ class Result:
         default_factory=lambda: {kind: Drift() for kind in ("answers", "text", "generation")}
     )
     mass: list[float] = field(default_factory=list)  # per document: the attention kept on its text
+    density: list[float] = field(default_factory=list)  # per document, of a sparse prefill
 
 
 @dataclass
 class _Segment:
-    """What follows the document: a prompt, already read into `cache`, and then tokens to force."""
+    """What follows the document: a prompt, and then tokens to force."""
 
     kind: str
-    cache: ForcedCache
+    prompt: list[int]
     forced: list[int]
     question: Question | None = None
     spans: list[slice] = field(default_factory=list)  # of each case among the predicted tokens
@@ -69,43 +74,70 @@ class _Segment:
         return self.spans or [slice(None)]
 
 
+@dataclass
+class _Reading:
+    """Caches that hold the document, and the document with each segment's prompt."""
+
+    policy: SparsePolicy | None
+    document: ForcedCache
+    prompts: list[ForcedCache]
+
+
 class Trial:
-    """One document, read once."""
+    """One document, read once densely and once for each prefill policy."""
 
     def __init__(self, model: Model, document: Document, generated: int, seed: int, progress: Progress) -> None:
         self._model, self._document = model, document
         self._like = torch.empty(0, dtype=model.weights.dtype, device=model.device)
-        # DYNAMIC makes it keep the last queries, for settings that need them. Its budget is never reached.
-        self._dense = ForcedCache(
-            model.config, 1 << 30, FORMAT_OF[self._like.dtype], anchor_type="DYNAMIC", block_size=128
-        )
-        model.read(self._dense, document.ids, progress)
+        self._dense = self._read(None, progress)
         self._segments = [self._answer(question) for question in document.questions]
         if document.continuation:
-            self._segments.append(_Segment("text", self._dense, document.continuation))
+            self._segments.append(_Segment("text", [], document.continuation))
         if generated:
             self._segments.append(self._generation(generated, seed))
-        for segment in self._segments:
-            segment.dense = self._force(copy.deepcopy(segment.cache), segment.forced, stepwise=False)
+        self._progress, self._densely = progress, self._reading(None, self._dense)
+        self._latest = self._densely
+        for segment, cache in zip(self._segments, self._densely.prompts, strict=True):
+            segment.dense = self._force(copy.deepcopy(cache), segment.forced, stepwise=False)
 
     def score_dense(self, result: Result) -> None:
         for segment in self._segments:
             self._record(result, segment, segment.dense)
 
     def score(self, setting: Setting, result: Result) -> None:
+        if setting.prefill is not None and setting.prefill is not self._latest.policy:
+            self._latest = self._densely  # which frees the one before
+            self._latest = self._reading(setting.prefill, self._read(setting.prefill, self._progress))
+        reading = self._densely if setting.prefill is None else self._latest
+        if setting.prefill is not None:
+            result.density.append(reading.document.stats()["prefill_density"])
         document = ForcedCache(self._model.config, threads_num=self._model.threads, **setting.options)
-        document._session.take_from(self._dense._session, self._like)
-        for segment in self._segments:
+        document._session.take_from(reading.document._session, self._like)
+        for segment, prompt in zip(self._segments, reading.prompts, strict=True):
             cache = copy.deepcopy(document)
-            cache._session.take_from(segment.cache._session, self._like)
-            if segment.kind == "text" and setting.budget is not None:
+            cache._session.take_from(prompt._session, self._like)
+            if segment.kind == "text" and cache._session.options.sparse:
                 cache._session.masses = []
             self._record(result, segment, self._force(cache, segment.forced, stepwise=True))
             if cache._session.masses:
                 result.mass.append(torch.stack(cache._session.masses).mean().item())
+                if setting.budget is None:  # a policy has none, so this is what it took
+                    result.budget = max(result.budget or 0, round(cache.stats()["max_tokens_attended"]))
 
-    def _after(self, prompt: list[int]) -> tuple[ForcedCache, torch.Tensor]:
-        cache = copy.deepcopy(self._dense)
+    def _read(self, policy: SparsePolicy | None, progress: Progress) -> ForcedCache:
+        # DYNAMIC makes it keep the last queries, for settings that need them. Its budget is never reached.
+        options: dict[str, Any] = {"anchor_type": "DYNAMIC", "block_size": 128}
+        options["policy"] = None if policy is None else HybridPolicy(policy, None)
+        cache = ForcedCache(self._model.config, 1 << 30, FORMAT_OF[self._like.dtype], **options)
+        self._model.read(cache, self._document.ids, progress)
+        return cache
+
+    def _reading(self, policy: SparsePolicy | None, document: ForcedCache) -> _Reading:
+        prompts = [self._after(document, x.prompt)[0] if x.prompt else document for x in self._segments]
+        return _Reading(policy, document, prompts)
+
+    def _after(self, document: ForcedCache, prompt: list[int]) -> tuple[ForcedCache, torch.Tensor]:
+        cache = copy.deepcopy(document)
         return cache, self._model.read(cache, prompt)
 
     def _answer(self, question: Question) -> _Segment:
@@ -115,12 +147,13 @@ class Trial:
             text += lead + case
             forced = chat.encode(text)
             spans.append(slice(first - 1, len(forced) - 1))
-        return _Segment("answers", self._after(chat.question(question.text))[0], forced, question, spans)
+        return _Segment("answers", chat.question(question.text), forced, question, spans)
 
     def _generation(self, count: int, seed: int) -> _Segment:
         """Sampled from the dense model, since small ones loop when greedy, and never allowed to stop."""
         chat = self._model.chat
-        cache, scores = self._after(chat.encode(f"\n\n{WRITING_TASK}") + chat.after)
+        prompt = chat.encode(f"\n\n{WRITING_TASK}") + chat.after
+        cache, scores = self._after(self._dense, prompt)
         writer = ForcedCache(self._model.config, None, FORMAT_OF[self._like.dtype])
         writer._session.take_from(cache._session, self._like)
         step, random, tokens = writer.capture(self._model.weights), torch.Generator().manual_seed(seed), []
@@ -128,7 +161,7 @@ class Trial:
             scores = scores.float().cpu().index_fill(1, torch.tensor(chat.tokenizer.all_special_ids), -torch.inf)
             tokens.append(torch.multinomial((scores / 0.8).softmax(-1), 1, generator=random))
             if len(tokens) > count:
-                return _Segment("generation", cache, [int(token) for token in tokens])
+                return _Segment("generation", prompt, [int(token) for token in tokens])
             scores = step(tokens[-1])
 
     def _force(self, cache: ForcedCache, forced: list[int], stepwise: bool) -> torch.Tensor:

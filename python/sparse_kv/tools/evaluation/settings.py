@@ -1,15 +1,21 @@
 """The settings that an evaluation compares with dense attention."""
 
+import importlib
+import os
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
 from sparse_kv.core import checks
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import ANCHORS, FORMATS
+from sparse_kv.policies.base import SparsePolicy, checked_policy
+from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
 
 SELECTORS = (*ANCHORS, "WINDOW")
+PREFILLS = ("MINFERENCE", "XATTN")
 PLAIN_Q4 = "Q4_0-PLAIN"  # ggml's, without the key transform
 
 
@@ -19,6 +25,7 @@ class Setting:
     budget: int | None
     kv_type: str
     options: dict[str, Any] = field(repr=False)  # for SparseCache
+    prefill: SparsePolicy | None = None  # that the document is read under
 
 
 def parse_budget(text: str, length: int) -> int:
@@ -30,6 +37,40 @@ def parse_budget(text: str, length: int) -> int:
     except (ValueError, ZeroDivisionError):
         raise ValueError(f"budget is {text!r}, and needs a number of tokens, a share such as 1/64, or auto") from None
     return checks.integer("budget", round(amount * length if amount < 1 else amount), 1)
+
+
+def load_policy(text: str) -> SparsePolicy:
+    """A type's name, or module:name for a policy or for something that makes one with no arguments."""
+    module, colon, name = text.partition(":")
+    if not colon and text.upper() in SparsePolicyType.__members__:
+        return create_sparse_policy(text)
+    if not (name.isidentifier() and all(part.isidentifier() for part in module.split("."))):
+        raise ValueError(
+            f"policy is {text!r}, and needs module:Class or one of {', '.join(SparsePolicyType.__members__)}"
+        )
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module), name)
+        return checked_policy(name, found() if callable(found) else found)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise ValueError(f"policy is {text!r}, which cannot be loaded: {error}") from error
+
+
+def policy_settings(
+    policies: Sequence[str], prefills: Sequence[str], kv_type: str, decodings: Sequence[Setting]
+) -> list[Setting]:
+    """Each policy in the phases that it supports. Then each prefill policy alone, and before each of `decodings`."""
+    kv_type, settings = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4)), []
+    for text in policies:
+        policy = load_policy(text)
+        options = _format_options(kv_type) | {"policy": policy}
+        settings.append(Setting(text, None, kv_type, options, policy if policy._prefills() else None))
+    alone = Setting("dense", None, kv_type, _format_options(kv_type) | {"budget": None})
+    for name in (checks.choice("prefill", name, PREFILLS) for name in prefills):
+        policy = create_sparse_policy(name, min_length=0)  # or a short document would say nothing about it
+        settings += [replace(x, selector=f"{name} + {x.selector}", prefill=policy) for x in (alone, *decodings)]
+    return settings
 
 
 def _format_options(name: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sparse_kv.tools.model import Chat
+from sparse_kv.tools.chat import Chat
 
 TASKS = ("needle", "many keys", "long strings", "variables", "many facts", "frequent words")
 SHORTEST = 900

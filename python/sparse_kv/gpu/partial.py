@@ -1,0 +1,58 @@
+"""Sending only part of a piece over the bus: its keys, or some of its blocks. The rest of the piece is then noise."""
+
+import ctypes
+import itertools
+
+import torch
+
+from sparse_kv.core.native import cpu
+from sparse_kv.core.store import Store
+from sparse_kv.gpu.transfer import Carrier, Transfer
+
+Runs = list[tuple[int, int]]
+
+
+def chosen_blocks(transfer: Transfer, store: Store, wanted: list[bool]) -> Carrier:
+    """`wanted` has a flag for each block of the sequence."""
+    size = cpu.block_bytes(store.layout)
+
+    def carry(stream: torch.cuda.Stream, first: int, runs: Runs, image: torch.Tensor) -> None:
+        done = 0
+        for address, length in runs:
+            for taken, blocks in itertools.groupby(wanted[first + done : first + done + length // size]):
+                count = len(list(blocks))
+                if taken:
+                    transfer._copy(stream, [(address, count * size)], image[done * size :], to_device=True)
+                address, done = address + count * size, done + count
+
+    return carry
+
+
+def keys_only(transfer: Transfer, store: Store) -> Carrier:
+    """Key rows lie between value rows, too finely for DMA, so the CPU packs them first."""
+    size, rows = cpu.block_bytes(store.layout), store.shape.kv_heads * store.options.block_size
+    _, _, _, dim, _, k_format, v_format, _ = store.layout
+    key, value = (cpu.block_bytes((1, 1, 1, dim, 32, each, each, False)) // 64 for each in (k_format, v_format))
+    word = torch.int64 if key % 8 == value % 8 == 0 else torch.int16
+
+    def parts(blocks: torch.Tensor) -> list[torch.Tensor]:
+        """The key rows, and what follows the rows: the key means, if there are any."""
+        pairs, rest = blocks.view(-1, size).split([rows * (key + value), size - rows * (key + value)], 1)
+        found = [pairs.unflatten(1, (rows, -1))[:, :, :key].view(word)]
+        return [*found, rest] if store.options.key_transform else found
+
+    def carry(stream: torch.cuda.Stream, first: int, runs: Runs, image: torch.Tensor) -> None:
+        transfer.finish()
+        sources = [parts(_host_bytes(*run)) for run in runs]
+        with torch.cuda.stream(stream), torch.inference_mode():
+            for i, target in enumerate(parts(image[: sum(length for _, length in runs)])):
+                packed = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=True)
+                for some, source in zip(packed.split([len(x[i]) for x in sources]), sources, strict=True):
+                    some.copy_(source[i])
+                target.copy_(packed.to(image.device, non_blocking=True))
+
+    return carry
+
+
+def _host_bytes(address: int, length: int) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_uint8 * length).from_address(address), dtype=torch.uint8)

@@ -1,0 +1,54 @@
+"""MInference: per head, the columns and diagonals that a chunk's last queries attend most."""
+
+from typing import ClassVar
+
+import torch
+
+from sparse_kv.core import checks
+from sparse_kv.ops import vertical_slash
+from sparse_kv.ops.history import History
+from sparse_kv.ops.pattern import Pattern
+from sparse_kv.ops.prefill import Scoring
+from sparse_kv.policies.pattern import PatternPolicy, checked_number
+
+
+class MInferencePolicy(PatternPolicy):
+    """For prefill. `adaptive_budget` is a share of the length, a fifth of it for columns; None uses the two sizes."""
+
+    _min_lengths: ClassVar = {"cpu": 4096, "cuda": 32768}
+
+    def __init__(
+        self,
+        vertical_size: int = 1000,
+        slash_size: int = 6096,
+        adaptive_budget: float | None = 0.3,
+        num_sink_tokens: int = 30,
+        num_recent_diags: int = 100,
+        *,
+        min_length: int | None = None,
+        use_bsa: bool = True,
+    ) -> None:
+        self.vertical_size = checks.integer("vertical_size", vertical_size)
+        self.slash_size = checks.integer("slash_size", slash_size)
+        self.adaptive_budget = (
+            None if adaptive_budget is None else checked_number("adaptive_budget", adaptive_budget, 1)
+        )
+        self.num_sink_tokens = checks.integer("num_sink_tokens", num_sink_tokens)
+        self.num_recent_diags = checks.integer("num_recent_diags", num_recent_diags)
+        super().__init__(min_length, use_bsa)
+
+    def _pattern(self, q: torch.Tensor, position: int, history: History, scoring: Scoring) -> Pattern | None:
+        end, columns, diagonals = position + len(q), self.vertical_size, self.slash_size
+        if self.adaptive_budget is not None:
+            budget = round(self.adaptive_budget * end)
+            columns, diagonals = budget // 5, budget - budget // 5
+        if self.adaptive_budget == 1 or max(columns, diagonals) >= end:
+            return None
+        last = q[-vertical_slash.LAST_QUERIES :]
+        by_key, by_distance = vertical_slash.sums(last, history.all_keys(end), scoring.scale, scoring.softcap)
+        return vertical_slash.pattern_of(
+            vertical_slash.best(by_key, columns, self.num_sink_tokens),
+            vertical_slash.best(by_distance, diagonals, self.num_recent_diags),
+            position,
+            len(q),
+        )

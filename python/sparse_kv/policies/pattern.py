@@ -1,0 +1,74 @@
+"""What the two sparse prefill policies share. Each only estimates a pattern."""
+
+import numbers
+from typing import Any, ClassVar
+
+import torch
+
+from sparse_kv.core import checks
+from sparse_kv.ops import block_sparse
+from sparse_kv.ops.history import History
+from sparse_kv.ops.pattern import BLOCK, Pattern
+from sparse_kv.ops.prefill import Scoring
+from sparse_kv.policies.base import PolicyContext, SparsePolicy
+
+
+def checked_number(name: str, value: Any, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}, and needs a number")
+    if not 0 < float(value) <= high:
+        raise ValueError(f"{name} is {value}, and needs more than 0 and at most {high:g}")
+    return float(value)
+
+
+class PatternPolicy(SparsePolicy):
+    """A chunk is dense if it ends before `min_length`, or has less than a block of queries."""
+
+    supports_decode = False
+    # Per device type, the length from which the policy pays: bench/sparse_prefill.py.
+    _min_lengths: ClassVar[dict[str, int]]
+
+    def __init__(self, min_length: int | None, use_bsa: bool) -> None:
+        self.min_length = None if min_length is None else checks.integer("min_length", min_length)
+        self.use_bsa = checks.flag("use_bsa", use_bsa)
+
+    def select_blocks(self, available_blocks: list[int], ctx: PolicyContext) -> list[int]:
+        """All of them: the pattern is finer, and differs by head and query."""
+        return list(available_blocks)
+
+    @torch.no_grad()
+    def sparse_prefill_attention(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer_id: int
+    ) -> torch.Tensor:
+        """Causal attention on [tokens, heads, head_dim]. Fewer queries than keys are the last tokens'.
+
+        Every layer is treated alike.
+        """
+        checks.integer("layer_id", layer_id)
+        checks.tensor("q", q, (None, None, None), device=None)
+        checks.tensor("k", k, (None, None, q.shape[2]), (q.dtype,), q.device)
+        checks.tensor("v", v, k.shape, (q.dtype,), q.device)
+        if not q.numel() or not k.numel() or len(k) < len(q) or q.shape[1] % k.shape[1]:
+            raise ValueError(
+                f"q has shape {list(q.shape)}, and needs 1 to {len(k)} tokens and a multiple of {k.shape[1]} heads"
+            )
+        history = History.of(k, v)
+        return self._attend(q, len(k) - len(q), history, Scoring(q.shape[2] ** -0.5), len(k))[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def _attend(
+        self, q: torch.Tensor, position: int, history: History, scoring: Scoring, size: int
+    ) -> tuple[torch.Tensor, Pattern | None]:
+        end = position + len(q)
+        least = self._min_lengths[q.device.type] if self.min_length is None else self.min_length
+        with torch.cuda.device(q.device if q.is_cuda else -1):
+            pattern = self._pattern(q, position, history, scoring) if end >= least and len(q) >= BLOCK else None
+            if pattern is None:
+                return history.attend(q, position, scoring, size), None
+            return block_sparse.attend(q, pattern, history.needed_rows(pattern), scoring, self.use_bsa), pattern
+
+    def _pattern(self, q: torch.Tensor, position: int, history: History, scoring: Scoring) -> Pattern | None:
+        """None for everything."""
+        raise NotImplementedError
