@@ -14,6 +14,7 @@ from sparse_kv import (
     LLM,
     Config,
     Context,
+    HybridPolicy,
     SparseCache,
     SparsePolicy,
     SparsePolicyType,
@@ -81,6 +82,29 @@ def test_a_threshold_or_no_budget_keeps_attention_dense(fields, dense):
     assert run(engine(**fields), [prompt(1400)]) == [dense]
 
 
+MINFERENCE = {"adaptive_budget": None, "vertical_size": 9, "slash_size": 7, "num_sink_tokens": 2, "num_recent_diags": 3}
+XATTN = {"stride": 4, "threshold": 0.3, "chunk_size": 256, "norm": 2.0} | {
+    "use_triton": False,
+    "use_bsa": False,
+    "keep_sink": True,
+    "keep_recent": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "budget"), [("MINFERENCE", MINFERENCE, None), ("XATTN", XATTN, None), ("XATTN", XATTN, 64)]
+)
+def test_sparse_prefill_takes_its_fields(kind, arguments, budget, dense, monkeypatch):
+    policy = create_sparse_policy(kind, **arguments)
+    monkeypatch.setattr(type(policy), "_min_lengths", {"cpu": 0})
+    fields = {f"{kind.lower()}_{name}": value for name, value in arguments.items()}
+    llm = engine(sparse_policy=kind, budget=budget, **fields)
+    used = runner(llm).attention.options.policy._half(is_prefill=True)
+    assert {name: getattr(used, name) for name in arguments} == arguments
+    want = through_the_cache(prompt(1400), 8, policy=HybridPolicy(policy, None), budget=budget)
+    assert run(llm, [prompt(1400)])[0] == want != dense
+
+
 def test_a_policys_block_ids_are_those_of_the_context(device):
     llm = engine(policy=(policy := FirstBlock()), max_num_batched_tokens=300, device=device)
     for seed in range(2):
@@ -141,6 +165,8 @@ def test_dummy_weights_need_only_a_config_whose_eos_is_used(tmp_path):
         {"sparse_policy": "QUEST", "policy": FirstBlock()},
         {"sparse_policy": 3},
         {"sparse_topk_blocks": -2, "sparse_policy": "QUEST"},
+        {"xattn_stride": 3, "sparse_policy": "XATTN"},
+        {"minference_adaptive_budget": 2, "sparse_policy": "MINFERENCE"},
         {"num_transfer_streams": 0},
         {"num_kv_buffers": 0},
         {"device": "tpu"},

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engines import assert_stock, engine, prompt, run, runner
+from sparse_kv import XAttentionPolicy
 
 
 def offloading(blocks, family="llama", **fields):
@@ -43,6 +44,15 @@ def test_the_policy_decides_which_block_goes(policy, evicted):
     before = dict(blocks.slots)
     assert_stock("llama", prompts[3:], run(llm, prompts[3:], 2))
     assert [slot for name, slot in before.items() if name not in blocks.slots] == [evicted]
+
+
+def test_sparse_prefill_does_not_depend_on_which_blocks_are_kept(device):
+    answers = []
+    for count in (1, 5):
+        policy = XAttentionPolicy(threshold=0.3, use_triton=False, min_length=0, use_bsa=False)
+        llm, _ = offloading(count, policy=policy, max_num_batched_tokens=512, device=device)
+        answers.append(run(llm, [prompt(1300)], 4))
+    assert answers[0] == answers[1] != run(engine(), [prompt(1300)], 4)
 
 
 def test_a_users_policy_hears_of_every_change():

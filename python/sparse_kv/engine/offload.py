@@ -12,6 +12,7 @@ from sparse_kv.core.store import Store
 from sparse_kv.engine.context import get_context
 from sparse_kv.engine.eviction import EvictionPolicy
 from sparse_kv.gpu.transfer import PIECE_TOKENS
+from sparse_kv.ops.pattern import Pattern
 
 
 class DeviceBlocks:
@@ -94,6 +95,14 @@ class OffloadedAttention(Attention):
         for piece in self._pieces(layer, b, begin, end, like):
             get_context().prev_kv_chunks = [(piece[0], piece[1])]
             yield piece
+
+    def partial_pieces(
+        self, layer: int, b: int, end: int, pattern: Pattern | None, like: torch.Tensor
+    ) -> Iterator[torch.Tensor]:
+        """Parts of blocks cannot be kept, so they are worth fetching only where the whole ones have no room."""
+        if self.names and all(name in self.blocks.slots for name in self.names):
+            return self.pieces(layer, b, 0, end, like)
+        return super().partial_pieces(layer, b, end, pattern, like)
 
     def _pieces(self, layer: int, b: int, begin: int, end: int, like: torch.Tensor) -> Iterator[torch.Tensor]:
         blocks, size = self.blocks, self.blocks.size
