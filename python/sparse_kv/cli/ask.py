@@ -14,7 +14,7 @@ from sparse_kv.cli.output import note, progress_bar
 from sparse_kv.core.tensor_file import is_saved_cache
 from sparse_kv.hf.cache import SparseCache
 from sparse_kv.tools.ask import Answer, Conversation, answer, tokens_per_second
-from sparse_kv.tools.document import Document, indexed
+from sparse_kv.tools.document import Document, indexed, reading_policy
 from sparse_kv.tools.model import DEFAULT_MODEL, Model
 from sparse_kv.tools.text import read_document
 
@@ -31,6 +31,7 @@ def ask(
     ] = None,
     budget: Annotated[str, Option(help="Tokens attended per step: a number, auto or dense.")] = "auto",
     kv_type: Annotated[str | None, Option(help=options.KV_TYPE_HELP, show_default="a saved file's, or Q8_0")] = None,
+    prefill: options.Prefill = "dense",
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
     device: options.Device = "auto",
     threads: options.Threads = None,
@@ -42,9 +43,9 @@ def ask(
         raise ValueError("a question is empty")
     if file == "-" and not questions:
         raise ValueError("a conversation needs standard input for its questions; give the document as a file")
-    settings: dict[str, Any] = {"budget": _budget(budget), "threads_num": threads} | (
-        {} if kv_type is None else {"kv_type": kv_type}
-    )
+    settings = {"budget": _budget(budget), "threads_num": threads, "policy": reading_policy(prefill)}
+    if kv_type is not None:
+        settings["kv_type"] = kv_type
     saved = file != "-" and is_saved_cache(file)
     if saved:
         name, tokens = indexed(file)
@@ -60,7 +61,7 @@ def ask(
     _check_fits(model, tokens, questions or ["?"], max_new_tokens)
 
     if saved:
-        document = Document.load(model, file, policy=None, **settings)
+        document = Document.load(model, file, **settings)
     else:
         with progress_bar("Reading", tokens) as progress:
             document = Document.read(model, cache, ids, progress)
@@ -160,6 +161,7 @@ def _report(document: Document, answers: list[Answer], as_json: bool) -> None:
             "tokens_per_second": speed,
             "cache_bytes": stats["bytes"],
             "attended_share": stats["attended_share"],
+            "prefill_density": stats["prefill_density"],
         }
         print(json.dumps(report))
     note(

@@ -10,7 +10,7 @@ from sparse_kv.cli import options
 from sparse_kv.cli.output import note, progress_bar
 from sparse_kv.core import atomic, checks
 from sparse_kv.hf.cache import SparseCache
-from sparse_kv.tools.document import Document
+from sparse_kv.tools.document import Document, reading_policy
 from sparse_kv.tools.model import DEFAULT_MODEL, Model
 from sparse_kv.tools.text import read_document
 
@@ -22,6 +22,7 @@ def index(
     ] = None,
     model_name: options.ModelName = DEFAULT_MODEL,
     kv_type: options.KvType = "Q8_0",
+    prefill: options.Prefill = "dense",
     device: options.Device = "auto",
     threads: options.Threads = None,
 ) -> None:
@@ -34,7 +35,7 @@ def index(
         raise ValueError(f"{output} is the document itself; give another file to write with -o")
     atomic.check_target(output)
     model = Model(model_name, device, threads)
-    cache = SparseCache(model.config, kv_type=kv_type, threads_num=threads)
+    cache = SparseCache(model.config, kv_type=kv_type, threads_num=threads, policy=reading_policy(prefill))
     ids = model.chat.document(text)
     model.check_fits("the document has", len(ids))
     model.check_fits("the document and the shortest question take", len(ids) + len(model.chat.question("?")) + 1)

@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 
+from sparse_kv.core import checks
 from sparse_kv.core.store import Store
 from sparse_kv.core.tensor_file import Reader
 from sparse_kv.hf import saved
 from sparse_kv.hf.cache import SparseCache
+from sparse_kv.policies.base import SparsePolicy
+from sparse_kv.policies.factory import create_sparse_policy
+from sparse_kv.policies.hybrid import HybridPolicy
 from sparse_kv.tools.model import Model, Progress
 
 
@@ -40,6 +44,12 @@ class Document:
         name = self.model.name
         notes = {"model": os.path.abspath(name) if os.path.isdir(name) else name}
         saved.save(self.cache._session, path, self.model.weights, torch.tensor([ids]), notes)
+
+
+def reading_policy(name: str) -> SparsePolicy | None:
+    """For prefill alone, so that the cache's own budget decides what is decoded."""
+    name = checks.choice("prefill", name, ("DENSE", "MINFERENCE", "XATTN"))
+    return None if name == "DENSE" else HybridPolicy(create_sparse_policy(name), None)
 
 
 def indexed(path: str) -> tuple[str, int]:
