@@ -29,11 +29,11 @@ from workloads import HEAD_DIM, KV_HEADS, Q_HEADS
 
 SCORING = Scoring(HEAD_DIM**-0.5)
 WAVES, PEAK, COLUMNS = 48, 8.0, 32
-# Each takes a setting from 0 to 1, with which its density grows.
+# Each takes a setting from 0 to 1, with which its density grows. `norm` undoes the estimate's temperature.
 POLICIES: dict[str, Callable[[float], PatternPolicy]] = {
-    "MInference": lambda x: MInferencePolicy(adaptive_budget=x, min_length=0),
-    "XAttention": lambda x: XAttentionPolicy(threshold=x, min_length=0),
-    "XAttention, stride 16": lambda x: XAttentionPolicy(16, x, min_length=0),
+    "MInference": lambda x: MInferencePolicy(adaptive_budget=1e-3 ** (1 - x), min_length=0),
+    "XAttention": lambda x: XAttentionPolicy(threshold=1 - 1e-4**x, norm=0.5, min_length=0),
+    "XAttention, stride 16": lambda x: XAttentionPolicy(16, 1 - 1e-4**x, norm=0.5, min_length=0),
 }
 
 
@@ -82,14 +82,15 @@ def density(policy: PatternPolicy, q: torch.Tensor, k: torch.Tensor, v: torch.Te
 
 def setting_for(name: str, target: float, tensors: list[torch.Tensor], guess: float) -> tuple[float, float]:
     """And the density that it reaches: the target, or a little more. The search interpolates between two bounds."""
-    low, high = (0.0, 0.0), (1.0, 1.0)
+    low, high = (0.0, 0.005), (1.0, 1.0)
     for _ in range(12):
         tried = guess, density(POLICIES[name](guess), *tensors)
         if target <= tried[1] < 1.05 * target:
-            return tried
+            break
         low, high = (tried, high) if tried[1] < target else (low, tried)
-        guess = low[0] + (high[0] - low[0]) * min(0.9, max(0.03, (1.02 * target - low[1]) / (high[1] - low[1])))
-    return high
+        way = math.log(1.02 * target / low[1]) / math.log(high[1] / low[1])
+        guess = low[0] + (high[0] - low[0]) * min(0.95, max(0.05 if tried[1] > target / 2 else 0.3, way))
+    return tried
 
 
 def layers(report: harness.Report, length: int, targets: list[float], device: str, settings: dict[str, float]) -> None:
@@ -101,9 +102,16 @@ def layers(report: harness.Report, length: int, targets: list[float], device: st
         settings[name], reached = setting_for(name, target, tensors, settings.get(name, 0.5))
         policy, history = POLICIES[name](settings[name]), History.of(*tensors[1:])
         took, got = seconds(lambda p=policy: p.sparse_prefill_attention(*tensors, 0), repeats)
-        estimate, _ = seconds(lambda p=policy, h=history: p._pattern(tensors[0], 0, h, SCORING).blocks, 1)
+        estimate, _ = seconds(
+            lambda p=policy, h=history: getattr(p._pattern(tensors[0], 0, h, SCORING), "blocks", h.k), 1
+        )
         error = ((got[::16] - want[::16]).float().norm() / want[::16].float().norm()).item()
-        row = {"policy": name, "tokens": length, "setting": settings[name], "density": reached}
+        row = {
+            "policy": name,
+            "tokens": length,
+            "setting": vars(policy).get("threshold") or vars(policy)["adaptive_budget"],
+            "density": reached,
+        }
         report.add(**row, ms=1e3 * took, estimate_ms=1e3 * estimate, speedup=dense / took, error=error)
 
 
