@@ -4,6 +4,7 @@
 """
 
 import argparse
+import functools
 import gc
 import tempfile
 from pathlib import Path
@@ -33,7 +34,7 @@ def engine(length: int, sequences: int, **fields: Any) -> LLM:
         )
 
 
-def add_filled(llm: LLM, length: int) -> None:
+def add_filled(llm: LLM, length: int) -> int:
     """Starts a request whose prompt counts as read."""
     params = SamplingParams(temperature=0, max_tokens=MOST_STEPS, ignore_eos=True)
     number = llm.add_request(torch.randint(1000, (length,)), params)
@@ -47,6 +48,7 @@ def add_filled(llm: LLM, length: int) -> None:
     runner.attention.settle()
     scheduler.running[number].stored = length
     scheduler.running[number].append(0)
+    return number
 
 
 def batch(report: harness.Report, length: int, sequences: int, correlations: list[float]) -> None:
@@ -60,25 +62,25 @@ def batch(report: harness.Report, length: int, sequences: int, correlations: lis
         llm.step()
         queries.mul_(correlation).add_(torch.randn_like(queries), alpha=(1 - correlation**2) ** 0.5)
 
-    alone: dict[float, float] = {}
-    for count in (1, sequences):
-        while len(llm._scheduler.running) < count:
-            add_filled(llm, length)
+    requests, seconds = [add_filled(llm, length) for _ in range(sequences)], {}
+    for count in (sequences, 1):
+        for number in requests[count:]:
+            llm.abort(number)
         for correlation in correlations:
             for _ in range(10):
                 step(correlation)
-            seconds = median_seconds(lambda correlation=correlation: step(correlation), 30)
-            report.add(
-                setting="SKETCH, Q8_0",
-                sequences=count,
-                tokens=length,
-                correlation=correlation,
-                ms=1e3 * seconds,
-                tokens_per_s=count / seconds,
-                times_one=count / seconds * alone.setdefault(correlation, seconds),
-                host_gb=attention.store.native.bytes() / 1e9,
-                gpu_gb=torch.cuda.max_memory_allocated() / 1e9,
-            )
+            seconds[count, correlation] = median_seconds(functools.partial(step, correlation), 30)
+    for (count, correlation), each in seconds.items():
+        report.add(
+            setting="SKETCH, Q8_0",
+            sequences=count,
+            tokens=length,
+            correlation=correlation,
+            ms=1e3 * each,
+            tokens_per_s=count / each,
+            times_one=count * seconds[1, correlation] / each,
+        )
+    report.add(host_gb=attention.store.native.bytes() / 1e9, gpu_gb=torch.cuda.max_memory_allocated() / 1e9)
 
 
 def bus_bytes_per_second() -> float:
