@@ -15,13 +15,13 @@ from sparse_kv.policies.pattern import PatternPolicy, checked_number
 TEMPERATURE = 2
 # With no chunk_size, queries are estimated as many at a time as keep this many sums.
 MOST_SUMS = 1 << 28
-MOST_QUERIES = 32768
+MOST_QUERIES = {"cpu": 1024, "cuda": 32768}  # the plain path estimates a whole rectangle, the future included
 
 
 class XAttentionPolicy(PatternPolicy):
     """For prefill. `keep_sink` and `keep_recent` add the first block, and the one before the queries' own."""
 
-    _min_lengths: ClassVar = {"cpu": 4096, "cuda": 32768}
+    _min_lengths: ClassVar = {"cpu": 4096, "cuda": 16384}
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class XAttentionPolicy(PatternPolicy):
         span, estimate = block_span(position, len(q)), antidiagonal.shares
         if self.use_triton and block_sparse.triton_runs(q):
             from sparse_kv.ops.triton_estimate import shares as estimate
-        size = self.chunk_size or min(MOST_QUERIES, MOST_SUMS * self.stride // (q.shape[1] * span.stop))
+        size = self.chunk_size or min(MOST_QUERIES[q.device.type], MOST_SUMS * self.stride // (q.shape[1] * span.stop))
         step, scale = max(1, size // BLOCK), scoring.scale / TEMPERATURE / self.norm
         blocks = q.new_zeros(q.shape[1], len(span), span.stop, dtype=torch.bool)
         for done in range(0, len(span), step):
