@@ -29,21 +29,24 @@ add_library(core STATIC ${core_sources} csrc/kernels/dispatch.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 # One body, compiled once per instruction set. Only these units get instruction-set flags.
-function(add_kernels name header)
-  add_library(kernels_${name} OBJECT csrc/kernels/unit.cpp)
+function(add_kernels name source header)
+  add_library(kernels_${name} OBJECT csrc/kernels/${source})
   target_compile_definitions(kernels_${name} PRIVATE SKV_SIMD_HEADER="simd/${header}")
-  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE -O2 ${ARGN}) # they are unrolled by hand, and -O3 only bloats them
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
-add_kernels(portable portable.h)
+add_kernels(portable unit.cpp portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   # GCC 12's own AVX-512 headers trip its uninitialized warnings.
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -Wno-uninitialized -Wno-maybe-uninitialized)
-  add_kernels(avx2 avx2.h ${avx2})
-  add_kernels(avx512 avx512.h ${avx512})
-  add_kernels(avx512_vnni avx512.h ${avx512} -mavx512vnni)
+  add_kernels(avx2 unit.cpp avx2.h ${avx2})
+  add_kernels(avx512 unit.cpp avx512.h ${avx512})
+  add_kernels(avx512_vnni unit.cpp avx512.h ${avx512} -mavx512vnni)
+  add_kernels(amx amx_unit.cpp avx512.h ${avx512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16 -Wno-unused-function)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_kernels(neon unit.cpp neon.h -flax-vector-conversions)
 endif()
 
 if(SPARSE_KV_PYTHON)

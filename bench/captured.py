@@ -44,9 +44,7 @@ def generate(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) 
     outputs, chosen = [], []
     for length, token in enumerate(zip(q, k[-STEPS:], v[-STEPS:], strict=True), len(k) - STEPS + 1):
         outputs.append(attention.decode(0, -1, *(x[None] for x in token), Scoring(q.shape[2] ** -0.5)))
-        attention.settle()
-        heads = enumerate(attention.store.native.selected())
-        chosen.append({(head, i) for head, positions in heads for i in positions if 4 <= i < length - 64})
+        chosen.append({(head, i) for head, i in harness.selected(attention) if 4 <= i < length - 64})
     return torch.cat(outputs).double().cpu(), chosen
 
 

@@ -6,6 +6,7 @@ That scatters the chosen rows, and the walk's step sets how many of them change 
 
 import argparse
 import collections
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -18,12 +19,13 @@ from harness import LAYERS, K
 from sparse_kv import SparseCache
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import BY_LENGTH
-from sparse_kv.gpu import decoder
+from sparse_kv.gpu import resident
 from sparse_kv.hf.attention import attention
 from sparse_kv.tools import plots
-from workloads import Q_HEADS
+from sparse_kv.tools.bench.workloads import KV_HEADS, Q_HEADS
 
 SMALL_CARD = 24e9
+HOT = resident.HOT_PER_CANDIDATE
 
 
 class Walk:
@@ -41,25 +43,39 @@ class Walk:
         self.queries.mul_(self.correlation).add_(torch.randn_like(self.queries), alpha=(1 - self.correlation**2) ** 0.5)
         return logits
 
-    def change(self) -> float:
+    def change(self, steps: int = 6) -> float:
         """The share of the last layer's chosen rows that a step replaces."""
         chosen = []
-        for _ in range(2):
+        for _ in range(steps + 1):
             self(harness.random_ids(1))
-            self._cache.stats()
-            heads = self._cache._session.attention.store.native.selected()
-            chosen.append({(head, position) for head, positions in enumerate(heads) for position in positions})
-        return len(chosen[1] - chosen[0]) / len(chosen[1])
+            chosen.append(harness.selected(self._cache._session.attention))
+        return sum(len(new - old) / len(new) for old, new in itertools.pairwise(chosen)) / steps
+
+    def fetched(self) -> float:
+        """The share of the last layer's candidates that were not hot at the latest step."""
+        attention = self._cache._session.attention
+        (device,) = attention._devices.values()
+        device.settle()
+        mailbox = device._decoders[1]
+        return int(mailbox._bell.view(torch.int32)[3]) / (KV_HEADS * int(mailbox._notes[0, 6]))
 
     def tune(self, change: float) -> None:
-        low, high = 0.0, 1.0
-        for _ in range(7):
-            self.correlation = (low + high) / 2
-            low, high = (self.correlation, high) if self.change() > change else (low, self.correlation)
+        """The change goes about as the square root of what the correlation lacks of 1."""
+        self.correlation = 0.95
+        for _ in range(3):
+            self.correlation = max(0.0, 1 - (1 - self.correlation) * (change / self.change()) ** 2)
+
+
+def configure(cache: SparseCache, budget: int, hot: int) -> None:
+    """Changes the settings of a filled cache, which saves filling another."""
+    cache._session.options.budget, resident.HOT_PER_CANDIDATE = budget, hot
+    for kept in cache._session.attention.residents(torch.device("cuda", 0)):
+        kept._hot.clear()
+        kept._provided.clear()
 
 
 def kernel_microseconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 5) -> dict[str, float]:
-    """Per layer. `merge` is mostly the wait for the CPU."""
+    """Per layer. `fetch` is mostly the wait for the CPU."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         harness.token_seconds(step, tokens - 1)
     totals: dict[str, float] = collections.defaultdict(float)
@@ -105,13 +121,13 @@ def main() -> None:
     for length in args.lengths:
         harness.fill(cache, length * K)
         default = cpu.default_budget(1, length * K)
-        for name, budget, change, warm in [
-            ("default budget", BY_LENGTH, args.change, True),
-            ("default budget, every row changes", BY_LENGTH, None, True),
-            ("default budget, cold CPU caches", BY_LENGTH, args.change, False),
-            ("four times the budget", 4 * default, args.change, True),
+        for name, budget, change, hot in [
+            ("default budget", BY_LENGTH, args.change, HOT),
+            ("default budget, every row changes", BY_LENGTH, None, HOT),
+            ("default budget, no hot rows", BY_LENGTH, args.change, 0),
+            ("four times the budget", 4 * default, args.change, HOT),
         ]:
-            cache._session.options.budget, decoder.WARM_CPU_CACHES = budget, warm
+            configure(cache, budget, hot)
             walk = Walk(model, cache)
             if change:
                 walk.tune(change)
@@ -121,6 +137,7 @@ def main() -> None:
                 "tokens_per_s": 1e3 / ms,
                 "times_peer": peers[length]["ms"] / ms,
                 "change": walk.change(),
+                "fetched": walk.fetched(),
             }
             held = {
                 "budget": round(cache.stats()["tokens_attended"]),
@@ -128,12 +145,12 @@ def main() -> None:
             }
             report.add(setting=name, tokens=length * K, **speed, **held)
             cache.truncate(length * K)
-    plot([row for row in report.rows if "cold" not in row["setting"]], args.output / "gpu_decode.png")
+    plot(report.rows, args.output / "gpu_decode.png")
 
     # Last, since the profiler slows every graph launch that follows it.
-    cache._session.options.budget, decoder.WARM_CPU_CACHES = BY_LENGTH, True
     for length in reversed(args.lengths):
         cache.truncate(length * K)
+        configure(cache, BY_LENGTH, HOT)
         walk = Walk(model, cache)
         walk.tune(args.change)
         report.add(setting="microseconds per layer", tokens=length * K, **kernel_microseconds(walk))

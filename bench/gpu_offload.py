@@ -11,7 +11,7 @@ import harness
 from harness import LAYERS, K
 from sparse_kv import CPUInfer, SparseCache
 from sparse_kv.hf.forward import last_logits
-from workloads import BLOCK, HEAD_DIM, KV_HEADS, Q_HEADS, Workload
+from sparse_kv.tools.bench.workloads import BLOCK, HEAD_DIM, KV_HEADS, Q_HEADS, Workload
 
 TOKENS = 32 * K
 

@@ -12,17 +12,21 @@ from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
 
 import sparse_kv
 from sparse_kv.tools import machine
-from workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
+from sparse_kv.tools.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
 
 LAYERS = 32
 K = 1024
 
 
-def llama_8b() -> Any:
+def llama_8b_config() -> LlamaConfig:
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256, "num_hidden_layers": LAYERS}
-    config = LlamaConfig(
+    return LlamaConfig(
         **sizes, num_attention_heads=Q_HEADS, num_key_value_heads=KV_HEADS, max_position_embeddings=2 << 20
     )
+
+
+def llama_8b() -> Any:
+    config = llama_8b_config()
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sparse_kv").eval()
 
@@ -51,6 +55,16 @@ def fill(cache: sparse_kv.SparseCache, length: int) -> None:
         for layer in range(LAYERS):
             attention.write(layer, 0, session.seen, *random_rows(2, count, KV_HEADS))
         session.seen += count
+
+
+def selected(attention: Any) -> set[tuple[int, int]]:
+    """The KV heads and positions that either processor attended at the latest step, for the last sequence."""
+    attention.settle()
+    parts = [
+        attention.store.native.selected(),
+        *(gpu.attended(len(attention.rows)) for gpu in attention._devices.values()),
+    ]
+    return {(head, position) for heads in parts for head, positions in enumerate(heads) for position in positions}
 
 
 def token_seconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 40) -> float:

@@ -15,7 +15,7 @@ import harness
 from harness import K
 from sparse_kv import SparseCache
 from sparse_kv.ops.prefill import Scoring
-from workloads import HEAD_DIM, KV_HEADS, Q_HEADS
+from sparse_kv.tools.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS
 
 DEPTHS = 32
 HALF, GROUP = HEAD_DIM // 2, Q_HEADS // KV_HEADS
@@ -58,8 +58,7 @@ def main() -> None:
             attention.write(0, 0, 0, keys[:-1], keys[:-1])
             for q, place in zip(queries.to(device), places, strict=True):
                 attention.decode(0, length - 1, q[None], keys[-1:], keys[-1:], scoring)
-                attention.settle()
-                found.append(sum(place in head for head in attention.store.native.selected()))
+                found.append(sum(position == place for _, position in harness.selected(attention)))
             heads = f"{sum(found)} of {DEPTHS * KV_HEADS}"
             report.add(
                 tokens=length, device=device, kv_type=kv_type, found=heads, worst_depth=f"{min(found)} of {KV_HEADS}"

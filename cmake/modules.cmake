@@ -18,7 +18,7 @@ function(add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION sparse_kv)
 endfunction()
 
-add_module(_cpu csrc/bindings/cpu_module.cpp csrc/bindings/cache.cpp csrc/bindings/pool.cpp csrc/bindings/saved.cpp
+add_module(_cpu csrc/bindings/cpu_module.cpp csrc/bindings/cache.cpp csrc/bindings/pool.cpp csrc/bindings/probes.cpp csrc/bindings/saved.cpp
            csrc/bindings/task.cpp)
 target_link_libraries(_cpu PRIVATE core)
 

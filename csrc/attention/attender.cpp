@@ -54,12 +54,12 @@ Attender::Attender(const Layout& layout)
 void Attender::split(const std::vector<Selection>& selections, int threads) {
   int64_t total = 0;
   for (const Selection& selection : selections) total += selection.size();
-  const int64_t size = std::clamp<int64_t>(total / (4 * threads), kLeastPerItem, 8 * kMaxPositions);
+  const int64_t size = std::clamp<int64_t>(total / (4 * threads), kLeastPerItem, 2 * kMaxPositions);
   items_.clear();
   for (int head = 0; head < layout_.kv_heads; ++head) {
     for (const bool tokens : {true, false}) {
       const int64_t count = tokens ? std::ssize(selections[head].tokens) : selections[head].run_tokens();
-      const int64_t part = round_up(ceil_div(count, std::max<int64_t>(1, ceil_div(count, size))), kLookAhead);
+      const int64_t part = round_up(ceil_div(count, std::max<int64_t>(1, ceil_div(count, size))), kChunk);
       for (int64_t first = 0; first < count; first += part) {
         items_.push_back({head, tokens, first, std::min(part, count - first)});
       }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "attention/supply.h"
 #include "base/errors.h"
 #include "select/sketch.h"
 #include "store/rows.h"
@@ -49,13 +50,14 @@ void Cache::attend(Team& team, Sequence& sequence, const Step& step, int b) {
   if (note && note->sketched >= 0) {
     nominees = {&step.candidates.at<int32_t>(b), step.candidates.shape[2], note->candidates, note->sketched};
   }
+  nominees.attended = note && note->chosen > 0;
   if (step.index >= 0) state.steps = step.index;
   query_.load(layout(), step.q[b], step.scale, step.softcap);
   std::vector<Selection>& selections =
       planner_.select(team, sequence, step.layer, query_, step.reach, state.steps, nominees);
   state.steps += static_cast<bool>(step.k);
 
-  int64_t tokens = 0;
+  int64_t tokens = note ? int64_t{note->chosen} * layout().kv_heads : 0;
   for (const Selection& selection : selections) tokens += selection.size();
   sequence.usage.add(static_cast<double>(tokens) / layout().kv_heads, state.length);
   if (step.mass) {
@@ -99,6 +101,10 @@ void Cache::decode(Team& team, const Batch& batch, const Step& step, const Batch
     attend(team, sequence, step, b);
     if (step.mass) measure(team, origin ? origin->seek(b, step.layer) : sequence, step, b);
     if (step.new_sketch) hand_over_sketch(team, sequence, step, b);
+  }
+  if (step.notes && std::any_of(step.notes, step.notes + batch.size(), [](const Note& note) { return note.chosen; })) {
+    const int count = await_order(team, *step.bell, step.patience);
+    supply(team, batch, step.layer, step.bell->dock, count);
   }
 }
 

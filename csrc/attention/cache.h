@@ -5,6 +5,7 @@
 #include "attention/attender.h"
 #include "attention/batch.h"
 #include "base/mailbox.h"
+#include "runtime/doorbell.h"
 #include "select/planner.h"
 
 namespace skv {
@@ -25,6 +26,8 @@ struct Step {
   const Note* notes = nullptr;  // [batch]
   View candidates;              // int32 [batch, rankings, room]
   View new_sketch;              // bytes [batch, kv_heads, tile]: filled when the token completes a tile
+  Bell* bell = nullptr;         // through which it orders rows
+  Clock::duration patience{};
 };
 
 class Cache {

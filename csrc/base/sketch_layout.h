@@ -14,14 +14,28 @@
 
 namespace skv {
 
-// Tokens nominated from the sketch for each one that is kept after rescoring.
-constexpr int kCandidatesPerToken = 2;
 constexpr int kSlotsPerWord = 16;
 constexpr float kCodeCentre = 1.5f;
+
+// How many to nominate from the sketch, of which `tokens` are kept after rescoring: twice as many, and up to four
+// times for a small budget, where they cost little and a head with a wide spread would otherwise run short.
+SKV_SHARED int64_t candidates_for(int64_t tokens) {
+  return tokens < 512 ? 4 * tokens : tokens < 1024 ? 2048 : 2 * tokens;
+}
 
 // Four even levels span the furthest that a channel strays from its mean. Levels fitted to the variance would
 // clip the unusual keys, and those are the ones that queries look for.
 SKV_SHARED float sketch_step(float reach) { return reach < 1e30f ? reach / 2 : 1e30f; }
+
+// A scan takes four query heads at a time, and leaves a word per token with a byte for each: its level. The tile's
+// best has 255, and each step down is an eighth of a factor of two in weight. In bits 20 to 27 of kLevelBase, a
+// level makes a float that is in proportion to the weight within 6%. Adding kLevelTop rounds it into a low byte.
+constexpr int kHeadTile = 4;
+constexpr float kLevelsPerOctave = 8, kLevelTop = 0x1p23f + 1023, kLevelFloor = kLevelTop - 255;
+constexpr int kLevelShift = 20;
+constexpr uint32_t kLevelBase = 0x30000000u;
+
+SKV_SHARED int head_tiles(int heads) { return (heads + kHeadTile - 1) / kHeadTile; }
 
 SKV_SHARED int sketch_width(int block_len) {
   return block_len < kTile ? static_cast<int>(round_up(block_len, 32)) : kTile;

@@ -6,7 +6,6 @@
 #include "base/errors.h"
 #include "bindings/layout.h"
 #include "bindings/task.h"
-#include "runtime/doorbell.h"
 
 namespace skv {
 namespace {
@@ -50,17 +49,20 @@ Task locked(TaskBuilder& builder, const CachePtr& cache, Body body) {
   });
 }
 
+// The bell, the notes, the candidates, the new sketch, and the seconds to wait for the GPU.
+using GpuPart = std::tuple<py::object, py::object, py::object, py::object, double>;
+
 Task decode(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& q, const ReachTuple& reach,
             float scale, float softcap, int index, const py::object& k, const py::object& v, const py::object& out,
             const py::object& lse, const py::object& mass, const std::optional<py::tuple>& origin_rows,
-            const py::object& notes, const py::object& candidates, const py::object& new_sketch) {
+            const std::optional<GpuPart>& gpu) {
   TaskBuilder builder;
   const Layout& layout = cache->layout();
   const Batch batch = to_batch(builder, *cache, rows);
   const std::optional<Batch> origin =
       origin_rows ? std::optional(to_batch(builder, *cache, *origin_rows)) : std::nullopt;
   const int size = batch.size();
-  const Step step{
+  Step step{
       .layer = checked_layer(layout, layer),
       .q = builder.view(q, Kind::kFloat, {size, layout.q_heads, layout.head_dim}),
       .k = builder.view(k, Kind::kFloat, {size, layout.kv_heads, layout.head_dim}),
@@ -72,12 +74,19 @@ Task decode(const CachePtr& cache, const py::tuple& rows, int layer, const py::o
       .index = index,
       .scale = scale,
       .softcap = softcap,
-      .notes = reinterpret_cast<const Note*>(builder.view(notes, Kind::kInt32, {size, sizeof(Note) / 4}).data),
-      .candidates = builder.view(candidates, Kind::kInt32, {size, kAny, kAny}),
-      .new_sketch = builder.view(new_sketch, Kind::kBytes, {size, layout.kv_heads, kAny}),
   };
-  return locked(builder, cache,
-                [=](Team& team, Cache& self) { self.decode(team, batch, step, origin ? &*origin : nullptr); });
+  if (gpu) {
+    const auto& [bell, notes, candidates, new_sketch, seconds] = *gpu;
+    step.notes = reinterpret_cast<const Note*>(builder.view(notes, Kind::kInt32, {size, sizeof(Note) / 4}).data);
+    step.candidates = builder.view(candidates, Kind::kInt32, {size, kAny, kAny});
+    step.new_sketch = builder.view(new_sketch, Kind::kBytes, {size, layout.kv_heads, kAny});
+    step.bell = reinterpret_cast<Bell*>(builder.view(bell, Kind::kBytes, {sizeof(Bell)}).data);
+    step.patience = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+  }
+  Task task = locked(builder, cache,
+                     [=](Team& team, Cache& self) { self.decode(team, batch, step, origin ? &*origin : nullptr); });
+  if (!gpu) return task;
+  return TaskBuilder().finish([=, work = task.work](Team& team) { answer(team, *step.bell, step.patience, *work); });
 }
 
 // The arguments that reading and writing share.
@@ -117,15 +126,6 @@ Task add_importance(const CachePtr& cache, const py::tuple& rows, int layer, con
   const View view = builder.view(scores, Kind::kFloat, {batch.size(), kAny, cache->layout().q_heads});
   checked_layer(cache->layout(), layer);
   return locked(builder, cache, [=](Team& team, Cache& self) { self.add_importance(team, batch, layer, view, width); });
-}
-
-Task warm(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& bell) {
-  TaskBuilder builder;
-  Bell* flags = reinterpret_cast<Bell*>(builder.view(bell, Kind::kBytes, {sizeof(Bell)}).data);
-  checked_layer(cache->layout(), layer);
-  return locked(builder, cache, [=, batch = to_batch(builder, *cache, rows)](Team& team, Cache& self) {
-    self.selector().warm(team, *batch.sequences[0], layer, [=] { return ringing(*flags); });
-  });
 }
 
 // For the calls that take only a batch.
@@ -212,10 +212,9 @@ void bind_cache(py::module_& module) {
       .def("new_sequence", &Cache::new_sequence)
       .def("decode", &decode, "batch"_a, "layer"_a, "q"_a, "reach"_a, "scale"_a, "softcap"_a = 0, "index"_a = -1,
            "k"_a = py::none(), "v"_a = py::none(), "out"_a = py::none(), "lse"_a = py::none(), "mass"_a = py::none(),
-           "origin"_a = py::none(), "notes"_a = py::none(), "candidates"_a = py::none(), "new_sketch"_a = py::none())
+           "origin"_a = py::none(), "gpu"_a = py::none())
       .def("write", &write, "batch"_a, "layer"_a, "k"_a, "v"_a, "in_place_count"_a = py::none())
       .def("read", &read)
-      .def("warm", &warm)
       .def("claim",
            [](const CachePtr& cache, const py::tuple& rows, int layer, int count, bool written) {
              TaskBuilder builder;

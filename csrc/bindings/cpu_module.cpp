@@ -8,6 +8,7 @@
 #include "kernels/dispatch.h"
 #include "kernels/kernels.h"
 #include "runtime/machine.h"
+#include "runtime/topology.h"
 #include "store/rows.h"
 
 PYBIND11_MODULE(_cpu, module) {
@@ -22,13 +23,15 @@ PYBIND11_MODULE(_cpu, module) {
     }
   });
   bind_pool(module);
+  bind_probes(module);
   bind_cache(module);
   bind_saved(module);
   module.def("check_tensors", [](const Task& task) { task.check_tensors(); });
 
-  module.def("available_isas", &available_isas);
+  module.def("available_isas", [] { return available_isas(); });
   module.def("use_isa", &use_isa);
   module.def("active_isa", [] { return kernels().name; });
+  module.def("usable_cores", [] { return std::min<int>(usable_cpus(), Topology::here().cores.size()); });
   module.def("usable_cpus", [] { return usable_cpus(); });
   module.def("available_memory", [] { return available_memory(); });
 

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "base/sketch_layout.h"
 #include "bindings/layout.h"
 #include "cuda/blocks.h"
 #include "cuda/decoder.h"
@@ -42,12 +43,20 @@ Plan make_plan(const LayoutTuple& layout, int unit, int batch, int rankings, int
 void step(const Plan& plan, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers,
           const TensorTuple& q, const TensorTuple& k, const TensorTuple& v, const TensorTuple& out,
           const std::tuple<int, uintptr_t, int>& past, const ReachTuple& reach, float scale, float softcap,
-          double patience) {
+          double patience, bool chooses) {
   if (listener) launch_host(stream, at<HostCall>(listener));
   decode_step(stream, plan,
-              {at(buffers[0]), at<Slot>(buffers[1]), at<ScanMemory>(buffers[2]), to_tensor(q), to_tensor(k),
-               to_tensor(v), to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past),
-               to_reach(reach), scale, softcap, patience});
+              {at(buffers[0]), at<Slot>(buffers[1]), at<Scratch>(buffers[2]), to_tensor(q), to_tensor(k), to_tensor(v),
+               to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past), to_reach(reach), scale,
+               softcap, patience, chooses});
+}
+
+// The description for the kernels, and the bytes that it takes on the device and on the host.
+std::tuple<py::bytes, int64_t, int64_t> scratch(const LayoutTuple& layout, int batch, int rankings, int64_t tiles,
+                                                int64_t capacity, uintptr_t device_base, uintptr_t host_base) {
+  Carver device{device_base}, host{host_base};
+  const Scratch views = carve_scratch(to_layout(layout), batch, rankings, tiles, capacity, device, host);
+  return {py::bytes(reinterpret_cast<const char*>(&views), sizeof views), device.bytes, host.bytes};
 }
 
 }  // namespace
@@ -82,10 +91,15 @@ PYBIND11_MODULE(_cuda, module) {
              [](Stream stream, const LayoutTuple& layout, const TensorTuple& k, int first, int count,
                 uintptr_t sketch) { sketch_tiles(stream, to_layout(layout), to_tensor(k), first, count, at(sketch)); });
 
+  module.def("scratch", &scratch);
+  module.def("hot_row_bytes", [](const LayoutTuple& layout) { return hot_row(to_layout(layout)).bytes; });
+  module.def("candidates_for", &candidates_for);
+  module.attr("HOT_WAYS") = kHotWays;
+  module.attr("HOT_HEADER") = kHotHeader;
+
   py::class_<Plan>(module, "Decoder")
       .def(py::init(&make_plan))
       .def("workspace_bytes", &workspace_bytes)
-      .def("scan_bytes", &scan_bytes)
       .def("expired", [](const Plan& plan) { return plan.mailbox.bell->expired != 0; })
       .def("step", &step);
 }

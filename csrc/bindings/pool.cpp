@@ -5,9 +5,8 @@
 #include <mutex>
 
 #include "base/host_call.h"
+#include "base/mailbox.h"
 #include "bindings/task.h"
-#include "kernels/kernels.h"
-#include "runtime/doorbell.h"
 
 namespace skv {
 namespace {
@@ -64,26 +63,6 @@ void without_gil(Wait wait) {
   wait();
 }
 
-Task on_ring(const Task& task, const py::object& bell, double seconds, const std::optional<Task>& meanwhile) {
-  TaskBuilder builder;
-  Bell* flags = reinterpret_cast<Bell*>(builder.view(bell, TaskBuilder::Kind::kBytes, {sizeof(Bell)}).data);
-  const auto patience = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-  return builder.finish([=, work = task.work, first = meanwhile ? meanwhile->work : nullptr](Team& team) {
-    if (first) (*first)(team);
-    answer(team, *flags, patience, *work);
-  });
-}
-
-Task read_memory(const py::object& tensor, int streams, bool fetch) {
-  constexpr int64_t kPerItem = 4 << 20;
-  TaskBuilder builder;
-  const View bytes = builder.view(tensor, TaskBuilder::Kind::kBytes, {TaskBuilder::kAny});
-  return builder.finish([=](Team& team) {
-    team.for_each(static_cast<int>(bytes.shape[0] / kPerItem),
-                  [&](int i) { kernels().read(bytes.data + i * kPerItem, kPerItem, streams, fetch); });
-  });
-}
-
 }  // namespace
 
 void bind_pool(py::module_& module) {
@@ -108,9 +87,7 @@ void bind_pool(py::module_& module) {
            })
       .def("host_call", &pool_call);
 
-  module.def("read_memory", &read_memory);
   module.def("copy_call", &copy_call);
-  module.def("on_ring", &on_ring);
   module.attr("BELL_BYTES") = sizeof(Bell);
 }
 

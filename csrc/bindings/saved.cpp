@@ -52,7 +52,6 @@ void resume(Sequence& sequence, int layer, int steps, const std::optional<PicksT
     state.picks.made_by = made_by;
     state.picks.extent = {sink_end, window_begin, tokens, capped};
     state.picks.per_head = per_head;
-    state.picks.candidates.resize(per_head.size());
   });
 }
 

@@ -1,5 +1,6 @@
 // Posting the token, attending the resident rows, and merging the CPU's answer.
-#include "cuda/step.cuh"
+#include "cuda/hot.cuh"
+#include "cuda/mass.cuh"
 
 namespace skv::cuda {
 namespace {
@@ -7,23 +8,35 @@ namespace {
 constexpr int kThreads = kMaxDim;
 constexpr int kRowWarps = 4;
 
-Workspace carve(const Plan& plan, uint8_t* base) {
+Workspace carve(const Plan& plan, Carver& memory) {
   const int64_t heads = plan.batch * plan.layout.q_heads, rankings = plan.batch * plan.rankings;
   Workspace work{};
-  const auto take = [&]<class T>(T*& view, int64_t count) {
-    view = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(base) + work.bytes);
-    work.bytes += round_up(count * sizeof(T), 256);
-  };
-  take(work.counters, 1);
-  take(work.frames, plan.batch);
-  take(work.queries, heads * plan.layout.dim());
-  take(work.partials, heads * kRowParts * (plan.layout.dim() + 2));
-  take(work.masses, heads * kScanParts);
-  take(work.coarse, rankings * kCoarseBins);
-  take(work.fine, rankings * kParts * (kFineBins + 1));
-  take(work.cuts, rankings);
-  take(work.nominated, rankings * plan.room);
+  memory.take(work.counters, 1);
+  memory.take(work.frames, plan.batch);
+  memory.take(work.queries, heads * plan.layout.dim());
+  memory.take(work.rotated, heads * plan.layout.dim());
+  memory.take(work.partials, heads * kPartials * (plan.layout.dim() + 2));
+  memory.take(work.cpu_out, heads * plan.layout.head_dim);
+  memory.take(work.cpu_lse, heads);
+  memory.take(work.masses, heads * kScanParts);
+  memory.take(work.coarse, rankings * kCoarseBins);
+  memory.take(work.fine, rankings * kFineBins);
+  memory.take(work.reaching, rankings * kParts * (kFineBins + 1));
+  memory.take(work.cuts, rankings);
   return work;
+}
+
+// Kernels::rotate, with a thread of the block for each channel.
+__device__ float rotate(float x, int dim) {
+  __shared__ float row[kThreads];
+  const int span = dim & -dim;
+  for (int step = 1; step < span; step *= 2) {
+    __syncthreads();
+    row[threadIdx.x] = x;
+    __syncthreads();
+    x = row[threadIdx.x ^ step] + (threadIdx.x & step ? -x : x);
+  }
+  return x / sqrtf(span);
 }
 
 // A sequence's resident keys (0) or values (1), with rows indexed by slot.
@@ -51,7 +64,7 @@ __device__ Frame frame_step(const Context& c, int b, int past) {
   const Layout& layout = c.plan.layout;
   const Slot& slot = c.step.slots[b];
   Progress& held = *slot.progress;
-  if (past < 0) return {{past, 0, past + 1, -1, 0}, 0, 0, 0};
+  if (past < 0) return {{past, 0, past + 1, -1}};
   const int length = past + 1;
   held.recent_begin = max(past > held.length ? past : min(held.recent_begin, past), length - c.plan.recent);
   if (past <= held.sink_end) held.sink_end = min(length, kSinkTokens);
@@ -59,41 +72,58 @@ __device__ Frame frame_step(const Context& c, int b, int past) {
 
   const Extent extent = extent_of(c.step.reach, layout.block_len, c.plan.unit, length);
   const int recent_begin = max(held.recent_begin, extent.window_begin);
-  Frame frame{{past, min(min(held.sink_end, extent.sink_end), recent_begin), recent_begin, -1, 0},
+  Frame frame{{past, min(min(held.sink_end, extent.sink_end), recent_begin), recent_begin, -1},
               extent.sink_end,
-              min(extent.window_begin, held.sketched),
-              0};
-  const int wanted = min(kCandidatesPerToken * extent.tokens, max(0, frame.high - frame.low));
-  if (c.plan.room > 0 && extent.tokens > 0 && wanted <= c.plan.room) {
+              min(extent.window_begin, held.sketched)};
+  if (c.plan.room == 0 || extent.tokens == 0) return frame;
+  const int wanted = std::min<int64_t>(candidates_for(extent.tokens), max(0, frame.high - frame.low));
+  const int total = wanted + extent.window_begin - max(frame.low, frame.high);
+  // Whatever does not fit, the CPU selects from its own sketch.
+  if (c.step.chooses) {
+    if (total > c.step.scratch->capacity || total <= extent.tokens) return frame;
+    frame.note.chosen = extent.tokens;
+    frame.note.rescored = total;
+    frame.keep_end = layout.transform ? min(held.sketched, length - kTile) : held.sketched;
+    frame.together = extent.capped;
+    frame.alone = frame.note.sink_end == extent.sink_end && recent_begin == extent.window_begin;
+  } else {
+    if (wanted > std::min<int64_t>(c.plan.room, c.step.scratch->capacity)) return frame;
     frame.note.sketched = held.sketched;
-    frame.note.candidates = wanted;
-    frame.tiles = wanted > 0 ? layout.tile_index(frame.high - 1) + 1 : 0;
   }
+  frame.note.candidates = wanted;
+  frame.tiles = wanted > 0 ? layout.tile_index(frame.high - 1) + 1 : 0;
   return frame;
 }
 
-// One thread block per head of q, k and v, and one more for the frame.
-__global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ Context c, bool ring) {
+// One thread block per head of q, k and v, one for the frame and one for the hot rows.
+__global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ Context c, bool rings) {
   const Layout& layout = c.plan.layout;
-  const int b = blockIdx.y, channel = threadIdx.x, heads = layout.q_heads + 2 * layout.kv_heads;
-  if (blockIdx.x == heads) {
-    if (threadIdx.x == 0) {
-      c.work.frames[b] = frame_step(c, b, past_of(c, b));
-      c.plan.mailbox.notes[b] = c.work.frames[b].note;
-    }
-  } else if (channel < layout.dim()) {
+  const int b = blockIdx.y, channel = threadIdx.x, heads = layout.q_heads + 2 * layout.kv_heads, past = past_of(c, b);
+  if (blockIdx.x < heads) {
     const int kv = static_cast<int>(blockIdx.x) - layout.q_heads, which = kv / layout.kv_heads;
     const int head = kv < 0 ? blockIdx.x : kv % layout.kv_heads;
     const float x = get(kv < 0 ? c.step.q : which ? c.step.v : c.step.k, b, head, channel, layout.head_dim);
     if (channel < layout.head_dim) c.plan.mailbox.token[(b * heads + blockIdx.x) * layout.head_dim + channel] = x;
     if (kv < 0) {
-      c.work.queries[(b * layout.q_heads + head) * layout.dim() + channel] = x * c.step.scale;
-    } else if (const int past = past_of(c, b); past >= 0) {
+      const float scaled = x * c.step.scale, rotated = layout.transform ? rotate(scaled, layout.dim()) : scaled;
+      const int at = (b * layout.q_heads + head) * layout.dim() + channel;
+      if (channel < layout.dim()) c.work.queries[at] = scaled, c.work.rotated[at] = rotated;
+    } else if (past >= 0) {
       put(resident(c, b, which), ring_slot(c, past), head, channel, layout.head_dim, x);
       if (past < kSinkTokens) put(resident(c, b, which), past, head, channel, layout.head_dim, x);
     }
+  } else if (blockIdx.x > heads) {
+    if (past >= 0) HotRows(c, b).begin_step(layout, past);
+    if (b == 0 && threadIdx.x == 0 && c.step.chooses) {
+      c.work.counters->misses = 0;
+      c.plan.mailbox.bell->dock = c.step.scratch->dock;
+    }
+  } else if (threadIdx.x == 0) {
+    const Frame frame = frame_step(c, b, past);
+    c.work.frames[b] = frame;
+    c.plan.mailbox.notes[b] = frame.note;
   }
-  if (ring) ring_when_all_arrive(c);
+  if (rings && last_to_arrive(c)) ring(c);
 }
 
 // A warp keeps a running softmax over every kRowParts-th resident row, for one query head.
@@ -103,7 +133,7 @@ __global__ void __launch_bounds__(kRowWarps* kWarp) attend_kernel(const __grid_c
   const int lane = threadIdx.x % kWarp, dim = layout.dim(), kv_head = head / layout.group();
   const Note note = c.work.frames[b].note;
   const Tensor keys = resident(c, b, 0), values = resident(c, b, 1);
-  float q[kRowRegisters], weighted[kRowRegisters] = {}, peak = -INFINITY, total = 0;
+  float q[kRowRegisters], weighted[kRowRegisters] = {}, peak = -1e38f, total = 0;
 #pragma unroll
   for (int j = 0; j < kRowRegisters; ++j) {
     q[j] = j * kWarp + lane < dim ? c.work.queries[(b * layout.q_heads + head) * dim + j * kWarp + lane] : 0;
@@ -124,35 +154,12 @@ __global__ void __launch_bounds__(kRowWarps* kWarp) attend_kernel(const __grid_c
     total = total * shrink + weight;
     peak = top;
   }
-  float* out = c.work.partials + ((b * layout.q_heads + head) * kRowParts + part) * (dim + 2);
+  float* out = c.work.partials + ((b * layout.q_heads + head) * kPartials + part) * (dim + 2);
 #pragma unroll
   for (int j = 0; j < kRowRegisters; ++j) {
     if (j * kWarp + lane < dim) out[j * kWarp + lane] = weighted[j];
   }
-  if (lane == 0) out[dim] = peak, out[dim + 1] = total;
-}
-
-__device__ uint64_t nanoseconds() {
-  uint64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
-
-// Whether the CPU answered in time, and well. After one timeout no step waits, so a graph ends promptly.
-__device__ bool await_answer(const Context& c) {
-  volatile Bell& bell = *c.plan.mailbox.bell;
-  volatile Counters& counters = *c.work.counters;
-  const uint32_t ticket = counters.ticket;
-  const uint64_t deadline = nanoseconds() + static_cast<uint64_t>(c.step.patience * 1e9);
-  while (!counters.gave_up) {
-    // `answered` and `failed` in one read of the bus.
-    const uint64_t reply = *reinterpret_cast<volatile uint64_t*>(&bell.answered);
-    if (static_cast<uint32_t>(reply) == ticket) return reply >> 32 == 0;
-    if (nanoseconds() < deadline) continue;
-    counters.gave_up = 1;
-    bell.expired = 1;
-  }
-  return false;
+  if (lane == 0) out[dim] = peak * kLog2e, out[dim + 1] = total;
 }
 
 // Takes the sketch of a tile that the token completed, and lets the sequence grow.
@@ -176,22 +183,33 @@ __device__ void accept(const Context& c, int b, int past) {
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Context c) {
   const Layout& layout = c.plan.layout;
   const int b = blockIdx.y, head = blockIdx.x, row = b * layout.q_heads + head, dim = layout.dim();
-  const int channel = min(static_cast<int>(threadIdx.x), layout.head_dim - 1), past = c.work.frames[b].note.past;
-  const float* partials = c.work.partials + row * kRowParts * (dim + 2);
-  float peak = -INFINITY, total = 0, weighted = 0;
-  for (int part = 0; part < kRowParts; ++part) peak = fmaxf(peak, partials[part * (dim + 2) + dim]);
-  for (const float* part = partials; part < partials + kRowParts * (dim + 2); part += dim + 2) {
-    total += expf(part[dim] - peak) * part[dim + 1];
-    weighted += expf(part[dim] - peak) * part[channel];
+  __shared__ float2 masses[kPartials];
+  const Note note = c.work.frames[b].note;
+  const int channel = min(static_cast<int>(threadIdx.x), dim - 1), past = note.past;
+  const float* partials = c.work.partials + row * kPartials * (dim + 2);
+  const int parts = note.chosen > 0 ? kPartials : kRowParts;
+  float values[kPartials], peak = kNoPeak, total = 0, weighted = 0, chosen = 0;
+#pragma unroll
+  for (int part = 0; part < kPartials; ++part) values[part] = part < parts ? partials[part * (dim + 2) + channel] : 0;
+  if (threadIdx.x < kPartials) {
+    const float* mass = partials + threadIdx.x * (dim + 2) + dim;
+    masses[threadIdx.x] = threadIdx.x < parts ? float2{mass[0], mass[1]} : float2{kNoPeak, 0};
   }
-  const bool answered = __syncthreads_and(threadIdx.x > 0 || await_answer(c));
-  if (threadIdx.x < layout.head_dim) {
-    const float lse = __ldcv(c.plan.mailbox.lse + row),
-                theirs = __ldcv(c.plan.mailbox.out + row * layout.head_dim + channel);
-    const float top = fmaxf(peak, lse), mine = expf(peak - top), other = expf(lse - top);
-    put(c.step.out, b, head, channel, layout.head_dim,
-        answered ? (weighted * mine + theirs * other) / (total * mine + other) : NAN);
+  const bool answered = c.work.counters->answered, alone = c.work.frames[b].alone;
+  const float lse = alone ? -INFINITY : c.work.cpu_lse[row] * kLog2e;
+  const float theirs = alone ? 0 : c.work.cpu_out[row * layout.head_dim + min(channel, layout.head_dim - 1)];
+  __syncthreads();
+  for (const float2& mass : masses) peak = fmaxf(peak, mass.x);
+#pragma unroll
+  for (int part = 0; part < kPartials; ++part) {
+    const float factor = exp2f(masses[part].x - peak);
+    total += factor * masses[part].y;
+    (part < kRowParts ? weighted : chosen) += factor * values[part];
   }
+  weighted += layout.transform ? rotate(chosen, dim) : chosen;
+  const float top = fmaxf(peak, lse), mine = exp2f(peak - top), other = exp2f(lse - top);
+  put(c.step.out, b, head, threadIdx.x, layout.head_dim,
+      answered ? (weighted * mine + theirs * other) / (total * mine + other) : NAN);
   if (head > 0) return;
   if (answered) return accept(c, b, past);
   // The ring now holds a token that the CPU does not, so what it holds from there on is void.
@@ -199,23 +217,39 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   if (threadIdx.x == 0 && past >= 0) {
     held.sink_end = min(held.sink_end, past);
     held.recent_begin = held.length;
+    HotRows(c, b).spoil();
   }
 }
 
 }  // namespace
 
-int64_t workspace_bytes(const Plan& plan) { return carve(plan, nullptr).bytes; }
+int64_t workspace_bytes(const Plan& plan) {
+  Carver memory{0};
+  carve(plan, memory);
+  return memory.bytes;
+}
 
 void decode_step(Stream stream_handle, const Plan& plan, const StepArguments& arguments) {
   const cudaStream_t stream = stream_of(stream_handle);
   const Layout& layout = plan.layout;
-  const Context context{plan, arguments, carve(plan, arguments.workspace)};
+  Carver memory{reinterpret_cast<uintptr_t>(arguments.workspace)};
+  Context c{plan, arguments, carve(plan, memory)};
   const Reach& reach = arguments.reach;
   const bool scans = plan.room > 0 && (reach.budget != Reach::kUnlimited || reach.top_blocks != Reach::kUnlimited);
-  post_kernel<<<dim3(layout.q_heads + 2 * layout.kv_heads + 1, plan.batch), kThreads, 0, stream>>>(context, !scans);
-  if (scans) nominate(stream, context);
-  attend_kernel<<<dim3(kRowParts / kRowWarps, layout.q_heads, plan.batch), kRowWarps * kWarp, 0, stream>>>(context);
-  merge_kernel<<<dim3(layout.q_heads, plan.batch), kThreads, 0, stream>>>(context);
+  c.step.chooses &= scans;
+  const dim3 post_grid(layout.q_heads + 2 * layout.kv_heads + 2, plan.batch);
+  post_kernel<<<post_grid, kThreads, 0, stream>>>(c, !scans || c.step.chooses);
+  if (scans) {
+    scan(stream, c);
+    nominate(stream, c);
+  }
+  attend_kernel<<<dim3(kRowParts / kRowWarps, layout.q_heads, plan.batch), kRowWarps * kWarp, 0, stream>>>(c);
+  fetch(stream, c);
+  if (c.step.chooses) {
+    rescore(stream, c);
+    attend_chosen(stream, c);
+  }
+  merge_kernel<<<dim3(layout.q_heads, plan.batch), kThreads, 0, stream>>>(c);
   check(cudaGetLastError(), "launching a decode step");
 }
 

@@ -5,6 +5,7 @@
 #include "base/mailbox.h"
 #include "base/reach.h"
 #include "cuda/resident.h"
+#include "cuda/scratch.h"
 #include "cuda/tensor.h"
 
 namespace skv::cuda {
@@ -28,16 +29,10 @@ struct Plan {
   Mailbox mailbox;
 };
 
-// Scratch that grows with the longest sequence.
-struct ScanMemory {
-  uint8_t* data;
-  int64_t tiles;
-};
-
 struct StepArguments {
   uint8_t* workspace;  // zeroed once, of workspace_bytes
   const Slot* slots;   // [batch]
-  const ScanMemory* scan;
+  const Scratch* scratch;
   Tensor q, k, v, out;
   int past;                 // -1 for each sequence's own length
   const void* past_tensor;  // if not null, read when the step runs, in place of `past`
@@ -45,10 +40,10 @@ struct StepArguments {
   Reach reach;
   float scale, softcap;
   double patience;  // seconds to wait for the CPU
+  bool chooses;     // the GPU rescores and attends its candidates, where it would otherwise hand them to the CPU
 };
 
 int64_t workspace_bytes(const Plan& plan);
-int64_t scan_bytes(const Plan& plan, int64_t tiles);
 void decode_step(Stream stream, const Plan& plan, const StepArguments& arguments);
 
 }  // namespace skv::cuda

@@ -11,12 +11,22 @@ struct Progress {
   int32_t length, recent_begin, sink_end, sketched;
 };
 
+// Hot rows (cuda/hot.cuh) lie in one buffer of 32-bit words, zero at first:
+//
+//   header[kHotHeader]                 the length after the latest step
+//   tags[kv_heads][sets][kHotWays]     a row's position plus one, or 0
+//   stamps[kv_heads][sets][kHotWays]   the length when it was last a candidate
+//   the rows, in the same order (base/hot_row.h)
+constexpr int kHotWays = 16, kHotHeader = 16;
+
 // Kernels find buffers through this, so that a captured graph survives their growth.
 struct Slot {
   Progress* progress;
   void* rows;       // [2][sink + recent][kv_heads][head_dim], in the model's type; the recent ones form a ring
   uint8_t* sketch;  // [tiles][kv_heads][bytes]
   int64_t tiles;
+  int32_t* hot;
+  int64_t hot_sets;
 };
 
 }  // namespace skv::cuda

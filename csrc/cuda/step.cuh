@@ -7,40 +7,48 @@
 
 namespace skv::cuda {
 
-// Selection splits each ranking's tiles into this many parts, and ranks 16-bit keys in two rounds.
+// Selection splits each ranking into this many parts, and ranks 16-bit keys in two rounds.
 constexpr int kParts = 32;
 constexpr int kFineBins = 32;
 constexpr int kCoarseBins = 65536 / kFineBins;
-// The scan splits each head's tiles into this many.
+// Scoring splits each head's tokens into this many.
 constexpr int kScanParts = 64;
+constexpr int kScanWarps = 8;
 // Warps that share one query head's resident rows.
 constexpr int kRowParts = 16;
+// Partial results per query head: of the resident rows, then of the chosen ones.
+constexpr int kPartials = kRowParts + kParts;
 
 // A sequence's step, worked out once from its length.
 struct Frame {
   Note note;
-  int low, high;  // candidates lie in [low, high)
+  int low, high;  // the sketch nominates in [low, high)
   int tiles;      // to scan
+  // Only where the GPU chooses:
+  int keep_end;   // rows from here on may still change, and are not kept hot
+  bool together;  // all rankings compete
+  bool alone;     // the CPU has nothing to attend
 };
 
 struct Counters {
   uint32_t ticket;    // of the latest ring
   uint32_t arrivals;  // thread blocks that have finished their part of the mailbox
-  uint32_t gave_up;
+  uint32_t gave_up, answered;
+  int32_t misses;
 };
 
 // Views of the workspace. All are per sequence first.
 struct Workspace {
   Counters* counters;
   Frame* frames;
-  float* queries;      // [q_heads][dim], scaled and padded
-  float* partials;     // [q_heads][kRowParts][dim + 2]: weighted values, peak, total
-  float2* masses;      // [q_heads][kScanParts]: peak and total of the estimates, in base 2
-  int32_t* coarse;     // [rankings][kCoarseBins]; zero between steps
-  int32_t* fine;       // [rankings][kParts][kFineBins + 1]: the cut's coarse bin in detail, then all above it
-  int2* cuts;          // [rankings]: that bin, and how many of its keys win
-  int32_t* nominated;  // [rankings][room]
-  int64_t bytes;
+  float *queries, *rotated;  // [q_heads][dim], scaled and padded; the second as the stored keys are
+  float* partials;           // [q_heads][kPartials][dim + 2]: weighted values, peak in base 2, total
+  float *cpu_out, *cpu_lse;  // copies of the mailbox's
+  float2* masses;            // [q_heads][kScanParts]: peak in base 2, and total
+  int32_t* coarse;           // [rankings][kCoarseBins]; zero between uses
+  int32_t* fine;             // [rankings][kFineBins]: the cut's coarse bin in detail
+  int32_t* reaching;         // [rankings][kParts][kFineBins + 1]: keys that reach each of those, and the next bin
+  int2* cuts;                // [rankings]: that bin, and how many of its keys win
 };
 
 struct Context {
@@ -49,18 +57,44 @@ struct Context {
   Workspace work;
 };
 
-// Every thread block of a launch calls this after its last write to the mailbox. The last one rings.
-__device__ inline void ring_when_all_arrive(const Context& c) {
+// Every thread block of a launch calls this after its last write to the mailbox. It is true for one thread, once
+// all those writes have arrived.
+__device__ inline bool last_to_arrive(const Context& c) {
   __threadfence_system();
   __syncthreads();
   Counters& counters = *c.work.counters;
-  if (threadIdx.x > 0 || atomicAdd(&counters.arrivals, 1) + 1 < gridDim.x * gridDim.y * gridDim.z) return;
+  if (threadIdx.x > 0 || atomicAdd(&counters.arrivals, 1) + 1 < gridDim.x * gridDim.y * gridDim.z) return false;
   counters.arrivals = 0;
-  __threadfence_system();
-  *static_cast<volatile uint32_t*>(&c.plan.mailbox.bell->rung) = ++counters.ticket;
+  __threadfence();
+  return true;
 }
 
-// Scans the sketch, writes the candidates to the mailbox, and rings.
-void nominate(cudaStream_t stream, const Context& context);
+__device__ inline void ring(const Context& c) {
+  *static_cast<volatile uint32_t*>(&c.plan.mailbox.bell->rung) = ++c.work.counters->ticket;
+}
+
+// The query heads of a thread block whose grid is: parts, KV heads times head tiles, sequences.
+struct HeadTile {
+  __device__ explicit HeadTile(const Context& c) {
+    const Layout& layout = c.plan.layout;
+    const int skipped = blockIdx.y % head_tiles(layout.group()) * kHeadTile;
+    kv_head = blockIdx.y / head_tiles(layout.group());
+    first = blockIdx.z * layout.q_heads + kv_head * layout.group() + skipped;
+    count = min(kHeadTile, layout.group() - skipped);
+  }
+
+  int kv_head, first, count;  // `first` counts over the batch
+};
+
+inline dim3 head_tile_grid(const Plan& plan, int parts) {
+  return dim3(parts, plan.layout.kv_heads * head_tiles(plan.layout.group()), plan.batch);
+}
+
+// In the order of a step.
+void scan(cudaStream_t stream, const Context& context);
+void nominate(cudaStream_t stream, const Context& context);  // ends by ringing, or by ordering the missing rows
+void fetch(cudaStream_t stream, const Context& context);     // waits for the CPU
+void rescore(cudaStream_t stream, const Context& context);
+void attend_chosen(cudaStream_t stream, const Context& context);
 
 }  // namespace skv::cuda

@@ -8,10 +8,10 @@
 
 namespace skv {
 
-// Kernels work this many rows at a time, and prefetch as far ahead.
-constexpr int kLookAhead = 32;
-// A row list must be followed by this many more readable pointers to rows.
-constexpr int kRowPadding = 2 * kLookAhead;
+// Kernels work this many rows at a time.
+constexpr int kChunk = 32;
+// A row list must be followed by this many more readable pointers to rows, for prefetching.
+constexpr int kRowPadding = 3 * kChunk;
 
 // Collecting may write this many entries past those that it keeps.
 constexpr int kCollectPadding = 16;
@@ -48,11 +48,11 @@ struct SketchTiles {
 };
 
 // A scan's result per tile and query head: the best estimated score, the sum of the tokens' weights relative
-// to the best, and how far below the best each token lies, in 1024ths of a factor of two.
+// to the best, and each token's level (base/sketch_layout.h).
 struct Estimates {
   float *peaks, *totals;  // [heads][stride]
   int64_t stride;
-  uint16_t* drops;  // [tiles][heads][width]
+  uint32_t* levels;  // [tiles][head tiles][width]
 };
 
 struct Kernels {

@@ -1,7 +1,7 @@
 // Reading memory and doing nothing with it: what the other kernels are measured against.
 #pragma once
 
-#include "kernels/attend.h"
+#include "kernels/chunk.h"
 
 namespace skv::SKV_ISA {
 

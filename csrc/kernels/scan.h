@@ -2,12 +2,11 @@
 #pragma once
 
 #include "base/sketch_layout.h"
-#include "kernels/attend.h"
+#include "kernels/chunk.h"
 
 namespace skv::SKV_ISA {
 
 constexpr int kMaxChannels = sketch_channels(kMaxDim);
-constexpr float kDropsPerOctave = 1024;
 constexpr int kSlotsPerVec = kLanes / kHeadTile;
 
 // A tile's channels and steps applied to four query heads: the estimate is base + unit * (weights . codes).
@@ -26,7 +25,7 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
   for (int64_t slot = 0; slot < channels; slot += kLanes) {
     const Vec step = load_bf16(steps + 2 * slot);
     SKV_UNROLL for (int part = 0; part < kHeadTile; ++part) {
-      Vec spread;
+      Vec spread{};
       SKV_UNROLL for (int i = 0; i < kLanes; ++i) spread[i] = step[part * kSlotsPerVec + i / kHeadTile];
       const Vec product = spread * load_quads(columns, chosen + slot + part * kSlotsPerVec);
       products[slot / kSlotsPerVec + part] = product;
@@ -60,13 +59,10 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
   __builtin_memcpy(out.base, &base, sizeof out.base);
 }
 
-// About 2^(-drop / 1024), within 6%: the drop is subtracted from the exponent and mantissa of 1.
-SKV_INLINE Vec undrop(Words drop) { return (Vec)(0x3f800000u - (drop << 13)); }
-
 // dots[g][token] = weights . codes. It prefetches a later tile as it goes.
 template <int Heads>
 SKV_INLINE void dot_codes(const uint8_t* tile, const uint8_t* next, int words, int width, const TileQuery& query,
-                          float (*dots)[kTile]) {
+                          int32_t (*dots)[kTile]) {
   for (int token = 0; token < width; token += 2 * kLanes) {
     Ints sums[2 * Heads];
     clear(sums);
@@ -84,21 +80,31 @@ SKV_INLINE void dot_codes(const uint8_t* tile, const uint8_t* next, int words, i
       }
     }
     SKV_UNROLL for (int g = 0; g < Heads; ++g) {
-      SKV_UNROLL for (int v = 0; v < 2; ++v) store(dots[g] + token + v * kLanes, to_float(dot_total(sums[2 * g + v])));
+      SKV_UNROLL for (int v = 0; v < 2; ++v) store(dots[g] + token + v * kLanes, dot_total(sums[2 * g + v]));
     }
   }
 }
 
-// Writes how far each token's estimate lies below the best, and returns the weights that this gives, unsummed.
-SKV_INLINE Vec write_drops(const float* dots, int width, float best, float unit, uint16_t* drops) {
-  const float per_dot = unit * (kLog2e * kDropsPerOctave);
-  Vec total{};
-  for (int i = 0; i < width; i += kLanes) {
-    const Words drop = (Words)truncate(min((best - load(dots + i)) * per_dot, splat(65535)));
-    store_u16(drops + i, drop);
-    total += undrop(drop);
+// Writes the tokens' levels, and adds up the weights that they stand for.
+template <int Heads>
+SKV_INLINE void write_levels(const int32_t (*dots)[kTile], int width, const Vec& best, const float* unit,
+                             uint32_t* levels, Vec* totals) {
+  Ints top[Heads];
+  Vec per_dot[Heads];
+  SKV_UNROLL for (int g = 0; g < Heads; ++g) {
+    top[g] = truncate(splat(best[g]));
+    per_dot[g] = splat(unit[g] * (kLog2e * kLevelsPerOctave));
   }
-  return total;
+  for (int i = 0; i < width; i += kLanes) {
+    Words word{};
+    SKV_UNROLL for (int g = 0; g < Heads; ++g) {
+      const Vec below = to_float(load<Ints>(dots[g] + i) - top[g]);
+      const Words level = (Words)max(fma(below, per_dot[g], splat(kLevelTop)), splat(kLevelFloor));
+      totals[g] += (Vec)(level << kLevelShift);
+      word = (word & ~(0xffffffffu << 8 * g)) | level << 8 * g;
+    }
+    store(levels + i, word);
+  }
 }
 
 // `Width` is 0 where it is not known until run time. Arguments are copies, which no store can alias.
@@ -106,33 +112,30 @@ template <int Heads, int Width>
 __attribute__((noinline)) static void scan_heads(SketchTiles list, Queries queries, int head, Estimates out) {
   const int dim = list.dim, width = Width ? Width : list.width, header = sketch_mean_offset(dim, width);
   const float* q = queries.q + head * dim;
-  alignas(64) float columns[kMaxDim * kHeadTile], dots[Heads][kTile];
+  alignas(64) float columns[kMaxDim * kHeadTile];
+  alignas(64) int32_t dots[Heads][kTile];
   for (int i = 0; i < dim * kHeadTile; ++i) {
     columns[i] = i % kHeadTile < Heads ? q[i % kHeadTile * dim + i / kHeadTile] : 0;
   }
   for (int t = 0; t < list.count; ++t) {
-    uint16_t* drops = out.drops + (int64_t{t} * queries.heads + head) * width;
-    for (int i = 0; i < Heads * width; i += kLine / 2) __builtin_prefetch(drops + i, 1);
+    uint32_t* levels = out.levels + (int64_t{t} * head_tiles(queries.heads) + head / kHeadTile) * width;
+    for (int i = 0; i < width; i += kLine / 4) __builtin_prefetch(levels + i, 1);
     prefetch(list.tiles[t + 2] + header, sketch_bytes(dim, width) - header);
     TileQuery query;
     fit_query<Heads>(list.tiles[t], dim, width, q, columns, query);
     dot_codes<Heads>(list.tiles[t], list.tiles[t + 2], sketch_channels(dim) / kSlotsPerWord, width, query, dots);
     for (int i = list.tokens[t]; i < width; ++i) {
-      for (int g = 0; g < Heads; ++g) dots[g][i] = -1e30f;
+      for (int g = 0; g < Heads; ++g) dots[g][i] = -(1 << 30);
     }
-    float best[Heads];
+    Vec best{};
     SKV_UNROLL for (int g = 0; g < Heads; ++g) {
-      Vec top = load(dots[g]), other = load(dots[g] + kLanes);
-      for (int i = 2 * kLanes; i < width; i += 2 * kLanes) {
-        top = max(top, load(dots[g] + i));
-        other = max(other, load(dots[g] + i + kLanes));
-      }
-      best[g] = max_lane(max(top, other));
+      Ints top = load<Ints>(dots[g]);
+      for (int i = kLanes; i < width; i += kLanes) top = load<Ints>(dots[g] + i) > top ? load<Ints>(dots[g] + i) : top;
+      best[g] = max_lane(to_float(top));
     }
     Vec totals[kLanes];
     clear(totals);
-    SKV_UNROLL for (int g = 0; g < Heads; ++g) totals[g] =
-        write_drops(dots[g], width, best[g], query.unit[g], drops + g * width);
+    write_levels<Heads>(dots, width, best, query.unit, levels, totals);
     const Vec total = sum_each(totals);
     SKV_UNROLL for (int g = 0; g < Heads; ++g) {
       out.peaks[(head + g) * out.stride + t] = query.base[g] + query.unit[g] * best[g];
@@ -156,11 +159,14 @@ __attribute__((noinline)) static void weigh_heads(Estimates estimates, int tiles
         estimates.peaks[(head + g) * estimates.stride + t] - lse[head + g];
     // The floor keeps every product a normal number, since subnormal ones are slow.
     const Vec factors = exp(min(max(gaps, splat(-40)), Vec{}));
-    const uint16_t* drops = estimates.drops + (int64_t{t} * heads + head) * width;
+    const uint32_t* levels = estimates.levels + (int64_t{t} * head_tiles(heads) + head / kHeadTile) * width;
     for (int i = 0; i < width; i += kLanes) {
+      const Words word = load<Words>(levels + i);
       Vec sum = add ? load(out + i) : Vec{};
-      SKV_UNROLL for (int g = 0; g < Heads; ++g) sum =
-          fma(undrop(load_u16(drops + g * width + i)), splat(factors[g]), sum);
+      SKV_UNROLL for (int g = 0; g < Heads; ++g) {
+        const Words moved = 8 * g < kLevelShift ? word << (kLevelShift - 8 * g) : word >> (8 * g - kLevelShift);
+        sum = fma((Vec)((moved & 0xffu << kLevelShift) | kLevelBase), splat(factors[g]), sum);
+      }
       store(out + i, sum);
     }
   }

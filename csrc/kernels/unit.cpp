@@ -2,6 +2,7 @@
 #include "kernels/attend.h"
 #include "kernels/read.h"
 #include "kernels/scan.h"
+#include "kernels/vector_products.h"
 #include "kernels/weights.h"
 
 #define SKV_QUOTE(name) #name
@@ -10,7 +11,20 @@
 namespace skv::SKV_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels{SKV_NAME(SKV_ISA), encode, decode,  largest,        rotate, score, attend, log_sum_exp,
-                       add_weights,       count,  collect, collect_values, read,   scan,  weigh};
+const Kernels kKernels{SKV_NAME(SKV_ISA),
+                       encode,
+                       decode,
+                       largest,
+                       rotate,
+                       score<VectorProducts>,
+                       attend<VectorProducts>,
+                       log_sum_exp,
+                       add_weights,
+                       count,
+                       collect,
+                       collect_values,
+                       read,
+                       scan,
+                       weigh};
 
 }  // namespace skv::SKV_ISA

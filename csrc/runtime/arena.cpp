@@ -7,6 +7,7 @@
 
 #include "base/errors.h"
 #include "base/format.h"
+#include "runtime/topology.h"
 
 namespace skv {
 namespace {
@@ -34,6 +35,8 @@ Arena::Arena(int64_t bytes, bool huge_pages) : size_(round_up(bytes, kHugePage))
   data_ = mapping_ + (-reinterpret_cast<uintptr_t>(mapping) & (kHugePage - 1));
   madvise(data_, size_, MADV_DONTDUMP);
   madvise(data_, size_, MADV_NOHUGEPAGE);
+  static const Topology topology = Topology::here();
+  topology.spread_pages(data_, size_);
   if (huge_pages) use_huge_pages(data_, kAlwaysHuge, size_);
 }
 

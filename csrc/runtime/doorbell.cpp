@@ -3,22 +3,30 @@
 #include "base/errors.h"
 
 namespace skv {
+namespace {
 
-bool ringing(Bell& bell) {
-  return std::atomic_ref(bell.rung).load(std::memory_order_acquire) !=
-         std::atomic_ref(bell.answered).load(std::memory_order_relaxed);
+template <class Ready>
+void await(Team& team, Bell& bell, Clock::duration patience, Ready ready) {
+  const std::atomic_ref expired(bell.expired);
+  team.stay_awake(true);
+  const bool came = spin_until([&] { return ready() || expired.load(); }, patience);
+  team.stay_awake(false);
+  if (expired.load()) fail<RuntimeError>("the GPU stopped waiting for the CPU's part of a decode step");
+  if (came) return;
+  expired.store(1);
+  fail<RuntimeError>("the GPU did not reach a decode step's attention in time");
+}
+
+}  // namespace
+
+int await_order(Team& team, Bell& bell, Clock::duration patience) {
+  const std::atomic_ref order(bell.order);
+  await(team, bell, patience, [&] { return static_cast<uint32_t>(order.load()) == bell.rung; });
+  return static_cast<int>(order.load() >> 32);
 }
 
 void answer(Team& team, Bell& bell, Clock::duration patience, const Work& work) {
-  const std::atomic_ref expired(bell.expired);
-  team.stay_awake(true);
-  const bool rung = spin_until([&] { return ringing(bell) || expired.load(); }, patience);
-  team.stay_awake(false);
-  if (expired.load()) fail<RuntimeError>("the GPU stopped waiting for the CPU's part of a decode step");
-  if (!rung) {
-    expired.store(1);
-    fail<RuntimeError>("the GPU did not reach a decode step's attention in time");
-  }
+  await(team, bell, patience, [&] { return std::atomic_ref(bell.rung).load() != bell.answered; });
   const uint32_t ticket = std::atomic_ref(bell.rung).load();
   const auto reply = [&](bool failed) {
     std::atomic_ref(bell.failed).store(failed, std::memory_order_relaxed);

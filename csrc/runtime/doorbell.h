@@ -11,7 +11,7 @@ namespace skv {
 // comes within `patience`, or if the GPU has stopped waiting.
 void answer(Team& team, Bell& bell, Clock::duration patience, const Work& work);
 
-// Whether a request is waiting.
-bool ringing(Bell& bell);
+// For that work: waits for the order that follows the ring, and returns how many rows it lists.
+int await_order(Team& team, Bell& bell, Clock::duration patience);
 
 }  // namespace skv

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/spin.h"
+#include "runtime/topology.h"
 
 namespace skv {
 namespace {
@@ -108,8 +109,7 @@ class Pool::Crew final : public Team {
   // Each thread is dealt the same stretch of every loop, so that it finds its data in its own cache. It takes
   // from the others' shares when its own is done.
   void run(int count, Body body, void* context) override {
-    for (int i = static_cast<int>(helpers_.size()) + 1; i < threads_; ++i)
-      helpers_.emplace_back([this, i] { help(i); });
+    if (std::ssize(helpers_) + 1 < threads_) start_helpers();
     loop_ = {body, context, count};
     unfinished_.store(count, std::memory_order_relaxed);
     for (int i = threads_ - 1; i >= 0; --i) {
@@ -121,6 +121,17 @@ class Pool::Crew final : public Team {
     }
     take_items(0);
     spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; }, Clock::duration::max());
+  }
+
+  // The driver may be the caller's own thread, so it is never moved. It is counted on the first core.
+  void start_helpers() {
+    const Topology topology = Topology::here();
+    for (int i = static_cast<int>(helpers_.size()) + 1; i < threads_; ++i) {
+      helpers_.emplace_back([this, i, topology] {
+        topology.place_thread(i);
+        help(i);
+      });
+    }
   }
 
   int share_end(int thread) const {

@@ -55,7 +55,7 @@ std::vector<Selection>& Planner::select(Team& team, Sequence& sequence, int laye
     for (Selection& selection : selections_) {
       for (const Run& run : pool_.runs) selection.add(run.begin, run.end);
     }
-  } else if (extent.tokens > 0) {
+  } else if (extent.tokens > 0 && !nominees.attended) {
     const int leader = leader_of(layer);
     Picks& picks = sequence.layers[leader].picks;
     // When the leader is a dense layer, the first sparse layer after it stands in.

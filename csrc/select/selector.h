@@ -1,7 +1,6 @@
 // The one interface behind every way of choosing what to attend.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <vector>
 
@@ -28,7 +27,8 @@ struct Nominees {
   const int32_t* positions = nullptr;  // [rankings][stride], ascending
   int64_t stride = 0;
   int count = 0;
-  int sketched = 0;  // it did not judge positions from here on
+  int sketched = 0;       // it did not judge positions from here on
+  bool attended = false;  // it chooses among them and attends them itself
 };
 
 struct Request {
@@ -53,10 +53,6 @@ class Selector {
 
   // Fills `picks` with each KV head's ascending first positions. It may leave exact scores in `selections`.
   virtual void choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>& selections) = 0;
-
-  // Pulls what a layer read at the last step into the threads' caches, until `stop`. Consecutive steps read many
-  // of the same rows, and beside a GPU the CPU has time to spare between layers.
-  virtual void warm(Team&, const Sequence&, int /*layer*/, const std::function<bool()>& /*stop*/) const {}
 
   // Brings the summaries of a sequence's first `length` tokens up to date, as far as they are complete.
   void summarize(Team& team, Sequence& sequence, int layer, int length);

@@ -87,7 +87,7 @@ void SketchSelector::list_tiles(const Request& request, int sketched) {
 
 Estimates SketchSelector::estimates(int head, int first_tile) {
   const int64_t tiles = std::ssize(tiles_), group = layout_.group(), at = head * group * tiles + first_tile;
-  return {&peaks_[at], &totals_[at], tiles, &drops_[(head * tiles + first_tile) * group * width()]};
+  return {&peaks_[at], &totals_[at], tiles, &levels_[(head * tiles + first_tile) * head_tiles(group) * width()]};
 }
 
 void SketchSelector::scan(Team& team, const Request& request) {
@@ -95,7 +95,7 @@ void SketchSelector::scan(Team& team, const Request& request) {
   const int items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
   peaks_.resize(layout_.q_heads * tiles);
   totals_.resize(peaks_.size());
-  drops_.resize(peaks_.size() * width());
+  levels_.resize(int64_t{layout_.kv_heads} * head_tiles(group) * tiles * width());
   team.for_each(layout_.kv_heads * items, [&](int i) {
     const int head = i / items, first = i % items * kTilesPerItem, count = std::min(kTilesPerItem, tiles - first);
     const uint8_t *sketches = request.sequence.store().summary(request.layer, 0, head), *list[kTilesPerItem + 2];
@@ -135,7 +135,7 @@ void SketchSelector::weigh(Team& team) {
 }
 
 // Leaves each stretch's winners as positions.
-void SketchSelector::pick_heaviest(Team& team, int count) {
+void SketchSelector::pick_heaviest(Team& team, int64_t count) {
   const int width = this->width(), items = static_cast<int>(stretches_.size()) / rankings();
   top_k_.run(team, stretches_, rankings(), count, [&](int i) {
     const Tile* tiles = &tiles_[i % items * kTilesPerItem];
@@ -157,7 +157,7 @@ void SketchSelector::nominate(Team& team, const Request& request) {
     if (tiles_.empty()) return TokenSelector::nominate(team, request);
     scan(team, request);
     weigh(team);
-    pick_heaviest(team, kCandidatesPerToken * request.extent.tokens);
+    pick_heaviest(team, candidates_for(request.extent.tokens));
   }
   team.for_each(rankings(), [&](int ranking) {
     std::vector<int32_t>& candidates = candidates_[ranking];

@@ -1,4 +1,4 @@
-// SKETCH: nominating twice the tokens wanted, from a few bits of every key (base/sketch_layout.h).
+// SKETCH: nominating more tokens than are wanted, from a few bits of every key (base/sketch_layout.h).
 //
 // A tile's sketch depends on its keys alone, so blocks that hold one can be shared. A tile is sketched when it
 // is full; until then its tokens are all candidates.
@@ -30,7 +30,7 @@ class SketchSelector final : public TokenSelector {
   Estimates estimates(int head, int first_tile);
   void scan(Team& team, const Request& request);
   void weigh(Team& team);
-  void pick_heaviest(Team& team, int count);
+  void pick_heaviest(Team& team, int64_t count);
 
   // One that meets the pool.
   struct Tile {
@@ -42,7 +42,7 @@ class SketchSelector final : public TokenSelector {
   std::vector<Tile> tiles_;
   std::vector<Entrant> stretches_;  // [rankings][items]
   std::vector<float> peaks_, totals_, lse_, weights_;
-  std::vector<uint16_t> drops_;
+  std::vector<uint32_t> levels_;
 };
 
 }  // namespace skv

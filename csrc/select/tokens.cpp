@@ -68,28 +68,6 @@ void TokenSelector::rescore(Team& team, const Request& request) {
   });
 }
 
-// The loop has the shape of `rescore`'s, so each thread fetches about the rows that it will be dealt.
-void TokenSelector::warm(Team& team, const Sequence& sequence, int layer, const std::function<bool()>& stop) const {
-  const Picks& picks = sequence.layers[layer].picks;
-  if (picks.made_by < 0) return;
-  const int items = parts_of(picks.candidates[0]) + 1;
-  team.for_each(layout_.kv_heads * items, [&](int i) {
-    const int head = i / items;
-    const std::span<const int32_t> part = part_of(picks.candidates[head / heads_per_ranking()], i % items, items - 1);
-    if (part.empty()) return;
-    const std::vector<int32_t>& winners = picks.per_head[head];
-    auto winner = std::ranges::lower_bound(winners, part.front());
-    for (size_t j = 0; j < part.size() && (j % 64 > 0 || !stop()); ++j) {
-      const bool won = winner != winners.end() && *winner == part[j];
-      winner += won;
-      const uint8_t* row =
-          sequence.block(layer, part[j] / layout_.block_len) + layout_.row_offset(head, part[j] % layout_.block_len);
-      const int bytes = won ? layout_.pair_bytes() : layout_.k_bytes();
-      for (int at = 0; at < bytes + 63; at += 64) __builtin_prefetch(row + std::min(at, bytes - 1), 0, 2);
-    }
-  });
-}
-
 void TokenSelector::weigh(int ranking, int64_t rivals) {
   std::vector<float>& weights = weights_[ranking];
   weights.assign(candidates_[ranking].size(), 0);
@@ -121,8 +99,6 @@ void TokenSelector::choose(Team& team, const Request& request, Picks& picks, std
       std::ranges::transform(slots, picks.per_head[head].begin(), [=](int slot) { return candidates[slot]; });
     }
   });
-  picks.candidates.resize(rankings());
-  picks.candidates.swap(candidates_);
 }
 
 }  // namespace skv

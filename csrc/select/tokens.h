@@ -16,7 +16,6 @@ class TokenSelector : public Selector {
 
   int unit() const override { return 1; }
   void choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>& selections) override;
-  void warm(Team& team, const Sequence& sequence, int layer, const std::function<bool()>& stop) const override;
 
  protected:
   // Fills `candidates_` with each ranking's ascending positions from the pool.

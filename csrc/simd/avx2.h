@@ -86,4 +86,25 @@ SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
 
 SKV_INLINE Ints dot_total(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
+SKV_INLINE Ints pair_dot(Ints sum, Shorts a, Shorts b) { return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+SKV_INLINE Shorts pair_bytes(const uint8_t* a, const uint8_t* b) {
+  const __m256i both =
+      _mm256_blend_epi32(_mm256_set1_epi64x(load<int64_t>(a)), _mm256_set1_epi64x(load<int64_t>(b)), 0xcc);
+  return (Shorts)_mm256_shuffle_epi8(both, (__m256i)(Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x01000100u + 0x08000000u));
+}
+
+SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
+  __m256i x[4];
+  SKV_UNROLL for (int i = 0; i < 4; ++i) {
+    x[i] = _mm256_loadu2_m128i((const __m128i*)(rows[i + 4] + offset), (const __m128i*)(rows[i] + offset));
+  }
+  const __m256i low[2] = {_mm256_unpacklo_epi32(x[0], x[1]), _mm256_unpacklo_epi32(x[2], x[3])};
+  const __m256i high[2] = {_mm256_unpackhi_epi32(x[0], x[1]), _mm256_unpackhi_epi32(x[2], x[3])};
+  columns[0] = (Words)_mm256_unpacklo_epi64(low[0], low[1]);
+  columns[1] = (Words)_mm256_unpackhi_epi64(low[0], low[1]);
+  columns[2] = (Words)_mm256_unpacklo_epi64(high[0], high[1]);
+  columns[3] = (Words)_mm256_unpackhi_epi64(high[0], high[1]);
+}
+
 }  // namespace skv::avx2

@@ -1,9 +1,11 @@
-// AVX-512 (F, BW, DQ, VL), built with and without VNNI. portable.h says what each function does.
+// AVX-512 (F, BW, DQ, VL), built plain, with VNNI, and with AMX. portable.h says what each function does.
 #pragma once
 
 #include <immintrin.h>
 
-#ifdef __AVX512VNNI__
+#if defined(__AMX_BF16__)
+#define SKV_ISA amx
+#elif defined(__AVX512VNNI__)
 #define SKV_ISA avx512_vnni
 #else
 #define SKV_ISA avx512
@@ -61,13 +63,41 @@ SKV_INLINE Vec load_quads(const float* table, const uint8_t* indices) {
 SKV_INLINE uint32_t at_least(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 SKV_INLINE Vec compress(Vec x, uint32_t lanes) { return _mm512_mask_compress_ps(x, lanes, x); }
 
+SKV_INLINE Shorts pair_bytes(const uint8_t* a, const uint8_t* b) {
+  const __m512i order = (__m512i)(Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x01010101u);
+  const __m512i first = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(a)), order);
+  return (Shorts)_mm512_mask_shuffle_epi8(first, 0xccccccccccccccccu, _mm512_broadcast_i32x4(load<__m128i>(b)), order);
+}
+
+SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
+  __m512i x[4];
+  SKV_UNROLL for (int i = 0; i < 4; ++i) {
+    const __m256i half =
+        _mm256_loadu2_m128i((const __m128i*)(rows[i + 4] + offset), (const __m128i*)(rows[i] + offset));
+    x[i] = _mm512_inserti32x4(_mm512_castsi256_si512(half), load<__m128i>(rows[i + 8] + offset), 2);
+    x[i] = _mm512_inserti32x4(x[i], load<__m128i>(rows[i + 12] + offset), 3);
+  }
+  const __m512i low[2] = {_mm512_unpacklo_epi32(x[0], x[1]), _mm512_unpacklo_epi32(x[2], x[3])};
+  const __m512i high[2] = {_mm512_unpackhi_epi32(x[0], x[1]), _mm512_unpackhi_epi32(x[2], x[3])};
+  columns[0] = (Words)_mm512_unpacklo_epi64(low[0], low[1]);
+  columns[1] = (Words)_mm512_unpackhi_epi64(low[0], low[1]);
+  columns[2] = (Words)_mm512_unpacklo_epi64(high[0], high[1]);
+  columns[3] = (Words)_mm512_unpackhi_epi64(high[0], high[1]);
+}
+
 #ifdef __AVX512VNNI__
+SKV_INLINE Ints pair_dot(Ints sum, Shorts a, Shorts b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
 SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, _mm512_set1_epi32(weights));
 }
 
 SKV_INLINE Ints dot_total(Ints sum) { return sum; }
 #else
+SKV_INLINE Ints pair_dot(Ints sum, Shorts a, Shorts b) { return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
 SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
   return (Ints)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)codes, _mm512_set1_epi32(weights)));
 }

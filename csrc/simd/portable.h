@@ -83,4 +83,24 @@ SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
 
 SKV_INLINE Ints dot_total(Ints sum) { return sum; }
 
+// Adds, in each lane, the products of its two 16-bit halves with those of `b`.
+SKV_INLINE Ints pair_dot(Ints sum, Shorts a, Shorts b) {
+  for (int i = 0; i < kLanes; ++i) sum[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  return sum;
+}
+
+// Lane i gets a[i] and b[i] as the high bytes of its two halves. The low bytes are unspecified.
+SKV_INLINE Shorts pair_bytes(const uint8_t* a, const uint8_t* b) {
+  Words both;
+  for (int i = 0; i < kLanes; ++i) both[i] = uint32_t{a[i]} << 8 | uint32_t{b[i]} << 24;
+  return (Shorts)both;
+}
+
+// Lane i of columns[j] gets word j of the 16 bytes at rows[i] + offset.
+SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
+  for (int j = 0; j < 4; ++j) {
+    for (int i = 0; i < kLanes; ++i) columns[j][i] = load<uint32_t>(rows[i] + offset + 4 * j);
+  }
+}
+
 }  // namespace skv::portable

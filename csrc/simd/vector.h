@@ -12,6 +12,7 @@ constexpr int kLanes = SKV_LANES;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 // Unaligned access to any type.
@@ -43,7 +44,17 @@ SKV_INLINE Vec swap_lanes(Vec x, int step) {
 SKV_INLINE Ints pinned(Ints x) {
 #ifdef __x86_64__
   asm("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm("" : "+w"(x));
 #endif
+  return x;
+}
+
+// Hides where a pointer or an integer came from. GCC otherwise works out every address of an unrolled loop
+// beforehand, and keeps them on the stack.
+template <class T>
+SKV_INLINE T opaque(T x) {
+  asm volatile("" : "+r"(x));
   return x;
 }
 

@@ -71,9 +71,15 @@ void HeadRows::visit(Positions positions, bool scored, Visit body) const {
     const int32_t* table = sequence_.table().data();
     // Division by a reciprocal that is exact for these ranges; a branch per new block would be mispredicted.
     const uint64_t reciprocal = UINT64_MAX / (2 * block_len) + 1;
-    for (int i = first; i < last; ++i) {
+    const bool run = positions[last - 1] - positions[first] == last - 1 - first;
+    for (int i = first; i < last;) {
       const int64_t block = static_cast<int64_t>(static_cast<__uint128_t>(2 * positions[i]) * reciprocal >> 64);
-      pointers[i - first] = head_rows + table[block] * block_bytes + (positions[i] - block * block_len) * pair_bytes;
+      const int64_t token = positions[i] - block * block_len;
+      const uint8_t* row = head_rows + table[block] * block_bytes + token * pair_bytes;
+      pointers[i++ - first] = row;
+      if (!run) continue;
+      for (const int end = std::min<int64_t>(last, i + block_len - token - 1); i < end; ++i)
+        pointers[i - first] = row += pair_bytes;
     }
     pad(pointers, last - first);
     RowList rows{pointers, last - first, dim, layout_.k_format, layout_.v_format, layout_.k_bytes()};

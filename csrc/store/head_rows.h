@@ -11,7 +11,7 @@ namespace skv {
 
 class HeadRows {
  public:
-  static constexpr int kMaxPositions = 1024;   // per call
+  static constexpr int kMaxPositions = 2048;   // per call
   using Positions = std::span<const int32_t>;  // ascending
 
   HeadRows(const Sequence& sequence, int layer, int head, const Query& query);

@@ -15,10 +15,9 @@ namespace skv {
 
 // What a selector chose, kept for later steps and layers.
 struct Picks {
-  int made_by = -1;                              // a layer, or -1 for nothing chosen
-  Extent extent{};                               // that they were chosen for
-  std::vector<std::vector<int32_t>> per_head;    // the first position of each chosen block, or each chosen token
-  std::vector<std::vector<int32_t>> candidates;  // per ranking: the tokens whose keys were read
+  int made_by = -1;                            // a layer, or -1 for nothing chosen
+  Extent extent{};                             // that they were chosen for
+  std::vector<std::vector<int32_t>> per_head;  // the first position of each chosen block, or each chosen token
 };
 
 // Decoding chooses among `blocks` (ascending) and those from `end` on, which the prompt did not judge.

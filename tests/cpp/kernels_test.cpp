@@ -3,9 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "base/errors.h"
+#include "base/sketch_layout.h"
 #include "kernels/dispatch.h"
 
 namespace skv {
@@ -59,8 +61,14 @@ TEST_P(Isa, RotationSpreadsOneChannelEvenlyAndUndoesItself) {
 
 TEST_P(Isa, AttentionEqualsDoublePrecision) {
   for (const Format format : kFormats) {
-    for (const auto& [dim, heads, count, softcap] :
-         {std::tuple{128, 4, 333, 0.f}, {80, 7, 33, 3.f}, {32, 1, 1, 0.f}, {256, 2, 64, 50.f}}) {
+    for (const auto& [dim, heads, count, softcap] : {std::tuple{128, 4, 333, 0.f},
+                                                     {80, 7, 33, 3.f},
+                                                     {32, 1, 1, 0.f},
+                                                     {256, 2, 64, 50.f},
+                                                     {96, 19, 100, 0.f},
+                                                     {128, 8, 257, 0.f}}) {
+      // Integer and AMX products round queries and weights to 16 bits.
+      const double error = is_quantized(format) || (GetParam() == "amx" && format == Format::BF16) ? 3e-4 : 1e-5;
       const int bytes = row_bytes(format, dim);
       std::vector<float> q = normal(heads * dim), values = normal(2 * count * dim);
       for (float& x : q) x /= 4;
@@ -84,16 +92,71 @@ TEST_P(Isa, AttentionEqualsDoublePrecision) {
           sum += weight;
           for (int c = 0; c < dim; ++c) out[c] += weight * values[(2 * i + 1) * dim + c];
         }
-        EXPECT_NEAR(peak[g] + std::log(total[g]), std::log(sum), 1e-5);
-        for (int c = 0; c < dim; ++c) ASSERT_NEAR(weighted[g * dim + c] / total[g], out[c] / sum, 1e-5);
+        EXPECT_NEAR(peak[g] + std::log(total[g]), std::log(sum), error);
+        for (int c = 0; c < dim; ++c) ASSERT_NEAR(weighted[g * dim + c] / total[g], out[c] / sum, error);
       }
     }
   }
 }
 
+// The largest codes under the largest queries and equal weights: no integer sum may overflow.
+TEST_P(Isa, ExtremeRowsDoNotOverflow) {
+  constexpr int kDim = 256, kCount = 64;
+  for (const Format format : {Format::Q8_0, Format::Q4_0}) {
+    for (const float value : {-5e5f, 1e-4f, 0.f}) {
+      std::vector<float> x(kDim, value), q(kDim, -1e-3f), weighted(kDim);
+      std::vector<uint8_t> row(row_bytes(format, kDim));
+      kernels().encode(format, x.data(), kDim, row.data());
+      kernels().decode(format, row.data(), kDim, x.data());
+      const std::vector<const uint8_t*> rows(kCount + kRowPadding, row.data());
+      float peak = -INFINITY, total = 0;
+      kernels().attend({rows.data(), kCount, kDim, format, format, 0}, {q.data(), 1, 0},
+                       {weighted.data(), &peak, &total});
+      EXPECT_NEAR(peak, kDim * q[0] * x[0], std::abs(peak) * 1e-4);
+      for (const float sum : weighted) ASSERT_NEAR(sum / total, x[0], std::abs(x[0]) * 1e-4);
+    }
+  }
+}
+
+TEST_P(Isa, AScanRanksAPlantedTokenFirstAndItsWeightsSumToOne) {
+  constexpr int kDim = 128, kHeads = 5, kPlanted = 77, kTokens = 100;
+  std::vector<uint8_t> tile(sketch_bytes(kDim, kTile));
+  for (int slot = 0; slot < kDim / 2; ++slot) tile[sketch_channel_offset(kDim, kTile) + slot] = 2 * slot;
+  kernels().encode(Format::BF16, std::vector<float>(kDim / 2, 0.5f).data(), kDim / 2,
+                   &tile[sketch_step_offset(kDim, kTile)]);
+  for (int i = 0; i < sketch_mean_offset(kDim, kTile); ++i) tile[i] = i / 4 % kTile == kPlanted ? 255 : 0x66;
+  const std::vector<float> q(kHeads * kDim, 0.1f);
+  const uint8_t* tiles[3] = {tile.data(), tile.data(), tile.data()};
+  float peaks[kHeads], totals[kHeads], lse[kHeads], weights[kTile];
+  uint32_t levels[2 * kTile];
+  kernels().scan({tiles, &kTokens, 1, kDim, kTile}, {q.data(), kHeads, 0}, {peaks, totals, 1, levels});
+  for (int g = 0; g < kHeads; ++g) {
+    EXPECT_NEAR(peaks[g], 64 * 0.1 * 0.5 * 1.5, 1e-3);
+    lse[g] = kernels().log_sum_exp(peaks + g, totals + g, 1);
+  }
+  kernels().weigh({peaks, totals, 1, levels}, 1, kHeads, kTile, lse, false, weights);
+  EXPECT_NEAR(std::accumulate(weights, weights + kTokens, 0.f), kHeads, 1e-3);
+  EXPECT_NEAR(std::log(weights[kPlanted] / weights[0]), 4.8, 0.12);
+}
+
 INSTANTIATE_TEST_SUITE_P(All, Isa, testing::ValuesIn(available_isas()), [](const auto& info) { return info.param; });
 
 TEST(Dispatch, RefusesAnInstructionSetThatIsMissing) { EXPECT_THROW(use_isa("mmx"), ValueError); }
+
+TEST(Dispatch, FallsBackWhenAmxIsRefused) {
+  std::vector<std::string> others = available_isas([] { return true; });
+  std::erase(others, "amx");
+  EXPECT_EQ(available_isas([] { return false; }), others);
+}
+
+// tests/cpp/emulated.sh names what each CPU that it emulates must get.
+TEST(Dispatch, ChoosesTheBestThatTheCpuHas) {
+  const char* expected = std::getenv("EXPECTED_ISA");
+  EXPECT_EQ(kernels().name, expected ? std::string(expected) : available_isas().back());
+  if (expected) {
+    EXPECT_THROW(use_isa("avx512"), ValueError);
+  }
+}
 
 }  // namespace
 }  // namespace skv

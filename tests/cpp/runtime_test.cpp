@@ -11,6 +11,7 @@
 #include "runtime/doorbell.h"
 #include "runtime/machine.h"
 #include "runtime/pool.h"
+#include "runtime/topology.h"
 
 namespace skv {
 namespace {
@@ -128,6 +129,34 @@ TEST_F(Machine, WithoutAQuotaUsesTheAffinityAndObeysAParent) {
   EXPECT_EQ(usable_cpus(root), CPU_COUNT(&mask));
   write("/sys/fs/cgroup/parent/cpu.max", "50000 100000\n");
   EXPECT_EQ(usable_cpus(root), 1);
+}
+
+TEST_F(Machine, WorkersTakeDistinctCoresEvenlyFromTheNodes) {
+  std::vector<int> cpus(16);  // CPUs i and i + 8 share a core, and cores 0 to 3 are on node 0
+  std::iota(cpus.begin(), cpus.end(), 0);
+  for (const int cpu : cpus) {
+    write("/sys/devices/system/cpu/cpu" + std::to_string(cpu) + "/topology/thread_siblings_list",
+          std::to_string(cpu % 8) + "," + std::to_string(cpu % 8 + 8) + "\n");
+  }
+  write("/sys/devices/system/node/online", "0-1\n");
+  write("/sys/devices/system/node/node0/cpulist", "0-3,8-11\n");
+  write("/sys/devices/system/node/node1/cpulist", "4-7,12-15\n");
+  const Topology topology = Topology::of(cpus, root);
+  EXPECT_EQ(topology.nodes, (std::vector{0, 1}));
+  ASSERT_EQ(topology.cores.size(), 8);
+  for (int i = 0; i < 8; ++i) EXPECT_EQ(topology.cores[i], (std::vector{i % 2 * 4 + i / 2, i % 2 * 4 + i / 2 + 8}));
+  EXPECT_EQ(Topology::of({4, 5, 12}, root).nodes, std::vector{1});
+  EXPECT_EQ(Topology::of({4, 5, 12}, root).cores, (std::vector<std::vector<int>>{{4, 12}, {5}}));
+}
+
+TEST_F(Machine, WithoutATopologyEveryCpuIsACore) { EXPECT_EQ(Topology::of({0, 3}, root).cores.size(), 2); }
+
+TEST(Topology, PlacesAWorkerOnItsCoreWhenThereAreSeveralNodes) {
+  const Topology two{{0, 1}, {{Topology::here().cores.back().back()}}};
+  std::thread([&] {
+    two.place_thread(5);
+    EXPECT_EQ(Topology::here().cores, two.cores);
+  }).join();
 }
 
 TEST_F(Machine, AvailableMemoryObeysTheCgroup) {

@@ -41,6 +41,5 @@ def selected(attention):
     attention._attention.settle()
     heads = attention._attention.store.native.selected()
     for device in attention._attention._devices.values():
-        past, sink_end, recent_begin = next(iter(device._decoders.values()))._notes[-1, :3].tolist()
-        heads = [[*range(sink_end), *head, *range(recent_begin, past + 1)] for head in heads]
+        heads = [sorted(a + b) for a, b in zip(heads, device.attended(len(attention._attention.rows)), strict=True)]
     return heads

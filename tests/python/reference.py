@@ -43,6 +43,11 @@ def stored(x, kv_type):
     return torch.from_numpy(gguf.dequantize(gguf.quantize(padded, kind), kind))[..., : x.shape[-1]]
 
 
+def rounding(*formats):
+    """What a kernel may add to the error of the stored rows. Integer and AMX products have 16-bit factors."""
+    return 1e-4 if "Q8_0" in formats or "Q4_0" in formats or "BF16" in formats else 1e-5
+
+
 def close(got, want, tolerance=1e-5):
     torch.testing.assert_close(got.double().cpu(), want.double().cpu(), atol=tolerance, rtol=tolerance)
 

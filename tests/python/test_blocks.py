@@ -43,8 +43,8 @@ def test_dense_attention_equals_float64(isa, group, kv_heads, head_dim, block_le
     out, lse = cache.attend(q, lengths)
     for b, length in enumerate(lengths):
         want, want_lse = reference.attention(q[b], stored(k[b, :length], kv_type), stored(v[b, :length], v_type))
-        close(out[b], want)
-        close(lse[b], want_lse)
+        close(out[b], want, reference.rounding(kv_type, v_type))
+        close(lse[b], want_lse, reference.rounding(kv_type, v_type))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-3), (torch.bfloat16, 8e-3), (torch.float32, 1e-5)])

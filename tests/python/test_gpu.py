@@ -106,7 +106,9 @@ def test_the_gpu_selects_what_the_cpu_does(group, head_dim, block_size, mode):
         chosen.append(selected(attention))
         visible = reference.only(chosen[-1], 20001, 2 * group)
         close(got, reference.attention(tensors[0][1, -1:], tensors[1][1], tensors[2][1], visible)[0])
-    assert attention._attention.device(got.device)._decoders[2]._notes[1, 4] == 6 * block_size
+    assert attention._attention.device(got.device)._decoders[2]._notes[1, 4] == max(
+        6 * block_size, min(2048, 12 * block_size)
+    )
     for on_cpu, on_gpu in zip(*chosen, strict=True):
         assert len(on_cpu) == len(on_gpu) and len(set(on_cpu) & set(on_gpu)) > 0.98 * len(on_cpu)
 

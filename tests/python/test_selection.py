@@ -27,8 +27,8 @@ def test_a_planted_block_is_found(isa, anchor, kv_type, mode):
         assert set(head) >= {*range(32), *range(23 * 32, 24 * 32), *range(2016, 2048)}
     held_k, held_v = cache.read([2048])
     want, want_lse = reference.attention(q[0], held_k[0], held_v[0], reference.only(cache.selected(), 2048, 4))
-    close(out[0], want)
-    close(lse[0], want_lse)
+    close(out[0], want, reference.rounding(kv_type))
+    close(lse[0], want_lse, reference.rounding(kv_type))
 
 
 def anchor_scores(anchor, q, k, importance):

@@ -105,7 +105,7 @@ def test_tokens_are_chosen_as_the_manual_says(isa, anchor, group, head_dim, bloc
     if anchor == "SKETCH":
         estimated = torch.cat([sketched(tile) for block in k[0].split(block_len) for tile in block.split(128)])
         visible = reference.only([range(block_len, length - 1)], length, 2 * group)
-        candidates = heaviest(reference.weights(q[0], estimated, visible), 2 * count)
+        candidates = heaviest(reference.weights(q[0], estimated, visible), min(4 * count, 2048))
     visible = reference.only([[0, 1, 2, 3, *head, length - 1] for head in candidates], length, 2 * group)
     for got, want in zip(cache.selected(), heaviest(reference.weights(q[0], k[0], visible), count), strict=True):
         assert len(got) == block_len + count + 1

@@ -8,8 +8,10 @@ import transformers
 import typer
 
 from sparse_kv.cli.ask import ask
+from sparse_kv.cli.bench import bench
 from sparse_kv.cli.demo import demo
 from sparse_kv.cli.evaluate import evaluate
+from sparse_kv.cli.index import index
 from sparse_kv.cli.output import note
 from sparse_kv.tools import machine
 
@@ -20,8 +22,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(ask)
+app.command()(index)
 app.command()(demo)
 app.command("eval")(evaluate)
+app.command()(bench)
 
 
 @app.command()

@@ -11,6 +11,7 @@ from sparse_kv.core.store import Batch, Store
 from sparse_kv.gpu import streams
 from sparse_kv.gpu.decoder import Decoder, Step
 from sparse_kv.gpu.resident import Resident
+from sparse_kv.gpu.scratch import Scratch
 from sparse_kv.gpu.transfer import Transfer
 
 
@@ -19,6 +20,8 @@ class Device:
         _refuse_capture(device, "the first call on a GPU")
         self._store, self._workers, self._device = store, workers, device
         self.transfer = Transfer(store, workers, device)
+        with streams.scope(device):
+            self._scratch = Scratch(store, device)
         self._decoders: dict[int, Decoder] = {}  # by batch size
         self._dtypes: dict[int, torch.dtype] = {}  # of the layers that run here
         self._decoding = False  # steps may be in flight
@@ -31,12 +34,16 @@ class Device:
                 self._wait()
 
     def bytes(self) -> int:
-        return self.transfer.bytes() + sum(decoder.bytes() for decoder in self._decoders.values())
+        return (
+            self.transfer.bytes() + self._scratch.bytes() + sum(decoder.bytes() for decoder in self._decoders.values())
+        )
 
     def twin(self) -> "Device":
         """For a copy of the cache: it shares the transfer ring, and has its own doorbells."""
         other = copy.copy(self)
         other._decoders, other._dtypes, other._captured = {}, dict(self._dtypes), False
+        with streams.scope(self._device):
+            other._scratch = Scratch(self._store, self._device)
         return other
 
     def new_resident(self) -> Resident:
@@ -108,6 +115,11 @@ class Device:
         for layer, dtype in self._dtypes.items():
             self._expect(layer, residents, dtype)
 
+    def attended(self, size: int) -> list[list[int]]:
+        """What the GPU itself attended of the last sequence, per KV head, at the latest step over so many."""
+        self.settle()
+        return self._decoders[size].attended(size - 1)
+
     def _expect(self, layer: int, residents: Sequence[Resident], dtype: torch.dtype) -> None:
         decoder = self._decoders.get(len(residents))
         roomy = all(resident.has_room(layer, dtype) for resident in residents)
@@ -127,9 +139,10 @@ class Device:
         """Allocates all that decode steps over these sequences need, so that they can be captured."""
         for resident in residents:
             resident.reserve(layer, resident.lengths[layer], dtype)
+        self._scratch.provide(layer, residents)
         self._dtypes[layer] = dtype
         if len(residents) not in self._decoders:
-            self._decoders[len(residents)] = Decoder(self._store, self._workers, self._device, len(residents))
+            self._decoders[len(residents)] = Decoder(self._store, self._workers, self._scratch, len(residents))
         # A graph over the first few of them may be replayed unannounced, and their buffers may just have moved.
         for size, decoder in self._decoders.items():
             if size <= len(residents):

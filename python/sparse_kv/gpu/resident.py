@@ -1,4 +1,4 @@
-"""What one sequence keeps on a GPU: its sink, its latest rows and its sketch."""
+"""What one sequence keeps on a GPU: its sink, its latest rows, its sketch and its hot rows."""
 
 import copy
 import itertools
@@ -15,6 +15,10 @@ from sparse_kv.gpu.transfer import describe
 MOST_RECENT_ROWS = 8192
 # Room in the sketch for tokens that graphs generate without the host hearing of them.
 HEADROOM = 16384
+# Per ranking. The CPU scans its own sketch for a budget that needs more.
+MOST_CANDIDATES = 1 << 17
+# Enough to keep the candidates of the last few steps.
+HOT_PER_CANDIDATE = 2
 
 
 def recent_rows(store: Store) -> int:
@@ -26,6 +30,32 @@ def scans_on_gpu(store: Store) -> bool:
     return store.options.anchor_type == "SKETCH" and store.options.sparse and not store.options.preselect_block
 
 
+def chooses_on_gpu(store: Store) -> bool:
+    """A selection that later steps or layers reuse is kept on the CPU."""
+    return scans_on_gpu(store) and store.options.token_step == store.options.layer_step == 1
+
+
+def _nominated(store: Store, length: int) -> int:
+    options = store.options
+    tokens = cpu.extent(options.reach(options.dense_layer_num), options.block_size, 1, length)[2]
+    return native.cuda().candidates_for(tokens)
+
+
+def candidates(store: Store, length: int) -> int:
+    """Room per ranking, for the nominated tokens and those of the open tile."""
+    length = min(length, store.options.max_seq_len)
+    wanted = min(MOST_CANDIDATES, length, _nominated(store, length) + 2 * cpu.TILE)
+    return -(-wanted // 4) * 4 if scans_on_gpu(store) else 0
+
+
+def hot_rows(store: Store, length: int) -> int:
+    """Per KV head. Whatever the budget and the format, they take no more room than the default's in Q8_0."""
+    by_default = native.cuda().candidates_for(cpu.default_budget(1, length))
+    most_bytes = HOT_PER_CANDIDATE * by_default * store.shape.head_dim * 17 // 8
+    wanted = min(length, HOT_PER_CANDIDATE * _nominated(store, length)) if chooses_on_gpu(store) else 0
+    return min(wanted, most_bytes // native.cuda().hot_row_bytes(store.layout))
+
+
 class Resident:
     """Tensors exist only for the layers that run on this device."""
 
@@ -35,13 +65,14 @@ class Resident:
         self.progress = torch.zeros(store.shape.layers, 4, dtype=torch.int32, device=device)
         self.rows: dict[int, torch.Tensor] = {}  # [2, sink + recent, kv_heads, head_dim]
         self.sketches: dict[int, torch.Tensor] = {}  # bytes [tiles, kv_heads, tile]
+        self._hot: dict[int, tuple[int, torch.Tensor]] = {}  # how many sets, and their buffer
         self.lengths = [0] * store.shape.layers  # bounds, since a step's length may be known only on the GPU
         self.slots: dict[int, tuple[int, ...]] = {}  # csrc/cuda/resident.h's Slot
         self._provided: dict[int, int] = {}  # the length at which to reserve again
 
     def clone(self) -> "Resident":
         other = copy.copy(self)
-        other.lengths, other.slots, other._provided = list(self.lengths), {}, {}
+        other.lengths, other.slots, other._provided, other._hot = list(self.lengths), {}, {}, {}
         with streams.scope(self._device):
             other.progress = self.progress.clone()
             other.rows = {layer: rows.clone() for layer, rows in self.rows.items()}
@@ -51,10 +82,14 @@ class Resident:
     def truncate(self, length: int) -> None:
         with streams.scope(self._device):
             self.progress.clamp_(max=length)
+            for layer in self._hot if length == 0 else ():  # for a load; a write or a step sees to any other rewind
+                self._forget_hot(layer, 0)
         self.lengths = [min(own, length) for own in self.lengths]
 
     def bytes(self) -> int:
-        return sum(x.nbytes for x in (*self.rows.values(), *self.sketches.values()))
+        return sum(
+            x.nbytes for x in (*self.rows.values(), *self.sketches.values(), *(hot for _, hot in self._hot.values()))
+        )
 
     def has_room(self, layer: int, dtype: torch.dtype) -> bool:
         return self.lengths[layer] <= self._provided.get(layer, -1) and self.rows[layer].dtype == dtype
@@ -74,14 +109,27 @@ class Resident:
             self.sketches[layer] = torch.empty(size3, dtype=torch.uint8, device=self._device)
             if old is not None:
                 self.sketches[layer][: len(old)] = old
+        sets = self._reserve_hot(layer, length)
         sketch = self.sketches.get(layer, torch.empty(0))
-        self.slots[layer] = (
-            self.progress[layer].data_ptr(),
-            self.rows[layer].data_ptr(),
-            sketch.data_ptr(),
-            len(sketch),
-        )
-        self._provided[layer] = length + HEADROOM // 16
+        kept = (self.progress[layer].data_ptr(), self.rows[layer].data_ptr(), sketch.data_ptr(), len(sketch))
+        self.slots[layer] = (*kept, self._hot[layer][1].data_ptr() if sets else 0, sets)
+        self._provided[layer] = length + min(HEADROOM // 16, max(cpu.TILE, length // 8))
+
+    def _reserve_hot(self, layer: int, length: int) -> int:
+        """They start again from nothing when they have become a tenth too few."""
+        cuda, held = native.cuda(), self._hot[layer][0] if layer in self._hot else 0
+        sets = hot_rows(self._store, length) // cuda.HOT_WAYS
+        if 0.9 * sets <= held:
+            return held
+        places = self._store.shape.kv_heads * sets * cuda.HOT_WAYS
+        words = cuda.HOT_HEADER + places * (2 + cuda.hot_row_bytes(self._store.layout) // 4)
+        self._hot[layer] = (sets, torch.zeros(words, dtype=torch.int32, device=self._device))
+        return sets
+
+    def _forget_hot(self, layer: int, begin: int) -> None:
+        cuda, (sets, words) = native.cuda(), self._hot[layer]
+        tags = words[cuda.HOT_HEADER :][: self._store.shape.kv_heads * sets * cuda.HOT_WAYS]
+        tags.masked_fill_(tags > begin, 0)
 
     def write(
         self,
@@ -102,6 +150,8 @@ class Resident:
                 target[past : min(sink, end)] = source[: sink - past]
         recent_begin = max(past if past > length else min(recent_begin, past), end - recent)
         sink_end = min(end, sink) if past <= sink_end else sink_end
+        if layer in self._hot:
+            self._forget_hot(layer, self._store.tile_begin(past))
         if layer in self.sketches:
             sketched = self._sketch(layer, self._store.tile_begin(min(sketched, past)), past, k, stored)
         progress = torch.tensor([end, recent_begin, sink_end, sketched], dtype=torch.int32)

@@ -1,0 +1,105 @@
+#include "attention/supply.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/errors.h"
+#include "base/hot_row.h"
+
+namespace skv {
+namespace {
+
+// Rows between the one being prefetched and the one being copied.
+constexpr int kAhead = 16;
+
+inline void prefetch(const void* begin, int bytes) {
+  const char *line = static_cast<const char*>(begin), *last = line + bytes - 1;
+  for (; line < last; line += 64) __builtin_prefetch(line, 0, 2);
+  __builtin_prefetch(last, 0, 2);
+}
+
+// A row takes a few dozen nanoseconds, so all that the layout implies is worked out once.
+class Packer {
+ public:
+  Packer(const Batch& batch, int layer)
+      : batch_(batch),
+        layout_(batch.sequences[0]->layout()),
+        parts_(hot_row(layout_)),
+        layer_(layer),
+        k_bytes_(layout_.k_bytes()),
+        pair_bytes_(layout_.pair_bytes()),
+        block_bytes_(layout_.block_bytes()),
+        blocks_(batch.sequences[0]->store().block(layer, 0)) {}
+
+  int64_t row_bytes() const { return parts_.bytes; }
+
+  void fill(const Wanted* wanted, int count, uint8_t* out) const {
+    Source sources[kCrate];
+    prefetch(wanted, count * sizeof(Wanted));
+    for (int next = 0; next < count + kAhead; ++next) {
+      if (next < count) sources[next] = locate(wanted[next]);
+      if (next >= kAhead) copy(sources[next - kAhead], out + (next - kAhead) * row_bytes());
+    }
+  }
+
+ private:
+  struct Source {
+    const uint8_t *pair, *mean;
+    bool exact;  // `mean` is the key itself, in float16
+  };
+
+  Source locate(Wanted wanted) const {
+    const uint32_t row = wanted.head, position = wanted.position, block_len = layout_.block_len;
+    const uint32_t b = batch_.size() == 1 ? 0 : row / layout_.kv_heads, head = row - b * layout_.kv_heads;
+    if (b >= batch_.sequences.size() || head >= static_cast<uint32_t>(layout_.kv_heads) ||
+        position >= static_cast<uint32_t>(batch_.sequences[b]->layers[layer_].length)) {
+      fail<RuntimeError>("the GPU asked for token ", wanted.position, ", which is not stored");
+    }
+    const Sequence& sequence = *batch_.sequences[b];
+    const uint8_t* block = blocks_ + sequence.table()[position / block_len] * block_bytes_;
+    Source source{block + (int64_t{head} * block_len + position % block_len) * pair_bytes_, nullptr, false};
+    prefetch(source.pair, pair_bytes_);
+    if (!layout_.transform) return source;
+    const ExactRows& exact = sequence.layers[layer_].exact;
+    source.exact = exact.holds(position, position + 1);
+    source.mean =
+        source.exact ? exact.row(head, position) : block + layout_.mean_offset(head, position % block_len / kTile);
+    prefetch(source.mean, parts_.bytes - parts_.mean);
+    return source;
+  }
+
+  void copy(const Source& source, uint8_t* row) const {
+    if (parts_.value == k_bytes_) {
+      std::memcpy(row, source.pair, pair_bytes_);
+    } else {
+      std::memcpy(row, source.pair, k_bytes_);
+      std::memcpy(row + parts_.value, source.pair + k_bytes_, pair_bytes_ - k_bytes_);
+    }
+    if (source.mean) std::memcpy(row + parts_.mean, source.mean, parts_.bytes - parts_.mean);
+    if (source.exact) std::memset(row, 0, k_bytes_);  // nothing is left to add to the mean
+  }
+
+  const Batch& batch_;
+  const Layout layout_;
+  const HotRow parts_;
+  const int layer_, k_bytes_, pair_bytes_;
+  const int64_t block_bytes_;
+  const uint8_t* const blocks_;
+};
+
+}  // namespace
+
+void supply(Team& team, const Batch& batch, int layer, const Dock& dock, int count) {
+  const int crates = static_cast<int>(ceil_div(count, kCrate));
+  alignas(64) std::atomic<int> next{0};
+  team.for_each(std::min(team.size(), crates), [&, dock, count](int) {
+    const Packer packer(batch, layer);
+    for (int crate = next++; crate < crates; crate = next++) {
+      const int first = crate * kCrate;
+      packer.fill(dock.wanted + first, std::min(kCrate, count - first), dock.rows + first * packer.row_bytes());
+      std::atomic_ref(dock.receipts[crate].full).store(1, std::memory_order_release);
+    }
+  });
+}
+
+}  // namespace skv

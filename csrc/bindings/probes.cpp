@@ -1,0 +1,99 @@
+// Tasks for `sparse-kv bench` that no cache offers: the roofline, the scan by itself, and the pool by itself.
+#include <algorithm>
+#include <thread>
+
+#include "base/sketch_layout.h"
+#include "bindings/task.h"
+#include "kernels/kernels.h"
+#include "runtime/spin.h"
+
+namespace skv {
+namespace {
+
+using Kind = TaskBuilder::Kind;
+
+Task read_memory(const py::object& tensor, int streams, bool fetch) {
+  constexpr int64_t kPerItem = 4 << 20;
+  TaskBuilder builder;
+  const View bytes = builder.view(tensor, Kind::kBytes, {TaskBuilder::kAny});
+  return builder.finish([=](Team& team) {
+    team.for_each(static_cast<int>(bytes.shape[0] / kPerItem),
+                  [&](int i) { kernels().read(bytes.data + i * kPerItem, kPerItem, streams, fetch); });
+  });
+}
+
+// Scans [layers, tiles, bytes] sketches of 128 channels for four query heads, layer by layer. They share their
+// results' memory, as a cache's layers do.
+Task scan_memory(const py::object& sketches, const py::object& queries) {
+  constexpr int kDim = 128, kPerItem = 128;
+  TaskBuilder builder;
+  const View layers =
+      builder.view(sketches, Kind::kBytes, {TaskBuilder::kAny, TaskBuilder::kAny, sketch_bytes(kDim, kTile)});
+  const View q = builder.view(queries, Kind::kFloat32, {kHeadTile * kDim});
+  const int64_t tiles = layers.shape[1];
+  const auto sums = std::make_shared<std::vector<float>>(2 * kHeadTile * tiles);
+  const auto levels = std::make_shared<std::vector<uint32_t>>(tiles * kTile);
+  return builder.finish([=, tokens = std::vector<int32_t>(kPerItem, kTile)](Team& team) {
+    for (int layer = 0; layer < layers.shape[0]; ++layer) {
+      team.for_each(static_cast<int>(tiles / kPerItem), [&](int i) {
+        const int64_t first = i * kPerItem;
+        const uint8_t* list[kPerItem + 2];
+        for (int t = 0; t < kPerItem + 2; ++t) list[t] = layers.address(layer, std::min(first + t, tiles - 1));
+        kernels().scan({list, tokens.data(), kPerItem, kDim, kTile}, {&q.at<float>(0), kHeadTile, 0},
+                       {&(*sums)[first], &(*sums)[kHeadTile * tiles + first], tiles, &(*levels)[first * kTile]});
+      });
+    }
+  });
+}
+
+// Each loop lasts until every thread has taken an item, so it times waking and joining them all.
+Task empty_loops(int count) {
+  return TaskBuilder().finish([=](Team& team) {
+    for (int i = 0; i < count; ++i) {
+      alignas(64) std::atomic<int> arrived{0};
+      team.for_each(team.size(), [&](int) {
+        ++arrived;
+        spin_until([&] { return arrived == team.size(); }, std::chrono::milliseconds(10));
+      });
+    }
+  });
+}
+
+// A team whose driver takes `slowdown` times as long over each item, as an efficiency core would.
+class Handicapped final : public Team {
+ public:
+  Handicapped(Team& whole, double slowdown) : whole_(whole), slowdown_(slowdown) {}
+  int size() const override { return whole_.size(); }
+
+ private:
+  void run(int count, Body body, void* context) override {
+    whole_.for_each(count, [&, slow = std::this_thread::get_id()](int i) {
+      const Clock::time_point start = Clock::now();
+      body(context, i);
+      if (std::this_thread::get_id() != slow) return;
+      for (const auto end = start + (Clock::now() - start) * slowdown_; Clock::now() < end;) {
+      }
+    });
+  }
+
+  Team& whole_;
+  double slowdown_;
+};
+
+Task handicapped(const Task& task, double slowdown) {
+  return TaskBuilder().finish([=, work = task.work](Team& team) {
+    Handicapped slowed(team, slowdown);
+    (*work)(slowed);
+  });
+}
+
+}  // namespace
+
+void bind_probes(py::module_& module) {
+  module.def("read_memory", &read_memory);
+  module.def("scan_memory", &scan_memory);
+  module.def("empty_loops", &empty_loops);
+  module.def("handicapped", &handicapped);
+}
+
+}  // namespace skv

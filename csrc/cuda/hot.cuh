@@ -1,0 +1,140 @@
+// The hot rows of one sequence and layer: a set-associative cache of the rows that were candidates lately.
+//
+// A hot row holds the same bytes as the host's, and sums run in the candidates' order, so no result depends on
+// what happens to be hot.
+#pragma once
+
+#include "cuda/step.cuh"
+
+namespace skv::cuda {
+
+class HotRows {
+ public:
+  __device__ HotRows(const Context& c, int b)
+      : sets_(static_cast<int>(c.step.slots[b].hot_sets)),
+        places_(int64_t{c.plan.layout.kv_heads} * sets_ * kHotWays),
+        bytes_(hot_row(c.plan.layout).bytes),
+        header_(c.step.slots[b].hot),
+        tags_(header_ + kHotHeader) {}
+
+  // Null if the row is not held. `now` is the sequence's length.
+  __device__ const uint8_t* find(int head, int position, int now) const {
+    if (sets_ == 0) return nullptr;
+    const int64_t first = set_of(head, position);
+    int way = -1;
+#pragma unroll
+    for (int i = 0; i < kHotWays; i += 4) {
+      const int4 four = *reinterpret_cast<const int4*>(tags_ + first + i);
+      const int tag = position + 1;
+      way = four.x == tag ? i : four.y == tag ? i + 1 : four.z == tag ? i + 2 : four.w == tag ? i + 3 : way;
+    }
+    if (way < 0) return nullptr;
+    stamps()[first + way] = now;
+    return row(first + way);
+  }
+
+  // Takes the place that was used longest ago. Null if this step uses the whole set. Call it after every `find`.
+  __device__ uint8_t* claim(int head, int position, int now) const {
+    if (sets_ == 0) return nullptr;
+    const int64_t first = set_of(head, position);
+    for (;;) {
+      int way = 0, oldest = now;
+      int4 fours[kHotWays / 4];
+#pragma unroll
+      for (int i = 0; i < kHotWays / 4; ++i) fours[i] = __ldcv(reinterpret_cast<const int4*>(stamps() + first) + i);
+#pragma unroll
+      for (int i = 0; i < kHotWays; ++i) {
+        const int4& four = fours[i / 4];
+        const int stamp = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+        if (stamp < oldest) way = i, oldest = stamp;
+      }
+      __threadfence_block();  // so that another turn reads them again
+      if (oldest == now) return nullptr;
+      if (atomicCAS(&stamps()[first + way], oldest, now) != oldest) continue;
+      tags_[first + way] = position + 1;
+      return row(first + way);
+    }
+  }
+
+  // A whole thread block calls this as a step begins. It drops the rows that a rewind or a failure has made stale.
+  __device__ void begin_step(const Layout& layout, int past) const {
+    if (sets_ == 0) return;
+    const int last = *header_, kept = last == kSpoilt ? 0 : layout.tile_begin(past);
+    __syncthreads();
+    if (threadIdx.x == 0) *header_ = past + 1;
+    for (int64_t i = threadIdx.x; last > past && i < places_; i += blockDim.x) {
+      if (tags_[i] > kept) tags_[i] = 0;
+      stamps()[i] = tags_[i] > 0 ? min(stamps()[i], past) : 0;
+    }
+  }
+
+  // Places were claimed for rows that never came.
+  __device__ void spoil() const {
+    if (sets_ > 0) *header_ = kSpoilt;
+  }
+
+ private:
+  static constexpr int kSpoilt = INT32_MAX;
+
+  // Multiplying by the golden ratio spreads runs of positions evenly.
+  __device__ int64_t set_of(int head, int position) const {
+    return (int64_t{head} * sets_ + __umulhi(position * 0x9e3779b9u, sets_)) * kHotWays;
+  }
+  __device__ int32_t* stamps() const { return tags_ + places_; }
+  __device__ uint8_t* row(int64_t place) const {
+    return reinterpret_cast<uint8_t*>(stamps() + places_) + place * bytes_;
+  }
+
+  int sets_;
+  int64_t places_;
+  int bytes_;
+  int32_t *header_, *tags_;
+};
+
+// Four channels of a key or value row, from a multiple of 4.
+template <Format F>
+__device__ float4 load_four(const uint8_t* row, int channel, int dim) {
+  if constexpr (F == Format::FP32) {
+    return __ldg(reinterpret_cast<const float4*>(row + 4 * channel));
+  } else if constexpr (!is_quantized(F)) {
+    const uint2 bits = __ldg(reinterpret_cast<const uint2*>(row + 2 * channel));
+    const auto value = [](uint32_t x) {
+      return F == Format::BF16 ? __uint_as_float(x << 16) : __half2float(__ushort_as_half(x));
+    };
+    return {value(bits.x), value(bits.x >> 16), value(bits.y), value(bits.y >> 16)};
+  } else {
+    constexpr bool kBytes = F == Format::Q8_0;
+    const int within = channel % kGroup, half = min(kGroup, dim - channel + within) / 2;
+    const bool high = !kBytes && within >= half;
+    const uint16_t* group = reinterpret_cast<const uint16_t*>(row + channel / kGroup * row_bytes(F, kGroup));
+    const uint16_t* codes = group + 1 + (high ? within - half : within) / 2;
+    const float scale = __half2float(__ushort_as_half(__ldg(group)));
+    const uint32_t word = __byte_perm(__ldg(codes), __ldg(codes + 1), 0x5410);
+    const uint32_t raised = kBytes ? word ^ 0x80808080u : word >> 4 * high & 0x0f0f0f0fu;
+    // A byte in the low end of 2^23 is that much above it, with no conversion.
+    const auto value = [&](int i) {
+      return (__uint_as_float(__byte_perm(raised, 0x4b000000u, 0x7440 + i)) - (0x1p23f + (kBytes ? 128 : 8))) * scale;
+    };
+    return {value(0), value(1), value(2), value(3)};
+  }
+}
+
+// A warp reads a hot row in rounds of this many channels.
+constexpr int kRound = 4 * kWarp;
+
+// Calls pick.template operator()<format, rounds>().
+template <class Pick>
+auto for_format(Format format, int dim, Pick pick) {
+  const auto with_rounds = [&]<Format F>() {
+    return dim <= kRound ? pick.template operator()<F, 1>() : pick.template operator()<F, kMaxDim / kRound>();
+  };
+  switch (format) {
+    case Format::FP16: return with_rounds.template operator()<Format::FP16>();
+    case Format::BF16: return with_rounds.template operator()<Format::BF16>();
+    case Format::FP32: return with_rounds.template operator()<Format::FP32>();
+    case Format::Q8_0: return with_rounds.template operator()<Format::Q8_0>();
+    default: return with_rounds.template operator()<Format::Q4_0>();
+  }
+}
+
+}  // namespace skv::cuda

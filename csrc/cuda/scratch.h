@@ -1,0 +1,66 @@
+// Memory for selection, which grows with the batch and the longest sequence. Kernels read this description from
+// the device, so that a captured graph survives the growth. python/sparse_kv/gpu/scratch.py owns the memory.
+#pragma once
+
+#include "base/hot_row.h"
+#include "base/mailbox.h"
+#include "base/sketch_layout.h"
+
+namespace skv::cuda {
+
+// Takes arrays one after another from a buffer. A base of 0 only measures.
+struct Carver {
+  uintptr_t base;
+  int64_t bytes = 0;
+
+  template <class T>
+  void take(T*& view, int64_t count) {
+    view = reinterpret_cast<T*>(base + bytes);
+    bytes += round_up(count * sizeof(T), 256);
+  }
+};
+
+// A wanted row, and the candidate that it is for.
+struct Miss {
+  Wanted wanted;
+  int32_t candidate;
+};
+
+// Arrays are per sequence first.
+struct Scratch {
+  int64_t tiles, capacity;  // of the sketch; candidates per ranking, a multiple of 4
+  uint32_t* levels;         // [kv_heads][head tiles][tiles][kTile]
+  float* peaks;             // [kv_heads][head tiles][tiles][kHeadTile], in base 2
+  uint16_t* keys;           // [rankings][tiles][kTile]; 0 for a token that may not be chosen
+  int32_t* nominated;       // [rankings][capacity]: ascending positions
+  uint16_t* exact_keys;     // [rankings][capacity]
+  int32_t* chosen;          // [rankings][capacity]: each candidate's position if it won, or else -1
+  const uint8_t** places;   // [kv_heads][capacity]: where its row lies
+  float* scores;            // [kv_heads][head tiles][capacity][kHeadTile], in base 2
+  Miss* misses;
+  uint8_t* overflow;  // for each miss, in case it finds no place among the hot rows
+  Dock dock;
+};
+
+inline Scratch carve_scratch(const Layout& layout, int64_t batch, int64_t rankings, int64_t tiles, int64_t capacity,
+                             Carver& device, Carver& host) {
+  Scratch scratch{tiles, capacity};
+  const int64_t candidates = batch * rankings * capacity, rows = batch * layout.kv_heads * capacity;
+  device.take(scratch.chosen, candidates);  // first, where Python looks for it
+  const int64_t scans = batch * layout.kv_heads * head_tiles(layout.group()) * tiles;
+  device.take(scratch.levels, scans * kTile);
+  device.take(scratch.peaks, scans * kHeadTile);
+  device.take(scratch.keys, batch * rankings * tiles * kTile);
+  device.take(scratch.nominated, candidates);
+  device.take(scratch.exact_keys, candidates);
+  device.take(scratch.places, rows);
+  device.take(scratch.scores, rows * head_tiles(layout.group()) * kHeadTile);
+  device.take(scratch.misses, rows);
+  device.take(scratch.overflow, rows * hot_row(layout).bytes);
+  host.take(scratch.dock.receipts, ceil_div(rows, kCrate));
+  host.take(scratch.dock.wanted, rows);
+  host.take(scratch.dock.rows, rows * hot_row(layout).bytes);
+  return scratch;
+}
+
+}  // namespace skv::cuda

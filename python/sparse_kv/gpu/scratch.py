@@ -1,0 +1,53 @@
+"""The working memory of selection on one GPU, which all layers and batch sizes share: csrc/cuda/scratch.h."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sparse_kv.core import memory, native
+from sparse_kv.core.native import cpu
+from sparse_kv.core.store import Store
+from sparse_kv.gpu.resident import Resident, candidates
+
+
+class Scratch:
+    def __init__(self, store: Store, device: torch.device) -> None:
+        self._store, self.device = store, device
+        self.rankings = 1 if store.options.block_selection_mode == "SHARED" else store.shape.kv_heads
+        self._sizes = (0, 0, 0)  # sequences, tiles, candidates
+        self._on_device = self._on_host = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self.description = torch.zeros(len(self._carve(0, 0)[0]), dtype=torch.uint8, device=device)
+
+    def bytes(self) -> int:
+        return self._on_device.nbytes
+
+    def provide(self, layer: int, residents: Sequence[Resident]) -> None:
+        """Makes room for a step over these sequences, at any length that their sketches can reach."""
+        tiles = max(len(resident.sketches.get(layer, ())) for resident in residents)
+        wanted = (len(residents), tiles, candidates(self._store, tiles * cpu.TILE))
+        sizes = tuple(map(max, self._sizes, wanted))
+        if not tiles or sizes == self._sizes:
+            return
+        torch.cuda.synchronize(self.device)  # torch does not know who is using the pinned memory
+        _, device_bytes, host_bytes = self._carve(0, 0, sizes)
+        on_device = torch.empty(device_bytes, dtype=torch.uint8, device=self.device)
+        if host_bytes > len(self._on_host):
+            self._on_host = memory.pinned([host_bytes], torch.uint8)
+        self._on_device, self._sizes = on_device, (sizes[0], sizes[1], sizes[2])
+        self.forget_receipts()
+        fields = self._carve(on_device.data_ptr(), self._on_host.data_ptr(), sizes)[0]
+        self.description.copy_(torch.frombuffer(bytearray(fields), dtype=torch.uint8))
+
+    def forget_receipts(self) -> None:
+        """Nothing may be in flight."""
+        self._on_host.zero_()
+
+    def chosen(self, b: int, count: int) -> list[list[int]]:
+        """Per ranking, the winners among a sequence's `count` candidates at the latest step."""
+        batch, _, capacity = self._sizes
+        positions = self._on_device.view(torch.int32)[: batch * self.rankings * capacity].view(batch, -1, capacity)
+        return [each[each >= 0].tolist() for each in positions[b, :, :count].cpu()]
+
+    def _carve(self, device: int, host: int, sizes: Sequence[int] = (0, 0, 0)) -> Any:
+        return native.cuda().scratch(self._store.layout, sizes[0], self.rankings, *sizes[1:], device, host)

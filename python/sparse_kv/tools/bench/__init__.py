@@ -1,0 +1,1 @@
+"""Timing the CPU kernels beside the roofline and their peers."""
