@@ -50,5 +50,8 @@ def pattern_of(columns: torch.Tensor, distances: torch.Tensor, position: int, to
     crossed[:, 0] = False
     blocks = torch.arange(span.stop, device=distances.device)
     return Pattern(
-        position, tokens, crossed[:, (blocks[span.start :, None] - blocks).clamp_(min=0)], columns.sort().values
+        position,
+        tokens,
+        crossed[:, (blocks[span.start :, None] - blocks).clamp_(min=0)],
+        columns.sort().values if columns.numel() else None,
     )

@@ -92,12 +92,16 @@ class Runner:
             self._policy.reset()
 
     def attend(
-        self, policy: SparsePolicy, history: History, blocks: list[int], context: PolicyContext, scoring: Scoring
+        self,
+        policy: SparsePolicy,
+        q: torch.Tensor,
+        history: History,
+        blocks: list[int],
+        context: PolicyContext,
+        scoring: Scoring,
     ) -> tuple[torch.Tensor, float]:
         """A prefill chunk's attention, and how many pairs of a query and a key each head left out, as a mean."""
-        q, size = context.query, self._size
-        assert q is not None
-        position = context.total_kv_len - len(q)
+        position, size = context.total_kv_len - len(q), self._size
         if isinstance(policy, PatternPolicy) and not policy._overrides("select_blocks"):
             out, pattern = policy._attend(q, position, history, scoring, self._options.prefill_chunk_size)
             return out, 0 if pattern is None else pattern.left_out()
