@@ -15,7 +15,7 @@ import torch
 import harness
 from harness import LAYERS, K
 from sparse_kv import LLM, SamplingParams
-from workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
+from sparse_kv.tools.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
 
 MOST_STEPS = 1000
 

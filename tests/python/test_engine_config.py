@@ -24,6 +24,7 @@ from sparse_kv import (
     reset_context,
     set_context,
 )
+from sparse_kv.core.native import cpu
 
 
 class FirstBlock(SparsePolicy):
@@ -46,7 +47,6 @@ def through_the_cache(ids, count, **options):
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        ({"sparse_policy": SparsePolicyType.SKETCH}, {}),
         ({"sparse_policy": "sketch", "budget": 100}, {"budget": 100}),
         ({"budget": 64}, {"budget": 64}),
         ({"kv_type": "Q4_0"}, {"kv_type": "Q4_0", "budget": None}),
@@ -80,6 +80,12 @@ def dense():
 )
 def test_a_threshold_or_no_budget_keeps_attention_dense(fields, dense):
     assert run(engine(**fields), [prompt(1400)]) == [dense]
+
+
+def test_the_sketch_takes_the_default_budget():
+    llm = engine(sparse_policy=SparsePolicyType.SKETCH)
+    assert run(llm, [prompt(1400)])[0] == through_the_cache(prompt(1400), 8)
+    assert runner(llm).rows[0].sequence.usage()[3] == cpu.default_budget(1, 1407) < 1400
 
 
 MINFERENCE = {"adaptive_budget": None, "vertical_size": 9, "slash_size": 7, "num_sink_tokens": 2, "num_recent_diags": 3}

@@ -71,6 +71,7 @@ def test_ranks_launched_as_by_torchrun_agree_and_notice_different_requests(monke
                 outputs = llm.generate(
                     prompts, [SamplingParams(0, 6), SamplingParams(0, 6), SamplingParams(1, 6)], False
                 )
+                mine, theirs = os.sched_getaffinity(0), os.sched_getaffinity(other.pid)
                 with pytest.raises(RuntimeError, match="different requests"):
                     run(llm, [[6]])
             assert json.loads(other.stdout.readline()) == outputs
@@ -78,4 +79,5 @@ def test_ranks_launched_as_by_torchrun_agree_and_notice_different_requests(monke
             other.kill()
             if torch.distributed.is_initialized():
                 torch.distributed.destroy_process_group()
+    assert mine | theirs == os.sched_getaffinity(0) and (len(mine | theirs) == 1 or not mine & theirs)
     assert_stock("llama", prompts[:2], [output["token_ids"] for output in outputs[:2]])

@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 
 from sparse_kv.core import checks
-from sparse_kv.core.native import cpu
 from sparse_kv.engine.config import Config
+from sparse_kv.engine.cores import Cores, take_share
 from sparse_kv.engine.orders import Chunk, Keep, Open
 from sparse_kv.engine.runner import Runner
 
@@ -58,7 +58,7 @@ def device_of(config: Config, local_rank: int = 0) -> torch.device:
 def join(config: Config, local_rank: int, local_ranks: int, **group: Any) -> Runner:
     """Takes this rank's share of the cores, its place in the group, and its share of the model."""
     device = device_of(config, local_rank)
-    torch.set_num_threads(max(1, min(torch.get_num_threads(), cpu.usable_cpus() // local_ranks)))
+    take_share(local_rank, local_ranks)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
@@ -91,7 +91,7 @@ class Launched(Alone):
         world = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
         if world != config.tensor_parallel_size:
             raise ValueError(f"tensor_parallel_size is {config.tensor_parallel_size}, and {world} ranks were launched")
-        self._threads = torch.get_num_threads()
+        self._cores = Cores()
         self.runner = join(config, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", world)))
 
     def run(self, chunks: Sequence[Chunk]) -> dict[int, int]:
@@ -108,7 +108,7 @@ class Launched(Alone):
 
     def close(self) -> None:
         super().close()
-        torch.set_num_threads(self._threads)
+        self._cores.restore()
 
 
 class Spawned(Alone):
@@ -121,7 +121,7 @@ class Spawned(Alone):
         device_of(config, size - 1)
         settings = _pickled(config)
         self._workers: list[subprocess.Popen[bytes]] = []
-        self._threads, self._folder = torch.get_num_threads(), tempfile.mkdtemp(prefix="sparse_kv_")
+        self._cores, self._folder = Cores(), tempfile.mkdtemp(prefix="sparse_kv_")
         self._meeting = Path(self._folder, "meeting")
         self._closing, self._lost = False, ""
         Spawned.live = True
@@ -160,7 +160,7 @@ class Spawned(Alone):
         else:  # a group that failed to form has used up the name that the next ranks will look for
             dist.distributed_c10d._world.group_count = 0
         shutil.rmtree(self._folder, ignore_errors=True)
-        torch.set_num_threads(self._threads)
+        self._cores.restore()
         Spawned.live = False
         super().close()
 
