@@ -73,6 +73,7 @@ class CPUInfer:
 def _checked_task(task: Any) -> cpu.Task:
     if not isinstance(task, cpu.Task):
         raise TypeError(f"task is a {type(task).__name__}, and needs what a CPUInferKVCache method returns")
+    cpu.check_tensors(task)
     return task
 
 
