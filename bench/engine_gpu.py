@@ -29,6 +29,7 @@ def engine(length: int, sequences: int, **fields: Any) -> LLM:
             dtype="bfloat16",
             max_model_len=length + 2 * K,
             max_num_seqs=sequences,
+            num_kvcache_blocks=sequences * (length // K + 2),
             enable_cpu_offload=True,
             **fields,
         )
@@ -112,7 +113,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=["full", "batch"], default=["full", "batch"])
     parser.add_argument("--length", type=int, default=128, help="in units of 1,024")
     parser.add_argument("--sequences", type=int, default=8)
-    parser.add_argument("--gpu-blocks", type=int, nargs="+", default=[0, 64, 128])
+    parser.add_argument("--gpu-blocks", type=int, nargs="+", default=[0, 128])
     parser.add_argument("--correlations", type=float, nargs="+", default=[0.96, 0.0], help="of a query with the last")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
