@@ -118,6 +118,7 @@ TEST(Cache, ACopyOnAnotherThreadAndARestoredSnapshotContinueAsTheOriginal) {
     EXPECT_EQ(from_copy, expected) << "seed " << seed;
     EXPECT_EQ(test.generate(pool, other, restored, 1), expected) << "seed " << seed;
   }
+  use_isa(available_isas().back());
 }
 
 }  // namespace
