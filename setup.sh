@@ -30,8 +30,8 @@ if ! echo '#include <gtest/gtest.h>' | "${CXX:-c++}" -std=c++20 -E -x c++ - >/de
   $as_root apt-get update -qq
   $as_root apt-get install -y -qq libgtest-dev
 fi
-pip install -q ".[dev]"
-cmake -S . -B build/tests -G Ninja -DSPARSE_KV_TESTS=ON -DSPARSE_KV_PYTHON=OFF >/dev/null
-cmake --build build/tests
+# One build makes the modules and the C++ tests. Without a GPU, compiling for one generation is check enough.
+nvidia-smi -L >/dev/null 2>&1 || export CUDAARCHS=${CUDAARCHS:-80-real}
+CMAKE_ARGS="-DSPARSE_KV_TESTS=ON -DCMAKE_RUNTIME_OUTPUT_DIRECTORY='$PWD/build/tests' ${CMAKE_ARGS:-}" pip install -q ".[dev]"
 build/tests/core_tests --gtest_brief=1
-pytest -q
+OMP_NUM_THREADS=1 pytest -q --numprocesses 2 --dist worksteal

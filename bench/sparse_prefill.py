@@ -25,7 +25,7 @@ from sparse_kv.ops.history import History
 from sparse_kv.ops.prefill import Scoring
 from sparse_kv.policies.pattern import PatternPolicy
 from sparse_kv.tools import plots
-from workloads import HEAD_DIM, KV_HEADS, Q_HEADS
+from sparse_kv.tools.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS
 
 SCORING = Scoring(HEAD_DIM**-0.5)
 WAVES, PEAK, COLUMNS = 48, 8.0, 32

@@ -12,6 +12,7 @@ check_linker_flag(CXX -static-libstdc++ has_static_library)
 
 function(add_module name)
   pybind11_add_module(${name} NO_EXTRAS ${ARGN})
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O1>") # the bindings only pass arguments on
   if(has_static_library AND NOT SPARSE_KV_SANITIZE)
     target_link_options(${name} PRIVATE -static-libstdc++ -Wl,--exclude-libs,ALL)
   endif()
@@ -21,6 +22,7 @@ endfunction()
 add_module(_cpu csrc/bindings/cpu_module.cpp csrc/bindings/cache.cpp csrc/bindings/pool.cpp csrc/bindings/probes.cpp csrc/bindings/saved.cpp
            csrc/bindings/task.cpp)
 target_link_libraries(_cpu PRIVATE core)
+set_target_properties(_cpu PROPERTIES UNITY_BUILD ON) # most of a binding file's compile time is pybind11's headers
 
 if(SPARSE_KV_CUDA STREQUAL "AUTO")
   check_language(CUDA)

@@ -54,6 +54,8 @@ __device__ inline void put(const Tensor& t, int64_t row, int head, int channel, 
   if (channel < head_dim) store_value(t.data, t.format, index_of(t, row, head, channel), x);
 }
 
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 __device__ inline float warp_sum(float x) {
   for (int step = kWarp / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
   return x;

@@ -1,12 +1,11 @@
-// Posting the token, attending the resident rows, and merging the CPU's answer.
+// The order of a step, and its two ends: posting the token, and merging the results.
 #include "cuda/hot.cuh"
-#include "cuda/mass.cuh"
+#include "cuda/window.cuh"
 
 namespace skv::cuda {
 namespace {
 
 constexpr int kThreads = kMaxDim;
-constexpr int kRowWarps = 4;
 
 Workspace carve(const Plan& plan, Carver& memory) {
   const int64_t heads = plan.batch * plan.layout.q_heads, rankings = plan.batch * plan.rankings;
@@ -38,16 +37,6 @@ __device__ float rotate(float x, int dim) {
   }
   return x / sqrtf(span);
 }
-
-// A sequence's resident keys (0) or values (1), with rows indexed by slot.
-__device__ Tensor resident(const Context& c, int b, int which) {
-  const Layout& layout = c.plan.layout;
-  const int64_t row = layout.kv_heads * layout.head_dim;
-  const int64_t bytes = (kSinkTokens + c.plan.recent) * row * value_bits(c.step.k.format) / 8;
-  return {static_cast<uint8_t*>(c.step.slots[b].rows) + which * bytes, c.step.k.format, row, layout.head_dim, 1};
-}
-
-__device__ int ring_slot(const Context& c, int position) { return kSinkTokens + position % c.plan.recent; }
 
 // A length out of range is passed on for the CPU to refuse, and is otherwise harmless here.
 __device__ int past_of(const Context& c, int b) {
@@ -126,42 +115,6 @@ __global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ 
   if (rings && last_to_arrive(c)) ring(c);
 }
 
-// A warp keeps a running softmax over every kRowParts-th resident row, for one query head.
-__global__ void __launch_bounds__(kRowWarps* kWarp) attend_kernel(const __grid_constant__ Context c) {
-  const Layout& layout = c.plan.layout;
-  const int b = blockIdx.z, head = blockIdx.y, part = blockIdx.x * kRowWarps + threadIdx.x / kWarp;
-  const int lane = threadIdx.x % kWarp, dim = layout.dim(), kv_head = head / layout.group();
-  const Note note = c.work.frames[b].note;
-  const Tensor keys = resident(c, b, 0), values = resident(c, b, 1);
-  float q[kRowRegisters], weighted[kRowRegisters] = {}, peak = -1e38f, total = 0;
-#pragma unroll
-  for (int j = 0; j < kRowRegisters; ++j) {
-    q[j] = j * kWarp + lane < dim ? c.work.queries[(b * layout.q_heads + head) * dim + j * kWarp + lane] : 0;
-  }
-  for (int i = part; i < note.sink_end + note.past + 1 - note.recent_begin; i += kRowParts) {
-    const int slot = i < note.sink_end ? i : ring_slot(c, note.recent_begin + i - note.sink_end);
-    float score = 0, value[kRowRegisters];
-#pragma unroll
-    for (int j = 0; j < kRowRegisters; ++j) {
-      score += q[j] * get(keys, slot, kv_head, j * kWarp + lane, layout.head_dim);
-      value[j] = get(values, slot, kv_head, j * kWarp + lane, layout.head_dim);
-    }
-    score = warp_sum(score);
-    if (c.step.softcap != 0) score = tanhf(score / c.step.softcap) * c.step.softcap;
-    const float top = fmaxf(peak, score), shrink = expf(peak - top), weight = expf(score - top);
-#pragma unroll
-    for (int j = 0; j < kRowRegisters; ++j) weighted[j] = weighted[j] * shrink + weight * value[j];
-    total = total * shrink + weight;
-    peak = top;
-  }
-  float* out = c.work.partials + ((b * layout.q_heads + head) * kPartials + part) * (dim + 2);
-#pragma unroll
-  for (int j = 0; j < kRowRegisters; ++j) {
-    if (j * kWarp + lane < dim) out[j * kWarp + lane] = weighted[j];
-  }
-  if (lane == 0) out[dim] = peak * kLog2e, out[dim + 1] = total;
-}
-
 // Takes the sketch of a tile that the token completed, and lets the sequence grow.
 __device__ void accept(const Context& c, int b, int past) {
   const Layout& layout = c.plan.layout;
@@ -181,6 +134,7 @@ __device__ void accept(const Context& c, int b, int past) {
 
 // One thread block per query head. A failed step gives NaN, never an earlier answer.
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Context c) {
+  follow();
   const Layout& layout = c.plan.layout;
   const int b = blockIdx.y, head = blockIdx.x, row = b * layout.q_heads + head, dim = layout.dim();
   __shared__ float2 masses[kPartials];
@@ -243,13 +197,12 @@ void decode_step(Stream stream_handle, const Plan& plan, const StepArguments& ar
     scan(stream, c);
     nominate(stream, c);
   }
-  attend_kernel<<<dim3(kRowParts / kRowWarps, layout.q_heads, plan.batch), kRowWarps * kWarp, 0, stream>>>(c);
   fetch(stream, c);
   if (c.step.chooses) {
     rescore(stream, c);
     attend_chosen(stream, c);
   }
-  merge_kernel<<<dim3(layout.q_heads, plan.batch), kThreads, 0, stream>>>(c);
+  launch(merge_kernel, dim3(layout.q_heads, plan.batch), kThreads, 0, stream, c);
   check(cudaGetLastError(), "launching a decode step");
 }
 

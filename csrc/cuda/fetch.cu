@@ -1,14 +1,17 @@
-// Taking what the CPU delivers: the missing rows, crate by crate as it fills them, and its answer.
+// Taking what the CPU delivers: the missing rows, crate by crate as it fills them, and its answer. Other thread
+// blocks attend the window meanwhile.
 //
 // Reads of one line of host memory go one after another, at half a microsecond each, so every line has one reader.
 #include "cuda/hot.cuh"
+#include "cuda/window.cuh"
 
 namespace skv::cuda {
 namespace {
 
 // With a thread block per crate, all have found their places by the time that the CPU has filled the first.
 constexpr int kBlocks = 256, kThreads = 256, kReadsPerThread = 5;
-constexpr int kPollNanoseconds = 1000;  // so that polling leaves the bus to the rows
+constexpr int kWindowBlocks = kRowParts * kWarp / kThreads;  // per query head
+constexpr int kPollNanoseconds = 500;                        // so that polling leaves the bus to the rows
 
 // Copies vectors of 16 bytes from the host, with several reads in flight per thread.
 template <class From, class To>
@@ -34,7 +37,7 @@ __device__ uint64_t nanoseconds() {
 
 // Waits for the CPU to answer, or to fill a crate if there is a `receipt`, and says whether all is well. After one
 // timeout no step waits, so a graph ends promptly.
-__device__ bool await_cpu(const Context& c, int nap = 0, const volatile Receipt* receipt = nullptr) {
+__device__ bool await_cpu(const Context& c, const volatile Receipt* receipt = nullptr) {
   constexpr int kPollsPerCheck = 64;
   volatile Bell& bell = *c.plan.mailbox.bell;
   volatile Counters& counters = *c.work.counters;
@@ -43,7 +46,7 @@ __device__ bool await_cpu(const Context& c, int nap = 0, const volatile Receipt*
   while (!counters.gave_up) {
     for (int i = 0; receipt && i < kPollsPerCheck; ++i) {
       if (receipt->full) return true;
-      __nanosleep(nap);
+      __nanosleep(kPollNanoseconds);
     }
     // `answered` and `failed` in one read of the bus.
     const uint64_t reply = *reinterpret_cast<volatile uint64_t*>(&bell.answered);
@@ -85,44 +88,51 @@ __device__ uint8_t* find_place(const Context& c, const Scratch& scratch, int ind
 }
 
 // Brings the candidates that were hot into the second-level cache, while there is nothing else to do.
-__device__ void warm(const Context& c, const Scratch& scratch, int bytes) {
-  const int kv_heads = c.plan.layout.kv_heads, blocks = (gridDim.x - 1) / kv_heads;  // per head
+__device__ void warm(const Context& c, const Scratch& scratch, int block, int bytes) {
+  const int kv_heads = c.plan.layout.kv_heads, blocks = kBlocks / kv_heads;  // per head
   const int total = c.work.frames[0].note.rescored;
-  if (c.plan.batch > 1 || blockIdx.x >= blocks * kv_heads) return;  // a batch's would not fit
-  for (int i = blockIdx.x / kv_heads * kThreads + threadIdx.x; i < total; i += blocks * kThreads) {
-    const uint8_t* row = scratch.places[blockIdx.x % kv_heads * scratch.capacity + i];
-    for (int at = 0; row && at < bytes + 64; at += 64)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + min(at, bytes - 1)));
+  if (c.plan.batch > 1 || block >= blocks * kv_heads) return;  // a batch's would not fit
+  for (int i = block / kv_heads * kThreads + threadIdx.x; i < total; i += blocks * kThreads) {
+    const uint8_t* row = scratch.places[block % kv_heads * scratch.capacity + i];
+    for (int at = 0; row && at < bytes + 64; at += 64) prefetch(row + min(at, bytes - 1));
   }
 }
 
 // If the CPU fails, the rows hold anything. The kernels that follow stay in bounds, and the merge gives NaN.
-__global__ void __launch_bounds__(kThreads) fetch_kernel(const __grid_constant__ Context c, int mode) {
+__device__ void take_crates(const Context& c, int block) {
   __shared__ uint4* places[kCrate];
-  if (blockIdx.x == gridDim.x - 1) return take_answer(c);
   const Scratch scratch = *c.step.scratch;
   const int misses = c.work.counters->misses, vectors = hot_row(c.plan.layout).bytes / sizeof(uint4);
-  if (mode % 2) warm(c, scratch, vectors * sizeof(uint4));
-  bool coming = true;
-  for (int first = blockIdx.x * kCrate; first < misses; first += (gridDim.x - 1) * kCrate) {
+  warm(c, scratch, block, vectors * sizeof(uint4));
+  for (int first = block * kCrate; first < misses; first += kBlocks * kCrate) {
     const int rows = min(kCrate, misses - first);
-    if (threadIdx.x < rows) places[threadIdx.x] = reinterpret_cast<uint4*>(find_place(c, scratch, first + threadIdx.x));
-    coming = __syncthreads_and(
-        coming && (threadIdx.x != kCrate || await_cpu(c, mode / 2, scratch.dock.receipts + first / kCrate)));
-    if (threadIdx.x == kCrate) scratch.dock.receipts[first / kCrate].full = 0;
     const uint4* crate = reinterpret_cast<const uint4*>(scratch.dock.rows) + int64_t{first} * vectors;
+    if (threadIdx.x < rows) places[threadIdx.x] = reinterpret_cast<uint4*>(find_place(c, scratch, first + threadIdx.x));
+    Receipt* receipt = scratch.dock.receipts + first / kCrate;
+    const bool full = __syncthreads_and(threadIdx.x != kCrate || await_cpu(c, receipt));
+    if (threadIdx.x == kCrate) receipt->full = 0;
     copy_in(
-        coming ? rows * vectors : 0, [&](int i) { return crate + i; },
+        full ? rows * vectors : 0, [&](int i) { return crate + i; },
         [&](int i) { return places[i / vectors] + i % vectors; });
     __syncthreads();
   }
 }
 
+__global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constant__ Context c) {
+  follow();
+  const int q_heads = c.plan.layout.q_heads, block = blockIdx.x, waiting = c.step.chooses ? kBlocks + 1 : 1;
+  if (block == 0) return take_answer(c);
+  if (block < waiting) return take_crates(c, block - 1);
+  const int head = (block - waiting) / kWindowBlocks;
+  attend_window(c, head / q_heads, head % q_heads,
+                ((block - waiting) % kWindowBlocks * kThreads + threadIdx.x) / kWarp);
+}
+
 }  // namespace
 
 void fetch(cudaStream_t stream, const Context& c) {
-  fetch_kernel<<<c.step.chooses ? (getenv("FB") ? atoi(getenv("FB")) : kBlocks) + 1 : 1, kThreads, 0, stream>>>(
-      c, getenv("LD") ? atoi(getenv("LD")) : 0);
+  const int blocks = (c.step.chooses ? kBlocks + 1 : 1) + c.plan.batch * c.plan.layout.q_heads * kWindowBlocks;
+  launch(fetch_kernel, blocks, kThreads, 0, stream, c);
 }
 
 }  // namespace skv::cuda

@@ -13,6 +13,7 @@ __device__ int own_ranking() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
 // A token's estimated softmax weight, summed over the heads.
 __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ Context c) {
+  follow();
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
   const Layout& layout = c.plan.layout;
@@ -71,6 +72,7 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
 }
 
 __global__ void __launch_bounds__(kSelectThreads) refine_kernel(const __grid_constant__ Context c) {
+  follow();
   const Frame frame = c.work.frames[blockIdx.z];
   const uint16_t* keys = c.step.scratch->keys + own_ranking() * c.step.scratch->tiles * kTile;
   const int2 mine = share(frame.tiles, blockIdx.x, kParts);
@@ -147,6 +149,7 @@ __device__ void look_up(const Context& c, const Frame& frame, const Scratch& scr
 }
 
 __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_constant__ Context c) {
+  follow();
   const Frame frame = c.work.frames[blockIdx.z];
   const Scratch scratch = *c.step.scratch;
   int32_t* nominated = scratch.nominated + own_ranking() * scratch.capacity;
@@ -172,9 +175,9 @@ __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_co
 }  // namespace
 
 void nominate(cudaStream_t stream, const Context& c) {
-  weigh_kernel<<<ranking_grid(c.plan), kSelectThreads, lse_bytes(c.plan), stream>>>(c);
-  refine_kernel<<<ranking_grid(c.plan), kSelectThreads, 0, stream>>>(c);
-  emit_kernel<<<ranking_grid(c.plan), kSelectThreads, 0, stream>>>(c);
+  launch(weigh_kernel, ranking_grid(c.plan), kSelectThreads, lse_bytes(c.plan), stream, c);
+  launch(refine_kernel, ranking_grid(c.plan), kSelectThreads, 0, stream, c);
+  launch(emit_kernel, ranking_grid(c.plan), kSelectThreads, 0, stream, c);
 }
 
 }  // namespace skv::cuda

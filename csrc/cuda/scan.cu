@@ -9,6 +9,7 @@ constexpr int kPerLane = kTile / kWarp;  // a warp takes a tile, and a lane four
 // `Words` bounds the code words per token, which keeps a tile in registers.
 template <int Words>
 __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_constant__ Context c) {
+  follow();
   constexpr int kSlotRounds = Words * kSlotsPerWord / kWarp, kMeanRounds = Words;
   __shared__ float4 columns[kMeanRounds * kWarp];         // the four heads' queries, per channel
   __shared__ int4 weights[kScanWarps][Words][kHeadTile];  // byte b of component j is for slot 4 * b + j
@@ -30,6 +31,10 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
   float2 mass{kNoPeak, 0};  // of head lane / 8
   for (int t = blockIdx.x * kScanWarps + warp; t < tiles; t += kScanParts * kScanWarps) {
     const uint8_t* tile = sketch + (int64_t{t} * layout.kv_heads + kv_head) * bytes;
+    if (constexpr int kStride = kScanParts * kScanWarps; t + kStride < tiles) {  // this warp's next
+      for (int at = 128 * lane; at < bytes + 127; at += 128 * kWarp)
+        prefetch(tile + int64_t{kStride} * layout.kv_heads * bytes + min(at, bytes - 1));
+    }
     uint4 codes[Words];
 #pragma unroll
     for (int word = 0; word < Words; ++word) {
@@ -121,7 +126,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
 void scan(cudaStream_t stream, const Context& c) {
   const int words = sketch_channels(c.plan.layout.dim()) / kSlotsPerWord;
   const auto kernel = words <= 2 ? scan_kernel<2> : words <= 4 ? scan_kernel<4> : scan_kernel<8>;
-  kernel<<<head_tile_grid(c.plan, kScanParts), kScanWarps * kWarp, 0, stream>>>(c);
+  launch(kernel, head_tile_grid(c.plan, kScanParts), kScanWarps * kWarp, 0, stream, c);
 }
 
 }  // namespace skv::cuda

@@ -57,6 +57,26 @@ struct Context {
   Workspace work;
 };
 
+// Kernels take a few microseconds each, and so does starting one. From Hopper on, each is started while the one
+// before it runs, and every thread calls this first to wait for that one's results.
+__device__ inline void follow() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// For a kernel that calls `follow`. Graphs can hold such a start from CUDA 12.3.
+inline void launch(void (*kernel)(Context), dim3 grid, int threads, size_t shared, cudaStream_t stream,
+                   const Context& c) {
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid,   dim3(threads), shared,
+                                  stream, &early,        CUDART_VERSION >= 12030 && compiled.ptxVersion >= 90};
+  check(cudaLaunchKernelEx(&config, kernel, c), "launching a decode step");
+}
+
 // Every thread block of a launch calls this after its last write to the mailbox. It is true for one thread, once
 // all those writes have arrived.
 __device__ inline bool last_to_arrive(const Context& c) {

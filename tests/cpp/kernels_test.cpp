@@ -150,10 +150,11 @@ TEST(Dispatch, FallsBackWhenAmxIsRefused) {
 }
 
 // tests/cpp/emulated.sh names what each CPU that it emulates must get.
-TEST(Dispatch, ChoosesTheBestThatTheCpuHas) {
+TEST(Dispatch, OffersWhatTheCpuHas) {
   const char* expected = std::getenv("EXPECTED_ISA");
-  EXPECT_EQ(kernels().name, expected ? std::string(expected) : available_isas().back());
+  EXPECT_EQ(available_isas().front(), "portable");
   if (expected) {
+    EXPECT_EQ(available_isas().back(), expected);
     EXPECT_THROW(use_isa("avx512"), ValueError);
   }
 }

@@ -53,7 +53,6 @@ TEST(TopK, EqualsSortingEachContest) {
       ASSERT_EQ(winners, by_sorting({first, first + each * size}, k)) << round;
     }
   }
-  use_isa(available_isas().back());
 }
 
 TEST(Reach, ABudgetIsNeverExceededAndTheNewestTokenIsAlwaysIn) {

@@ -56,7 +56,7 @@ def test_no_result_depends_on_what_is_hot(kv_type, monkeypatch):
     script += [(second, i, i + 1, "generate") for i in range(2900, 3300)]
     script += [(second, 1000, 3290, "prefill"), *((first, i, i + 1, "generate") for i in range(3290, 3300))]
     runs = []
-    for per_candidate in (0, 1, 2):
+    for per_candidate in (0, 1, 3):
         monkeypatch.setattr(resident, "HOT_PER_CANDIDATE", per_candidate)
         attention = operator("cuda", kv_type=kv_type, **SKETCH)
         outputs = [feed(attention, *step) for step in script]

@@ -65,7 +65,7 @@ class Decoder:
 
         # Per layer and sequence, csrc/cuda/resident.h's Slot. Graphs find buffers that grow through these.
         self._slots = torch.zeros(shape.layers, size, SLOT_WORDS, dtype=torch.int64, device=device)
-        self._pointed: dict[int, list[tuple[int, ...]]] = {}
+        self._pointed: list[dict[int, tuple[int, ...]]] = [{} for _ in range(size)]
         mailbox = (self._bell, self._notes, self._token, self._out, self._lse, self._candidates, self._new_sketch)
         self._native = self._cuda.Decoder(
             store.layout,
@@ -83,7 +83,11 @@ class Decoder:
         return self._workspace.nbytes
 
     def points_at(self, layer: int, residents: Sequence[Resident]) -> bool:
-        return self._pointed.get(layer) == [resident.slots.get(layer) for resident in residents]
+        slots = [resident.slots.get(layer) for resident in residents]
+        return all(slots) and slots == [pointed.get(layer) for pointed in self._pointed]
+
+    def points_at_all(self, residents: Sequence[Resident]) -> bool:
+        return self._pointed == [resident.slots for resident in residents]
 
     def point(self, layer: int, residents: Sequence[Resident]) -> None:
         """Tells the kernels where the sequences' buffers for a layer now lie."""
@@ -91,7 +95,8 @@ class Decoder:
             return
         slots = [resident.slots[layer] for resident in residents]
         self._slots[layer].copy_(torch.tensor(slots), non_blocking=True)
-        self._pointed[layer] = slots
+        for pointed, slot in zip(self._pointed, slots, strict=True):
+            pointed[layer] = slot
 
     @property
     def expired(self) -> bool:

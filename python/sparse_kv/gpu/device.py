@@ -112,6 +112,12 @@ class Device:
         return out
 
     def expect_step(self, residents: Sequence[Resident]) -> None:
+        """A token waits for this, so the usual case takes all layers at once."""
+        decoder = self._decoders.get(len(residents))
+        if decoder and decoder.points_at_all(residents) and all(resident.has_room_in_all() for resident in residents):
+            for resident in residents:
+                resident.lengths = [length + 1 for length in resident.lengths]
+            return
         for layer, dtype in self._dtypes.items():
             self._expect(layer, residents, dtype)
 

@@ -17,8 +17,8 @@ MOST_RECENT_ROWS = 8192
 HEADROOM = 16384
 # Per ranking. The CPU scans its own sketch for a budget that needs more.
 MOST_CANDIDATES = 1 << 17
-# Enough to keep the candidates of the last few steps.
-HOT_PER_CANDIDATE = 2
+# Enough to keep the candidates of the last several steps. The cap lets a million tokens fit in 24 GB with an 8B model.
+HOT_PER_CANDIDATE, MOST_HOT_ROWS = 3, 24576
 
 
 def recent_rows(store: Store) -> int:
@@ -51,7 +51,7 @@ def candidates(store: Store, length: int) -> int:
 def hot_rows(store: Store, length: int) -> int:
     """Per KV head. Whatever the budget and the format, they take no more room than the default's in Q8_0."""
     by_default = native.cuda().candidates_for(cpu.default_budget(1, length))
-    most_bytes = HOT_PER_CANDIDATE * by_default * store.shape.head_dim * 17 // 8
+    most_bytes = min(MOST_HOT_ROWS, HOT_PER_CANDIDATE * by_default) * store.shape.head_dim * 17 // 8
     wanted = min(length, HOT_PER_CANDIDATE * _nominated(store, length)) if chooses_on_gpu(store) else 0
     return min(wanted, most_bytes // native.cuda().hot_row_bytes(store.layout))
 
@@ -93,6 +93,9 @@ class Resident:
 
     def has_room(self, layer: int, dtype: torch.dtype) -> bool:
         return self.lengths[layer] <= self._provided.get(layer, -1) and self.rows[layer].dtype == dtype
+
+    def has_room_in_all(self) -> bool:
+        return max(self.lengths) <= min(self._provided.values(), default=-1)
 
     def reserve(self, layer: int, length: int, dtype: torch.dtype) -> None:
         """Makes room for a sequence of this length. Addresses may change."""

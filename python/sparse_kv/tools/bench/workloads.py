@@ -116,9 +116,9 @@ class Workload:
     def __init__(self, pool: CPUInfer, tokens: int, layers: int, q_heads: int = Q_HEADS, **config: Any) -> None:
         self.pool, self.layers, self.q_heads = pool, layers, q_heads
         blocks = -(-tokens // BLOCK)
-        sizes = {"block_len": BLOCK, "max_block_num": blocks, "max_thread_num": cpu.usable_cpus()}
+        config |= {"block_len": BLOCK, "max_block_num": blocks, "max_thread_num": cpu.usable_cpus()}
         self.cache = CPUInferKVCache(
-            self.layers, KV_HEADS, q_heads, HEAD_DIM, retrieval_type="SEPARATE", **sizes, **config
+            self.layers, KV_HEADS, q_heads, HEAD_DIM, retrieval_type="SEPARATE", **config
         )
         self.table, self.tokens = torch.arange(blocks, dtype=torch.int32)[None], tokens
         span, start = min(blocks, 64), torch.zeros(1, dtype=torch.int32)
@@ -172,8 +172,8 @@ def scan(pool: CPUInfer, tokens: int) -> Probe:
 
 def sketched(pool: CPUInfer, tokens: int) -> Workload:
     """With an even step a selection is made, and with an odd one it is reused."""
-    config = {"kv_type": "Q8_0", "anchor_type": "SKETCH", "token_step": 2, "max_batch_size": tokens // BUDGET}
-    return Workload(pool, tokens, layers_for(tokens * SKETCH_BYTES), **config)
+    layers, batch = layers_for(tokens * SKETCH_BYTES), tokens // BUDGET
+    return Workload(pool, tokens, layers, kv_type="Q8_0", anchor_type="SKETCH", token_step=2, max_batch_size=batch)
 
 
 def gathered(workload: Workload) -> Probe:
