@@ -32,7 +32,10 @@ target_link_libraries(core PUBLIC Threads::Threads)
 function(add_kernels name source header)
   add_library(kernels_${name} OBJECT csrc/kernels/${source})
   target_compile_definitions(kernels_${name} PRIVATE SKV_SIMD_HEADER="simd/${header}")
-  target_compile_options(kernels_${name} PRIVATE -O2 ${ARGN}) # they are unrolled by hand, and -O3 only bloats them
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  if(NOT SPARSE_KV_SANITIZE)
+    target_compile_options(kernels_${name} PRIVATE -O2) # they are unrolled by hand, and -O3 only bloats them
+  endif()
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 

@@ -85,15 +85,13 @@ SKV_INLINE Ints dot_total(Ints sum) { return sum; }
 
 // Adds, in each lane, the products of its two 16-bit halves with those of `b`.
 SKV_INLINE Ints pair_dot(Ints sum, Shorts a, Shorts b) {
-  for (int i = 0; i < kLanes; ++i) sum[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
-  return sum;
+  const auto low = [](Shorts x) { return (Ints)((Words)x << 16) >> 16; };
+  return sum + low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
 
 // Lane i gets a[i] and b[i] as the high bytes of its two halves. The low bytes are unspecified.
 SKV_INLINE Shorts pair_bytes(const uint8_t* a, const uint8_t* b) {
-  Words both;
-  for (int i = 0; i < kLanes; ++i) both[i] = uint32_t{a[i]} << 8 | uint32_t{b[i]} << 24;
-  return (Shorts)both;
+  return (Shorts)(Words{a[0], a[1], a[2], a[3]} << 8 | Words{b[0], b[1], b[2], b[3]} << 24);
 }
 
 // Lane i of columns[j] gets word j of the 16 bytes at rows[i] + offset.

@@ -4,7 +4,12 @@
 #include <cstdint>
 
 #define SKV_INLINE static inline __attribute__((always_inline))
+// Unrolling multiplies the time to compile with sanitizers.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SKV_UNROLL
+#else
 #define SKV_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace skv::SKV_ISA {
 
