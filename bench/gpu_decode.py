@@ -24,7 +24,7 @@ from sparse_kv.hf.attention import attention
 from sparse_kv.tools import plots
 from sparse_kv.tools.bench.workloads import KV_HEADS, Q_HEADS
 
-SMALL_CARD = 24e9
+SMALL_CARD = 23.5 * 2**30  # what a 24 GB card leaves beside the CUDA context
 HOT = resident.HOT_PER_CANDIDATE
 
 
@@ -75,7 +75,10 @@ def configure(cache: SparseCache, budget: int, hot: int) -> None:
 
 
 def kernel_microseconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 5) -> dict[str, float]:
-    """Per layer. `fetch` is mostly the wait for the CPU."""
+    """Per layer. `fetch` is mostly the wait for the CPU.
+
+    From Hopper on each kernel starts early, so its time includes waiting for the one before it.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         harness.token_seconds(step, tokens - 1)
     totals: dict[str, float] = collections.defaultdict(float)
@@ -109,7 +112,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     model, report = harness.llama_8b(), harness.Report(args.output, "gpu_decode")
-    peers = {}
+    peers, correlations = {}, {}
     for length in args.lengths:
         peers[length] = report.add(
             setting="dense, cache in GPU memory", tokens=length * K, **harness.dense_token_seconds(model, length * K)
@@ -129,14 +132,16 @@ def main() -> None:
         ]:
             configure(cache, budget, hot)
             walk = Walk(model, cache)
-            if change:
+            if change and (length, budget) not in correlations:
                 walk.tune(change)
-            ms = 1e3 * harness.token_seconds(walk)
+                correlations[length, budget] = walk.correlation
+            walk.correlation = correlations[length, budget] if change else 0.0
+            ms = 1e3 * harness.token_seconds(walk, 40 if hot and change else 15)
             speed = {
                 "ms": ms,
                 "tokens_per_s": 1e3 / ms,
                 "times_peer": peers[length]["ms"] / ms,
-                "change": walk.change(),
+                "change": walk.change(3),
                 "fetched": walk.fetched(),
             }
             held = {
@@ -152,7 +157,8 @@ def main() -> None:
         cache.truncate(length * K)
         configure(cache, BY_LENGTH, HOT)
         walk = Walk(model, cache)
-        walk.tune(args.change)
+        walk.correlation = correlations[length, BY_LENGTH]
+        harness.token_seconds(walk, 15)  # fills the hot rows
         report.add(setting="microseconds per layer", tokens=length * K, **kernel_microseconds(walk))
 
 

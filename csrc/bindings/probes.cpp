@@ -12,6 +12,11 @@ namespace {
 
 using Kind = TaskBuilder::Kind;
 
+void keep_busy(Clock::time_point start, std::chrono::duration<double> length) {
+  while (Clock::now() - start < length) {
+  }
+}
+
 Task read_memory(const py::object& tensor, int streams, bool fetch) {
   constexpr int64_t kPerItem = 4 << 20;
   TaskBuilder builder;
@@ -46,15 +51,11 @@ Task scan_memory(const py::object& sketches, const py::object& queries) {
   });
 }
 
-// Each loop lasts until every thread has taken an item, so it times waking and joining them all.
-Task empty_loops(int count) {
+// Loops with an item of fixed length for each thread. What they take beyond that is waking and joining.
+Task busy_loops(int count, double seconds) {
   return TaskBuilder().finish([=](Team& team) {
     for (int i = 0; i < count; ++i) {
-      alignas(64) std::atomic<int> arrived{0};
-      team.for_each(team.size(), [&](int) {
-        ++arrived;
-        spin_until([&] { return arrived == team.size(); }, std::chrono::milliseconds(10));
-      });
+      team.for_each(team.size(), [&](int) { keep_busy(Clock::now(), std::chrono::duration<double>(seconds)); });
     }
   });
 }
@@ -70,9 +71,7 @@ class Handicapped final : public Team {
     whole_.for_each(count, [&, slow = std::this_thread::get_id()](int i) {
       const Clock::time_point start = Clock::now();
       body(context, i);
-      if (std::this_thread::get_id() != slow) return;
-      for (const auto end = start + (Clock::now() - start) * slowdown_; Clock::now() < end;) {
-      }
+      if (std::this_thread::get_id() == slow) keep_busy(start, (Clock::now() - start) * slowdown_);
     });
   }
 
@@ -92,7 +91,7 @@ Task handicapped(const Task& task, double slowdown) {
 void bind_probes(py::module_& module) {
   module.def("read_memory", &read_memory);
   module.def("scan_memory", &scan_memory);
-  module.def("empty_loops", &empty_loops);
+  module.def("busy_loops", &busy_loops);
   module.def("handicapped", &handicapped);
 }
 

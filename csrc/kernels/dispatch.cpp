@@ -37,7 +37,7 @@ bool has_amx() {
   return tiles && __builtin_cpu_supports("avx512bf16");
 }
 
-// With four heads or fewer the vector unit keeps up with memory.
+// A tile costs as much for one head as for eight, and the vector unit takes four at a time.
 bool suits_amx(const RowList& rows, const Queries& queries) {
   return rows.k_format == Format::BF16 && rows.dim % 32 == 0 && rows.dim <= kMaxDim && queries.heads > 4;
 }

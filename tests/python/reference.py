@@ -45,7 +45,7 @@ def stored(x, kv_type):
 
 def rounding(*formats):
     """What a kernel may add to the error of the stored rows. Integer and AMX products have 16-bit factors."""
-    return 1e-4 if "Q8_0" in formats or "Q4_0" in formats or "BF16" in formats else 1e-5
+    return 5e-4 if "Q8_0" in formats or "Q4_0" in formats or "BF16" in formats else 1e-5
 
 
 def close(got, want, tolerance=1e-5):

@@ -86,8 +86,8 @@ class Bench:
             yield self._row(step, scan_ms=1e3 * scan.seconds, rest_ms=1e3 * (step.seconds - scan.seconds))
 
     def _threads_rows(self) -> Iterator[Row]:
-        most, loops = self._pool.thread_num, 1000
-        seconds = workloads.seconds_per_task(self._pool, [cpu.empty_loops(loops)]) / loops
+        most, loops, item = self._pool.thread_num, 1000, 20e-6
+        seconds = workloads.seconds_per_task(self._pool, [cpu.busy_loops(loops, item)]) / loops - item
         yield {"kernel": f"waking and joining {most} threads", "ms": 1e3 * seconds}
         probe = workloads.dense(self._pool, "Q8_0", self._tokens)
         alone = probe.on(CPUInfer(1), "1 thread").timing(3)

@@ -117,9 +117,7 @@ class Workload:
         self.pool, self.layers, self.q_heads = pool, layers, q_heads
         blocks = -(-tokens // BLOCK)
         config |= {"block_len": BLOCK, "max_block_num": blocks, "max_thread_num": cpu.usable_cpus()}
-        self.cache = CPUInferKVCache(
-            self.layers, KV_HEADS, q_heads, HEAD_DIM, retrieval_type="SEPARATE", **config
-        )
+        self.cache = CPUInferKVCache(self.layers, KV_HEADS, q_heads, HEAD_DIM, retrieval_type="SEPARATE", **config)
         self.table, self.tokens = torch.arange(blocks, dtype=torch.int32)[None], tokens
         span, start = min(blocks, 64), torch.zeros(1, dtype=torch.int32)
         rows = torch.randn(2, 1, (2 * span + 1) * BLOCK, KV_HEADS, HEAD_DIM).bfloat16()
