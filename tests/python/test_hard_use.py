@@ -195,10 +195,10 @@ def interrupted(call, moment):
     return False
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("kinds", [None, ["conv", "full_attention"], ["full_attention", "conv"]], ids=str)
 @pytest.mark.parametrize(("past", "count"), [(0, 3), (31, 1)])
-def test_ctrl_c_at_any_moment_loses_only_the_call(family, past, count):
-    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if family == "lfm2" else {}
+def test_ctrl_c_at_any_moment_loses_only_the_call(kinds, past, count):
+    family, layers = ("lfm2", {"num_hidden_layers": 2, "layer_types": kinds}) if kinds else ("llama", {})
     (model, stock), ids = twins(family, hidden_size=64, **layers), tokens(40)
     expected = logits(stock, ids)
     for moment in itertools.count(0, int(os.environ.get("SPARSE_KV_INTERRUPT_STEP", 9))):

@@ -42,7 +42,7 @@ class Session:
         self.traits, self.options, self.origin = traits, options, origin
         self._threads, self.device, self._sparsity_path = threads, device, sparsity_path
         self.attention: Attention | None = None  # made for the first tensors, whose heads may be one rank's share
-        self.seen = 0  # advances when the last layer has finished
+        self._seen = 0
         self.pads: list[list[int]] = []  # per row, ascending
         self.inputs = Inputs(traits.rope_switch)
         self.states = States({i: traits.kinds[i] for i in traits.layers(STATE_TYPES)}, traits.states_per_layer)
@@ -50,6 +50,17 @@ class Session:
         self._next_layer = 0
         self.steps = 0
         self.judged = True
+
+    @property
+    def seen(self) -> int:
+        """Tokens, padding included. It advances when the last layer has finished."""
+        if not self._next_layer and self.states.left_unwritten():
+            self.truncate(self._seen - 1)
+        return self._seen
+
+    @seen.setter
+    def seen(self, count: int) -> None:
+        self._seen = count
 
     def lengths(self, seen: int | None = None) -> list[int]:
         """Each row's real tokens among the first `seen`."""
@@ -189,7 +200,7 @@ class Session:
         self._next_layer = 0
         self.steps = self.steps + tokens if decoding else 0
         self.judged &= decoding
-        self.states.finish(self.seen, tokens)
+        self.states.finish(self._seen, tokens)
 
     @property
     def replayable(self) -> bool:

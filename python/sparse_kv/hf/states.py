@@ -39,6 +39,8 @@ class States:
         self._backup_at: int | None = None
         self._last_call = 0  # its tokens
         self._recorded = 0  # tokens that transformers' own record of the past covers
+        self._unconfirmed: dict[str, tuple[torch.Tensor, int]] = {}  # the last layer's state, and its versions
+        self._writes_show = False  # fused GPU kernels may write without raising a tensor's version
         self.watch(0)
 
     def tensors(self) -> Tensors:
@@ -72,9 +74,24 @@ class States:
         if last < attention_layer:
             finish()
         elif tokens == 1:  # it writes in place, so its read is the last that we hear
-            self.layers[last].calls["reach"] = finish
+            self.layers[last].calls["reach"] = lambda: self._finish_early(last, finish)
         else:
             self.layers[last].calls["conv" if self._kinds[last] == "conv" else "recurrent"] = finish
+
+    def _finish_early(self, last: int, finish: Callable[[], None]) -> None:
+        state = self.layers[last].tensors()
+        self._unconfirmed = {name: (x, x._version) for name, x in state.items() if not x.is_inference()}
+        finish()
+
+    def left_unwritten(self) -> bool:
+        """Whether a step that was counted early then stopped before its last layer wrote. It says so once."""
+        before, self._unconfirmed = self._unconfirmed, {}
+        if not before:
+            return False
+        state = self.layers[max(self.layers)].tensors()
+        stale = [x for name, (x, version) in before.items() if state.get(name) is x and x._version == version]
+        self._writes_show |= not stale
+        return any(x.is_cpu or self._writes_show for x in stale)
 
     def finish(self, length: int, tokens: int) -> None:
         """After a call of `tokens`, which reached `length`."""
@@ -162,7 +179,7 @@ class States:
 
     def _put(self, tensors: Mapping[str, torch.Tensor], device: torch.device | None = None) -> None:
         self._rest()
-        self._recorded = 0
+        self._recorded, self._unconfirmed = 0, {}
         for index, layer in self.layers.items():
             own = {name.partition(".")[2]: x for name, x in tensors.items() if name.startswith(f"{index}.")}
             layer.restore(own, device)
