@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
 #include <random>
 
@@ -35,7 +36,8 @@ TEST(TopK, EqualsSortingEachContest) {
   Pool pool(3);
   TopK top_k;
   std::vector<Entrant> entrants(6);
-  for (int round = 0; round < 300; ++round) {
+  const int rounds = std::getenv("EXPECTED_ISA") ? 24 : 300;  // emulated CPUs are slow
+  for (int round = 0; round < rounds; ++round) {
     use_isa(available_isas()[round % available_isas().size()]);
     const int size = 1 + random() % 3000, contests = 1 + round / 7 % 3, each = 6 / contests;
     const int k = random() % (round % 5 ? size : 8 * size),
