@@ -6,7 +6,9 @@ cd "$(dirname "$0")"
 
 [[ -d .venv ]] || python3 -m venv .venv
 export PATH="$PWD/.venv/bin:$PATH"
-export PIP_COMPILE=false # most of the modules that it would compile are never imported
+# Most modules of the dependencies are never imported, so they are compiled on first use, and that is kept.
+export PIP_COMPILE=false
+unset PYTHONDONTWRITEBYTECODE
 
 # PyPI's torch brings gigabytes of CUDA libraries. Without a GPU, prefer a CPU build: first from wherever pip is
 # set up to look, then from PyTorch's own index.
