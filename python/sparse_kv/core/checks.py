@@ -1,5 +1,7 @@
 """Checks on users' arguments. Each error names the argument, what it got and what it needs."""
 
+import math
+import numbers
 import operator
 import os
 from collections.abc import Collection, Sequence
@@ -24,6 +26,17 @@ def integer(name: str, value: Any, low: int = 0, high: int = MAX_TOKENS) -> int:
     if not low <= number <= high:
         raise ValueError(f"{name} is {number}, and needs {low} to {high}")
     return number
+
+
+def number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
+    """A finite number within [low, high], or with `above` within (low, high]."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}, and needs a number")
+    real = float(value)
+    if not (math.isfinite(real) and low <= real <= high) or (above and real == low):
+        limit = f"at most {high:g}" if math.isfinite(high) else "finite"
+        raise ValueError(f"{name} is {value}, and needs to be {'above' if above else 'at least'} {low} and {limit}")
+    return real
 
 
 def flag(name: str, value: Any) -> bool:

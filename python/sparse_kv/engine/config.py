@@ -10,7 +10,6 @@ import transformers
 from sparse_kv.core import checks
 from sparse_kv.core.options import FORMATS, MAX_BLOCK_SIZE
 from sparse_kv.engine.eviction import eviction_class
-from sparse_kv.engine.sampling import number
 from sparse_kv.policies.base import SparsePolicy
 from sparse_kv.policies.factory import SparsePolicyType
 
@@ -89,7 +88,9 @@ class Config:
             self._check(name, checks.integer, 1)
         for name, most in (("tensor_parallel_size", 8), ("num_transfer_streams", 32), ("num_kv_buffers", 64)):
             self._check(name, checks.integer, 1, most)
-        self.gpu_memory_utilization = number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        self.gpu_memory_utilization = checks.number(
+            "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True
+        )
         self._check("kvcache_block_size", checks.integer, BLOCK_MULTIPLE, MAX_BLOCK_SIZE)
         if self.kvcache_block_size % BLOCK_MULTIPLE:
             raise ValueError(

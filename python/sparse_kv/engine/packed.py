@@ -1,5 +1,6 @@
 """Attention for one step's packed batch."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from sparse_kv.core import pool
 from sparse_kv.engine.context import get_context, set_context
 from sparse_kv.engine.offload import OffloadedAttention
 from sparse_kv.engine.orders import Chunk
-from sparse_kv.ops import prefill
+from sparse_kv.ops.history import History
 from sparse_kv.ops.prefill import Scoring
 
 
@@ -51,12 +52,8 @@ class Packed:
         """A write waits for the GPU, so it is put off. The host then runs ahead, and the ring never drains."""
         q, k, v = own
         self._unwritten.append((layer, chunk, row, k.clone(), v.clone()))
-        total = prefill.attend(q, k, v, 0, scoring)
-        position = max(0, chunk.past - scoring.sliding + 1) if scoring.sliding else 0
-        for keys, values in self._attention.pieces(layer, 0, position, chunk.past, q):
-            total = prefill.merge(total, prefill.attend(q, keys, values, chunk.past - position, scoring))
-            position += len(keys)
-        return total[0].to(q.dtype)
+        stored = functools.partial(self._attention.pieces, layer, 0, like=q)
+        return History(k, v, chunk.past, stored, lambda *_: ()).attend(q, chunk.past, scoring, len(q))
 
 
 def describe(

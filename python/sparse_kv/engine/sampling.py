@@ -1,26 +1,13 @@
 """Choosing the next token."""
 
-import math
-import numbers
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from sparse_kv.core import checks
-
-
-def number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
-    """A finite number within [low, high], or with `above` within (low, high]."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} is {value!r}, and needs a number")
-    real = float(value)
-    if not (math.isfinite(real) and low <= real <= high) or (above and real == low):
-        limit = f"at most {high}" if math.isfinite(high) else "finite"
-        raise ValueError(f"{name} is {value}, and needs to be {'above' if above else 'at least'} {low} and {limit}")
-    return real
 
 
 @dataclass
@@ -35,10 +22,10 @@ class SamplingParams:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        self.temperature = number("temperature", self.temperature, 0)
+        self.temperature = checks.number("temperature", self.temperature, 0)
         self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
         self.ignore_eos = checks.flag("ignore_eos", self.ignore_eos)
-        self.top_p = number("top_p", self.top_p, 0, 1, above=True)
+        self.top_p = checks.number("top_p", self.top_p, 0, 1, above=True)
         if self.seed is not None:
             self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
         several = isinstance(self.stop, list | tuple) and all(isinstance(text, str) for text in self.stop)

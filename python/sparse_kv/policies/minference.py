@@ -9,7 +9,7 @@ from sparse_kv.ops import vertical_slash
 from sparse_kv.ops.history import History
 from sparse_kv.ops.pattern import Pattern
 from sparse_kv.ops.prefill import Scoring
-from sparse_kv.policies.pattern import PatternPolicy, checked_number
+from sparse_kv.policies.pattern import PatternPolicy
 
 
 class MInferencePolicy(PatternPolicy):
@@ -31,7 +31,7 @@ class MInferencePolicy(PatternPolicy):
         self.vertical_size = checks.integer("vertical_size", vertical_size)
         self.slash_size = checks.integer("slash_size", slash_size)
         self.adaptive_budget = (
-            None if adaptive_budget is None else checked_number("adaptive_budget", adaptive_budget, 1)
+            None if adaptive_budget is None else checks.number("adaptive_budget", adaptive_budget, 0, 1, above=True)
         )
         self.num_sink_tokens = checks.integer("num_sink_tokens", num_sink_tokens)
         self.num_recent_diags = checks.integer("num_recent_diags", num_recent_diags)

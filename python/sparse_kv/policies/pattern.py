@@ -1,7 +1,6 @@
 """What the two sparse prefill policies share. Each only estimates a pattern."""
 
-import numbers
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
@@ -11,14 +10,6 @@ from sparse_kv.ops.history import History
 from sparse_kv.ops.pattern import BLOCK, Pattern
 from sparse_kv.ops.prefill import Scoring
 from sparse_kv.policies.base import PolicyContext, SparsePolicy
-
-
-def checked_number(name: str, value: Any, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} is {value!r}, and needs a number")
-    if not 0 < float(value) <= high:
-        raise ValueError(f"{name} is {value}, and needs more than 0 and at most {high:g}")
-    return float(value)
 
 
 class PatternPolicy(SparsePolicy):

@@ -9,7 +9,7 @@ from sparse_kv.ops import antidiagonal, block_sparse
 from sparse_kv.ops.history import History
 from sparse_kv.ops.pattern import BLOCK, Pattern, block_span
 from sparse_kv.ops.prefill import Scoring
-from sparse_kv.policies.pattern import PatternPolicy, checked_number
+from sparse_kv.policies.pattern import PatternPolicy
 
 # The estimate samples the scores and pools queries, so it must be less sure than they are. At 1, SmolLM2 loses answers.
 TEMPERATURE = 2
@@ -39,11 +39,11 @@ class XAttentionPolicy(PatternPolicy):
         self.stride = checks.integer("stride", stride, 1, BLOCK)
         if BLOCK % self.stride:
             raise ValueError(f"stride is {stride}, and needs a power of two, to divide the blocks of {BLOCK}")
-        self.threshold = checked_number("threshold", threshold, 1)
+        self.threshold = checks.number("threshold", threshold, 0, 1, above=True)
         self.chunk_size = None if chunk_size is None else checks.integer("chunk_size", chunk_size, BLOCK)
         self.use_triton = checks.flag("use_triton", use_triton)
         self.keep_sink, self.keep_recent = checks.flag("keep_sink", keep_sink), checks.flag("keep_recent", keep_recent)
-        self.norm = checked_number("norm", norm, 1e6)
+        self.norm = checks.number("norm", norm, 0, 1e6, above=True)
         super().__init__(min_length, use_bsa)
 
     def _pattern(self, q: torch.Tensor, position: int, history: History, scoring: Scoring) -> Pattern | None:
