@@ -50,18 +50,19 @@ void attend_tokens(const HeadRows& rows, const Selection& selection, int group, 
 Attender::Attender(const Layout& layout)
     : layout_(layout), first_item_(layout.kv_heads + 1), unfinished_(layout.kv_heads), lse_(layout.q_heads) {}
 
-// Items are about equal, whatever the heads' sizes, and several to a thread, so that a slow thread takes fewer.
+// Each thread's share is cut into ever smaller items, so that those who finish early can even out the end.
 void Attender::split(const std::vector<Selection>& selections, int threads) {
-  int64_t total = 0;
+  int64_t total = 0, done = 0;
   for (const Selection& selection : selections) total += selection.size();
-  const int64_t size = std::clamp<int64_t>(total / (4 * threads), kLeastPerItem, 2 * kMaxPositions);
+  const int64_t share = ceil_div(total, threads);
   items_.clear();
   for (int head = 0; head < layout_.kv_heads; ++head) {
     for (const bool tokens : {true, false}) {
       const int64_t count = tokens ? std::ssize(selections[head].tokens) : selections[head].run_tokens();
-      const int64_t part = round_up(ceil_div(count, std::max<int64_t>(1, ceil_div(count, size))), kChunk);
-      for (int64_t first = 0; first < count; first += part) {
-        items_.push_back({head, tokens, first, std::min(part, count - first)});
+      for (int64_t first = 0, size; first < count; first += size, done += size) {
+        size = round_up(std::clamp<int64_t>((share - done % share) / 2, kLeastPerItem, 2 * kMaxPositions), kChunk);
+        if (first + size + kLeastPerItem / 2 > count) size = count - first;
+        items_.push_back({head, tokens, first, size});
       }
     }
     first_item_[head + 1] = static_cast<int>(items_.size());

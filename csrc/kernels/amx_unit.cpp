@@ -109,15 +109,14 @@ class TileProducts {
       _tile_stored(1, sums[block] + 1, 64);
     }
     barrier(sums);
-    constexpr Ints kFirst{0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23};
     for (int block = 0; block < blocks_; ++block) {
       ahead.step();
       for (int g = 0; g < heads_; ++g) {
         const auto total = [&](const Tile& tile) { return (Vec)tile.rows[g] + (Vec)tile.rows[kPassHeads + g]; };
-        const Vec a = total(sums[block][0]), b = total(sums[block][1]);
+        Ints both[2] = {(Ints)total(sums[block][0]), (Ints)total(sums[block][1])};
+        unzip(both);
         float* to = out + g * list_.dim + block * kTileChannels;
-        store(to, load(to) + (Vec)_mm512_permutex2var_ps(a, (__m512i)kFirst, b));
-        store(to + kLanes, load(to + kLanes) + (Vec)_mm512_permutex2var_ps(a, (__m512i)(kFirst + 8), b));
+        SKV_UNROLL for (int v = 0; v < 2; ++v) store(to + v * kLanes, load(to + v * kLanes) + (Vec)both[v]);
       }
     }
   }

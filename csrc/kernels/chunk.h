@@ -1,12 +1,12 @@
 // What the kernels over chunks of rows share: tiles of query heads, and prefetching.
 #pragma once
 
+#include "base/prefetch.h"
 #include "base/sketch_layout.h"
 #include "kernels/codec.h"
 
 namespace skv::SKV_ISA {
 
-constexpr int kLine = 64;
 // Query heads that are served by one walk over a row list.
 constexpr int kPassHeads = 2 * kHeadTile;
 
@@ -29,15 +29,6 @@ SKV_INLINE void for_head_tiles(int heads, Body body) {
       default: body(g, Count<4>{});
     }
   }
-}
-
-SKV_INLINE void prefetch(const uint8_t* address) { __builtin_prefetch(address, 0, 2); }
-
-SKV_INLINE void prefetch(const uint8_t* begin, int64_t bytes) {
-  const uint8_t* last = begin + bytes - 1;
-  do prefetch(begin);
-  while ((begin += kLine) < last);
-  prefetch(last);
 }
 
 // Prefetches later rows, whole and in order, in step with the arithmetic on the present chunk. A burst would fill

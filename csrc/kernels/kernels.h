@@ -41,8 +41,8 @@ struct State {
 };
 
 struct SketchTiles {
-  const uint8_t* const* tiles;  // followed by two more, to prefetch
-  const int32_t* tokens;        // in each
+  const uint8_t* const* tiles;
+  const int32_t* tokens;  // in each
   int count;
   int dim, width;  // see base/sketch_layout.h
 };

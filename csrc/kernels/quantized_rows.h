@@ -29,6 +29,7 @@ SKV_INLINE Shorts flip(Shorts x) {
 
 template <Format F>
 SKV_INLINE Shorts code_at(Shorts flipped, int low) {
+  if (F == Format::Q8_0 && low == 0) return low_bytes(flipped);
   typedef uint16_t Unsigned __attribute__((vector_size(sizeof(Shorts))));
   return (Shorts)((Unsigned)flipped << (16 - kBits<F> - low)) >> (16 - kBits<F>);
 }
@@ -61,15 +62,9 @@ class Groups {
 
   Groups(const uint8_t* const* rows, int offset, int dim)
       : count(static_cast<int>(ceil_div(dim, kGroup))), rows_(rows), offset_(offset), whole_(dim / kGroup) {
-    for (int first = 0; first < count; first += 4) {
-      int64_t at[4];
-      SKV_UNROLL for (int j = 0; j < 4; ++j) at[j] = offset + lesser(first + j, count - 1) * kBytes;
-#pragma GCC unroll 4
-      for (int i = 0; i < kChunk; ++i) {
-        const uint8_t* row = rows[i];
-        SKV_UNROLL for (int j = 0; j < 4; ++j) scales_[first + j][i] = opaque<uint32_t>(load<uint16_t>(row + at[j]));
-      }
-    }
+    int group = 0;
+    for (; group + 4 <= count; group += 4) read_scales<4>(group);
+    for (; group < count; ++group) read_scales<1>(group);
     if (whole_ < count) widen_last();
   }
 
@@ -78,11 +73,24 @@ class Groups {
   // A group's codes are at rows(group)[i] + codes(group).
   const uint8_t* const* rows(int group) const { return group < whole_ ? rows_ : last_rows_; }
   int64_t codes(int group) const { return group < whole_ ? offset_ + group * kBytes + 2 : 0; }
-  bool whole(int group) const { return group < whole_; }
 
   const int count;
 
  private:
+  template <int Count>
+  __attribute__((always_inline)) void read_scales(int first) {
+    const int64_t at = offset_ + first * kBytes;
+    const uint8_t* const* rows = opaque(rows_);
+    uint16_t* to = opaque(scales_[first]);
+    SKV_UNROLL for (int i = 0; i < kChunk; i += 2) {
+      const uint8_t *a = opaque(rows[i] + at), *b = opaque(rows[i + 1] + at);
+      SKV_UNROLL for (int j = 0; j < Count; ++j) {
+        to[j * kChunk + i] = opaque<uint32_t>(load<uint16_t>(a + j * kBytes));
+        to[j * kChunk + i + 1] = opaque<uint32_t>(load<uint16_t>(b + j * kBytes));
+      }
+    }
+  }
+
   // Copies a last group of 16 channels into the form of a whole one.
   __attribute__((noinline)) void widen_last() {
     constexpr int kHalf = (kBytes - 2) / 2;
@@ -108,7 +116,7 @@ SKV_INLINE void dot_words(const Words* first, const Words* second, const uint32_
   Ints sums[2 * Heads];
   clear(sums);
   SKV_UNROLL for (int word = 0; word < kWords<F>; ++word) {
-    const Shorts words[2] = {flip<F>((Shorts)first[word]), flip<F>((Shorts)second[word])};
+    const Shorts words[2] = {flip<F>((Shorts)pinned((Ints)first[word])), flip<F>((Shorts)pinned((Ints)second[word]))};
     SKV_UNROLL for (int low = 0; low < 16; low += kBits<F>) {
       const Shorts codes[2] = {code_at<F>(words[0], low), code_at<F>(words[1], low)};
       SKV_UNROLL for (int g = 0; g < Heads; ++g) {
@@ -153,10 +161,14 @@ __attribute__((noinline)) static void dot_quantized(const uint8_t* const* rows, 
   for (int i = 0; i < heads * kChunk; i += kLanes) store(*scores + i, load(*scores + i) * q.unit[i / kChunk]);
 }
 
-// Adds a vector of channels from each half of a group. Tokens i and i + 16 go together.
+// How far apart the two vectors of channels lie that come from the same bytes, or from adjacent ones.
+template <Format F>
+constexpr int kApart = F == Format::Q8_0 ? kLanes : kGroup / 2;
+
+// Adds two vectors of channels, or one if only so many are `left`. Tokens i and i + 16 go together.
 template <Format F, int Heads>
 SKV_INLINE void add_pairs(const uint8_t* const* rows, int64_t offset, const uint32_t (*weights)[kChunk / 2],
-                          const float* unit, int halves, int64_t dim, float* out, Lookahead& ahead) {
+                          const float* unit, int left, int64_t dim, float* out, Lookahead& ahead) {
   Ints sums[2 * Heads];
   clear(sums);
   for (int64_t first = 0; first < kChunk / 2; first += 4) {
@@ -165,9 +177,13 @@ SKV_INLINE void add_pairs(const uint8_t* const* rows, int64_t offset, const uint
     const uint32_t* pairs = opaque(weights[0] + first);
     SKV_UNROLL for (int r = 0; r < 4; ++r) {
       const uint8_t *a = some[r] + offset, *b = some[r + kChunk / 2] + offset;
-      const Shorts low = flip<F>(pair_bytes(a, b)),
-                   high = F == Format::Q4_0 ? low : pair_bytes(a + kGroup / 2, b + kGroup / 2);
-      const Shorts codes[2] = {code_at<F>(low, 8), code_at<F>(high, 16 - kBits<F>)};
+      Shorts codes[2];
+      if constexpr (F == Format::Q8_0) {
+        zip_bytes(a, b, codes);
+      } else {
+        const Shorts both = flip<F>(pair_bytes(a, b));
+        codes[0] = code_at<F>(both, 8), codes[1] = code_at<F>(both, 12);
+      }
       SKV_UNROLL for (int g = 0; g < Heads; ++g) {
         const Shorts weight = splat_pair(pairs[g * kChunk / 2 + r]);
         SKV_UNROLL for (int v = 0; v < 2; ++v) sums[2 * g + v] = pinned(pair_dot(sums[2 * g + v], codes[v], weight));
@@ -175,9 +191,12 @@ SKV_INLINE void add_pairs(const uint8_t* const* rows, int64_t offset, const uint
     }
   }
   out = opaque(out), dim = opaque(dim);
-  SKV_UNROLL for (int i = 0; i < 2 * Heads; ++i) {
-    float* to = out + i / 2 * dim + i % 2 * (kGroup / 2);
-    if (i % 2 < halves) store(to, fma(to_float(sums[i]), splat(unit[i / 2]), load(to)));
+  SKV_UNROLL for (int g = 0; g < Heads; ++g) {
+    if constexpr (F == Format::Q8_0) unzip(sums + 2 * g);
+    SKV_UNROLL for (int v = 0; v < 2; ++v) {
+      float* to = out + g * dim + v * kApart<F>;
+      if (v == 0 || left > kApart<F>) store(to, fma(to_float(sums[2 * g + v]), splat(unit[g]), load(to)));
+    }
   }
 }
 
@@ -211,9 +230,10 @@ __attribute__((noinline)) static void add_quantized(const uint8_t* const* rows, 
   ahead.start_phase(head_tiles(heads) * groups.count * kHalfVecs * kChunk / 8);
   for_head_tiles(heads, [&](int g, auto tile) {
     for (int group = 0; group < groups.count; ++group) {
-      for (int c = 0; c < kGroup / 2; c += kLanes) {
-        add_pairs<F, tile.value>(groups.rows(group), groups.codes(group) + c, pairs[group] + g, unit + g,
-                                 1 + groups.whole(group), dim, out + g * dim + group * kGroup + c, ahead);
+      const int left = dim - group * kGroup, end = F == Format::Q8_0 ? lesser(kGroup, left) : kGroup / 2;
+      for (int c = 0; c < end; c += F == Format::Q8_0 ? 2 * kLanes : kLanes) {
+        add_pairs<F, tile.value>(groups.rows(group), groups.codes(group) + c, pairs[group] + g, unit + g, left - c, dim,
+                                 out + g * dim + group * kGroup + c, ahead);
       }
     }
   });

@@ -9,6 +9,41 @@ namespace skv::SKV_ISA {
 constexpr int kMaxChannels = sketch_channels(kMaxDim);
 constexpr int kSlotsPerVec = kLanes / kHeadTile;
 
+// Memory delivers more to several streams than to one, so a scan takes a tile in turn from each quarter of its list.
+// This prefetches the next turn's tiles side by side, in step with the arithmetic.
+class Streams {
+ public:
+  static constexpr int kCount = 4;
+
+  explicit Streams(const SketchTiles& list)
+      : turns(static_cast<int>(ceil_div(list.count, kCount))), list_(list), end_(sketch_bytes(list.dim, list.width)) {
+    if (turns > 0) aim(0);
+  }
+
+  void start_turn(int turn) {
+    while (at_ < end_) step();
+    if (turn + 1 < turns) aim(turn + 1);
+  }
+
+  __attribute__((always_inline)) void step() {
+    if (at_ >= end_) return;
+    SKV_UNROLL for (const uint8_t* tile : next_) prefetch(tile + at_);
+    at_ += kLine;
+  }
+
+  const int turns;
+
+ private:
+  void aim(int turn) {
+    SKV_UNROLL for (int i = 0; i < kCount; ++i) next_[i] = list_.tiles[lesser(i * turns + turn, list_.count - 1)];
+    at_ = 0;
+  }
+
+  const SketchTiles& list_;
+  const uint8_t* next_[kCount] = {};
+  int64_t end_, at_ = end_;
+};
+
 // A tile's channels and steps applied to four query heads: the estimate is base + unit * (weights . codes).
 struct TileQuery {
   int32_t weights[kMaxChannels / 4][kHeadTile];  // byte b of entry 4 * word + j is for slot 16 * word + 4 * b + j
@@ -38,18 +73,20 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
     sum += swap_lanes(sum, step);
   }
   const Vec unit = max(top, splat(1e-30f)) / 127.f, inverse = 1.f / unit;
-  for (uint64_t slot = 0; slot < static_cast<uint64_t>(channels); slot += kSlotsPerWord) {
+  for (int word = 0; word < channels / kSlotsPerWord; ++word) {
+    const Vec* some = products + word * (kSlotsPerWord / kSlotsPerVec);
     SKV_UNROLL for (int j = 0; j < 4; j += kSlotsPerVec) {
       Words packed{};
       SKV_UNROLL for (int b = 0; b < 4; ++b) {  // adding 1.5 * 2^23 leaves the rounded value in the low byte
-        const Vec rounded = fma(products[(slot + 4 * b + j) / kSlotsPerVec], inverse, splat(0x1.8p23f));
+        const Vec rounded = fma(some[(4 * b + j) / kSlotsPerVec], inverse, splat(0x1.8p23f));
         packed |= ((Words)rounded & 0xffu) << 8 * b;
       }
-      store(out.weights[slot / 4 + j], packed);
+      store(out.weights[4 * word + j], packed);
     }
   }
   Vec dots[kLanes];
   clear(dots);
+#pragma GCC unroll 4
   for (int c = 0; c < dim; c += kLanes) {
     const Vec mean = load_f16(tile + sketch_mean_offset(dim, width) + 2 * c);
     SKV_UNROLL for (int g = 0; g < Heads; ++g) dots[g] = fma(load(q + g * dim + c), mean, dots[g]);
@@ -59,16 +96,17 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
   __builtin_memcpy(out.base, &base, sizeof out.base);
 }
 
-// dots[g][token] = weights . codes. It prefetches a later tile as it goes.
+// dots[g][token] = weights . codes.
 template <int Heads>
-SKV_INLINE void dot_codes(const uint8_t* tile, const uint8_t* next, int words, int width, const TileQuery& query,
-                          int32_t (*dots)[kTile]) {
+SKV_INLINE void dot_codes(const uint8_t* tile, int words, int width, const TileQuery& query, int32_t (*dots)[kTile],
+                          Streams& ahead) {
   for (int token = 0; token < width; token += 2 * kLanes) {
+    if (token % 32 == 0) ahead.step();
     Ints sums[2 * Heads];
     clear(sums);
     for (int word = 0; word < words; ++word) {
+      if (word == words / 2 && token % 64 == 0) ahead.step();
       const int offset = 4 * (word * width + token);
-      SKV_UNROLL for (int line = 0; line < 8 * kLanes; line += kLine) prefetch(next + offset + line);
       const Words packed[2] = {load<Words>(tile + offset), load<Words>(tile + offset + 4 * kLanes)};
       SKV_UNROLL for (int j = 0; j < 4; ++j) {
         const Words codes[2] = {packed[0] >> 2 * j & 0x03030303u, packed[1] >> 2 * j & 0x03030303u};
@@ -88,7 +126,7 @@ SKV_INLINE void dot_codes(const uint8_t* tile, const uint8_t* next, int words, i
 // Writes the tokens' levels, and adds up the weights that they stand for.
 template <int Heads>
 SKV_INLINE void write_levels(const int32_t (*dots)[kTile], int width, const Vec& best, const float* unit,
-                             uint32_t* levels, Vec* totals) {
+                             uint32_t* levels, Vec* totals, Streams& ahead) {
   Ints top[Heads];
   Vec per_dot[Heads];
   SKV_UNROLL for (int g = 0; g < Heads; ++g) {
@@ -96,6 +134,7 @@ SKV_INLINE void write_levels(const int32_t (*dots)[kTile], int width, const Vec&
     per_dot[g] = splat(unit[g] * (kLog2e * kLevelsPerOctave));
   }
   for (int i = 0; i < width; i += kLanes) {
+    if (i % 64 == 0) ahead.step();
     Words word{};
     SKV_UNROLL for (int g = 0; g < Heads; ++g) {
       const Vec below = to_float(load<Ints>(dots[g] + i) - top[g]);
@@ -107,35 +146,43 @@ SKV_INLINE void write_levels(const int32_t (*dots)[kTile], int width, const Vec&
   }
 }
 
-// `Width` is 0 where it is not known until run time. Arguments are copies, which no store can alias.
-template <int Heads, int Width>
+// `Usual` is full tiles of 128 channels, whose loops unroll. Arguments are copies, which no store can alias.
+template <int Heads, bool Usual>
 __attribute__((noinline)) static void scan_heads(SketchTiles list, Queries queries, int head, Estimates out) {
-  const int dim = list.dim, width = Width ? Width : list.width, header = sketch_mean_offset(dim, width);
+  const int dim = Usual ? 128 : list.dim, width = Usual ? kTile : list.width;
   const float* q = queries.q + head * dim;
   alignas(64) float columns[kMaxDim * kHeadTile];
   alignas(64) int32_t dots[Heads][kTile];
+  Streams ahead(list);
   for (int i = 0; i < dim * kHeadTile; ++i) {
     columns[i] = i % kHeadTile < Heads ? q[i % kHeadTile * dim + i / kHeadTile] : 0;
   }
-  for (int t = 0; t < list.count; ++t) {
+  for (int taken = 0; taken < ahead.turns * Streams::kCount; ++taken) {
+    const int turn = taken / Streams::kCount, t = taken % Streams::kCount * ahead.turns + turn;
+    if (t == turn) ahead.start_turn(turn);
+    if (t >= list.count) continue;
     uint32_t* levels = out.levels + (int64_t{t} * head_tiles(queries.heads) + head / kHeadTile) * width;
-    for (int i = 0; i < width; i += kLine / 4) __builtin_prefetch(levels + i, 1);
-    prefetch(list.tiles[t + 2] + header, sketch_bytes(dim, width) - header);
+    prefetch_to_write(levels, width * sizeof *levels);
     TileQuery query;
+    ahead.step();
     fit_query<Heads>(list.tiles[t], dim, width, q, columns, query);
-    dot_codes<Heads>(list.tiles[t], list.tiles[t + 2], sketch_channels(dim) / kSlotsPerWord, width, query, dots);
+    ahead.step();
+    dot_codes<Heads>(list.tiles[t], sketch_channels(dim) / kSlotsPerWord, width, query, dots, ahead);
     for (int i = list.tokens[t]; i < width; ++i) {
       for (int g = 0; g < Heads; ++g) dots[g][i] = -(1 << 30);
     }
     Vec best{};
     SKV_UNROLL for (int g = 0; g < Heads; ++g) {
       Ints top = load<Ints>(dots[g]);
-      for (int i = kLanes; i < width; i += kLanes) top = load<Ints>(dots[g] + i) > top ? load<Ints>(dots[g] + i) : top;
+      SKV_UNROLL for (int i = kLanes; i < width; i += kLanes) {
+        const Ints next = load<Ints>(dots[g] + i);
+        top = next > top ? next : top;
+      }
       best[g] = max_lane(to_float(top));
     }
     Vec totals[kLanes];
     clear(totals);
-    write_levels<Heads>(dots, width, best, query.unit, levels, totals);
+    write_levels<Heads>(dots, width, best, query.unit, levels, totals, ahead);
     const Vec total = sum_each(totals);
     SKV_UNROLL for (int g = 0; g < Heads; ++g) {
       out.peaks[(head + g) * out.stride + t] = query.base[g] + query.unit[g] * best[g];
@@ -146,7 +193,8 @@ __attribute__((noinline)) static void scan_heads(SketchTiles list, Queries queri
 
 static void scan(const SketchTiles& list, const Queries& queries, const Estimates& out) {
   for_head_tiles(queries.heads, [&](int head, auto heads) {
-    (list.width == kTile ? scan_heads<heads.value, kTile> : scan_heads<heads.value, 0>)(list, queries, head, out);
+    const bool usual = list.dim == 128 && list.width == kTile;
+    (usual ? scan_heads<heads.value, true> : scan_heads<heads.value, false>)(list, queries, head, out);
   });
 }
 

@@ -98,51 +98,95 @@ void SketchSelector::scan(Team& team, const Request& request) {
   levels_.resize(int64_t{layout_.kv_heads} * head_tiles(group) * tiles * width());
   team.for_each(layout_.kv_heads * items, [&](int i) {
     const int head = i / items, first = i % items * kTilesPerItem, count = std::min(kTilesPerItem, tiles - first);
-    const uint8_t *sketches = request.sequence.store().summary(request.layer, 0, head), *list[kTilesPerItem + 2];
+    const uint8_t *sketches = request.sequence.store().summary(request.layer, 0, head), *list[kTilesPerItem];
     int32_t tokens[kTilesPerItem];
-    for (int t = 0; t < count + 2; ++t)
-      list[t] = sketches + tiles_[std::min(first + t, tiles - 1)].stored * tile_bytes();
-    for (int t = 0; t < count; ++t) tokens[t] = tiles_[first + t].tokens;
+    for (int t = 0; t < count; ++t) {
+      list[t] = sketches + tiles_[first + t].stored * tile_bytes();
+      tokens[t] = tiles_[first + t].tokens;
+    }
     kernels().scan({list, tokens, count, layout_.dim(), width()}, request.query.plain(head * group, group),
                    estimates(head, first));
   });
+}
+
+// Tokens that are not in the pool get -1.
+void SketchSelector::weigh(int ranking, int first, int count, float* out) {
+  const int group = layout_.group(), width = this->width();
+  for (int member = 0; member < heads_per_ranking(); ++member) {
+    const int head = ranking * heads_per_ranking() + member;
+    kernels().weigh(estimates(head, first), count, group, width, &lse_[head * group], member > 0, out);
+  }
+  for (int t = 0; t < count; ++t) {
+    std::fill_n(out + t * width, tiles_[first + t].eligible.begin, -1.f);
+    std::fill(out + t * width + tiles_[first + t].eligible.end, out + (t + 1) * width, -1.f);
+  }
+}
+
+// A weight that somewhat more than `wanted` tokens reach, going by a sample of the tiles.
+float SketchSelector::guess_floor(int ranking, int64_t wanted) {
+  constexpr int kSampleTiles = 32;
+  const int tiles = static_cast<int>(tiles_.size()), taken = std::min(tiles, kSampleTiles);
+  float sample[kSampleTiles * kTile];
+  for (int i = 0; i < taken; ++i) weigh(ranking, (2 * i + 1) * tiles / (2 * taken), 1, sample + i * width());
+  // Heavy tokens come in runs, and the margin covers a whole tile of them.
+  return reached_by({sample, sample + taken * width()}, wanted * taken / tiles * 5 / 4 + kTile);
+}
+
+// Weights are worked out a few tiles at a time, and only those that reach the floor leave the first-level cache.
+void SketchSelector::shortlist(int ranking, int item, float floor) {
+  constexpr int kAtOnce = 16;
+  const int width = this->width(), end = std::min<int>((item + 1) * kTilesPerItem, tiles_.size());
+  Shortlist& list = rankings_[ranking].shortlists[item];
+  list.clear();
+  list.positions.reserve(kTilesPerItem * width), list.weights.reserve(kTilesPerItem * width);
+  for (int first = item * kTilesPerItem; first < end; first += kAtOnce) {
+    float weights[kAtOnce * kTile];
+    int32_t slots[kAtOnce * kTile + kCollectPadding];
+    const int count = std::min(kAtOnce, end - first);
+    weigh(ranking, first, count, weights);
+    const int64_t found = kernels().collect(weights, count * width, floor, slots);
+    for (int64_t i = 0; i < found; ++i) {
+      const int slot = slots[i], tile = width == kTile ? slot / kTile : slot / width;
+      weights[i] = weights[slot];
+      slots[i] = slot + tiles_[first + tile].position - tile * width;
+    }
+    list.add(slots, weights, found);
+  }
+}
+
+int64_t SketchSelector::Ranking::join() {
+  all.clear();
+  for (const Shortlist& list : shortlists)
+    all.add(list.positions.data(), list.weights.data(), std::ssize(list.weights));
+  return std::ssize(all.weights);
+}
+
+void SketchSelector::pick_heaviest(Team& team, int64_t wanted) {
+  const int tiles = static_cast<int>(tiles_.size()), items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
+  const int queries = layout_.q_heads / rankings();
   lse_.resize(layout_.q_heads);
-  team.for_each(layout_.kv_heads, [&](int head) {
-    for (int g = head * group; g < (head + 1) * group; ++g) {
+  rankings_.resize(rankings());
+  team.for_each(rankings(), [&](int ranking) {
+    for (int g = ranking * queries; g < (ranking + 1) * queries; ++g) {
       lse_[g] = kernels().log_sum_exp(&peaks_[g * tiles], &totals_[g * tiles], tiles);
     }
+    rankings_[ranking].floor = guess_floor(ranking, wanted);
+    rankings_[ranking].shortlists.resize(items);
   });
-}
-
-void SketchSelector::weigh(Team& team) {
-  const int tiles = static_cast<int>(tiles_.size()), group = layout_.group(), width = this->width();
-  const int items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
-  weights_.resize(int64_t{rankings()} * tiles * width);
-  stretches_.resize(rankings() * items);
-  team.for_each(rankings() * items, [&](int i) {
-    const int ranking = i / items, first = i % items * kTilesPerItem, count = std::min(kTilesPerItem, tiles - first);
-    float* out = &weights_[(int64_t{ranking} * tiles + first) * width];
-    for (int member = 0; member < heads_per_ranking(); ++member) {
-      const int head = ranking * heads_per_ranking() + member;
-      kernels().weigh(estimates(head, first), count, group, width, &lse_[head * group], member > 0, out);
+  team.for_each(rankings() * items, [&](int i) { shortlist(i / items, i % items, rankings_[i / items].floor); });
+  team.for_each(rankings(), [&](int ranking) {
+    Ranking& own = rankings_[ranking];
+    if (own.join() < wanted && own.floor > 0) {  // the sample misled
+      for (int item = 0; item < items; ++item) shortlist(ranking, item, 0);
+      own.join();
     }
-    for (int t = 0; t < count; ++t) {
-      std::fill_n(out + t * width, tiles_[first + t].eligible.begin, -1.f);
-      std::fill(out + t * width + tiles_[first + t].eligible.end, out + (t + 1) * width, -1.f);
-    }
-    stretches_[i].enter({out, out + count * width}, int64_t{tiles} * width);
-  });
-}
-
-// Leaves each stretch's winners as positions.
-void SketchSelector::pick_heaviest(Team& team, int64_t count) {
-  const int width = this->width(), items = static_cast<int>(stretches_.size()) / rankings();
-  top_k_.run(team, stretches_, rankings(), count, [&](int i) {
-    const Tile* tiles = &tiles_[i % items * kTilesPerItem];
-    for (int32_t& slot : stretches_[i].winners()) {
-      const int tile = width == kTile ? slot / kTile : slot / width;
-      slot += tiles[tile].position - tile * width;
-    }
+    own.entrant.enter(own.all.weights, std::ssize(own.all.weights));
+    SoloTeam solo;
+    own.top_k.run(solo, {&own.entrant, 1}, 1, wanted, [&](int) {
+      const std::span<const int32_t> winners = own.entrant.winners();
+      candidates_[ranking].resize(winners.size());
+      std::ranges::transform(winners, candidates_[ranking].begin(), [&](int i) { return own.all.positions[i]; });
+    });
   });
 }
 
@@ -156,10 +200,9 @@ void SketchSelector::nominate(Team& team, const Request& request) {
     list_tiles(request, sketched);
     if (tiles_.empty()) return TokenSelector::nominate(team, request);
     scan(team, request);
-    weigh(team);
     pick_heaviest(team, candidates_for(request.extent.tokens));
   }
-  team.for_each(rankings(), [&](int ranking) {
+  for (int ranking = 0; ranking < rankings(); ++ranking) {
     std::vector<int32_t>& candidates = candidates_[ranking];
     if (given.positions) {
       const int32_t* first = given.positions + ranking * given.stride;
@@ -167,19 +210,13 @@ void SketchSelector::nominate(Team& team, const Request& request) {
       int strays = 0;
       for (int32_t position : candidates) strays += position < 0 || position >= length;
       if (strays > 0) fail<RuntimeError>("the GPU nominated ", strays, " tokens that are not stored");
-    } else {
-      const size_t items = stretches_.size() / rankings();
-      candidates.clear();
-      for (Entrant& stretch : std::span(stretches_).subspan(ranking * items, items)) {
-        candidates.insert(candidates.end(), stretch.winners().begin(), stretch.winners().end());
-      }
     }
     for (const Run& run : request.pool) {
       for (int position = std::max(run.begin, sketched); position < run.end; ++position) {
         candidates.push_back(position);
       }
     }
-  });
+  }
 }
 
 }  // namespace skv

@@ -29,8 +29,10 @@ class SketchSelector final : public TokenSelector {
   void list_tiles(const Request& request, int sketched);
   Estimates estimates(int head, int first_tile);
   void scan(Team& team, const Request& request);
-  void weigh(Team& team);
-  void pick_heaviest(Team& team, int64_t count);
+  void weigh(int ranking, int first, int count, float* out);
+  float guess_floor(int ranking, int64_t wanted);
+  void shortlist(int ranking, int item, float floor);
+  void pick_heaviest(Team& team, int64_t wanted);
 
   // One that meets the pool.
   struct Tile {
@@ -39,9 +41,31 @@ class SketchSelector final : public TokenSelector {
     Run eligible;  // its tokens that are in the pool
   };
 
+  // The tokens of some tiles that reach a floor.
+  struct alignas(64) Shortlist {
+    std::vector<int32_t> positions;
+    std::vector<float> weights;
+
+    void clear() { positions.clear(), weights.clear(); }
+    void add(const int32_t* more_positions, const float* more_weights, int64_t count) {
+      positions.insert(positions.end(), more_positions, more_positions + count);
+      weights.insert(weights.end(), more_weights, more_weights + count);
+    }
+  };
+
+  struct Ranking {
+    float floor;
+    std::vector<Shortlist> shortlists;
+    Shortlist all;
+    Entrant entrant;
+    TopK top_k;
+
+    int64_t join();  // the shortlists into `all`, and says how many tokens that makes
+  };
+
   std::vector<Tile> tiles_;
-  std::vector<Entrant> stretches_;  // [rankings][items]
-  std::vector<float> peaks_, totals_, lse_, weights_;
+  std::vector<Ranking> rankings_;
+  std::vector<float> peaks_, totals_, lse_;
   std::vector<uint32_t> levels_;
 };
 

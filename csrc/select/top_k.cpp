@@ -39,6 +39,8 @@ T* room_for(std::vector<T>& buffer, size_t count) {
 
 }  // namespace
 
+float reached_by(std::span<const float> weights, int64_t k) { return bisect(weights, k, 0, INFINITY); }
+
 void Entrant::enter(std::span<const float> weights, int64_t total) {
   weights_ = weights;
   const size_t stride = total / kSampleSize | 1;  // odd, so that it does not keep step with tiles

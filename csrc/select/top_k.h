@@ -11,6 +11,9 @@
 
 namespace skv {
 
+// A threshold that at least k of the weights reach, and as few more as ties allow; or 0 if there is none.
+float reached_by(std::span<const float> weights, int64_t k);
+
 // One stretch of a contest's weights.
 class Entrant {
  public:

@@ -94,6 +94,18 @@ SKV_INLINE Shorts pair_bytes(const uint8_t* a, const uint8_t* b) {
   return (Shorts)_mm256_shuffle_epi8(both, (__m256i)(Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x01000100u + 0x08000000u));
 }
 
+SKV_INLINE Shorts low_bytes(Shorts x) { return (Shorts)_mm256_maddubs_epi16(_mm256_set1_epi16(1), (__m256i)x); }
+
+SKV_INLINE void zip_bytes(const uint8_t* a, const uint8_t* b, Shorts* pairs) {
+  const __m256i x = _mm256_cvtepi8_epi16(load<__m128i>(a)), y = _mm256_cvtepi8_epi16(load<__m128i>(b));
+  pairs[0] = (Shorts)_mm256_unpacklo_epi16(x, y), pairs[1] = (Shorts)_mm256_unpackhi_epi16(x, y);
+}
+
+SKV_INLINE void unzip(Ints* x) {
+  const __m256i a = (__m256i)x[0], b = (__m256i)x[1];
+  x[0] = (Ints)_mm256_permute2x128_si256(a, b, 0x20), x[1] = (Ints)_mm256_permute2x128_si256(a, b, 0x31);
+}
+
 SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
   __m256i x[4];
   SKV_UNROLL for (int i = 0; i < 4; ++i) {

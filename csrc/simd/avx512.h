@@ -69,6 +69,20 @@ SKV_INLINE Shorts pair_bytes(const uint8_t* a, const uint8_t* b) {
   return (Shorts)_mm512_mask_shuffle_epi8(first, 0xccccccccccccccccu, _mm512_broadcast_i32x4(load<__m128i>(b)), order);
 }
 
+SKV_INLINE Shorts low_bytes(Shorts x) { return (Shorts)_mm512_maddubs_epi16(_mm512_set1_epi16(1), (__m512i)x); }
+
+SKV_INLINE void zip_bytes(const uint8_t* a, const uint8_t* b, Shorts* pairs) {
+  const __m512i x = _mm512_cvtepi8_epi16(load<__m256i>(a)), y = _mm512_cvtepi8_epi16(load<__m256i>(b));
+  pairs[0] = (Shorts)_mm512_unpacklo_epi16(x, y), pairs[1] = (Shorts)_mm512_unpackhi_epi16(x, y);
+}
+
+SKV_INLINE void unzip(Ints* x) {
+  constexpr Ints kFirst{0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23};
+  const __m512i a = (__m512i)x[0], b = (__m512i)x[1];
+  x[0] = (Ints)_mm512_permutex2var_epi32(a, (__m512i)kFirst, b);
+  x[1] = (Ints)_mm512_permutex2var_epi32(a, (__m512i)(kFirst + 8), b);
+}
+
 SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
   __m512i x[4];
   SKV_UNROLL for (int i = 0; i < 4; ++i) {

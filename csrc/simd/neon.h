@@ -69,6 +69,15 @@ SKV_INLINE Shorts pair_bytes(const uint8_t* a, const uint8_t* b) {
   return (Shorts)vshll_n_u8(vzip1_u8(load_four(a), load_four(b)), 8);
 }
 
+SKV_INLINE Shorts low_bytes(Shorts x) { return vshrq_n_s16(vshlq_n_s16(x, 8), 8); }
+
+SKV_INLINE void zip_bytes(const uint8_t* a, const uint8_t* b, Shorts* pairs) {
+  const int8x8x2_t both = vzip_s8(load<int8x8_t>(a), load<int8x8_t>(b));
+  pairs[0] = vmovl_s8(both.val[0]), pairs[1] = vmovl_s8(both.val[1]);
+}
+
+SKV_INLINE void unzip(Ints*) {}
+
 SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
   Words x[4];
   SKV_UNROLL for (int i = 0; i < 4; ++i) x[i] = load<Words>(rows[i] + offset);

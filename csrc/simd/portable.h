@@ -94,6 +94,17 @@ SKV_INLINE Shorts pair_bytes(const uint8_t* a, const uint8_t* b) {
   return (Shorts)(Words{a[0], a[1], a[2], a[3]} << 8 | Words{b[0], b[1], b[2], b[3]} << 24);
 }
 
+// The signed low byte of each half.
+SKV_INLINE Shorts low_bytes(Shorts x) { return ((x & 0xff) ^ 0x80) - 0x80; }
+
+// Each lane of two vectors gets the signed bytes a[i] and b[i] as its halves. The order of the lanes is the
+// instruction set's own, and `unzip` puts two such vectors in the order of i.
+SKV_INLINE void zip_bytes(const uint8_t* a, const uint8_t* b, Shorts* pairs) {
+  for (int v = 0; v < 2; ++v) pairs[v] = pair_bytes(a + v * kLanes, b + v * kLanes) >> 8;
+}
+
+SKV_INLINE void unzip(Ints*) {}
+
 // Lane i of columns[j] gets word j of the 16 bytes at rows[i] + offset.
 SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
   for (int j = 0; j < 4; ++j) {

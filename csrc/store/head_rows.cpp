@@ -9,6 +9,16 @@ using RowPointers = const uint8_t * [HeadRows::kMaxPositions + kRowPadding];
 
 void pad(RowPointers& rows, int count) { std::fill_n(rows + count, kRowPadding, rows[count - 1]); }
 
+// Memory delivers more to several streams than to one, so a long run is taken from its four quarters in turn.
+template <class T>
+void interleave(T* items, int count) {
+  T run[HeadRows::kMaxPositions];
+  std::copy_n(items, count, run);
+  for (int i = 0, quarter = count / 4; i < quarter; ++i) {
+    for (int stream = 0; stream < 4; ++stream) items[4 * i + stream] = run[stream * quarter + i];
+  }
+}
+
 }  // namespace
 
 HeadRows::HeadRows(const Sequence& sequence, int layer, int head, const Query& query)
@@ -28,7 +38,7 @@ HeadRows HeadRows::member(int index) const {
 }
 
 // Gives each row the product of the queries with its tile's mean, computed once per tile.
-void HeadRows::add_means(Positions positions, RowList& rows) const {
+void HeadRows::add_means(Positions positions, bool interleaved, RowList& rows) const {
   thread_local std::vector<float> scratch;
   RowPointers means;
   uint16_t tile_of[kMaxPositions];
@@ -41,6 +51,7 @@ void HeadRows::add_means(Positions positions, RowList& rows) const {
     }
     tile_of[i] = static_cast<uint16_t>(tiles - 1);
   }
+  if (interleaved) interleave(tile_of, rows.count);
   pad(means, tiles);
   scratch.resize(2 * queries_ * kMaxPositions);
   float *products = scratch.data(), *bias = products + queries_ * kMaxPositions;
@@ -57,7 +68,7 @@ void HeadRows::add_means(Positions positions, RowList& rows) const {
 // Calls body(rows, queries, index of the first position, whether the rows are rotated) for the rows in
 // blocks, and for the exact ones before and after them.
 template <class Visit>
-void HeadRows::visit(Positions positions, bool scored, Visit body) const {
+void HeadRows::visit(Positions positions, Use use, Visit body) const {
   const ExactRows& exact = sequence_.layers[layer_].exact;
   const int count = static_cast<int>(positions.size()), dim = layout_.dim(), block_len = layout_.block_len;
   const auto index_of = [&](int position) {
@@ -81,9 +92,13 @@ void HeadRows::visit(Positions positions, bool scored, Visit body) const {
       for (const int end = std::min<int64_t>(last, i + block_len - token - 1); i < end; ++i)
         pointers[i - first] = row += pair_bytes;
     }
+    const bool interleaved = run && use == Use::kAttend;  // the one use that has no order
+    if (interleaved) interleave(pointers, last - first);
     pad(pointers, last - first);
     RowList rows{pointers, last - first, dim, layout_.k_format, layout_.v_format, layout_.k_bytes()};
-    if (layout_.transform && !scored) add_means(positions.subspan(first, last - first), rows);
+    if (layout_.transform && use != Use::kAttendScored) {
+      add_means(positions.subspan(first, last - first), interleaved, rows);
+    }
     body(rows, layout_.transform ? query_.rotated(first_query_, queries_) : query_.plain(first_query_, queries_), first,
          layout_.transform);
   }
@@ -98,7 +113,7 @@ void HeadRows::visit(Positions positions, bool scored, Visit body) const {
 
 void HeadRows::score(Positions positions, float* out, int64_t stride) const {
   for (size_t done = 0; done < positions.size(); done += kMaxPositions) {
-    visit(positions.subspan(done, std::min<size_t>(kMaxPositions, positions.size() - done)), false,
+    visit(positions.subspan(done, std::min<size_t>(kMaxPositions, positions.size() - done)), Use::kScore,
           [&](const RowList& rows, const Queries& queries, int first, bool) {
             kernels().score(rows, queries, out + done + first, stride);
           });
@@ -109,7 +124,8 @@ void HeadRows::attend(Positions positions, const float* scores, const State& sta
   const auto rotate_state = [&] {
     for (int g = 0; g < queries_; ++g) kernels().rotate(state.weighted + g * layout_.dim(), layout_.dim());
   };
-  visit(positions, scores != nullptr, [&](RowList rows, const Queries& queries, int first, bool rotated) {
+  const Use use = scores ? Use::kAttendScored : Use::kAttend;
+  visit(positions, use, [&](RowList rows, const Queries& queries, int first, bool rotated) {
     if (scores) {
       rows.scores = scores + first;
       rows.stride = std::ssize(positions);

@@ -26,9 +26,11 @@ class HeadRows {
   void attend(Positions positions, const float* scores, const State& state) const;
 
  private:
+  enum class Use { kScore, kAttend, kAttendScored };
+
   template <class Visit>
-  void visit(Positions positions, bool scored, Visit body) const;
-  void add_means(Positions positions, RowList& rows) const;
+  void visit(Positions positions, Use use, Visit body) const;
+  void add_means(Positions positions, bool interleaved, RowList& rows) const;
 
   const Sequence& sequence_;
   const Layout& layout_;

@@ -163,3 +163,17 @@ def test_ties_keep_the_few_better_keys_and_the_budget_on_every_run(advantage, de
     for _ in range(100):
         attention.apply(0, 1, 32768, q[None], k[None, -1:], k[None, -1:], "generate")
         assert selected(attention) == first
+
+
+@pytest.mark.parametrize("phase", range(4))
+def test_the_budget_is_filled_where_a_sample_of_the_tiles_misleads(phase):
+    """Every fourth tile outweighs the others, and in one phase the CPU samples only those."""
+    length, q = 130 * 128, torch.randn(1, 1, 64)
+    k = torch.randn(length, 1, 64)
+    heavy = torch.arange(length) // 128 % 4 == phase
+    k[heavy] += q[0]
+    attention = operator(q_heads=1, kv_heads=1, max_seq_len=length, **SKETCH | {"topk": 8})
+    step(attention, q, k, k)
+    chosen = [position for position in selected(attention)[0] if 128 <= position < length - 128]
+    assert len(chosen) == 8 * 128
+    assert heavy[chosen].all()
