@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/prefetch.h"
 #include "base/sketch_layout.h"
 #include "bindings/task.h"
 #include "kernels/kernels.h"
@@ -27,6 +28,26 @@ Task read_memory(const py::object& tensor, int streams, bool fetch) {
   });
 }
 
+// Touches every line of the listed rows, and nothing else: what gathering them takes without the arithmetic.
+Task read_scattered(const py::object& tensor, const py::object& indices) {
+  constexpr int kPerItem = 512, kAhead = 12;
+  TaskBuilder builder;
+  const View rows = builder.view(tensor, Kind::kBytes, {TaskBuilder::kAny, TaskBuilder::kAny});
+  const View listed = builder.view(indices, Kind::kInt32, {TaskBuilder::kAny});
+  return builder.finish([=](Team& team) {
+    team.for_each(static_cast<int>(listed.shape[0] / kPerItem), [&](int item) {
+      const auto row = [&](int i) { return rows.address(listed.at<int32_t>(item * kPerItem + i)); };
+      const int64_t bytes = rows.shape[1];
+      for (int i = -kAhead; i < kPerItem; ++i) {
+        if (i + kAhead < kPerItem) prefetch<Level::kFirst>(row(i + kAhead), bytes);
+        if (i < 0) continue;
+        const volatile uint8_t* data = row(i);
+        for (int64_t at = 0; at < bytes + kLine - 1; at += kLine) data[std::min(at, bytes - 1)];
+      }
+    });
+  });
+}
+
 // Scans [layers, tiles, bytes] sketches of 128 channels for four query heads, layer by layer. They share their
 // results' memory, as a cache's layers do.
 Task scan_memory(const py::object& sketches, const py::object& queries) {
@@ -42,8 +63,8 @@ Task scan_memory(const py::object& sketches, const py::object& queries) {
     for (int layer = 0; layer < layers.shape[0]; ++layer) {
       team.for_each(static_cast<int>(tiles / kPerItem), [&](int i) {
         const int64_t first = i * kPerItem;
-        const uint8_t* list[kPerItem + 2];
-        for (int t = 0; t < kPerItem + 2; ++t) list[t] = layers.address(layer, std::min(first + t, tiles - 1));
+        const uint8_t* list[kPerItem];
+        for (int t = 0; t < kPerItem; ++t) list[t] = layers.address(layer, first + t);
         kernels().scan({list, tokens.data(), kPerItem, kDim, kTile}, {&q.at<float>(0), kHeadTile, 0},
                        {&(*sums)[first], &(*sums)[kHeadTile * tiles + first], tiles, &(*levels)[first * kTile]});
       });
@@ -92,6 +113,7 @@ void bind_probes(py::module_& module) {
   module.def("read_memory", &read_memory);
   module.def("scan_memory", &scan_memory);
   module.def("busy_loops", &busy_loops);
+  module.def("read_scattered", &read_scattered);
   module.def("handicapped", &handicapped);
 }
 

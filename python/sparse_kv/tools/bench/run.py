@@ -75,6 +75,7 @@ class Bench:
         yield self._with_avx2(workloads.scan(self._pool, tokens).timing)
         workload = workloads.sketched(self._pool, tokens)
         yield self._with_avx2(workloads.gathered(workload).timing)
+        yield self._row(workloads.scattered(self._pool, tokens).timing(3))
         for probe in (*workloads.sketch_steps(workload), workloads.quest_step(self._pool, tokens)):
             timing = probe.timing()
             yield self._row(timing, times_dense=dense / timing.seconds)

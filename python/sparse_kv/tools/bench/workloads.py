@@ -190,6 +190,16 @@ def gathered(workload: Workload) -> Probe:
     )
 
 
+def scattered(pool: CPUInfer, tokens: int) -> Probe:
+    """A plain read of rows as large and as far apart as the gathered ones."""
+    size, apart = int(token_bytes("Q8_0")) // KV_HEADS, max(1, tokens // BUDGET)
+    rows = huge_pages(max(working_set() // size, tokens * KV_HEADS) * size).fill_(1).view(-1, size)
+    passes = torch.randperm(len(rows) // apart * apart, dtype=torch.int32).view(apart, -1).sort().values
+    layers = passes.numel() // (BUDGET * KV_HEADS)
+    task = cpu.read_scattered(rows, passes.flatten()[: layers * BUDGET * KV_HEADS])
+    return Probe("reading such rows, and no more", pool, [task], BUDGET * token_bytes("Q8_0"), layers)
+
+
 def sketch_steps(workload: Workload) -> tuple[Probe, Probe]:
     """Whole steps: one that chooses a single block's worth, and so is nearly all scan and threshold, and a full one."""
     row, sketch = token_bytes("Q8_0"), workload.tokens * SKETCH_BYTES
