@@ -103,8 +103,7 @@ void Cache::decode(Team& team, const Batch& batch, const Step& step, const Batch
     if (step.new_sketch) hand_over_sketch(team, sequence, step, b);
   }
   if (step.notes && std::any_of(step.notes, step.notes + batch.size(), [](const Note& note) { return note.chosen; })) {
-    const int count = await_order(team, *step.bell, step.patience);
-    supply(team, batch, step.layer, step.bell->dock, count);
+    supply(team, batch, step.layer, *step.bell, step.patience);
   }
 }
 

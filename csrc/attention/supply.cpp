@@ -5,18 +5,14 @@
 
 #include "base/errors.h"
 #include "base/hot_row.h"
+#include "base/prefetch.h"
+#include "runtime/doorbell.h"
 
 namespace skv {
 namespace {
 
 // Rows between the one being prefetched and the one being copied.
 constexpr int kAhead = 16;
-
-inline void prefetch(const void* begin, int bytes) {
-  const char *line = static_cast<const char*>(begin), *last = line + bytes - 1;
-  for (; line < last; line += 64) __builtin_prefetch(line, 0, 2);
-  __builtin_prefetch(last, 0, 2);
-}
 
 // A row takes a few dozen nanoseconds, so all that the layout implies is worked out once.
 class Packer {
@@ -35,7 +31,7 @@ class Packer {
 
   void fill(const Wanted* wanted, int count, uint8_t* out) const {
     Source sources[kCrate];
-    prefetch(wanted, count * sizeof(Wanted));
+    prefetch<Level::kFirst>(wanted, count * sizeof(Wanted));
     for (int next = 0; next < count + kAhead; ++next) {
       if (next < count) sources[next] = locate(wanted[next]);
       if (next >= kAhead) copy(sources[next - kAhead], out + (next - kAhead) * row_bytes());
@@ -58,13 +54,13 @@ class Packer {
     const Sequence& sequence = *batch_.sequences[b];
     const uint8_t* block = blocks_ + sequence.table()[position / block_len] * block_bytes_;
     Source source{block + (int64_t{head} * block_len + position % block_len) * pair_bytes_, nullptr, false};
-    prefetch(source.pair, pair_bytes_);
+    prefetch<Level::kFirst>(source.pair, pair_bytes_);
     if (!layout_.transform) return source;
     const ExactRows& exact = sequence.layers[layer_].exact;
     source.exact = exact.holds(position, position + 1);
     source.mean =
         source.exact ? exact.row(head, position) : block + layout_.mean_offset(head, position % block_len / kTile);
-    prefetch(source.mean, parts_.bytes - parts_.mean);
+    prefetch<Level::kFirst>(source.mean, parts_.bytes - parts_.mean);
     return source;
   }
 
@@ -87,18 +83,32 @@ class Packer {
   const uint8_t* const blocks_;
 };
 
+// Thread t is dealt crates t, t + threads, and so on, the same at every step.
+template <class Body>
+void for_crates(Team& team, int rows, Body body) {
+  const int crates = static_cast<int>(ceil_div(rows, kCrate)), threads = team.size();
+  const int each = static_cast<int>(ceil_div(crates, threads));
+  team.for_each(threads * each, [=](int i) {
+    if (const int crate = i % each * threads + i / each; crate < crates) body(crate);
+  });
+}
+
 }  // namespace
 
-void supply(Team& team, const Batch& batch, int layer, const Dock& dock, int count) {
-  const int crates = static_cast<int>(ceil_div(count, kCrate));
-  alignas(64) std::atomic<int> next{0};
-  team.for_each(std::min(team.size(), crates), [&, dock, count](int) {
-    const Packer packer(batch, layer);
-    for (int crate = next++; crate < crates; crate = next++) {
-      const int first = crate * kCrate;
-      packer.fill(dock.wanted + first, std::min(kCrate, count - first), dock.rows + first * packer.row_bytes());
-      std::atomic_ref(dock.receipts[crate].full).store(1, std::memory_order_release);
-    }
+void supply(Team& team, const Batch& batch, int layer, Bell& bell, Clock::duration patience) {
+  const Packer packer(batch, layer);
+  const Dock dock = bell.dock;
+  const int64_t crate_bytes = kCrate * packer.row_bytes();
+  // A core has only so many misses in flight, and a write to a line that it does not own is one. So while the GPU
+  // selects, each thread takes back the crates that it is likely to fill.
+  for_crates(team, latest_order(bell), [&](int crate) {
+    if (!has_ordered(bell)) prefetch_to_write(dock.rows + crate * crate_bytes, crate_bytes);
+  });
+  const int count = await_order(team, bell, patience);
+  for_crates(team, count, [&](int crate) {
+    const int first = crate * kCrate;
+    packer.fill(dock.wanted + first, std::min(kCrate, count - first), dock.rows + crate * crate_bytes);
+    std::atomic_ref(dock.receipts[crate].full).store(1, std::memory_order_release);
   });
 }
 

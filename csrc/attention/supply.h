@@ -3,11 +3,12 @@
 
 #include "attention/batch.h"
 #include "base/mailbox.h"
+#include "runtime/spin.h"
 #include "runtime/team.h"
 
 namespace skv {
 
-// Fills the dock with its first `count` wanted rows, earliest crate first.
-void supply(Team& team, const Batch& batch, int layer, const Dock& dock, int count);
+// Waits for the GPU's order, and fills the dock with the rows that it lists, earliest crates first.
+void supply(Team& team, const Batch& batch, int layer, Bell& bell, Clock::duration patience);
 
 }  // namespace skv

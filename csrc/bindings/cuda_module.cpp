@@ -51,12 +51,14 @@ void step(const Plan& plan, Stream stream, uintptr_t listener, const std::array<
                softcap, patience, chooses});
 }
 
-// The description for the kernels, and the bytes that it takes on the device and on the host.
-std::tuple<py::bytes, int64_t, int64_t> scratch(const LayoutTuple& layout, int batch, int rankings, int64_t tiles,
-                                                int64_t capacity, uintptr_t device_base, uintptr_t host_base) {
+// The description for the kernels, and the bytes that it takes on the device, on the host, and there for receipts.
+std::tuple<py::bytes, int64_t, int64_t, int64_t> scratch(const LayoutTuple& layout, int batch, int rankings,
+                                                         int64_t tiles, int64_t capacity, uintptr_t device_base,
+                                                         uintptr_t host_base) {
   Carver device{device_base}, host{host_base};
   const Scratch views = carve_scratch(to_layout(layout), batch, rankings, tiles, capacity, device, host);
-  return {py::bytes(reinterpret_cast<const char*>(&views), sizeof views), device.bytes, host.bytes};
+  return {py::bytes(reinterpret_cast<const char*>(&views), sizeof views), device.bytes, host.bytes,
+          reinterpret_cast<uintptr_t>(views.dock.wanted) - host_base};
 }
 
 }  // namespace

@@ -134,7 +134,6 @@ __device__ void accept(const Context& c, int b, int past) {
 
 // One thread block per query head. A failed step gives NaN, never an earlier answer.
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Context c) {
-  follow();
   const Layout& layout = c.plan.layout;
   const int b = blockIdx.y, head = blockIdx.x, row = b * layout.q_heads + head, dim = layout.dim();
   __shared__ float2 masses[kPartials];
@@ -202,7 +201,7 @@ void decode_step(Stream stream_handle, const Plan& plan, const StepArguments& ar
     rescore(stream, c);
     attend_chosen(stream, c);
   }
-  launch(merge_kernel, dim3(layout.q_heads, plan.batch), kThreads, 0, stream, c);
+  merge_kernel<<<dim3(layout.q_heads, plan.batch), kThreads, 0, stream>>>(c);
   check(cudaGetLastError(), "launching a decode step");
 }
 

@@ -119,7 +119,6 @@ __device__ void take_crates(const Context& c, int block) {
 }
 
 __global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constant__ Context c) {
-  follow();
   const int q_heads = c.plan.layout.q_heads, block = blockIdx.x, waiting = c.step.chooses ? kBlocks + 1 : 1;
   if (block == 0) return take_answer(c);
   if (block < waiting) return take_crates(c, block - 1);
@@ -132,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constan
 
 void fetch(cudaStream_t stream, const Context& c) {
   const int blocks = (c.step.chooses ? kBlocks + 1 : 1) + c.plan.batch * c.plan.layout.q_heads * kWindowBlocks;
-  launch(fetch_kernel, blocks, kThreads, 0, stream, c);
+  fetch_kernel<<<blocks, kThreads, 0, stream>>>(c);
 }
 
 }  // namespace skv::cuda

@@ -6,14 +6,10 @@
 namespace skv::cuda {
 namespace {
 
-constexpr int kPerLane = kTile / kWarp;  // a warp takes a tile, and a lane four tokens
 constexpr int kTilesAtOnce = 2;
-
-__device__ int own_ranking() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
 // A token's estimated softmax weight, summed over the heads.
 __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ Context c) {
-  follow();
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
   const Layout& layout = c.plan.layout;
@@ -47,7 +43,8 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
           const float factor = __shfl_sync(kAllLanes, factors, kHeadTile * j + g);
 #pragma unroll
           for (int i = 0; i < kPerLane; ++i) {
-            const uint32_t moved = __funnelshift_l(words[i], words[i], kLevelShift - 8 * g);
+            const uint32_t word = words[i / 2 * 2 + g / 2];
+            const uint32_t moved = __funnelshift_l(word, word, kLevelShift - 8 * (i % 2 * 2 + g % 2));
             sums[j][i] += factor * __uint_as_float((moved & 0xffu << kLevelShift) | kLevelBase);
           }
         }
@@ -72,7 +69,6 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
 }
 
 __global__ void __launch_bounds__(kSelectThreads) refine_kernel(const __grid_constant__ Context c) {
-  follow();
   const Frame frame = c.work.frames[blockIdx.z];
   const uint16_t* keys = c.step.scratch->keys + own_ranking() * c.step.scratch->tiles * kTile;
   const int2 mine = share(frame.tiles, blockIdx.x, kParts);
@@ -149,7 +145,6 @@ __device__ void look_up(const Context& c, const Frame& frame, const Scratch& scr
 }
 
 __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_constant__ Context c) {
-  follow();
   const Frame frame = c.work.frames[blockIdx.z];
   const Scratch scratch = *c.step.scratch;
   int32_t* nominated = scratch.nominated + own_ranking() * scratch.capacity;
@@ -175,9 +170,9 @@ __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_co
 }  // namespace
 
 void nominate(cudaStream_t stream, const Context& c) {
-  launch(weigh_kernel, ranking_grid(c.plan), kSelectThreads, lse_bytes(c.plan), stream, c);
-  launch(refine_kernel, ranking_grid(c.plan), kSelectThreads, 0, stream, c);
-  launch(emit_kernel, ranking_grid(c.plan), kSelectThreads, 0, stream, c);
+  weigh_kernel<<<ranking_grid(c.plan), kSelectThreads, lse_bytes(c.plan), stream>>>(c);
+  refine_kernel<<<ranking_grid(c.plan), kSelectThreads, 0, stream>>>(c);
+  emit_kernel<<<ranking_grid(c.plan), kSelectThreads, 0, stream>>>(c);
 }
 
 }  // namespace skv::cuda

@@ -21,7 +21,6 @@ __device__ int2 own_fours(const Frame& frame) { return share((frame.note.rescore
 // A warp takes eight rows at a time, and ends with row lane % 8's score for head lane / 8.
 template <Format F, int Rounds>
 __global__ void __launch_bounds__(kScanWarps* kWarp) score_kernel(const __grid_constant__ Context c) {
-  follow();
   const Layout& layout = c.plan.layout;
   const HeadTile heads(c);
   const HotRow parts = hot_row(layout);
@@ -74,13 +73,12 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) score_kernel(const __grid_c
 
 // A candidate's softmax weight, summed over the heads.
 __global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_constant__ Context c) {
-  follow();
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
   const Layout& layout = c.plan.layout;
   const Frame frame = c.work.frames[blockIdx.z];
   const Scratch scratch = *c.step.scratch;
-  const int ranking = blockIdx.z * gridDim.y + blockIdx.y, members = layout.kv_heads / c.plan.rankings;
+  const int ranking = own_ranking(), members = layout.kv_heads / c.plan.rankings;
   const int group = layout.group(), stride = head_tiles(layout.group());
   const Histogram histogram(bins);
   find_lse(c, ranking, true, lse);
@@ -102,9 +100,8 @@ __global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_co
 }
 
 __global__ void __launch_bounds__(kSelectThreads) cut_kernel(const __grid_constant__ Context c) {
-  follow();
   const Frame frame = c.work.frames[blockIdx.z];
-  const int ranking = blockIdx.z * gridDim.y + blockIdx.y;
+  const int ranking = own_ranking();
   const uint16_t* keys = c.step.scratch->exact_keys + ranking * c.step.scratch->capacity;
   const int wanted = frame.note.chosen * (frame.together ? c.plan.rankings : 1);
   if (wanted > 0) refine(c, contest_of(c, frame, ranking), wanted, keys, own_fours(frame));
@@ -172,7 +169,6 @@ struct Running {
 
 template <Format F, int Rounds>
 __global__ void __launch_bounds__(kAttendWarps* kWarp) gather_kernel(const __grid_constant__ Context c) {
-  follow();
   __shared__ const uint8_t* rows[kAttendWarps][kWarp];  // each warp's winners
   __shared__ float4 weights[kAttendWarps][kWarp];
   const Frame frame = c.work.frames[blockIdx.z];
@@ -234,16 +230,16 @@ void rescore(cudaStream_t stream, const Context& c) {
   const Layout& layout = c.plan.layout;
   const auto kernel =
       for_format(layout.k_format, layout.dim(), [&]<Format F, int Rounds>() { return score_kernel<F, Rounds>; });
-  launch(kernel, head_tile_grid(c.plan, kScanParts), kScanWarps * kWarp, 0, stream, c);
-  launch(reweigh_kernel, ranking_grid(c.plan), kSelectThreads, lse_bytes(c.plan), stream, c);
-  launch(cut_kernel, ranking_grid(c.plan), kSelectThreads, 0, stream, c);
+  kernel<<<head_tile_grid(c.plan, kScanParts), kScanWarps * kWarp, 0, stream>>>(c);
+  reweigh_kernel<<<ranking_grid(c.plan), kSelectThreads, lse_bytes(c.plan), stream>>>(c);
+  cut_kernel<<<ranking_grid(c.plan), kSelectThreads, 0, stream>>>(c);
 }
 
 void attend_chosen(cudaStream_t stream, const Context& c) {
   const Layout& layout = c.plan.layout;
   const auto kernel =
       for_format(layout.v_format, layout.dim(), [&]<Format F, int Rounds>() { return gather_kernel<F, Rounds>; });
-  launch(kernel, head_tile_grid(c.plan, kParts), kAttendWarps * kWarp, 0, stream, c);
+  kernel<<<head_tile_grid(c.plan, kParts), kAttendWarps * kWarp, 0, stream>>>(c);
 }
 
 }  // namespace skv::cuda

@@ -4,13 +4,26 @@
 namespace skv::cuda {
 namespace {
 
-constexpr int kPerLane = kTile / kWarp;  // a warp takes a tile, and a lane four tokens
+// A tile's products are taken on the tensor cores, 32 tokens at a time. Lane 4 * r + w brings word w of tokens 4 * r
+// to 4 * r + 3. The first two meet the heads in columns 0 to 3, and the others in 4 to 7, so that the lane ends with
+// tokens 4 * r + w / 2 * 2 and the next, for heads w % 2 * 2 and the next.
+constexpr int kStretches = kTile / kWarp;
+// Codes are masked where they lie, which makes each four times the one before. The sums are scaled to keep up.
+constexpr int kDotScale = 64;
+constexpr int kNoToken = -(1 << 30);
+
+__device__ void add_products(int (&dots)[4], uint4 codes, uint32_t mask, int weights) {
+  const bool first = threadIdx.x % kWarp < kWarp / 2;
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(dots[0]), "+r"(dots[1]), "+r"(dots[2]), "+r"(dots[3])
+      : "r"(codes.x & mask), "r"(codes.y & mask), "r"(codes.z & mask), "r"(codes.w & mask), "r"(first ? weights : 0),
+        "r"(first ? 0 : weights));
+}
 
 // `Words` bounds the code words per token, which keeps a tile in registers.
 template <int Words>
 __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_constant__ Context c) {
-  follow();
-  constexpr int kSlotRounds = Words * kSlotsPerWord / kWarp, kMeanRounds = Words;
+  constexpr int kSlotRounds = Words * kSlotsPerWord / kWarp, kMeanRounds = Words, kQuads = (Words + 3) / 4;
   __shared__ float4 columns[kMeanRounds * kWarp];         // the four heads' queries, per channel
   __shared__ int4 weights[kScanWarps][Words][kHeadTile];  // byte b of component j is for slot 4 * b + j
   const Layout& layout = c.plan.layout;
@@ -32,14 +45,17 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
   for (int t = blockIdx.x * kScanWarps + warp; t < tiles; t += kScanParts * kScanWarps) {
     const uint8_t* tile = sketch + (int64_t{t} * layout.kv_heads + kv_head) * bytes;
     if (constexpr int kStride = kScanParts * kScanWarps; t + kStride < tiles) {  // this warp's next
+#pragma unroll 1
       for (int at = 128 * lane; at < bytes + 127; at += 128 * kWarp)
         prefetch(tile + int64_t{kStride} * layout.kv_heads * bytes + min(at, bytes - 1));
     }
-    uint4 codes[Words];
+    uint4 codes[kQuads][kStretches];
 #pragma unroll
-    for (int word = 0; word < Words; ++word) {
-      const bool held = word * kSlotsPerWord < channels && lane * kPerLane < width;
-      codes[word] = held ? __ldcs(reinterpret_cast<const uint4*>(tile + 4 * word * width) + lane) : uint4{};
+    for (int i = 0; i < kQuads * kStretches; ++i) {
+      const int word = i / kStretches * 4 + lane % 4, token = i % kStretches * kWarp + lane / 4 * 4;
+      const bool held = word * kSlotsPerWord < channels && token < width;
+      codes[i / kStretches][i % kStretches] =
+          held ? __ldcs(reinterpret_cast<const uint4*>(tile + 4 * (word * width + token))) : uint4{};
     }
     float products[kSlotRounds][kHeadTile], base[kHeadTile] = {}, unit[kHeadTile];
 #pragma unroll
@@ -64,8 +80,8 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
       float top = 1e-30f;
 #pragma unroll
       for (int round = 0; round < kSlotRounds; ++round) top = fmaxf(top, fabsf(products[round][g]));
-      unit[g] = warp_max_magnitude(top) * (1.f / 127);
-      const float inverse = __fdividef(1.f, unit[g]);
+      unit[g] = warp_max_magnitude(top) * (1.f / 127 / kDotScale);
+      const float inverse = __fdividef(1.f / kDotScale, unit[g]);
 #pragma unroll
       for (int round = 0; round < kSlotRounds; ++round) {
         base[g] -= kCodeCentre * products[round][g];
@@ -76,46 +92,64 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
     }
     __syncwarp();
 
-    int dots[kHeadTile][kPerLane] = {};
+    int dots[kStretches][4] = {};  // entry 2 * i + j is for this lane's token i and head j
+    int4 fours[kQuads];
 #pragma unroll
-    for (int word = 0; word < Words; ++word) {
-      const uint32_t packed[kPerLane] = {codes[word].x, codes[word].y, codes[word].z, codes[word].w};
+    for (int quad = 0; quad < kQuads; ++quad) {
+      fours[quad] = weights[warp][min(4 * quad + lane % 4, Words - 1)][lane / 4 % kHeadTile];
+    }
 #pragma unroll
-      for (int g = 0; g < kHeadTile; ++g) {
-        const int4 four = weights[warp][word][g];
-        const int w[4] = {four.x, four.y, four.z, four.w};
+    for (int i = 0; i < 4 * kStretches; ++i) {
+      const int j = i / kStretches;
+      int (&sums)[4] = dots[i % kStretches];
 #pragma unroll
-        for (int i = 0; i < 4 * kPerLane; ++i) {
-          dots[g][i / 4] = __dp4a(static_cast<int>(packed[i / 4] >> i % 4 * 2 & 0x03030303u), w[i % 4], dots[g][i / 4]);
-        }
+      for (int& sum : sums) sum *= 4;
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad) {
+        const int w[4] = {fours[quad].x, fours[quad].y, fours[quad].z, fours[quad].w};
+        add_products(sums, codes[quad][i % kStretches], 0x03030303u << 2 * j, w[j]);
       }
     }
 
     const int count =
         tiles_per_block == 1 ? layout.block_len : min(kTile, layout.block_len - t % tiles_per_block * kTile);
+    if (count < kTile) {
+#pragma unroll
+      for (int i = 0; i < 4 * kStretches; ++i) {
+        if (i / 4 * kWarp + lane / 2 * 2 + i % 4 / 2 >= count) dots[i / 4][i % 4] = kNoToken;
+      }
+    }
+    const bool odd = lane % 2;
     float totals[kHeadTile], above_base = 0;
-    uint32_t levels[kPerLane] = {};
+    uint32_t levels[kStretches][4];
 #pragma unroll
-    for (int g = 0; g < kHeadTile; ++g) {
-      if (count < kTile) {
+    for (int j = 0; j < 2; ++j) {
+      int top = kNoToken;
 #pragma unroll
-        for (int i = 0; i < kPerLane; ++i) dots[g][i] = lane * kPerLane + i < count ? dots[g][i] : -(1 << 30);
+      for (int i = 0; i < kStretches; ++i) top = max(top, max(dots[i][j], dots[i][2 + j]));
+      const int best[2] = {__reduce_max_sync(kAllLanes, odd ? kNoToken : top),
+                           __reduce_max_sync(kAllLanes, odd ? top : kNoToken)};
+      const float per_dot = (odd ? unit[2 + j] : unit[j]) * kLevelsPerOctave;
+      float total = 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kStretches; ++i) {
+        const int below = dots[i / 2][i % 2 * 2 + j] - (odd ? best[1] : best[0]);
+        const uint32_t level = __float_as_uint(fmaxf(fmaf(below, per_dot, kLevelTop), kLevelFloor));
+        total += __uint_as_float(level << kLevelShift);
+        levels[i / 2][i % 2 * 2 + j] = level;
       }
-      const int best = __reduce_max_sync(kAllLanes, max(max(dots[g][0], dots[g][1]), max(dots[g][2], dots[g][3])));
-      totals[g] = 0;
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const uint32_t level =
-            __float_as_uint(fmaxf(fmaf(dots[g][i] - best, unit[g] * kLevelsPerOctave, kLevelTop), kLevelFloor));
-        totals[g] += __uint_as_float(level << kLevelShift);
-        levels[i] = __byte_perm(levels[i], level, 0x4321);  // in at the top, so that head 0 ends lowest
-      }
-      if (lane / 8 == g) above_base = unit[g] * best;
+      totals[j] = odd ? 0 : total, totals[2 + j] = odd ? total : 0;
+      if (lane / 8 % 2 == j) above_base = lane < 16 ? unit[j] * best[0] : unit[2 + j] * best[1];
     }
     const float peak = warp_sum_each(base) + above_base;
     add_mass(mass, peak, warp_sum_each(totals));
     const int64_t at = (b * gridDim.y + blockIdx.y) * scratch.tiles + t;
-    reinterpret_cast<uint4*>(scratch.levels + at * kTile)[lane] = {levels[0], levels[1], levels[2], levels[3]};
+#pragma unroll
+    for (int i = 0; i < kStretches; ++i) {
+      const uint32_t* own_levels = levels[i];
+      scratch.levels[at * kTile + i * kWarp + lane] = __byte_perm(
+          __byte_perm(own_levels[0], own_levels[1], 0x40), __byte_perm(own_levels[2], own_levels[3], 0x40), 0x5410);
+    }
     if (lane % 8 == 0) scratch.peaks[at * kHeadTile + lane / 8] = peak;
   }
   store_masses(c, own, mass);
@@ -126,7 +160,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
 void scan(cudaStream_t stream, const Context& c) {
   const int words = sketch_channels(c.plan.layout.dim()) / kSlotsPerWord;
   const auto kernel = words <= 2 ? scan_kernel<2> : words <= 4 ? scan_kernel<4> : scan_kernel<8>;
-  launch(kernel, head_tile_grid(c.plan, kScanParts), kScanWarps * kWarp, 0, stream, c);
+  kernel<<<head_tile_grid(c.plan, kScanParts), kScanWarps * kWarp, 0, stream>>>(c);
 }
 
 }  // namespace skv::cuda

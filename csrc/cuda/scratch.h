@@ -29,7 +29,7 @@ struct Miss {
 // Arrays are per sequence first.
 struct Scratch {
   int64_t tiles, capacity;  // of the sketch; candidates per ranking, a multiple of 4
-  uint32_t* levels;         // [kv_heads][head tiles][tiles][kTile]
+  uint32_t* levels;         // [kv_heads][head tiles][tiles][kTile / 2][2]: two tokens of two heads in a word
   float* peaks;             // [kv_heads][head tiles][tiles][kHeadTile], in base 2
   uint16_t* keys;           // [rankings][tiles][kTile]; 0 for a token that may not be chosen
   int32_t* nominated;       // [rankings][capacity]: ascending positions

@@ -14,6 +14,7 @@ constexpr int kCoarseBins = 65536 / kFineBins;
 // Scoring splits each head's tokens into this many.
 constexpr int kScanParts = 64;
 constexpr int kScanWarps = 8;
+constexpr int kPerLane = kTile / kWarp;  // tokens, where a warp takes a tile
 // Warps that share one query head's resident rows.
 constexpr int kRowParts = 16;
 // Partial results per query head: of the resident rows, then of the chosen ones.
@@ -57,33 +58,14 @@ struct Context {
   Workspace work;
 };
 
-// Kernels take a few microseconds each, and so does starting one. From Hopper on, each is started while the one
-// before it runs, and every thread calls this first to wait for that one's results.
-__device__ inline void follow() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
-// For a kernel that calls `follow`. Graphs can hold such a start from CUDA 12.3.
-inline void launch(void (*kernel)(Context), dim3 grid, int threads, size_t shared, cudaStream_t stream,
-                   const Context& c) {
-  cudaFuncAttributes compiled;
-  check(cudaFuncGetAttributes(&compiled, kernel), "loading a kernel");
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,   dim3(threads), shared,
-                                  stream, &early,        CUDART_VERSION >= 12030 && compiled.ptxVersion >= 90};
-  check(cudaLaunchKernelEx(&config, kernel, c), "launching a decode step");
-}
-
 // Every thread block of a launch calls this after its last write to the mailbox. It is true for one thread, once
 // all those writes have arrived.
 __device__ inline bool last_to_arrive(const Context& c) {
-  __threadfence_system();
   __syncthreads();
+  if (threadIdx.x > 0) return false;
+  __threadfence_system();  // covers what the barrier has ordered before it
   Counters& counters = *c.work.counters;
-  if (threadIdx.x > 0 || atomicAdd(&counters.arrivals, 1) + 1 < gridDim.x * gridDim.y * gridDim.z) return false;
+  if (atomicAdd(&counters.arrivals, 1) + 1 < gridDim.x * gridDim.y * gridDim.z) return false;
   counters.arrivals = 0;
   __threadfence();
   return true;
@@ -109,6 +91,9 @@ struct HeadTile {
 inline dim3 head_tile_grid(const Plan& plan, int parts) {
   return dim3(parts, plan.layout.kv_heads * head_tiles(plan.layout.group()), plan.batch);
 }
+
+// The ranking of a thread block whose grid is: parts, rankings, sequences. It counts over the batch.
+__device__ inline int own_ranking() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
 // In the order of a step.
 void scan(cudaStream_t stream, const Context& context);

@@ -101,7 +101,7 @@ __device__ inline void refine(const Context& c, int contest, int wanted, const u
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
   static_assert(kFineBins == kWarp);
-  const int bin = kFineBins - 1 - threadIdx.x, part = (blockIdx.z * gridDim.y + blockIdx.y) * kParts + blockIdx.x;
+  const int bin = kFineBins - 1 - threadIdx.x, part = own_ranking() * kParts + blockIdx.x;
   if (fine[bin] > 0) atomicAdd(&c.work.fine[contest * kFineBins + bin], fine[bin]);
   c.work.reaching[part * (kFineBins + 1) + bin] = fine[kFineBins] + warp_prefix(fine[bin]);
   if (threadIdx.x > 0) return;

@@ -19,10 +19,13 @@ void await(Team& team, Bell& bell, Clock::duration patience, Ready ready) {
 
 }  // namespace
 
+bool has_ordered(Bell& bell) { return static_cast<uint32_t>(std::atomic_ref(bell.order).load()) == bell.rung; }
+
+int latest_order(Bell& bell) { return static_cast<int>(std::atomic_ref(bell.order).load() >> 32); }
+
 int await_order(Team& team, Bell& bell, Clock::duration patience) {
-  const std::atomic_ref order(bell.order);
-  await(team, bell, patience, [&] { return static_cast<uint32_t>(order.load()) == bell.rung; });
-  return static_cast<int>(order.load() >> 32);
+  await(team, bell, patience, [&] { return has_ordered(bell); });
+  return latest_order(bell);
 }
 
 void answer(Team& team, Bell& bell, Clock::duration patience, const Work& work) {

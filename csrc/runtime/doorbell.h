@@ -14,4 +14,8 @@ void answer(Team& team, Bell& bell, Clock::duration patience, const Work& work);
 // For that work: waits for the order that follows the ring, and returns how many rows it lists.
 int await_order(Team& team, Bell& bell, Clock::duration patience);
 
+// Without waiting: whether that order has come, and the rows in it, or else in the one before.
+bool has_ordered(Bell& bell);
+int latest_order(Bell& bell);
+
 }  // namespace skv

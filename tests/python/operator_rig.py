@@ -2,9 +2,11 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from sparse_kv import DynamicScaledDotProductAttention
+from sparse_kv.gpu import decoder
 
 
 def operator(device="cpu", layers=2, q_heads=4, kv_heads=2, head_dim=64, **options):
@@ -43,3 +45,13 @@ def selected(attention):
     for device in attention._attention._devices.values():
         heads = [sorted(a + b) for a, b in zip(heads, device.attended(len(attention._attention.rows)), strict=True)]
     return heads
+
+
+def fail_with_a_dead_worker(attention, tensors, past):
+    """A GPU's step that no thread answers gives NaN, and the next call raises."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoder, "PATIENCE_SECONDS", 0.2)
+        patch.setattr(decoder.Decoder, "_arm", lambda *_: 0)
+        assert feed(attention, tensors, past, past + 1, "generate").isnan().all()
+    with pytest.raises(RuntimeError, match="stopped waiting"):
+        feed(attention, tensors, past, past + 1, "generate")

@@ -11,7 +11,7 @@ import torch
 import reference
 from blocks import Blocks, i32
 from models import exact_cache, logits, tokens, twins
-from operator_rig import feed, operator, qkv, selected
+from operator_rig import fail_with_a_dead_worker, feed, operator, qkv, selected
 from reference import FORMATS, close
 from sparse_kv import SparseCache
 from sparse_kv.gpu import decoder, transfer
@@ -235,15 +235,10 @@ def test_a_failed_step_gives_nan_raises_at_the_next_call_and_changes_nothing():
         close(feed(attention, tensors, 100, 101, "generate")[0], reference.attention(*(x[0] for x in tensors))[0][100:])
 
 
-def test_the_gpu_stops_waiting_for_a_dead_worker(monkeypatch):
+def test_the_gpu_stops_waiting_for_a_dead_worker():
     attention, tensors = operator("cuda"), qkv(101, "cuda")
     feed(attention, tensors, 0, 100)
-    with monkeypatch.context() as patch:
-        patch.setattr(decoder, "PATIENCE_SECONDS", 0.2)
-        patch.setattr(decoder.Decoder, "_arm", lambda *_: 0)
-        assert feed(attention, tensors, 100, 101, "generate").isnan().all()
-    with pytest.raises(RuntimeError, match="stopped waiting"):
-        feed(attention, tensors, 100, 101, "generate")
+    fail_with_a_dead_worker(attention, tensors, 100)
     close(feed(attention, tensors, 100, 101, "generate")[0], reference.attention(*(x[0] for x in tensors))[0][100:])
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import reference
-from operator_rig import feed, operator, qkv, selected
+from operator_rig import fail_with_a_dead_worker, feed, operator, qkv, selected
 from reference import close
-from sparse_kv.gpu import decoder, resident
+from sparse_kv.gpu import resident
 
 pytestmark = pytest.mark.gpu
 SKETCH = {"anchor_type": "SKETCH", "block_size": 128, "block_selection_mode": "SEPARATE", "topk": 2}
@@ -77,15 +77,10 @@ def test_a_repeated_query_fetches_next_to_nothing():
     assert counts[0] == 2048 and counts[1] < 30
 
 
-def test_rows_that_never_come_spoil_nothing(monkeypatch):
+def test_rows_that_never_come_spoil_nothing():
     attention, tensors = operator("cuda", **SKETCH), qkv(3001, "cuda")
     feed(attention, tensors, 0, 3000)
-    with monkeypatch.context() as patch:
-        patch.setattr(decoder, "PATIENCE_SECONDS", 0.2)
-        patch.setattr(decoder.Decoder, "_arm", lambda *_: 0)
-        assert feed(attention, tensors, 3000, 3001, "generate").isnan().all()
-    with pytest.raises(RuntimeError, match="stopped waiting"):
-        feed(attention, tensors, 3000, 3001, "generate")
+    fail_with_a_dead_worker(attention, tensors, 3000)
     got, (q, k, v) = feed(attention, tensors, 3000, 3001, "generate"), tensors
     close(got[0], reference.attention(q[0, -1:], k[0], v[0], reference.only(selected(attention), 3001, 4))[0])
 

@@ -144,7 +144,8 @@ class Device:
     def _provide(self, layer: int, residents: Sequence[Resident], dtype: torch.dtype) -> None:
         """Allocates all that decode steps over these sequences need, so that they can be captured."""
         for resident in residents:
-            resident.reserve(layer, resident.lengths[layer], dtype)
+            if not resident.has_room(layer, dtype):
+                resident.reserve(layer, resident.lengths[layer], dtype)
         self._scratch.provide(layer, residents)
         self._dtypes[layer] = dtype
         if len(residents) not in self._decoders:

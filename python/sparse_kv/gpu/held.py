@@ -26,7 +26,7 @@ class Held(NamedTuple):
         length, recent_begin, sink_end, sketched = resident.progress[layer].tolist()
         rows = resident.rows[layer].transpose(0, 1)
         sketch = resident.sketches.get(layer, rows.new_empty(0, dtype=torch.uint8))
-        recent = rows[_slots(rows, recent_begin, length)]
+        recent = rows[resident.ring_slots(recent_begin, length)]
         return cls(length, rows[:sink_end], recent, sketch[: store.tile_index(sketched)])
 
     def truncate(self, length: int) -> "Held":
@@ -47,7 +47,7 @@ class Held(NamedTuple):
         rows = resident.rows[layer].transpose(0, 1)
         begin = self.length - min(len(self.recent), len(rows) - cpu.SINK_TOKENS)
         rows[: len(self.sink)] = self.sink.to(rows)
-        rows[_slots(rows, begin, self.length)] = self.recent[len(self.recent) - (self.length - begin) :].to(rows)
+        rows[resident.ring_slots(begin, self.length)] = self.recent[len(self.recent) - (self.length - begin) :].to(rows)
         tiles = min(len(self.sketch), store.tile_index(self.length)) if layer in resident.sketches else 0
         if tiles:
             resident.sketches[layer][:tiles] = self.sketch[:tiles]
@@ -55,8 +55,3 @@ class Held(NamedTuple):
         sketched = block * store.options.block_size + tile * cpu.TILE
         resident.progress[layer] = torch.tensor([self.length, begin, len(self.sink), sketched], dtype=torch.int32)
         resident.write(layer, self.length, rows[:0, 0], rows[:0, 1], stored)
-
-
-def _slots(rows: torch.Tensor, begin: int, end: int) -> torch.Tensor:
-    """Where the ring keeps these positions."""
-    return torch.arange(begin, end, device=rows.device) % (len(rows) - cpu.SINK_TOKENS) + cpu.SINK_TOKENS

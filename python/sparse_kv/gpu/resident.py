@@ -91,6 +91,10 @@ class Resident:
             x.nbytes for x in (*self.rows.values(), *self.sketches.values(), *(hot for _, hot in self._hot.values()))
         )
 
+    def ring_slots(self, begin: int, end: int) -> torch.Tensor:
+        """Where `rows` keeps these recent positions."""
+        return torch.arange(begin, end, device=self._device) % recent_rows(self._store) + cpu.SINK_TOKENS
+
     def has_room(self, layer: int, dtype: torch.dtype) -> bool:
         return self.lengths[layer] <= self._provided.get(layer, -1) and self.rows[layer].dtype == dtype
 
@@ -146,7 +150,7 @@ class Resident:
         length, recent_begin, sink_end, sketched = self.progress[layer].tolist()
         rows, sink, end = self.rows[layer], cpu.SINK_TOKENS, past + len(k)
         recent = rows.shape[1] - sink
-        slots = torch.arange(max(past, end - recent), end, device=k.device) % recent + sink
+        slots = self.ring_slots(max(past, end - recent), end)
         for target, source in zip(rows, (k, v), strict=True):
             target[slots] = source[-len(slots) :]
             if past < sink:

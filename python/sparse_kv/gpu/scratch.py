@@ -16,6 +16,7 @@ class Scratch:
         self._store, self.device = store, device
         self.rankings = 1 if store.options.block_selection_mode == "SHARED" else store.shape.kv_heads
         self._sizes = (0, 0, 0)  # sequences, tiles, candidates
+        self._receipt_bytes = 0  # they come first on the host
         self._on_device = self._on_host = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.description = torch.zeros(len(self._carve(0, 0)[0]), dtype=torch.uint8, device=device)
 
@@ -30,18 +31,18 @@ class Scratch:
         if not tiles or sizes == self._sizes:
             return
         torch.cuda.synchronize(self.device)  # torch does not know who is using the pinned memory
-        _, device_bytes, host_bytes = self._carve(0, 0, sizes)
+        _, device_bytes, host_bytes, receipt_bytes = self._carve(0, 0, sizes)
         on_device = torch.empty(device_bytes, dtype=torch.uint8, device=self.device)
         if host_bytes > len(self._on_host):
             self._on_host = memory.pinned([host_bytes], torch.uint8)
-        self._on_device, self._sizes = on_device, (sizes[0], sizes[1], sizes[2])
+        self._on_device, self._sizes, self._receipt_bytes = on_device, (sizes[0], sizes[1], sizes[2]), receipt_bytes
         self.forget_receipts()
         fields = self._carve(on_device.data_ptr(), self._on_host.data_ptr(), sizes)[0]
         self.description.copy_(torch.frombuffer(bytearray(fields), dtype=torch.uint8))
 
     def forget_receipts(self) -> None:
         """Nothing may be in flight."""
-        self._on_host.zero_()
+        self._on_host[: self._receipt_bytes].zero_()
 
     def chosen(self, b: int, count: int) -> list[list[int]]:
         """Per ranking, the winners among a sequence's `count` candidates at the latest step."""
