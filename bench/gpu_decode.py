@@ -2,13 +2,18 @@
 
 Random weights do not select as a real model does, so the queries are replaced by a random walk over random keys.
 That scatters the chosen rows, and the walk's step sets how many of them change from token to token.
+
+From about the fourth graph that a process captures, each kernel in a graph takes 0.4 microseconds longer, which adds
+half a millisecond to a token. So each peer has a process of its own, and one graph serves all lengths by default.
 """
 
 import argparse
 import collections
 import itertools
+import multiprocessing
 import re
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -75,10 +80,7 @@ def configure(cache: SparseCache, budget: int, hot: int) -> None:
 
 
 def kernel_microseconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 5) -> dict[str, float]:
-    """Per layer. `fetch` is mostly the wait for the CPU.
-
-    From Hopper on each kernel starts early, so its time includes waiting for the one before it.
-    """
+    """Per layer. `fetch` is mostly the wait for the CPU."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         harness.token_seconds(step, tokens - 1)
     totals: dict[str, float] = collections.defaultdict(float)
@@ -103,6 +105,10 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
         axes.legend()
 
 
+def peer(tokens: int) -> dict[str, Any]:
+    return harness.dense_token_seconds(harness.llama_8b(), tokens)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[32, 128, 512, 1024], help="in units of 1,024")
@@ -111,55 +117,51 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
-    model, report = harness.llama_8b(), harness.Report(args.output, "gpu_decode")
-    peers, correlations = {}, {}
-    for length in args.lengths:
-        peers[length] = report.add(
-            setting="dense, cache in GPU memory", tokens=length * K, **harness.dense_token_seconds(model, length * K)
-        )
+    report, lengths = harness.Report(args.output, "gpu_decode"), sorted(K * length for length in args.lengths)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as apart:
+        peers = {
+            tokens: report.add(setting="dense, cache in GPU memory", tokens=tokens, **row)
+            for tokens, row in zip(lengths, apart.map(peer, lengths), strict=True)
+        }
 
     torch.cuda.set_per_process_memory_fraction(SMALL_CARD / torch.cuda.mem_get_info()[1])
-    torch.cuda.reset_peak_memory_stats()
-    cache = SparseCache(model.config, kv_type=args.kv_type, threads_num=args.threads)
-    for length in args.lengths:
-        harness.fill(cache, length * K)
-        default = cpu.default_budget(1, length * K)
-        for name, budget, change, hot in [
-            ("default budget", BY_LENGTH, args.change, HOT),
-            ("default budget, every row changes", BY_LENGTH, None, HOT),
-            ("default budget, no hot rows", BY_LENGTH, args.change, 0),
-            ("four times the budget", 4 * default, args.change, HOT),
-        ]:
-            configure(cache, budget, hot)
-            walk = Walk(model, cache)
-            if change and (length, budget) not in correlations:
-                walk.tune(change)
-                correlations[length, budget] = walk.correlation
-            walk.correlation = correlations[length, budget] if change else 0.0
-            ms = 1e3 * harness.token_seconds(walk, 40 if hot and change else 15)
-            speed = {
-                "ms": ms,
-                "tokens_per_s": 1e3 / ms,
-                "times_peer": peers[length]["ms"] / ms,
-                "change": walk.change(3),
-                "fetched": walk.fetched(),
-            }
-            held = {
-                "budget": round(cache.stats()["tokens_attended"]),
-                "gpu_gb": torch.cuda.max_memory_allocated() / 1e9,
-            }
-            report.add(setting=name, tokens=length * K, **speed, **held)
-            cache.truncate(length * K)
+    model = harness.llama_8b()
+    cache, correlations = SparseCache(model.config, kv_type=args.kv_type, threads_num=args.threads), {}
+
+    def measure(name: str, walk: Walk, tokens: int, steps: int) -> None:
+        ms = 1e3 * harness.token_seconds(walk, steps)
+        speed = {"ms": ms, "tokens_per_s": 1e3 / ms, "times_peer": peers[tokens]["ms"] / ms}
+        rows = {"change": walk.change(3), "fetched": walk.fetched(), "budget": round(cache.stats()["tokens_attended"])}
+        report.add(setting=name, tokens=tokens, **speed, **rows, gpu_gb=torch.cuda.max_memory_allocated() / 1e9)
+        cache.truncate(tokens)
+
+    walk = Walk(model, cache)
+    for tokens in lengths:
+        harness.fill(cache, tokens)
+        configure(cache, BY_LENGTH, HOT)
+        walk.tune(args.change)
+        correlations[tokens] = walk.correlation
+        measure("default budget", walk, tokens, 60)
+        walk.correlation = 0.0
+        measure("default budget, every row changes", walk, tokens, 15)
+        configure(cache, BY_LENGTH, 0)
+        measure("default budget, no hot rows", walk, tokens, 15)
+    for tokens in reversed(lengths):
+        cache.truncate(tokens)
+        configure(cache, 4 * cpu.default_budget(1, tokens), HOT)
+        walk = Walk(model, cache)
+        walk.tune(args.change)
+        measure("four times the budget", walk, tokens, 20)
     plot(report.rows, args.output / "gpu_decode.png")
 
     # Last, since the profiler slows every graph launch that follows it.
-    for length in reversed(args.lengths):
-        cache.truncate(length * K)
+    walk = Walk(model, cache)
+    for tokens in lengths:
+        harness.fill(cache, tokens)
         configure(cache, BY_LENGTH, HOT)
-        walk = Walk(model, cache)
-        walk.correlation = correlations[length, BY_LENGTH]
+        walk.correlation = correlations[tokens]
         harness.token_seconds(walk, 15)  # fills the hot rows
-        report.add(setting="microseconds per layer", tokens=length * K, **kernel_microseconds(walk))
+        report.add(setting="microseconds per layer", tokens=tokens, **kernel_microseconds(walk))
 
 
 if __name__ == "__main__":
