@@ -3,8 +3,8 @@
 Random weights do not select as a real model does, so the queries are replaced by a random walk over random keys.
 That scatters the chosen rows, and the walk's step sets how many of them change from token to token.
 
-From about the fourth graph that a process captures, each kernel in a graph takes 0.4 microseconds longer, which adds
-half a millisecond to a token. So each peer has a process of its own, and one graph serves all lengths by default.
+From about the fourth graph that a process captures, each kernel in a graph has been seen to take 0.4 microseconds
+longer, which adds half a millisecond to a token. So each peer has a process of its own, and one graph serves all lengths.
 """
 
 import argparse
@@ -30,6 +30,7 @@ from sparse_kv.tools import plots
 from sparse_kv.tools.bench.workloads import KV_HEADS, Q_HEADS
 
 SMALL_CARD = 23.5 * 2**30  # what a 24 GB card leaves beside the CUDA context
+CHANGE = 0.30  # of the chosen rows at each step: bench/captured.py
 HOT = resident.HOT_PER_CANDIDATE
 
 
@@ -112,7 +113,7 @@ def peer(tokens: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[32, 128, 512, 1024], help="in units of 1,024")
-    parser.add_argument("--change", type=float, default=0.30, help="from bench/captured.py")
+    parser.add_argument("--change", type=float, default=CHANGE)
     parser.add_argument("--kv-type", default="Q8_0")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--output", type=Path, default=Path("build/bench"))

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/remainder.h"
 #include "store/head_rows.h"
 
 namespace skv {
@@ -30,7 +31,14 @@ void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t ski
   }
 }
 
-void attend_tokens(const HeadRows& rows, const Selection& selection, int group, int64_t first, int64_t end,
+// An item's part of a selection: its runs, its tokens, or a half of its sample.
+enum Part { kRuns = -2, kTokens = -1 };
+
+Scored scored_part(const Selection& selection, int part) {
+  return part == kTokens ? Scored{selection.tokens, selection.slots} : selection.sample[part];
+}
+
+void attend_tokens(const HeadRows& rows, const Selection& selection, Scored some, int group, int64_t first, int64_t end,
                    const State& state) {
   thread_local std::vector<float> scratch;
   scratch.resize(group * kMaxPositions);
@@ -39,16 +47,31 @@ void attend_tokens(const HeadRows& rows, const Selection& selection, int group, 
     const int64_t count = std::min<int64_t>(kMaxPositions, end - first);
     for (int g = 0; scores && g < group; ++g) {
       const float* source = selection.scores + g * selection.score_stride;
-      for (int i = 0; i < count; ++i) scores[g * count + i] = source[selection.slots[first + i]];
+      for (int i = 0; i < count; ++i) scores[g * count + i] = source[some.slots[first + i]];
     }
-    rows.attend(selection.tokens.subspan(first, count), scores, state);
+    rows.attend(some.tokens.subspan(first, count), scores, state);
   }
+}
+
+float factor_of(float weight, const float (&sums)[3][kMaxDim], const float (&totals)[3], int channels) {
+  const float shares[2] = {totals[0] / totals[2], totals[1] / totals[2]};
+  float a_dot_b = 0, joint_squared = 0;
+  for (int c = 0; c < channels; ++c) {
+    const float a = sums[0][c] - shares[0] * sums[2][c], b = sums[1][c] - shares[1] * sums[2][c];
+    a_dot_b += a * b, joint_squared += (a + b) * (a + b);
+  }
+  return sample_factor(weight, shares[0] + shares[1], a_dot_b, joint_squared);
 }
 
 }  // namespace
 
 Attender::Attender(const Layout& layout)
-    : layout_(layout), first_item_(layout.kv_heads + 1), unfinished_(layout.kv_heads), lse_(layout.q_heads) {}
+    : layout_(layout),
+      first_item_(layout.kv_heads + 1),
+      unfinished_(layout.kv_heads),
+      lse_(layout.q_heads),
+      plain_lse_(layout.q_heads),
+      factors_(layout.q_heads) {}
 
 // Each thread's share is cut into ever smaller items, so that those who finish early can even out the end.
 void Attender::split(const std::vector<Selection>& selections, int threads) {
@@ -57,12 +80,13 @@ void Attender::split(const std::vector<Selection>& selections, int threads) {
   const int64_t share = ceil_div(total, threads);
   items_.clear();
   for (int head = 0; head < layout_.kv_heads; ++head) {
-    for (const bool tokens : {true, false}) {
-      const int64_t count = tokens ? std::ssize(selections[head].tokens) : selections[head].run_tokens();
+    for (const int part : {+kTokens, 0, 1, +kRuns}) {
+      const int64_t count =
+          part == kRuns ? selections[head].run_tokens() : std::ssize(scored_part(selections[head], part).tokens);
       for (int64_t first = 0, size; first < count; first += size, done += size) {
         size = round_up(std::clamp<int64_t>((share - done % share) / 2, kLeastPerItem, 2 * kMaxPositions), kChunk);
         if (first + size + kLeastPerItem / 2 > count) size = count - first;
-        items_.push_back({head, tokens, first, size});
+        items_.push_back({head, part, first, size});
       }
     }
     first_item_[head + 1] = static_cast<int>(items_.size());
@@ -77,29 +101,37 @@ State Attender::state_of(int item) {
   return {weighted, peak, peak + layout_.group()};
 }
 
-void Attender::merge(int head, const View& out) {
+void Attender::merge(int head, float sample_weight, bool same_factors, const View& out) {
   const int dim = layout_.dim(), first = first_item_[head], end = first_item_[head + 1];
-  for (int g = 0; g < layout_.group(); ++g) {
-    float peak = -INFINITY, total = 0, sum[kMaxDim] = {};
+  for (int g = 0, query = head * layout_.group(); g < layout_.group(); ++g, ++query) {
+    float peak = -INFINITY, totals[3] = {}, sums[3][kMaxDim];  // the sample's halves, then all else
+    for (float* sum : sums) std::fill_n(sum, dim, 0.f);
     for (int item = first; item < end; ++item) peak = std::max(peak, state_of(item).peak[g]);
     for (int item = first; item < end; ++item) {
       const State state = state_of(item);
       const float factor = std::exp(state.peak[g] - peak);
-      total += factor * state.total[g];
-      for (int c = 0; c < dim; ++c) sum[c] += factor * state.weighted[g * dim + c];
+      const int to = items_[item].part < 0 ? 2 : items_[item].part;
+      totals[to] += factor * state.total[g];
+      for (int c = 0; c < dim; ++c) sums[to][c] += factor * state.weighted[g * dim + c];
     }
+    float *sum = sums[2], total = totals[2];
+    const float sampled = totals[0] + totals[1];
+    plain_lse_[query] = peak + std::log(total + sampled);
+    if (!same_factors) factors_[query] = sampled > 0 ? factor_of(sample_weight, sums, totals, layout_.head_dim) : 1;
+    for (int c = 0; sampled > 0 && c < dim; ++c) sum[c] += factors_[query] * (sums[0][c] + sums[1][c]);
+    total += factors_[query] * sampled;
     for (int c = 0; first < end && c < dim; ++c) sum[c] /= total;
-    lse_[head * layout_.group() + g] = peak + std::log(total);
-    if (out) store_row(sum, out[head * layout_.group() + g]);
+    lse_[query] = peak + std::log(total);
+    if (out) store_row(sum, out[query]);
   }
 }
 
 void Attender::attend(Team& team, const Sequence& sequence, int layer, const Query& query,
-                      const std::vector<Selection>& selections, const View& out) {
+                      const std::vector<Selection>& selections, const View& out, bool same_factors) {
   const int group = layout_.group();
   split(selections, team.size());
   for (int head = 0; head < layout_.kv_heads; ++head) {
-    if (first_item_[head] == first_item_[head + 1]) merge(head, out);
+    if (first_item_[head] == first_item_[head + 1]) merge(head, 1, false, out);
   }
   team.for_each(static_cast<int>(items_.size()), [&](int i) {
     const Item& item = items_[i];
@@ -107,12 +139,16 @@ void Attender::attend(Team& team, const Sequence& sequence, int layer, const Que
     std::fill_n(state.weighted, state_floats(layout_), 0.f);
     std::fill_n(state.peak, group, -INFINITY);
     const HeadRows rows(sequence, layer, item.head, query);
-    if (item.tokens) {
-      attend_tokens(rows, selections[item.head], group, item.first, item.first + item.count, state);
+    const Selection& selection = selections[item.head];
+    if (item.part == kRuns) {
+      attend_runs(rows, selection.runs, item.first, item.count, state);
     } else {
-      attend_runs(rows, selections[item.head].runs, item.first, item.count, state);
+      attend_tokens(rows, selection, scored_part(selection, item.part), group, item.first, item.first + item.count,
+                    state);
     }
-    if (unfinished_[item.head].fetch_sub(1, std::memory_order_acq_rel) == 1) merge(item.head, out);
+    if (unfinished_[item.head].fetch_sub(1, std::memory_order_acq_rel) == 1) {
+      merge(item.head, selection.sample_weight, same_factors, out);
+    }
   });
 }
 

@@ -15,29 +15,32 @@ class Attender {
   explicit Attender(const Layout& layout);
 
   // `out` is [q_heads, head_dim] and may be null. An empty selection gives zeros, and an lse of minus infinity.
+  // With `same_factors`, samples count as they did in the call before.
   void attend(Team& team, const Sequence& sequence, int layer, const Query& query,
-              const std::vector<Selection>& selections, const View& out);
+              const std::vector<Selection>& selections, const View& out, bool same_factors = false);
 
   // Per query head, from the latest call.
   const std::vector<float>& lse() const { return lse_; }
+  // With each sampled token counted once.
+  const std::vector<float>& plain_lse() const { return plain_lse_; }
 
  private:
   // Part of a head's runs, or of its single tokens.
   struct Item {
     int head;
-    bool tokens;
+    int part;
     int64_t first, count;
   };
 
   void split(const std::vector<Selection>& selections, int threads);
   State state_of(int item);
-  void merge(int head, const View& out);
+  void merge(int head, float sample_weight, bool same_factors, const View& out);
 
   const Layout layout_;
   std::vector<Item> items_;
   std::vector<int> first_item_;  // per head, and one past the last
   std::vector<std::atomic<int>> unfinished_;
-  std::vector<float> states_, lse_;
+  std::vector<float> states_, lse_, plain_lse_, factors_;
 };
 
 }  // namespace skv

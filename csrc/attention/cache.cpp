@@ -58,17 +58,19 @@ void Cache::attend(Team& team, Sequence& sequence, const Step& step, int b) {
   state.steps += static_cast<bool>(step.k);
 
   int64_t tokens = note ? int64_t{note->chosen} * layout().kv_heads : 0;
-  for (const Selection& selection : selections) tokens += selection.size();
+  for (const Selection& selection : selections) tokens += selection.size() + selection.repeats;
   sequence.usage.add(static_cast<double>(tokens) / layout().kv_heads, state.length);
-  if (step.mass) {
-    attender_.attend(team, sequence, step.layer, query_, selections, {});
-    for (int head = 0; head < layout().q_heads; ++head) step.mass.at<float>(b, head) = attender_.lse()[head];
+  // A sample is judged against the whole selection, also where the GPU attends a part of that.
+  const bool twice = step.mass || (note && step.reach.sampled && std::ranges::any_of(selections, &Selection::scores));
+  if (twice) attender_.attend(team, sequence, step.layer, query_, selections, {});
+  for (int head = 0; step.mass && head < layout().q_heads; ++head) {
+    step.mass.at<float>(b, head) = attender_.plain_lse()[head];
   }
   if (!step.out) return;
   if (note) {
     for (Selection& selection : selections) selection.clip_runs(note->sink_end, note->recent_begin);
   }
-  attender_.attend(team, sequence, step.layer, query_, selections, step.out[b]);
+  attender_.attend(team, sequence, step.layer, query_, selections, step.out[b], twice);
   for (int head = 0; step.lse && head < layout().q_heads; ++head) step.lse.at<float>(b, head) = attender_.lse()[head];
 }
 

@@ -24,6 +24,8 @@ struct Reach {
   // A policy counts only the blocks before the newest token's, and attends everything while there are at most
   // this many. -1 without a policy.
   int threshold_blocks = -1;
+  // A part of the budget goes to a sample of the rest: base/remainder.h.
+  bool sampled = false;
 };
 
 // Attend [0, sink_end), [window_begin, length), and up to `tokens` chosen between them.

@@ -12,6 +12,11 @@ struct Run {
   int32_t begin, end;
 };
 
+// Ascending positions, and their places among a selector's scores.
+struct Scored {
+  std::span<const int32_t> tokens, slots;
+};
+
 struct Selection {
   std::vector<Run> runs;            // ascending and disjoint
   std::span<const int32_t> tokens;  // runs of one, ascending, outside `runs`; the sequence owns them
@@ -22,8 +27,15 @@ struct Selection {
   int64_t score_stride = 0;
   std::span<const int32_t> slots;
 
+  // The two halves of a sample (base/remainder.h), without the `repeats` that are among `tokens`.
+  Scored sample[2];
+  float sample_weight = 1;
+  int repeats = 0;
+
   void clear() {
     runs.clear();
+    sample[0] = sample[1] = {};
+    repeats = 0;
     tokens = {};
     scores = nullptr;
   }
@@ -49,7 +61,9 @@ struct Selection {
     return count;
   }
 
-  int64_t size() const { return run_tokens() + static_cast<int64_t>(tokens.size()); }
+  int64_t size() const {
+    return run_tokens() + std::ssize(tokens) + std::ssize(sample[0].tokens) + std::ssize(sample[1].tokens);
+  }
 };
 
 }  // namespace skv

@@ -153,6 +153,8 @@ std::vector<std::vector<int32_t>> selected(Cache& cache) {
   std::vector<std::vector<int32_t>> heads;
   for (const Selection& selection : cache.selections()) {
     std::vector<int32_t>& positions = heads.emplace_back(selection.tokens.begin(), selection.tokens.end());
+    for (const Scored& half : selection.sample)
+      positions.insert(positions.end(), half.tokens.begin(), half.tokens.end());
     for (const Run& run : selection.runs) {
       for (int position = run.begin; position < run.end; ++position) positions.push_back(position);
     }

@@ -9,7 +9,7 @@
 namespace skv {
 
 using LayoutTuple = std::tuple<int, int, int, int, int, int, int, bool>;
-using ReachTuple = std::tuple<int, int, int, int, int, int, int>;
+using ReachTuple = std::tuple<int, int, int, int, int, int, int, bool>;
 
 inline Layout to_layout(const LayoutTuple& fields) {
   const auto [layers, kv_heads, q_heads, head_dim, block_len, k_format, v_format, transform] = fields;

@@ -80,6 +80,7 @@ __device__ Frame frame_step(const Context& c, int b, int past) {
     frame.note.sketched = held.sketched;
   }
   frame.note.candidates = wanted;
+  frame.remainder = remainder_of(c.step.reach, extent);
   frame.tiles = wanted > 0 ? layout.tile_index(frame.high - 1) + 1 : 0;
   return frame;
 }
@@ -132,6 +133,16 @@ __device__ void accept(const Context& c, int b, int past) {
   if (completes) slot.progress->sketched = past + 1;
 }
 
+__device__ float2 block_sums(float x, float y) {
+  __shared__ float2 sums[kThreads / kWarp];
+  const float2 own{warp_sum(x), warp_sum(y)};
+  if (threadIdx.x % kWarp == 0) sums[threadIdx.x / kWarp] = own;
+  __syncthreads();
+  float2 all{};
+  for (const float2& sum : sums) all.x += sum.x, all.y += sum.y;
+  return all;
+}
+
 // One thread block per query head. A failed step gives NaN, never an earlier answer.
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Context c) {
   const Layout& layout = c.plan.layout;
@@ -141,28 +152,38 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   const int channel = min(static_cast<int>(threadIdx.x), dim - 1), past = note.past;
   const float* partials = c.work.partials + row * kPartials * (dim + 2);
   const int parts = note.chosen > 0 ? kPartials : kRowParts;
-  float values[kPartials], peak = kNoPeak, total = 0, weighted = 0, chosen = 0;
+  float values[kPartials], peak = kNoPeak;
 #pragma unroll
   for (int part = 0; part < kPartials; ++part) values[part] = part < parts ? partials[part * (dim + 2) + channel] : 0;
   if (threadIdx.x < kPartials) {
     const float* mass = partials + threadIdx.x * (dim + 2) + dim;
     masses[threadIdx.x] = threadIdx.x < parts ? float2{mass[0], mass[1]} : float2{kNoPeak, 0};
   }
+  const float sample_weight = c.work.frames[b].remainder.weight;
   const bool answered = c.work.counters->answered, alone = c.work.frames[b].alone;
   const float lse = alone ? -INFINITY : c.work.cpu_lse[row] * kLog2e;
   const float theirs = alone ? 0 : c.work.cpu_out[row * layout.head_dim + min(channel, layout.head_dim - 1)];
   __syncthreads();
   for (const float2& mass : masses) peak = fmaxf(peak, mass.x);
+  peak = fmaxf(peak, lse);
+  float sums[4] = {}, totals[4] = {};  // the sample's halves, the chosen rows, and the resident ones
 #pragma unroll
   for (int part = 0; part < kPartials; ++part) {
+    const int to = part < kRowParts ? 3 : part < kRowParts + kParts ? 2 : (part - kRowParts - kParts) % 2;
     const float factor = exp2f(masses[part].x - peak);
-    total += factor * masses[part].y;
-    (part < kRowParts ? weighted : chosen) += factor * values[part];
+    totals[to] += factor * masses[part].y;
+    sums[to] += factor * values[part];
   }
-  weighted += layout.transform ? rotate(chosen, dim) : chosen;
-  const float top = fmaxf(peak, lse), mine = exp2f(peak - top), other = exp2f(lse - top);
+#pragma unroll
+  for (int i = 0; i < 3; ++i) sums[i] = layout.transform ? rotate(sums[i], dim) : sums[i];
+  const float other = exp2f(lse - peak), sum = sums[2] + sums[3] + theirs * other,
+              total = totals[2] + totals[3] + other;
+  const bool real = threadIdx.x < layout.head_dim;
+  const float even = real ? sums[0] - totals[0] / total * sum : 0, odd = real ? sums[1] - totals[1] / total * sum : 0;
+  const float2 pulls = block_sums(even * odd, (even + odd) * (even + odd));
+  const float factor = sample_factor(sample_weight, (totals[0] + totals[1]) / total, pulls.x, pulls.y);
   put(c.step.out, b, head, threadIdx.x, layout.head_dim,
-      answered ? (weighted * mine + theirs * other) / (total * mine + other) : NAN);
+      answered ? (sum + factor * (sums[0] + sums[1])) / (total + factor * (totals[0] + totals[1])) : NAN);
   if (head > 0) return;
   if (answered) return accept(c, b, past);
   // The ring now holds a token that the CPU does not, so what it holds from there on is void.

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kTilesAtOnce = 2;
 
-// A token's estimated softmax weight, summed over the heads.
+// A token's estimated softmax weight, summed over the heads. The sample is always nominated.
 __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ Context c) {
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
@@ -55,11 +55,15 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
       if (first + j >= mine.y) break;
       const int begin = layout.tiles() == 1 ? (first + j) * layout.block_len : layout.tile_position(first + j);
       const int end = min(frame.high, layout.tiles() == 1 ? begin + layout.block_len : layout.tile_end(begin));
+      static_assert(kPerLane <= kTokensPerSample);  // so a lane's tokens lie in two strata at most
+      const int stratum = frame.remainder.stratum(begin + lane * kPerLane);
+      const int sampled[2] = {frame.remainder.token(stratum), frame.remainder.token(stratum + 1)};
       uint32_t keys[kPerLane];
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
         const int position = begin + lane * kPerLane + i;
-        histogram.add(keys[i] = position >= frame.low && position < end ? key_of(sums[j][i]) : 0);
+        const uint32_t key = position == sampled[0] || position == sampled[1] ? kTopKey : key_of(sums[j][i]);
+        histogram.add(keys[i] = position >= frame.low && position < end ? key : 0);
       }
       reinterpret_cast<ushort4*>(scratch.keys + (ranking * scratch.tiles + first + j) * kTile)[lane] =
           make_ushort4(keys[0], keys[1], keys[2], keys[3]);
@@ -78,7 +82,7 @@ __global__ void __launch_bounds__(kSelectThreads) refine_kernel(const __grid_con
 // Writes this part's winners in order, and returns where they lie in `nominated`.
 __device__ int2 list_winners(const Context& c, const Frame& frame, const Scratch& scratch, int32_t* nominated) {
   const int lane = threadIdx.x % kWarp;
-  const Threshold threshold = find_threshold(c, own_ranking(), own_ranking());
+  const Threshold threshold = find_threshold(c, own_ranking(), own_ranking(), blockIdx.x);
   const int2 part = share(frame.tiles, blockIdx.x, kParts);
   const int2 mine = share(part.y - part.x, threadIdx.x / kWarp, kSelectWarps);
   const ushort4* keys =

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) score_kernel(const __grid_c
   store_masses(c, heads, mass);
 }
 
-// A candidate's softmax weight, summed over the heads.
+// A candidate's softmax weight, summed over the heads. It also notes where the sample lies.
 __global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_constant__ Context c) {
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
@@ -85,6 +85,7 @@ __global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_co
   __syncthreads();
   const int2 fours = own_fours(frame);
   for (int i = 4 * fours.x + threadIdx.x; i < 4 * fours.y; i += kSelectThreads) {
+    const int position = i < frame.note.rescored ? scratch.nominated[ranking * scratch.capacity + i] : 0;
     float weight = 0;
     for (int member = 0; i < frame.note.rescored && member < members; ++member) {
 #pragma unroll 4
@@ -95,6 +96,8 @@ __global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_co
       }
     }
     histogram.add(scratch.exact_keys[ranking * scratch.capacity + i] = i < frame.note.rescored ? key_of(weight) : 0);
+    if (frame.remainder.holds(position))
+      scratch.sampled[ranking * scratch.capacity + frame.remainder.stratum(position)] = i;
   }
   histogram.hand_in(c, contest_of(c, frame, ranking));
 }
@@ -103,7 +106,7 @@ __global__ void __launch_bounds__(kSelectThreads) cut_kernel(const __grid_consta
   const Frame frame = c.work.frames[blockIdx.z];
   const int ranking = own_ranking();
   const uint16_t* keys = c.step.scratch->exact_keys + ranking * c.step.scratch->capacity;
-  const int wanted = frame.note.chosen * (frame.together ? c.plan.rankings : 1);
+  const int wanted = (frame.note.chosen - frame.remainder.count) * (frame.together ? c.plan.rankings : 1);
   if (wanted > 0) refine(c, contest_of(c, frame, ranking), wanted, keys, own_fours(frame));
 }
 
@@ -167,6 +170,7 @@ struct Running {
   }
 };
 
+// The first kParts thread blocks attend the heaviest candidates, and the others the sample.
 template <Format F, int Rounds>
 __global__ void __launch_bounds__(kAttendWarps* kWarp) gather_kernel(const __grid_constant__ Context c) {
   __shared__ const uint8_t* rows[kAttendWarps][kWarp];  // each warp's winners
@@ -181,24 +185,35 @@ __global__ void __launch_bounds__(kAttendWarps* kWarp) gather_kernel(const __gri
   const int ranking = head / (layout.kv_heads / c.plan.rankings);
   const float4* scores =
       reinterpret_cast<float4*>(scratch.scores) + (blockIdx.z * gridDim.y + blockIdx.y) * scratch.capacity;
-  const Threshold threshold = find_threshold(c, contest_of(c, frame, ranking), ranking);
+  const int part = min(static_cast<int>(blockIdx.x), kParts - 1), turn = static_cast<int>(blockIdx.x) - kParts;
+  const bool samples = turn >= 0;
+  const Threshold threshold = find_threshold(c, contest_of(c, frame, ranking), ranking, part);
   const int2 fours = own_fours(frame);
-  const int end = min(4 * fours.y, frame.note.rescored);
+  const int begin = samples ? 0 : 4 * fours.x;
+  const int end = samples ? (frame.remainder.count - turn + kSampleParts - 1) / kSampleParts
+                          : min(4 * fours.y, frame.note.rescored);
   const uint32_t earlier = (1u << lane) - 1;
   Running<Rounds> running;
-  for (int first = 4 * fours.x, tied = threshold.tied_before; first < end; first += blockDim.x) {
-    const int i = min(first + static_cast<int>(threadIdx.x), end - 1);
+  for (int first = begin, tied = threshold.tied_before; first < end; first += blockDim.x) {
+    uint32_t i = min(first + static_cast<int>(threadIdx.x), end - 1);
+    if (samples) {  // in a failed step the entry may be anything
+      i = std::min<uint32_t>(scratch.sampled[ranking * scratch.capacity + i * kSampleParts + turn],
+                             frame.note.rescored - 1);
+    }
     const bool mine = first + threadIdx.x < end;
     const int key = mine ? scratch.exact_keys[ranking * scratch.capacity + i] : 0;
     const uint8_t* place = scratch.places[head * scratch.capacity + i];
     const float4 score = scores[i];
     const uint32_t ties = __ballot_sync(kAllLanes, key == threshold.key);
     const int2 all_ties = over_warps<kAttendWarps>(__popc(ties));
-    const bool won =
+    const bool heavy =
         key > threshold.key || (key == threshold.key && tied + all_ties.x + __popc(ties & earlier) < threshold.ties);
+    const bool light = mine && key < threshold.key, won = samples ? light : heavy;
     tied += all_ties.y;
-    if (mine && heads.first % (layout.q_heads / c.plan.rankings) == 0) {
-      scratch.chosen[ranking * scratch.capacity + i] = won ? scratch.nominated[ranking * scratch.capacity + i] : -1;
+    if (mine && !samples && heads.first % (layout.q_heads / c.plan.rankings) == 0) {
+      const int position = scratch.nominated[ranking * scratch.capacity + i];
+      scratch.chosen[ranking * scratch.capacity + i] =
+          heavy || (light && frame.remainder.holds(position)) ? position : -1;
     }
     const uint32_t winners = __ballot_sync(kAllLanes, won);
     const float4 weight = running.soften(score, won);
@@ -239,7 +254,7 @@ void attend_chosen(cudaStream_t stream, const Context& c) {
   const Layout& layout = c.plan.layout;
   const auto kernel =
       for_format(layout.v_format, layout.dim(), [&]<Format F, int Rounds>() { return gather_kernel<F, Rounds>; });
-  kernel<<<head_tile_grid(c.plan, kParts), kAttendWarps * kWarp, 0, stream>>>(c);
+  kernel<<<head_tile_grid(c.plan, kParts + kSampleParts), kAttendWarps * kWarp, 0, stream>>>(c);
 }
 
 }  // namespace skv::cuda

@@ -34,7 +34,8 @@ struct Scratch {
   uint16_t* keys;           // [rankings][tiles][kTile]; 0 for a token that may not be chosen
   int32_t* nominated;       // [rankings][capacity]: ascending positions
   uint16_t* exact_keys;     // [rankings][capacity]
-  int32_t* chosen;          // [rankings][capacity]: each candidate's position if it won, or else -1
+  int32_t* chosen;          // [rankings][capacity]: each candidate's position if it is attended, or else -1
+  int32_t* sampled;         // [rankings][capacity]: per stratum, the candidate that is its token
   const uint8_t** places;   // [kv_heads][capacity]: where its row lies
   float* scores;            // [kv_heads][head tiles][capacity][kHeadTile], in base 2
   Miss* misses;
@@ -53,6 +54,7 @@ inline Scratch carve_scratch(const Layout& layout, int64_t batch, int64_t rankin
   device.take(scratch.keys, batch * rankings * tiles * kTile);
   device.take(scratch.nominated, candidates);
   device.take(scratch.exact_keys, candidates);
+  device.take(scratch.sampled, candidates);
   device.take(scratch.places, rows);
   device.take(scratch.scores, rows * head_tiles(layout.group()) * kHeadTile);
   device.take(scratch.misses, rows);

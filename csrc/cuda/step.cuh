@@ -1,6 +1,7 @@
 // What the kernels of one decode step share.
 #pragma once
 
+#include "base/remainder.h"
 #include "base/sketch_layout.h"
 #include "cuda/common.cuh"
 #include "cuda/decoder.h"
@@ -17,14 +18,17 @@ constexpr int kScanWarps = 8;
 constexpr int kPerLane = kTile / kWarp;  // tokens, where a warp takes a tile
 // Warps that share one query head's resident rows.
 constexpr int kRowParts = 16;
-// Partial results per query head: of the resident rows, then of the chosen ones.
-constexpr int kPartials = kRowParts + kParts;
+// Thread blocks that share the sample's strata in turn, so that each has a part of one half.
+constexpr int kSampleParts = 4;
+// Partial results per query head: of the resident rows, of the chosen ones, then of the sample.
+constexpr int kPartials = kRowParts + kParts + kSampleParts;
 
 // A sequence's step, worked out once from its length.
 struct Frame {
   Note note;
   int low, high;  // the sketch nominates in [low, high)
   int tiles;      // to scan
+  Remainder remainder;
   // Only where the GPU chooses:
   int keep_end;   // rows from here on may still change, and are not kept hot
   bool together;  // all rankings compete

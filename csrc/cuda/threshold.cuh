@@ -12,6 +12,7 @@
 
 namespace skv::cuda {
 
+constexpr int kTopKey = 65535;
 constexpr int kSelectWarps = 16;
 constexpr int kSelectThreads = kSelectWarps * kWarp;
 
@@ -43,7 +44,7 @@ __device__ int2 over_warps(int count) {
 
 // Five bits of exponent and eleven of mantissa, for weights from 2^-27 to 2^5. Smaller ones tie at 1.
 __device__ inline uint32_t key_of(float weight) {
-  return min(max(static_cast<int>(__float_as_uint(weight) >> 12) - ((127 - 27) << 11), 1), 65535);
+  return min(max(static_cast<int>(__float_as_uint(weight) >> 12) - ((127 - 27) << 11), 1), kTopKey);
 }
 
 // A thread block's count of its keys. Synchronize between making it and adding to it.
@@ -114,8 +115,8 @@ struct Threshold {
   int above_before, tied_before;  // in the contest's earlier parts
 };
 
-// Each warp works it out for itself, for part blockIdx.x of a ranking. It also clears the histogram for its next use.
-__device__ inline Threshold find_threshold(const Context& c, int contest, int ranking) {
+// Each warp works it out for itself, for its part of a ranking. It also clears the histogram for its next use.
+__device__ inline Threshold find_threshold(const Context& c, int contest, int ranking, int own) {
   constexpr int kBinsPerPart = kCoarseBins / kParts;
   const int lane = threadIdx.x % kWarp, count = c.work.fine[contest * kFineBins + kFineBins - 1 - lane];
   const int2 cut = c.work.cuts[contest];
@@ -123,11 +124,11 @@ __device__ inline Threshold find_threshold(const Context& c, int contest, int ra
   const int bin = kFineBins - 1 - holder;
   int above = 0, reached = 0;
 #pragma unroll 8
-  for (int part = contest * kParts + lane; part < ranking * kParts + blockIdx.x; part += kWarp) {
+  for (int part = contest * kParts + lane; part < ranking * kParts + own; part += kWarp) {
     reached += c.work.reaching[part * (kFineBins + 1) + bin];
     above += c.work.reaching[part * (kFineBins + 1) + bin + 1];
   }
-  if (threadIdx.x < kBinsPerPart) c.work.coarse[ranking * kCoarseBins + blockIdx.x * kBinsPerPart + threadIdx.x] = 0;
+  if (threadIdx.x < kBinsPerPart) c.work.coarse[ranking * kCoarseBins + own * kBinsPerPart + threadIdx.x] = 0;
   return {cut.x * kFineBins + bin, cut.y - __shfl_sync(kAllLanes, prefix - count, holder),
           __reduce_add_sync(kAllLanes, above), __reduce_add_sync(kAllLanes, reached - above)};
 }

@@ -64,7 +64,8 @@ std::vector<Selection>& Planner::select(Team& team, Sequence& sequence, int laye
         picks.extent.window_begin > extent.window_begin || picks.extent.sink_end != extent.sink_end) {
       picks.made_by = -1;
       picks.per_head.resize(layout_.kv_heads);
-      selector_->choose(team, {sequence, layer, query, extent, pool_.runs, nominees}, picks, selections_);
+      const Remainder remainder = state.preselection ? Remainder{} : remainder_of(reach, extent);
+      selector_->choose(team, {sequence, layer, query, extent, pool_.runs, nominees, remainder}, picks, selections_);
       picks.made_by = layer;
       picks.extent = extent;
     }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "base/reach.h"
+#include "base/remainder.h"
 #include "base/selection.h"
 #include "runtime/team.h"
 #include "store/query.h"
@@ -38,6 +38,7 @@ struct Request {
   Extent extent;
   const std::vector<Run>& pool;  // to choose from: more than extent.tokens, between sink and window
   const Nominees& nominees;
+  Remainder remainder;  // of `extent.tokens`; its tokens must be among the candidates
 };
 
 class Selector {

@@ -71,13 +71,17 @@ void SketchSelector::list_tiles(const Request& request, int sketched) {
   const int32_t* table = request.sequence.table().data();
   tiles_.resize(layout_.tile_index(sketched));
   Tile* next = tiles_.data();
+  int stratum = 0;
+  remainder_ = request.remainder;
   for (const Run& run : request.pool) {
     int block = run.begin / block_len, token = run.begin % block_len / kTile * kTile;
     for (int position; (position = block * block_len + token) < std::min(run.end, sketched);) {
       const int tokens = std::min(kTile, block_len - token);
+      while (stratum < remainder_.count && remainder_.token(stratum) < position) ++stratum;
       *next++ = {table[block] * tiles_per_block + token / kTile,
                  position,
                  tokens,
+                 stratum,
                  {std::max(0, run.begin - position), std::min(tokens, run.end - position)}};
       if ((token += tokens) == block_len) token = 0, ++block;
     }
@@ -109,7 +113,7 @@ void SketchSelector::scan(Team& team, const Request& request) {
   });
 }
 
-// Tokens that are not in the pool get -1.
+// Tokens that are not in the pool get -1, and those of the sample outweigh all others.
 void SketchSelector::weigh(int ranking, int first, int count, float* out) {
   const int group = layout_.group(), width = this->width();
   for (int member = 0; member < heads_per_ranking(); ++member) {
@@ -119,6 +123,10 @@ void SketchSelector::weigh(int ranking, int first, int count, float* out) {
   for (int t = 0; t < count; ++t) {
     std::fill_n(out + t * width, tiles_[first + t].eligible.begin, -1.f);
     std::fill(out + t * width + tiles_[first + t].eligible.end, out + (t + 1) * width, -1.f);
+    const Tile& tile = tiles_[first + t];
+    for (int s = tile.stratum; s < remainder_.count && remainder_.token(s) < tile.position + tile.tokens; ++s) {
+      out[t * width + remainder_.token(s) - tile.position] = 1e30f;
+    }
   }
 }
 

@@ -38,7 +38,8 @@ class SketchSelector final : public TokenSelector {
   struct Tile {
     int32_t stored;  // its place among the head's sketches
     int32_t position, tokens;
-    Run eligible;  // its tokens that are in the pool
+    int32_t stratum;  // the first whose token is not before it
+    Run eligible;     // its tokens that are in the pool
   };
 
   // The tokens of some tiles that reach a floor.
@@ -63,6 +64,7 @@ class SketchSelector final : public TokenSelector {
     int64_t join();  // the shortlists into `all`, and says how many tokens that makes
   };
 
+  Remainder remainder_;
   std::vector<Tile> tiles_;
   std::vector<Ranking> rankings_;
   std::vector<float> peaks_, totals_, lse_;

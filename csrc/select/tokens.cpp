@@ -30,6 +30,7 @@ TokenSelector::TokenSelector(const Layout& layout, const SelectorOptions& option
       candidates_(rankings()),
       heads_(layout.kv_heads),
       weights_(rankings()),
+      halves_(2 * rankings()),
       entrants_(rankings()) {}
 
 void TokenSelector::nominate(Team&, const Request& request) {
@@ -81,6 +82,24 @@ void TokenSelector::weigh(int ranking, int64_t rivals) {
   entrants_[ranking].enter(weights, rivals);
 }
 
+// The sampled tokens that did not win.
+void TokenSelector::find_sample(int ranking, const Remainder& remainder) {
+  const std::span<const int32_t> winners = entrants_[ranking].winners(), candidates = candidates_[ranking];
+  const std::span halves(&halves_[2 * ranking], 2);
+  for (Half& half : halves) {
+    for (std::vector<int32_t>* list : {&half.tokens, &half.slots}) list->clear(), list->reserve(remainder.count);
+  }
+  auto winner = winners.begin();
+  for (int stratum = 0, slot = 0; stratum < remainder.count; ++stratum) {
+    const int token = remainder.token(stratum);
+    while (slot + 1 < std::ssize(candidates) && candidates[slot] < token) ++slot;
+    while (winner != winners.end() && *winner < slot) ++winner;
+    if (candidates[slot] != token || (winner != winners.end() && *winner == slot)) continue;
+    halves[stratum % 2].tokens.push_back(token);
+    halves[stratum % 2].slots.push_back(slot);
+  }
+}
+
 void TokenSelector::choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>& selections) {
   nominate(team, request);
   rescore(team, request);
@@ -88,13 +107,22 @@ void TokenSelector::choose(Team& team, const Request& request, Picks& picks, std
   const int contests = request.extent.capped ? 1 : rankings();
   for (int ranking = 0; ranking < rankings() / contests; ++ranking) total += std::ssize(candidates_[ranking]);
   team.for_each(rankings(), [&](int ranking) { weigh(ranking, total); });
-  top_k_.run(team, entrants_, contests, int64_t{request.extent.tokens} * rankings() / contests, [&](int ranking) {
+  const int64_t heaviest = request.extent.tokens - request.remainder.count;
+  top_k_.run(team, entrants_, contests, heaviest * rankings() / contests, [&](int ranking) {
     const std::span<const int32_t> slots = entrants_[ranking].winners();
     const int32_t* candidates = candidates_[ranking].data();
+    find_sample(ranking, request.remainder);
     for (int head = ranking * heads_per_ranking(); head < (ranking + 1) * heads_per_ranking(); ++head) {
       selections[head].slots = slots;
       selections[head].scores = heads_[head].scores.data();
       selections[head].score_stride = heads_[head].stride;
+      selections[head].sample_weight = request.remainder.weight;
+      selections[head].repeats = request.remainder.count;
+      for (int i = 0; i < 2; ++i) {
+        const Half& half = halves_[2 * ranking + i];
+        selections[head].sample[i] = {half.tokens, half.slots};
+        selections[head].repeats -= std::ssize(half.tokens);
+      }
       picks.per_head[head].resize(slots.size());
       std::ranges::transform(slots, picks.per_head[head].begin(), [=](int slot) { return candidates[slot]; });
     }

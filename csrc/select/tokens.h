@@ -31,12 +31,18 @@ class TokenSelector : public Selector {
     int64_t stride;
   };
 
+  struct Half {
+    std::vector<int32_t> tokens, slots;
+  };
+
   void rescore(Team& team, const Request& request);
   void weigh(int ranking, int64_t rivals);
+  void find_sample(int ranking, const Remainder& remainder);
 
   std::vector<int32_t> always_;  // the first and latest tokens, which count towards each head's normalizer
   std::vector<Head> heads_;
   std::vector<std::vector<float>> weights_;
+  std::vector<Half> halves_;  // two for each ranking
   std::vector<Entrant> entrants_;
   int items_ = 0;
 };

@@ -31,6 +31,7 @@ class Reach(NamedTuple):
     window: int = 0
     sliding: int = 0
     threshold_blocks: int = -1
+    sampled: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,4 +154,6 @@ class Options:
             local = (self.local_windows_len or 0) // self.block_size
             return Reach(self.sink_blocks, local, self.topk, threshold_blocks=self.threshold_blocks)
         window = 0 if self.local_windows_len is None else max(1, self.local_windows_len)
-        return Reach(top_blocks=self.topk, budget=self.budget, window=window)
+        # A sample's weights hold for one step, and only where every token could have been drawn.
+        sampled = self.anchor_type == "SKETCH" and self.token_step == self.layer_step == 1 and not self.preselect_block
+        return Reach(top_blocks=self.topk, budget=self.budget, window=window, sampled=sampled)
