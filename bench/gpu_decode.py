@@ -4,7 +4,7 @@ Random weights do not select as a real model does, so the queries are replaced b
 That scatters the chosen rows, and the walk's step sets how many of them change from token to token.
 
 From about the fourth graph that a process captures, each kernel in a graph has been seen to take 0.4 microseconds
-longer, which adds half a millisecond to a token. So each peer has a process of its own, and one graph serves all lengths.
+longer, which adds half a millisecond to a token. So each peer has its own process, and one graph serves all lengths.
 """
 
 import argparse

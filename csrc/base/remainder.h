@@ -38,7 +38,6 @@ SKV_SHARED float sample_factor(float weight, float mass, float a_dot_b, float jo
   return factor > 1 ? factor : 1;
 }
 
-// Strata are at least this long.
 constexpr int kTokensPerSample = 4;
 // A smaller sample measured worse than none.
 constexpr int kLeastSample = 32, kMostSample = 256;

@@ -55,18 +55,21 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
       if (first + j >= mine.y) break;
       const int begin = layout.tiles() == 1 ? (first + j) * layout.block_len : layout.tile_position(first + j);
       const int end = min(frame.high, layout.tiles() == 1 ? begin + layout.block_len : layout.tile_end(begin));
-      static_assert(kPerLane <= kTokensPerSample);  // so a lane's tokens lie in two strata at most
-      const int stratum = frame.remainder.stratum(begin + lane * kPerLane);
-      const int sampled[2] = {frame.remainder.token(stratum), frame.remainder.token(stratum + 1)};
       uint32_t keys[kPerLane];
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
         const int position = begin + lane * kPerLane + i;
-        const uint32_t key = position == sampled[0] || position == sampled[1] ? kTopKey : key_of(sums[j][i]);
-        histogram.add(keys[i] = position >= frame.low && position < end ? key : 0);
+        histogram.add(keys[i] = position >= frame.low && position < end ? key_of(sums[j][i]) : 0);
       }
       reinterpret_cast<ushort4*>(scratch.keys + (ranking * scratch.tiles + first + j) * kTile)[lane] =
           make_ushort4(keys[0], keys[1], keys[2], keys[3]);
+    }
+  }
+  __syncthreads();
+  static_assert(kMostSample <= kSelectThreads);
+  if (const int token = frame.remainder.token(threadIdx.x); token >= 0 && token < frame.high) {
+    if (const int tile = layout.tile_index(token); tile >= mine.x && tile < mine.y) {
+      histogram.raise(scratch.keys[(ranking * scratch.tiles + tile) * kTile + token - layout.tile_begin(token)]);
     }
   }
   histogram.hand_in(c, ranking);

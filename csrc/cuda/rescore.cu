@@ -172,7 +172,8 @@ struct Running {
 
 // The first kParts thread blocks attend the heaviest candidates, and the others the sample.
 template <Format F, int Rounds>
-__global__ void __launch_bounds__(kAttendWarps* kWarp) gather_kernel(const __grid_constant__ Context c) {
+__global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1 ? 3 : 1)
+    gather_kernel(const __grid_constant__ Context c) {
   __shared__ const uint8_t* rows[kAttendWarps][kWarp];  // each warp's winners
   __shared__ float4 weights[kAttendWarps][kWarp];
   const Frame frame = c.work.frames[blockIdx.z];
@@ -195,12 +196,13 @@ __global__ void __launch_bounds__(kAttendWarps* kWarp) gather_kernel(const __gri
   const uint32_t earlier = (1u << lane) - 1;
   Running<Rounds> running;
   for (int first = begin, tied = threshold.tied_before; first < end; first += blockDim.x) {
-    uint32_t i = min(first + static_cast<int>(threadIdx.x), end - 1);
+    const int item = first + (samples ? lane * kAttendWarps + warp : threadIdx.x);  // a sample is spread over the warps
+    uint32_t i = min(item, end - 1);
     if (samples) {  // in a failed step the entry may be anything
       i = std::min<uint32_t>(scratch.sampled[ranking * scratch.capacity + i * kSampleParts + turn],
                              frame.note.rescored - 1);
     }
-    const bool mine = first + threadIdx.x < end;
+    const bool mine = item < end;
     const int key = mine ? scratch.exact_keys[ranking * scratch.capacity + i] : 0;
     const uint8_t* place = scratch.places[head * scratch.capacity + i];
     const float4 score = scores[i];

@@ -58,6 +58,12 @@ class Histogram {
     if (key > 0) atomicAdd(&bins_[key / kFineBins], 1);
   }
 
+  // Puts a key that has been added above all others.
+  __device__ void raise(uint16_t& key) const {
+    atomicSub(&bins_[key / kFineBins], 1);
+    add(key = kTopKey);
+  }
+
   __device__ void hand_in(const Context& c, int contest) const {
     __syncthreads();
     for (int bin = threadIdx.x; bin < kCoarseBins; bin += kSelectThreads) {
