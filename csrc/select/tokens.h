@@ -2,6 +2,7 @@
 //
 // A token's weight is its softmax probability summed over the query heads that share it. Under a budget all KV
 // heads compete together, so a head whose attention is spread wide takes what a focused one does not need.
+// A sample of the others may be attended too: base/remainder.h.
 #pragma once
 
 #include "select/selector.h"
