@@ -31,7 +31,6 @@ void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t ski
   }
 }
 
-// An item's part of a selection: its runs, its tokens, or a half of its sample.
 enum Part { kRuns = -2, kTokens = -1 };
 
 Scored scored_part(const Selection& selection, int part) {

@@ -25,7 +25,7 @@ class Attender {
   const std::vector<float>& plain_lse() const { return plain_lse_; }
 
  private:
-  // Part of a head's runs, or of its single tokens.
+  // Some of a head's runs, of its single tokens, or of a half of its sample: `part` is kRuns, kTokens, or that half.
   struct Item {
     int head;
     int part;

@@ -5,7 +5,7 @@
 
 #include "attention/supply.h"
 #include "base/errors.h"
-#include "select/sketch.h"
+#include "select/sketch_tile.h"
 #include "store/rows.h"
 
 namespace skv {

@@ -1,63 +1,16 @@
 #include "select/sketch.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 
 #include "base/errors.h"
-#include "store/rows.h"
+#include "select/sketch_tile.h"
 
 namespace skv {
 namespace {
 
 constexpr int kTilesPerItem = 128;
 
-void build_sketch(const float* keys, int count, int dim, int width, uint8_t* tile) {
-  const int channels = sketch_channels(dim);
-  const float half_max = largest_value(Format::FP16);
-  float mean[kMaxDim] = {}, reach[kMaxDim] = {}, step[kMaxDim];
-  for (int i = 0; i < count; ++i) {
-    for (int c = 0; c < dim; ++c) mean[c] += keys[i * dim + c];
-  }
-  for (int c = 0; c < dim; ++c) mean[c] = std::fmin(std::fmax(mean[c] / count, -half_max), half_max);
-  kernels().encode(Format::FP16, mean, dim, tile + sketch_mean_offset(dim, width));
-  kernels().decode(Format::FP16, tile + sketch_mean_offset(dim, width), dim, mean);
-  for (int i = 0; i < count; ++i) {
-    for (int c = 0; c < dim; ++c) reach[c] = std::max(reach[c], std::abs(keys[i * dim + c] - mean[c]));
-  }
-
-  uint8_t order[kMaxDim];
-  std::iota(order, order + dim, 0);
-  std::partial_sort(order, order + channels, order + dim,
-                    [&](int a, int b) { return reach[a] != reach[b] ? reach[a] > reach[b] : a < b; });
-  std::copy_n(order, channels, tile + sketch_channel_offset(dim, width));
-  for (int slot = 0; slot < channels; ++slot) {
-    step[slot] = sketch_step(reach[order[slot]]);
-  }
-  kernels().encode(Format::BF16, step, channels, tile + sketch_step_offset(dim, width));
-
-  uint32_t* codes = reinterpret_cast<uint32_t*>(tile);
-  std::fill_n(codes, channels / kSlotsPerWord * width, 0);
-  for (int slot = 0; slot < channels; ++slot) {
-    const int c = order[slot], shift = 2 * (slot % kSlotsPerWord);
-    uint32_t* words = codes + slot / kSlotsPerWord * width;
-    for (int i = 0; i < count; ++i) {
-      const float x = keys[i * dim + c] - mean[c];
-      words[i] |= static_cast<uint32_t>((x >= -step[slot]) + (x >= 0) + (x > step[slot])) << shift;
-    }
-  }
-}
-
 }  // namespace
-
-void sketch_tile(const Sequence& sequence, int layer, int head, int begin, uint8_t* tile) {
-  const Layout& layout = sequence.layout();
-  const int count = layout.tile_end(begin) - begin;
-  thread_local std::vector<float> keys;
-  keys.resize(kTile * layout.dim());
-  read_block_keys(sequence, layer, head, begin, count, keys.data());
-  build_sketch(keys.data(), count, layout.dim(), sketch_width(layout.block_len), tile);
-}
 
 void SketchSelector::summarize_block(const Sequence& sequence, int layer, int head, int begin, int from, int to,
                                      uint8_t* summary) const {
@@ -164,8 +117,9 @@ void SketchSelector::shortlist(int ranking, int item, float floor) {
 
 int64_t SketchSelector::Ranking::join() {
   all.clear();
-  for (const Shortlist& list : shortlists)
+  for (const Shortlist& list : shortlists) {
     all.add(list.positions.data(), list.weights.data(), std::ssize(list.weights));
+  }
   return std::ssize(all.weights);
 }
 

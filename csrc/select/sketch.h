@@ -9,9 +9,6 @@
 
 namespace skv {
 
-// Writes the sketch of one head's keys in the full tile that starts at position `begin`.
-void sketch_tile(const Sequence& sequence, int layer, int head, int begin, uint8_t* tile);
-
 class SketchSelector final : public TokenSelector {
  public:
   using TokenSelector::TokenSelector;

@@ -34,6 +34,7 @@ TEST(Decode, AllocatesNothing) {
   };
   for (const Anchor anchor : {Anchor::SKETCH, Anchor::QUEST, Anchor::FIXED}) {
     for (const int budget : {Reach::kUnlimited, 600}) {
+      const Reach reach{.budget = budget, .sampled = anchor == Anchor::SKETCH};
       SoloTeam team;
       Cache cache({1, 2, 2, kDim, 128, Format::Q4_0, Format::Q8_0, true}, {anchor, 2, false, 1, 1, 0}, 64);
       Batch batch{{cache.new_sequence(true)}};
@@ -43,8 +44,7 @@ TEST(Decode, AllocatesNothing) {
         before = allocations;
         for (batch.length = kTokens; batch.length < kTokens + kSteps; ++batch.length) {
           const View token = view(rows)[0].slice(batch.length, batch.length + 1);
-          cache.decode(team, batch,
-                       {.q = token, .k = token, .v = token, .out = view(out)[0], .reach = {.budget = budget}});
+          cache.decode(team, batch, {.q = token, .k = token, .v = token, .out = view(out)[0], .reach = reach});
         }
       }
       EXPECT_EQ(allocations - before, 0) << static_cast<int>(anchor) << " " << budget;
