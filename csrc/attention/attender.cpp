@@ -31,7 +31,7 @@ void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t ski
   }
 }
 
-enum Part { kRuns = -2, kTokens = -1 };
+constexpr int kRuns = -2, kTokens = -1;
 
 Scored scored_part(const Selection& selection, int part) {
   return part == kTokens ? Scored{selection.tokens, selection.slots} : selection.sample[part];
@@ -79,7 +79,7 @@ void Attender::split(const std::vector<Selection>& selections, int threads) {
   const int64_t share = ceil_div(total, threads);
   items_.clear();
   for (int head = 0; head < layout_.kv_heads; ++head) {
-    for (const int part : {+kTokens, 0, 1, +kRuns}) {
+    for (const int part : {kTokens, 0, 1, kRuns}) {
       const int64_t count =
           part == kRuns ? selections[head].run_tokens() : std::ssize(scored_part(selections[head], part).tokens);
       for (int64_t first = 0, size; first < count; first += size, done += size) {

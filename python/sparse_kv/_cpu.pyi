@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor
 
 _Layout = tuple[int, int, int, int, int, int, int, bool]
-_Reach = tuple[int, int, int, int, int, int, int]
+_Reach = tuple[int, int, int, int, int, int, int, bool]
 _Batch = tuple[Any, ...]
 _Picks = tuple[int, int, int, int, bool, list[list[int]]]
 
