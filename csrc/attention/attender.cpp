@@ -31,12 +31,6 @@ void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t ski
   }
 }
 
-constexpr int kRuns = -2, kTokens = -1;
-
-Scored scored_part(const Selection& selection, int part) {
-  return part == kTokens ? Scored{selection.tokens, selection.slots} : selection.sample[part];
-}
-
 void attend_tokens(const HeadRows& rows, const Selection& selection, Scored some, int group, int64_t first, int64_t end,
                    const State& state) {
   thread_local std::vector<float> scratch;
@@ -79,9 +73,10 @@ void Attender::split(const std::vector<Selection>& selections, int threads) {
   const int64_t share = ceil_div(total, threads);
   items_.clear();
   for (int head = 0; head < layout_.kv_heads; ++head) {
-    for (const int part : {kTokens, 0, 1, kRuns}) {
-      const int64_t count =
-          part == kRuns ? selections[head].run_tokens() : std::ssize(scored_part(selections[head], part).tokens);
+    const Selection& selection = selections[head];
+    const Scored* const parts[] = {&selection.picked, &selection.sample[0], &selection.sample[1], nullptr};
+    for (const Scored* part : parts) {
+      const int64_t count = part ? std::ssize(part->tokens) : selection.run_tokens();
       for (int64_t first = 0, size; first < count; first += size, done += size) {
         size = round_up(std::clamp<int64_t>((share - done % share) / 2, kLeastPerItem, 2 * kMaxPositions), kChunk);
         if (first + size + kLeastPerItem / 2 > count) size = count - first;
@@ -100,7 +95,7 @@ State Attender::state_of(int item) {
   return {weighted, peak, peak + layout_.group()};
 }
 
-void Attender::merge(int head, float sample_weight, bool same_factors, const View& out) {
+void Attender::merge(int head, const Selection& selection, bool same_factors, const View& out) {
   const int dim = layout_.dim(), first = first_item_[head], end = first_item_[head + 1];
   for (int g = 0, query = head * layout_.group(); g < layout_.group(); ++g, ++query) {
     float peak = -INFINITY, totals[3] = {}, sums[3][kMaxDim];  // the sample's halves, then all else
@@ -109,14 +104,16 @@ void Attender::merge(int head, float sample_weight, bool same_factors, const Vie
     for (int item = first; item < end; ++item) {
       const State state = state_of(item);
       const float factor = std::exp(state.peak[g] - peak);
-      const int to = items_[item].part < 0 ? 2 : items_[item].part;
+      const Scored* part = items_[item].part;
+      const int to = part == &selection.sample[0] ? 0 : part == &selection.sample[1] ? 1 : 2;
       totals[to] += factor * state.total[g];
       for (int c = 0; c < dim; ++c) sums[to][c] += factor * state.weighted[g * dim + c];
     }
     float *sum = sums[2], total = totals[2];
     const float sampled = totals[0] + totals[1];
     plain_lse_[query] = peak + std::log(total + sampled);
-    if (!same_factors) factors_[query] = sampled > 0 ? factor_of(sample_weight, sums, totals, layout_.head_dim) : 1;
+    if (!same_factors)
+      factors_[query] = sampled > 0 ? factor_of(selection.sample_weight, sums, totals, layout_.head_dim) : 1;
     for (int c = 0; sampled > 0 && c < dim; ++c) sum[c] += factors_[query] * (sums[0][c] + sums[1][c]);
     total += factors_[query] * sampled;
     for (int c = 0; first < end && c < dim; ++c) sum[c] /= total;
@@ -130,7 +127,7 @@ void Attender::attend(Team& team, const Sequence& sequence, int layer, const Que
   const int group = layout_.group();
   split(selections, team.size());
   for (int head = 0; head < layout_.kv_heads; ++head) {
-    if (first_item_[head] == first_item_[head + 1]) merge(head, 1, false, out);
+    if (first_item_[head] == first_item_[head + 1]) merge(head, selections[head], false, out);
   }
   team.for_each(static_cast<int>(items_.size()), [&](int i) {
     const Item& item = items_[i];
@@ -139,14 +136,13 @@ void Attender::attend(Team& team, const Sequence& sequence, int layer, const Que
     std::fill_n(state.peak, group, -INFINITY);
     const HeadRows rows(sequence, layer, item.head, query);
     const Selection& selection = selections[item.head];
-    if (item.part == kRuns) {
-      attend_runs(rows, selection.runs, item.first, item.count, state);
+    if (item.part) {
+      attend_tokens(rows, selection, *item.part, group, item.first, item.first + item.count, state);
     } else {
-      attend_tokens(rows, selection, scored_part(selection, item.part), group, item.first, item.first + item.count,
-                    state);
+      attend_runs(rows, selection.runs, item.first, item.count, state);
     }
     if (unfinished_[item.head].fetch_sub(1, std::memory_order_acq_rel) == 1) {
-      merge(item.head, selection.sample_weight, same_factors, out);
+      merge(item.head, selection, same_factors, out);
     }
   });
 }

@@ -25,16 +25,16 @@ class Attender {
   const std::vector<float>& plain_lse() const { return plain_lse_; }
 
  private:
-  // Some of a head's runs, of its single tokens, or of a half of its sample: `part` is kRuns, kTokens, or that half.
+  // Some of a head's single tokens, of a half of its sample, or without a `part`, of its runs.
   struct Item {
     int head;
-    int part;
+    const Scored* part;
     int64_t first, count;
   };
 
   void split(const std::vector<Selection>& selections, int threads);
   State state_of(int item);
-  void merge(int head, float sample_weight, bool same_factors, const View& out);
+  void merge(int head, const Selection& selection, bool same_factors, const View& out);
 
   const Layout layout_;
   std::vector<Item> items_;

@@ -60,17 +60,19 @@ void Cache::attend(Team& team, Sequence& sequence, const Step& step, int b) {
   int64_t tokens = note ? int64_t{note->chosen} * layout().kv_heads : 0;
   for (const Selection& selection : selections) tokens += selection.size() + selection.repeats;
   sequence.usage.add(static_cast<double>(tokens) / layout().kv_heads, state.length);
-  // A sample is judged against the whole selection, also where the GPU attends a part of that.
-  const bool twice = step.mass || (note && step.reach.sampled && std::ranges::any_of(selections, &Selection::scores));
-  if (twice) attender_.attend(team, sequence, step.layer, query_, selections, {});
-  for (int head = 0; step.mass && head < layout().q_heads; ++head) {
-    step.mass.at<float>(b, head) = attender_.plain_lse()[head];
-  }
-  if (!step.out) return;
+  // The mass, and the factors of a sample, come from the whole selection, also where the GPU attends a part of it.
+  const bool twice = note && (step.mass || (step.reach.sampled && std::ranges::any_of(selections, &Selection::scores)));
+  const auto pass = [&](const View& out, bool same_factors) {
+    attender_.attend(team, sequence, step.layer, query_, selections, out, same_factors);
+    for (int head = 0; step.mass && !same_factors && head < layout().q_heads; ++head) {
+      step.mass.at<float>(b, head) = attender_.plain_lse()[head];
+    }
+  };
+  if (twice) pass({}, false);
   if (note) {
     for (Selection& selection : selections) selection.clip_runs(note->sink_end, note->recent_begin);
   }
-  attender_.attend(team, sequence, step.layer, query_, selections, step.out[b], twice);
+  pass(step.out ? step.out[b] : View{}, twice);
   for (int head = 0; step.lse && head < layout().q_heads; ++head) step.lse.at<float>(b, head) = attender_.lse()[head];
 }
 

@@ -18,25 +18,23 @@ struct Scored {
 };
 
 struct Selection {
-  std::vector<Run> runs;            // ascending and disjoint
-  std::span<const int32_t> tokens;  // runs of one, ascending, outside `runs`; the sequence owns them
+  std::vector<Run> runs;  // ascending and disjoint
+  Scored picked;          // single tokens, outside `runs`; the sequence owns their positions
 
   // A selector that has scored its tokens exactly hands the scores on, so that their keys are read once.
-  // Query head g's score for tokens[i] is scores[g * score_stride + slots[i]].
+  // Query head g's score for a token is scores[g * score_stride + its slot].
   const float* scores = nullptr;
   int64_t score_stride = 0;
-  std::span<const int32_t> slots;
 
-  // The two halves of a sample (base/remainder.h), without the `repeats` that are among `tokens`.
+  // The two halves of a sample (base/remainder.h), without the `repeats` that are among `picked`.
   Scored sample[2];
   float sample_weight = 1;
   int repeats = 0;
 
   void clear() {
     runs.clear();
-    sample[0] = sample[1] = {};
+    picked = sample[0] = sample[1] = {};
     repeats = 0;
-    tokens = {};
     scores = nullptr;
   }
 
@@ -62,7 +60,7 @@ struct Selection {
   }
 
   int64_t size() const {
-    return run_tokens() + std::ssize(tokens) + std::ssize(sample[0].tokens) + std::ssize(sample[1].tokens);
+    return run_tokens() + std::ssize(picked.tokens) + std::ssize(sample[0].tokens) + std::ssize(sample[1].tokens);
   }
 };
 

@@ -152,7 +152,8 @@ auto under_lock(Result (*body)(Owner&, Args...)) {
 std::vector<std::vector<int32_t>> selected(Cache& cache) {
   std::vector<std::vector<int32_t>> heads;
   for (const Selection& selection : cache.selections()) {
-    std::vector<int32_t>& positions = heads.emplace_back(selection.tokens.begin(), selection.tokens.end());
+    std::vector<int32_t>& positions =
+        heads.emplace_back(selection.picked.tokens.begin(), selection.picked.tokens.end());
     for (const Scored& half : selection.sample)
       positions.insert(positions.end(), half.tokens.begin(), half.tokens.end());
     for (const Run& run : selection.runs) {

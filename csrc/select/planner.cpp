@@ -71,7 +71,7 @@ std::vector<Selection>& Planner::select(Team& team, Sequence& sequence, int laye
     }
     for (int head = 0; head < layout_.kv_heads; ++head) {
       if (unit == 1) {
-        selections_[head].tokens = picks.per_head[head];
+        selections_[head].picked.tokens = picks.per_head[head];
       } else {
         for (int begin : picks.per_head[head]) selections_[head].add(begin, begin + unit);
       }

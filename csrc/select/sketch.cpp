@@ -24,17 +24,14 @@ void SketchSelector::list_tiles(const Request& request, int sketched) {
   const int32_t* table = request.sequence.table().data();
   tiles_.resize(layout_.tile_index(sketched));
   Tile* next = tiles_.data();
-  int stratum = 0;
   remainder_ = request.remainder;
   for (const Run& run : request.pool) {
     int block = run.begin / block_len, token = run.begin % block_len / kTile * kTile;
     for (int position; (position = block * block_len + token) < std::min(run.end, sketched);) {
       const int tokens = std::min(kTile, block_len - token);
-      while (stratum < remainder_.count && remainder_.token(stratum) < position) ++stratum;
       *next++ = {table[block] * tiles_per_block + token / kTile,
                  position,
                  tokens,
-                 stratum,
                  {std::max(0, run.begin - position), std::min(tokens, run.end - position)}};
       if ((token += tokens) == block_len) token = 0, ++block;
     }
@@ -77,8 +74,10 @@ void SketchSelector::weigh(int ranking, int first, int count, float* out) {
     std::fill_n(out + t * width, tiles_[first + t].eligible.begin, -1.f);
     std::fill(out + t * width + tiles_[first + t].eligible.end, out + (t + 1) * width, -1.f);
     const Tile& tile = tiles_[first + t];
-    for (int s = tile.stratum; s < remainder_.count && remainder_.token(s) < tile.position + tile.tokens; ++s) {
-      out[t * width + remainder_.token(s) - tile.position] = 1e30f;
+    for (int s = remainder_.stratum(tile.position); s < remainder_.count; ++s) {
+      const int token = remainder_.token(s) - tile.position;
+      if (token >= tile.tokens) break;
+      if (token >= 0) out[t * width + token] = 1e30f;
     }
   }
 }
@@ -152,27 +151,29 @@ void SketchSelector::pick_heaviest(Team& team, int64_t wanted) {
   });
 }
 
+void SketchSelector::take_nominees(int ranking, const Nominees& given, int length) {
+  const int32_t* first = given.positions + ranking * given.stride;
+  candidates_[ranking].assign(first, first + given.count);
+  int strays = 0;
+  for (int32_t position : candidates_[ranking]) strays += position < 0 || position >= length;
+  if (strays > 0) fail<RuntimeError>("the GPU nominated ", strays, " tokens that are not stored");
+}
+
 void SketchSelector::nominate(Team& team, const Request& request) {
   const Nominees& given = request.nominees;
   // The tile that the newest token completes waits a step, as it must on the GPU.
   const int length = request.sequence.layers[request.layer].length;
   const int sketched = given.positions ? given.sketched : layout_.tile_begin(length - 1);
-  if (!given.positions) {
+  if (given.positions) {
+    team.for_each(rankings(), [&](int ranking) { take_nominees(ranking, given, length); });
+  } else {
     summarize(team, request.sequence, request.layer, sketched);
     list_tiles(request, sketched);
     if (tiles_.empty()) return TokenSelector::nominate(team, request);
     scan(team, request);
     pick_heaviest(team, candidates_for(request.extent.tokens));
   }
-  for (int ranking = 0; ranking < rankings(); ++ranking) {
-    std::vector<int32_t>& candidates = candidates_[ranking];
-    if (given.positions) {
-      const int32_t* first = given.positions + ranking * given.stride;
-      candidates.assign(first, first + given.count);
-      int strays = 0;
-      for (int32_t position : candidates) strays += position < 0 || position >= length;
-      if (strays > 0) fail<RuntimeError>("the GPU nominated ", strays, " tokens that are not stored");
-    }
+  for (std::vector<int32_t>& candidates : candidates_) {
     for (const Run& run : request.pool) {
       for (int position = std::max(run.begin, sketched); position < run.end; ++position) {
         candidates.push_back(position);

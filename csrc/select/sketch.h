@@ -23,6 +23,7 @@ class SketchSelector final : public TokenSelector {
                        uint8_t* summary) const override;
 
   void nominate(Team& team, const Request& request) override;
+  void take_nominees(int ranking, const Nominees& given, int length);
   void list_tiles(const Request& request, int sketched);
   Estimates estimates(int head, int first_tile);
   void scan(Team& team, const Request& request);
@@ -35,8 +36,7 @@ class SketchSelector final : public TokenSelector {
   struct Tile {
     int32_t stored;  // its place among the head's sketches
     int32_t position, tokens;
-    int32_t stratum;  // the first whose token is not before it
-    Run eligible;     // its tokens that are in the pool
+    Run eligible;  // its tokens that are in the pool
   };
 
   // The tokens of some tiles that reach a floor.

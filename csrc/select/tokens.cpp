@@ -113,7 +113,7 @@ void TokenSelector::choose(Team& team, const Request& request, Picks& picks, std
     const int32_t* candidates = candidates_[ranking].data();
     find_sample(ranking, request.remainder);
     for (int head = ranking * heads_per_ranking(); head < (ranking + 1) * heads_per_ranking(); ++head) {
-      selections[head].slots = slots;
+      selections[head].picked.slots = slots;
       selections[head].scores = heads_[head].scores.data();
       selections[head].score_stride = heads_[head].stride;
       selections[head].sample_weight = request.remainder.weight;

@@ -23,7 +23,6 @@ class TokenSelector : public Selector {
   virtual void nominate(Team& team, const Request& request);
 
   std::vector<std::vector<int32_t>> candidates_;
-  TopK top_k_;
 
  private:
   struct Head {
@@ -45,6 +44,7 @@ class TokenSelector : public Selector {
   std::vector<std::vector<float>> weights_;
   std::vector<Half> halves_;  // two for each ranking
   std::vector<Entrant> entrants_;
+  TopK top_k_;
   int items_ = 0;
 };
 
