@@ -13,7 +13,7 @@ from sparse_kv.core.saved import SavedSequences, prefix
 from sparse_kv.core.saved_layer import ascending, integers
 from sparse_kv.core.tensor_file import Reader, Source, bytes_of
 from sparse_kv.gpu.held import Held
-from sparse_kv.gpu.resident import MOST_RECENT_ROWS, scans_on_gpu
+from sparse_kv.gpu.resident import MOST_RECENT_ROWS
 from sparse_kv.ops.importance import LAST_QUERIES
 
 
@@ -31,7 +31,7 @@ def save(
     store, sequences, ours = attention.store, [], {}
     for b, length in enumerate(lengths):
         live = attention.rows[b]
-        if store.options.sparse and not (scans_on_gpu(store) and (live.residents or live.waiting)):
+        if store.options.sparse and not (store.options.scans_all and (live.residents or live.waiting)):
             pool.run(attention.workers, store.native.summarize(attention.batch(b, b + 1, length)))
         row = Row(live.sequence.clone(), live.last_queries)  # a whole clone would copy the GPU's sketch
         row.truncate(length)
@@ -57,7 +57,7 @@ class SavedRows:
         self._reader, self._attention, self._device = reader, attention, device
         self._on_gpu = device.type == "cuda"
         store = attention.store
-        self._scans = self._on_gpu and scans_on_gpu(store)
+        self._scans = self._on_gpu and store.options.scans_all
         self.sequences = SavedSequences(reader, store, length, summaries=not self._scans)
         self._rows = [self._read_row(b) for b in range(len(self.sequences.lengths))]
 

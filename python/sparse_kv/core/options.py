@@ -139,6 +139,16 @@ class Options:
         return (self.budget, self.topk) != (UNLIMITED, UNLIMITED)
 
     @property
+    def scans_all(self) -> bool:
+        """Whether a sketch nominates among all tokens, which a GPU can do."""
+        return self.anchor_type == "SKETCH" and self.sparse and not self.preselect_block
+
+    @property
+    def scans_afresh(self) -> bool:
+        """Whether it does so at every step and layer. A selection that is reused is kept on the CPU."""
+        return self.scans_all and self.token_step == self.layer_step == 1
+
+    @property
     def needs_importance(self) -> bool:
         return self.sparse and (self.anchor_type == "DYNAMIC" or self.preselect_block)
 
@@ -155,5 +165,4 @@ class Options:
             return Reach(self.sink_blocks, local, self.topk, threshold_blocks=self.threshold_blocks)
         window = 0 if self.local_windows_len is None else max(1, self.local_windows_len)
         # A sample's weights hold for one step, and only where every token could have been drawn.
-        sampled = self.anchor_type == "SKETCH" and self.token_step == self.layer_step == 1 and not self.preselect_block
-        return Reach(top_blocks=self.topk, budget=self.budget, window=window, sampled=sampled)
+        return Reach(top_blocks=self.topk, budget=self.budget, window=window, sampled=self.scans_afresh)

@@ -16,7 +16,7 @@ from sparse_kv.core import memory, native
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import Reach
 from sparse_kv.core.store import Batch, Store
-from sparse_kv.gpu.resident import Resident, candidates, chooses_on_gpu, recent_rows, scans_on_gpu
+from sparse_kv.gpu.resident import Resident, candidates, recent_rows
 from sparse_kv.gpu.scratch import Scratch
 from sparse_kv.gpu.transfer import describe
 from sparse_kv.ops.prefill import Scoring
@@ -48,7 +48,7 @@ class Decoder:
         self._store, self._workers, self._scratch, self._device = store, workers, scratch, scratch.device
         self._cuda = native.cuda()
         shape, options, device = store.shape, store.options, scratch.device
-        self._scans = scans_on_gpu(store)
+        self._scans = store.options.scans_all
         room = candidates(store, options.max_seq_len)
 
         def mapped(*sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -141,7 +141,7 @@ class Decoder:
             scoring.scale,
             scoring.softcap,
             PATIENCE_SECONDS,
-            chooses_on_gpu(self._store) and mass is None,
+            self._store.options.scans_afresh and mass is None,
         )
         # One native call queues the listener and the kernels, so that Ctrl-C cannot leave one without the other.
         self._native.step(stream, self._arm(stream, task), *arguments)

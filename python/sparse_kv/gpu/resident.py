@@ -26,15 +26,6 @@ def recent_rows(store: Store) -> int:
     return min(MOST_RECENT_ROWS, (store.options.local_windows_len or 64) + store.options.block_size)
 
 
-def scans_on_gpu(store: Store) -> bool:
-    return store.options.anchor_type == "SKETCH" and store.options.sparse and not store.options.preselect_block
-
-
-def chooses_on_gpu(store: Store) -> bool:
-    """A selection that later steps or layers reuse is kept on the CPU."""
-    return scans_on_gpu(store) and store.options.token_step == store.options.layer_step == 1
-
-
 def _nominated(store: Store, length: int) -> int:
     options = store.options
     tokens = cpu.extent(options.reach(options.dense_layer_num), options.block_size, 1, length)[2]
@@ -45,14 +36,14 @@ def candidates(store: Store, length: int) -> int:
     """Room per ranking, for the nominated tokens and those of the open tile."""
     length = min(length, store.options.max_seq_len)
     wanted = min(MOST_CANDIDATES, length, _nominated(store, length) + 2 * cpu.TILE)
-    return -(-wanted // 4) * 4 if scans_on_gpu(store) else 0
+    return -(-wanted // 4) * 4 if store.options.scans_all else 0
 
 
 def hot_rows(store: Store, length: int) -> int:
     """Per KV head. Whatever the budget and the format, they take no more room than the default's in Q8_0."""
     by_default = native.cuda().candidates_for(cpu.default_budget(1, length))
     most_bytes = min(MOST_HOT_ROWS, HOT_PER_CANDIDATE * by_default) * store.shape.head_dim * 17 // 8
-    wanted = min(length, HOT_PER_CANDIDATE * _nominated(store, length)) if chooses_on_gpu(store) else 0
+    wanted = min(length, HOT_PER_CANDIDATE * _nominated(store, length)) if store.options.scans_afresh else 0
     return min(wanted, most_bytes // native.cuda().hot_row_bytes(store.layout))
 
 
@@ -110,7 +101,7 @@ class Resident:
         if self.rows[layer].dtype != dtype:
             raise TypeError(f"the keys have dtype {dtype}, and this layer's earlier ones had {self.rows[layer].dtype}")
         old, limit = self.sketches.get(layer), store.options.max_seq_len
-        if scans_on_gpu(store) and (old is None or len(old) <= store.tile_index(min(limit, length + HEADROOM))):
+        if store.options.scans_all and (old is None or len(old) <= store.tile_index(min(limit, length + HEADROOM))):
             tiles = store.tile_index(min(limit, length + max(2 * HEADROOM, length // 32))) + 1
             size3 = (tiles, store.shape.kv_heads, cpu.sketch_bytes(store.layout))
             self.sketches[layer] = torch.empty(size3, dtype=torch.uint8, device=self._device)
