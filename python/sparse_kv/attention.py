@@ -1,5 +1,6 @@
 """Attention for a batch of sequences over a store: the one entry behind the doors that take a model's tensors."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Iterator, Sequence
@@ -141,11 +142,25 @@ class Attention:
 
         `remaining` counts the prompt's tokens after these, where the caller knows.
         """
-        self.write(layer, b, past, k, v)
-        if self.options.needs_importance:
-            self._keep_queries(layer, b, past, q)
         stored, partly = (functools.partial(read, layer, b, like=q) for read in (self.pieces, self.partial_pieces))
-        history = History(k, v, past, stored, partly)
+        with contextlib.ExitStack() as stack:
+            if k.is_cuda and self._streams_all(layer, scoring):
+                stack.enter_context(self.device(k.device).reading_ahead(self.batch(b, b + 1, past), layer))
+            self.write(layer, b, past, k, v)
+            if self.options.needs_importance:
+                self._keep_queries(layer, b, past, q)
+            return self._attend_chunks(layer, b, q, History(k, v, past, stored, partly), scoring, remaining)
+
+    def _streams_all(self, layer: int, scoring: Scoring) -> bool:
+        """Whether a prefill reads every earlier token from the host."""
+        return not scoring.sliding and (
+            self._runner is None or self._runner.prefill is None or self._dense(layer, scoring)
+        )
+
+    def _attend_chunks(
+        self, layer: int, b: int, q: torch.Tensor, history: History, scoring: Scoring, remaining: int
+    ) -> torch.Tensor:
+        past = history.past
         row, runner, size, end = self.rows[b], self._runner, self.options.prefill_chunk_size, past + len(q)
         blocks = self._blocks(layer, b, end, q, is_prefill=True)
         chunks = list(zip(range(past, end, size), q.split(size), strict=True))

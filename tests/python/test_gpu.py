@@ -157,6 +157,26 @@ def test_the_ring_gives_the_same_bits_whichever_stream_is_late(delayed):
     assert len(want) == 16 and all(map(torch.equal, got, want))
 
 
+@pytest.mark.parametrize("kv_type", ["Q8_0", "Q4_0"])
+def test_reading_ahead_sends_each_piece_once_and_changes_no_bit(kv_type, monkeypatch):
+    """Also after a refused chunk, whose pieces were sent for rows that have been replaced since."""
+    first, second, runs = qkv(1030, "cuda"), qkv(1030, "cuda"), []
+    for ahead in (False, True):
+        attention, sent = operator("cuda", kv_type=kv_type), []
+        ring = attention._attention.device(first[0].device).transfer
+        ring.piece_blocks, send = 4, ring._send
+        monkeypatch.setattr(attention._attention, "_streams_all", lambda *_, ahead=ahead: ahead)
+        monkeypatch.setattr(ring, "_send", lambda *args, send=send, sent=sent: sent.append(args[1]) or send(*args))
+        feed(attention, first, 0, 1000)
+        with pytest.raises(ValueError, match="finite"):
+            feed(attention, [x * torch.nan for x in first], 1000, 1030)
+        assert sent == [0, 4][: 2 * ahead]
+        feed(attention, second, 0, 1000)
+        sent.clear()
+        runs.append((feed(attention, second, 1000, 1030), sent))
+    assert torch.equal(runs[0][0], runs[1][0]) and runs[0][1] == runs[1][1] and len(runs[0][1]) >= 7
+
+
 def test_pinned_memory_follows_the_cache_and_comes_back():
     shape, resident = {"q_heads": 32, "kv_heads": 8, "head_dim": 128}, psutil.Process().memory_info
     tensors = qkv(8240, "cuda", dtype=torch.float16, **shape)

@@ -13,6 +13,7 @@ from sparse_kv.engine.context import get_context
 from sparse_kv.engine.eviction import EvictionPolicy
 from sparse_kv.gpu.transfer import PIECE_TOKENS
 from sparse_kv.ops.pattern import Pattern
+from sparse_kv.ops.prefill import Scoring
 
 
 class DeviceBlocks:
@@ -103,6 +104,9 @@ class OffloadedAttention(Attention):
         if self.names and all(name in self.blocks.slots for name in self.names):
             return self.pieces(layer, b, 0, end, like)
         return super().partial_pieces(layer, b, end, pattern, like)
+
+    def _streams_all(self, layer: int, scoring: Scoring) -> bool:
+        return not self.blocks.slots and super()._streams_all(layer, scoring)
 
     def _pieces(self, layer: int, b: int, begin: int, end: int, like: torch.Tensor) -> Iterator[torch.Tensor]:
         blocks, size = self.blocks, self.blocks.size

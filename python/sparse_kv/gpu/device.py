@@ -76,13 +76,17 @@ class Device:
         if any(decoder.expired for decoder in self._decoders.values()):
             self.settle()
 
+    def reading_ahead(self, row: Batch, layer: int) -> contextlib.AbstractContextManager[None]:
+        """Around a `write` that a read of all the tokens before it follows."""
+        self._begin_prefill()
+        past = int(row.lengths)
+        return self.transfer.reading_ahead(row, layer, past if past <= row.sequences[0].length(layer) else 0)
+
     def write(
         self, row: Batch, residents: Sequence[Resident], b: int, layer: int, k: torch.Tensor, v: torch.Tensor
     ) -> None:
         """Stores a chunk of sequence `b` of a batch."""
-        _refuse_capture(self._device, "a prefill")
-        if self._decoding or self._captured:
-            self.settle()
+        self._begin_prefill()
         past = int(row.lengths)
         with streams.scope(self._device):
             residents[b].reserve(layer, past + len(k), k.dtype)
@@ -134,6 +138,11 @@ class Device:
                 self._provide(layer, residents, dtype)
         for resident in residents:
             resident.lengths[layer] += 1
+
+    def _begin_prefill(self) -> None:
+        _refuse_capture(self._device, "a prefill")
+        if self._decoding or self._captured:
+            self.settle()
 
     def _wait(self) -> None:
         if self._decoding or self._captured:

@@ -7,9 +7,7 @@ import torch
 
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import Store
-from sparse_kv.gpu.transfer import Carrier, Transfer
-
-Runs = list[tuple[int, int]]
+from sparse_kv.gpu.transfer import Carrier, Runs, Transfer
 
 
 def chosen_blocks(transfer: Transfer, store: Store, wanted: list[bool]) -> Carrier:

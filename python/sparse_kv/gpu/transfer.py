@@ -4,6 +4,7 @@ Whole blocks go by DMA, and the GPU encodes and decodes them. The ragged ends of
 also owns the rows that the key transform keeps exact.
 """
 
+import contextlib
 import logging
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,8 +24,9 @@ RING_SLOTS = 2
 PIECE_TOKENS = 32768
 MOST_PINNED_BYTES = 2**62
 
+Runs = list[tuple[int, int]]  # the address and size of each stretch of adjacent blocks
 # Fills a ring buffer in place of a plain copy, given the stream, the piece's first block, its runs and the buffer.
-Carrier = Callable[[torch.cuda.Stream, int, list[tuple[int, int]], torch.Tensor], None]
+Carrier = Callable[[torch.cuda.Stream, int, Runs, torch.Tensor], None]
 
 # Copies of a cache share a store, and a page can be pinned only once.
 _pins: "weakref.WeakKeyDictionary[Store, Any]" = weakref.WeakKeyDictionary()
@@ -58,11 +60,16 @@ class Transfer:
         self._depth = RING_SLOTS
         self._written = torch.cuda.Event()
         self._ring: list[_Slot] = []
+        self._ahead: list[tuple[Runs, _Slot]] = []  # sent before they were asked for
 
     @property
     def copy_stream(self) -> torch.cuda.Stream:
         """That the next piece will cross on."""
         return self.copy_streams[0]
+
+    @property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._device)
 
     def resize(self, buffers: int, streams: int) -> None:
         """Sets the ring's depth and the number of copy streams, before the first piece."""
@@ -83,7 +90,7 @@ class Transfer:
         self._write_on_host(row, layer, past, k[:begin], v[:begin])
         pool.run(self._workers, cache.claim(row._replace(lengths=past + begin), layer, stop - begin, True))
         self._write_on_host(row, layer, past + stop, k[stop:], v[stop:])
-        stream = torch.cuda.current_stream(self._device)
+        stream = self._stream
         image = torch.empty((last - first) * self._block_bytes, dtype=torch.uint8, device=self._device)
         rows = describe(k[begin:]), describe(v[begin:])
         self._cuda.encode_blocks(stream.cuda_stream, self._store.layout, *rows, last - first, image.data_ptr())
@@ -95,10 +102,8 @@ class Transfer:
     ) -> Iterator[torch.Tensor]:
         """Consecutive [2, tokens, kv_heads, head_dim]. The next piece's copy overlaps the caller's work on this one."""
         shape, block = self._store.shape, self._block
-        whole = (end - self._exact) // block
-        for first in range(begin // block, -(-end // block) if begin < end else 0, self.piece_blocks):
+        for first, last in self._spans(begin, end):
             start, stop = first * block, min((first + self.piece_blocks) * block, end)
-            last = max(first, min(first + self.piece_blocks, whole))
             rows = torch.empty(2, stop - start, shape.kv_heads, shape.head_dim, dtype=dtype, device=self._device)
             if first < last:
                 self._fetch(self._runs(row, layer, first, last), first, last - first, rows, carry)
@@ -108,6 +113,21 @@ class Transfer:
                     ragged = self._store.read(self._workers, row, layer, low, high, dtype, pin=True)
                     rows[:, low - start : high - start] = ragged.to(self._device, non_blocking=True)
             yield rows[:, max(0, begin - start) :]
+
+    @contextlib.contextmanager
+    def reading_ahead(self, row: Batch, layer: int, end: int) -> Iterator[None]:
+        """Starts the first of the pieces up to `end`, whose rows must not change within the block.
+
+        A write waits for the layer before, and the bus would stand idle through that and the write itself.
+        """
+        try:
+            for first, last in self._spans(0, end)[: self._depth]:
+                if first < last:
+                    runs = self._runs(row, layer, first, last)
+                    self._ahead.append((runs, self._send(runs, first, last - first, None)))
+            yield
+        finally:
+            self._drop_ahead()
 
     def finish(self) -> None:
         """Waits until the host has every block that was written."""
@@ -121,8 +141,8 @@ class Transfer:
             rows = torch.stack([k, v]).cpu()
             pool.run(self._workers, self._store.native.write(row._replace(lengths=past), layer, rows[:1], rows[1:]))
 
-    def _runs(self, row: Batch, layer: int, first: int, last: int) -> list[tuple[int, int]]:
-        """The address and size of each stretch of adjacent blocks, pinned where the system allows."""
+    def _runs(self, row: Batch, layer: int, first: int, last: int) -> Runs:
+        """They are pinned where the system allows."""
         base = self._store.native.address(layer)
         stretches = row.sequences[0].stretches(first, last) if first < last else []
         runs = [(base + block * self._block_bytes, count * self._block_bytes) for block, count in stretches]
@@ -131,23 +151,24 @@ class Transfer:
                 logger.warning("Cannot pin more host memory (%s). Copies go through the driver's buffers.", refusal)
         return runs
 
-    def _copy(
-        self, stream: torch.cuda.Stream, runs: list[tuple[int, int]], image: torch.Tensor, to_device: bool
-    ) -> None:
+    def _copy(self, stream: torch.cuda.Stream, runs: Runs, image: torch.Tensor, to_device: bool) -> None:
         on_device = image.data_ptr()
         for address, size in runs:
             self._pinned.copy(stream.cuda_stream, address, on_device, size, to_device)
             on_device += size
 
-    def _fetch(
-        self, runs: list[tuple[int, int]], first: int, blocks: int, rows: torch.Tensor, carry: Carrier | None
-    ) -> None:
-        stream = torch.cuda.current_stream(self._device)
+    def _spans(self, begin: int, end: int) -> list[tuple[int, int]]:
+        """Each piece's first block, and the end of those of its blocks that go by DMA."""
+        whole = (end - self._exact) // self._block
+        firsts = range(begin // self._block, -(-end // self._block) if begin < end else 0, self.piece_blocks)
+        return [(first, max(first, min(first + self.piece_blocks, whole))) for first in firsts]
+
+    def _send(self, runs: Runs, first: int, blocks: int, carry: Carrier | None) -> _Slot:
         if not self._ring or len(self._ring[0].buffer) < blocks * self._block_bytes:
             size = min(self.piece_blocks, 2 * blocks) * self._block_bytes
-            self._ring = [_Slot(rows.new_empty(size, dtype=torch.uint8)) for _ in range(self._depth)]
+            self._ring = [_Slot(torch.empty(size, dtype=torch.uint8, device=self._device)) for _ in range(self._depth)]
             for slot in self._ring:
-                slot.emptied.record(stream)  # which may still be using the memory for something else
+                slot.emptied.record(self._stream)  # which may still be using the memory for something else
         slot = self._ring.pop(0)
         self._ring.append(slot)
         self.copy_stream.wait_event(self._written)
@@ -158,6 +179,21 @@ class Transfer:
             carry(self.copy_stream, first, runs, slot.buffer)
         slot.filled.record(self.copy_stream)
         self.copy_streams.append(self.copy_streams.pop(0))
+        return slot
+
+    def _drop_ahead(self) -> None:
+        while self._ahead:
+            _, slot = self._ahead.pop()
+            self._stream.wait_event(slot.filled)
+            slot.emptied.record(self._stream)
+
+    def _fetch(self, runs: Runs, first: int, blocks: int, rows: torch.Tensor, carry: Carrier | None) -> None:
+        if self._ahead and self._ahead[0][0] == runs and carry is None:
+            _, slot = self._ahead.pop(0)
+        else:
+            self._drop_ahead()
+            slot = self._send(runs, first, blocks, carry)
+        stream = self._stream
         stream.wait_event(slot.filled)
         self._cuda.decode_blocks(
             stream.cuda_stream, self._store.layout, slot.buffer.data_ptr(), blocks, describe(rows[0]), describe(rows[1])
