@@ -143,6 +143,16 @@ __device__ float2 block_sums(float x, float y) {
   return all;
 }
 
+// Adds a sample's halves to one channel's `sum`, and to the `total`.
+__device__ void add_sample(const Layout& layout, float weight, float2 sums, float2 totals, float& sum, float& total) {
+  if (layout.transform) sums = {rotate(sums.x, layout.dim()), rotate(sums.y, layout.dim())};
+  const bool real = threadIdx.x < layout.head_dim;
+  const float even = real ? sums.x - totals.x / total * sum : 0, odd = real ? sums.y - totals.y / total * sum : 0;
+  const float2 pulls = block_sums(even * odd, (even + odd) * (even + odd));
+  const float factor = sample_factor(weight, (totals.x + totals.y) / total, pulls.x, pulls.y);
+  sum += factor * (sums.x + sums.y), total += factor * (totals.x + totals.y);
+}
+
 // One thread block per query head. A failed step gives NaN, never an earlier answer.
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Context c) {
   const Layout& layout = c.plan.layout;
@@ -159,7 +169,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
     const float* mass = partials + threadIdx.x * (dim + 2) + dim;
     masses[threadIdx.x] = threadIdx.x < parts ? float2{mass[0], mass[1]} : float2{kNoPeak, 0};
   }
-  const float sample_weight = c.work.frames[b].remainder.weight;
+  const Remainder remainder = c.work.frames[b].remainder;
   const bool answered = c.work.counters->answered, alone = c.work.frames[b].alone;
   const float lse = alone ? -INFINITY : c.work.cpu_lse[row] * kLog2e;
   const float theirs = alone ? 0 : c.work.cpu_out[row * layout.head_dim + min(channel, layout.head_dim - 1)];
@@ -174,16 +184,11 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
     totals[to] += factor * masses[part].y;
     sums[to] += factor * values[part];
   }
-#pragma unroll
-  for (int i = 0; i < 3; ++i) sums[i] = layout.transform ? rotate(sums[i], dim) : sums[i];
-  const float other = exp2f(lse - peak), sum = sums[2] + sums[3] + theirs * other,
-              total = totals[2] + totals[3] + other;
-  const bool real = threadIdx.x < layout.head_dim;
-  const float even = real ? sums[0] - totals[0] / total * sum : 0, odd = real ? sums[1] - totals[1] / total * sum : 0;
-  const float2 pulls = block_sums(even * odd, (even + odd) * (even + odd));
-  const float factor = sample_factor(sample_weight, (totals[0] + totals[1]) / total, pulls.x, pulls.y);
-  put(c.step.out, b, head, threadIdx.x, layout.head_dim,
-      answered ? (sum + factor * (sums[0] + sums[1])) / (total + factor * (totals[0] + totals[1])) : NAN);
+  if (layout.transform) sums[2] = rotate(sums[2], dim);
+  const float other = exp2f(lse - peak);
+  float sum = sums[2] + sums[3] + theirs * other, total = totals[2] + totals[3] + other;
+  if (remainder.count > 0) add_sample(layout, remainder.weight, {sums[0], sums[1]}, {totals[0], totals[1]}, sum, total);
+  put(c.step.out, b, head, threadIdx.x, layout.head_dim, answered ? sum / total : NAN);
   if (head > 0) return;
   if (answered) return accept(c, b, past);
   // The ring now holds a token that the CPU does not, so what it holds from there on is void.

@@ -1,8 +1,8 @@
 // Taking what the CPU delivers: the missing rows, crate by crate as it fills them, and its answer. Other thread
-// blocks attend the window meanwhile.
+// blocks attend the window and score the hot rows meanwhile.
 //
 // Reads of one line of host memory go one after another, at half a microsecond each, so every line has one reader.
-#include "cuda/hot.cuh"
+#include "cuda/score.cuh"
 #include "cuda/window.cuh"
 
 namespace skv::cuda {
@@ -87,15 +87,19 @@ __device__ uint8_t* find_place(const Context& c, const Scratch& scratch, int ind
   return place;
 }
 
-// Brings the candidates that were hot into the second-level cache, while there is nothing else to do.
-__device__ void warm(const Context& c, const Scratch& scratch, int block, int bytes) {
-  const int kv_heads = c.plan.layout.kv_heads, blocks = kBlocks / kv_heads;  // per head
-  const int total = c.work.frames[0].note.rescored;
-  if (c.plan.batch > 1 || block >= blocks * kv_heads) return;  // a batch's would not fit
-  for (int i = block / kv_heads * kThreads + threadIdx.x; i < total; i += blocks * kThreads) {
-    const uint8_t* row = scratch.places[block % kv_heads * scratch.capacity + i];
-    for (int at = 0; row && at < bytes + 64; at += 64) prefetch(row + min(at, bytes - 1));
-  }
+// It also brings their values into the second-level cache, unless a whole batch's would have to fit.
+__device__ void score_hot(const Context& c, const HeadTile& heads, int part) {
+  static_assert(kThreads == kScanWarps * kWarp);
+  const Scorer scorer(c, heads);
+  const int bytes = c.plan.batch == 1 ? hot_row(c.plan.layout).bytes : 0;
+  for_format(c.plan.layout.k_format, [&]<Format F>() {
+    scorer.for_stretches(part, [&](int candidate, const uint8_t* place, bool missing) {
+      const uint8_t* row = candidate < 0 || missing ? nullptr : place;
+      for (int at = 0; row && bytes > 0 && at < bytes + 64; at += 64) prefetch(row + min(at, bytes - 1));
+      const Scores scores = scorer.score<F, 4>(row, {});
+      if (row) scorer.scores(candidate) = scores;
+    });
+  });
 }
 
 // If the CPU fails, the rows hold anything. The kernels that follow stay in bounds, and the merge gives NaN.
@@ -103,7 +107,6 @@ __device__ void take_crates(const Context& c, int block) {
   __shared__ uint4* places[kCrate];
   const Scratch scratch = *c.step.scratch;
   const int misses = c.work.counters->misses, vectors = hot_row(c.plan.layout).bytes / sizeof(uint4);
-  warm(c, scratch, block, vectors * sizeof(uint4));
   for (int first = block * kCrate; first < misses; first += kBlocks * kCrate) {
     const int rows = min(kCrate, misses - first);
     const uint4* crate = reinterpret_cast<const uint4*>(scratch.dock.rows) + int64_t{first} * vectors;
@@ -118,20 +121,30 @@ __device__ void take_crates(const Context& c, int block) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constant__ Context c) {
-  const int q_heads = c.plan.layout.q_heads, block = blockIdx.x, waiting = c.step.chooses ? kBlocks + 1 : 1;
-  if (block == 0) return take_answer(c);
-  if (block < waiting) return take_crates(c, block - 1);
-  const int head = (block - waiting) / kWindowBlocks;
-  attend_window(c, head / q_heads, head % q_heads,
-                ((block - waiting) % kWindowBlocks * kThreads + threadIdx.x) / kWarp);
+// How many thread blocks have each job, in their order. One more comes first, and takes the answer.
+struct Jobs {
+  int crates, window, scoring;
+};
+
+__global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constant__ Context c, Jobs jobs) {
+  int block = static_cast<int>(blockIdx.x) - 1;
+  if (block < 0) return take_answer(c);
+  if (block < jobs.crates) return take_crates(c, block);
+  if ((block -= jobs.crates) < jobs.window) {
+    const int head = block / kWindowBlocks, q_heads = c.plan.layout.q_heads;
+    return attend_window(c, head / q_heads, head % q_heads, (block % kWindowBlocks * kThreads + threadIdx.x) / kWarp);
+  }
+  const int tile = (block -= jobs.window) / kParts, tiles = c.plan.layout.kv_heads * head_tiles(c.plan.layout.group());
+  score_hot(c, HeadTile(c, tile / tiles, tile % tiles), block % kParts);
 }
 
 }  // namespace
 
 void fetch(cudaStream_t stream, const Context& c) {
-  const int blocks = (c.step.chooses ? kBlocks + 1 : 1) + c.plan.batch * c.plan.layout.q_heads * kWindowBlocks;
-  fetch_kernel<<<blocks, kThreads, 0, stream>>>(c);
+  const dim3 scoring = head_tile_grid(c.plan, c.step.chooses ? kParts : 0);
+  const Jobs jobs{c.step.chooses ? kBlocks : 0, c.plan.batch * c.plan.layout.q_heads * kWindowBlocks,
+                  static_cast<int>(scoring.x * scoring.y * scoring.z)};
+  fetch_kernel<<<1 + jobs.crates + jobs.window + jobs.scoring, kThreads, 0, stream>>>(c, jobs);
 }
 
 }  // namespace skv::cuda

@@ -122,18 +122,16 @@ __device__ float4 load_four(const uint8_t* row, int channel, int dim) {
 // A warp reads a hot row in rounds of this many channels.
 constexpr int kRound = 4 * kWarp;
 
-// Calls pick.template operator()<format, rounds>().
+// Calls pick.template operator()<format>(), on the host or on the device.
+#pragma nv_exec_check_disable
 template <class Pick>
-auto for_format(Format format, int dim, Pick pick) {
-  const auto with_rounds = [&]<Format F>() {
-    return dim <= kRound ? pick.template operator()<F, 1>() : pick.template operator()<F, kMaxDim / kRound>();
-  };
+__host__ __device__ auto for_format(Format format, Pick pick) {
   switch (format) {
-    case Format::FP16: return with_rounds.template operator()<Format::FP16>();
-    case Format::BF16: return with_rounds.template operator()<Format::BF16>();
-    case Format::FP32: return with_rounds.template operator()<Format::FP32>();
-    case Format::Q8_0: return with_rounds.template operator()<Format::Q8_0>();
-    default: return with_rounds.template operator()<Format::Q4_0>();
+    case Format::FP16: return pick.template operator()<Format::FP16>();
+    case Format::BF16: return pick.template operator()<Format::BF16>();
+    case Format::FP32: return pick.template operator()<Format::FP32>();
+    case Format::Q8_0: return pick.template operator()<Format::Q8_0>();
+    default: return pick.template operator()<Format::Q4_0>();
   }
 }
 

@@ -34,18 +34,19 @@ __device__ inline void store_masses(const Context& c, const HeadTile& heads, flo
   c.work.masses[(heads.first + threadIdx.x) * kScanParts + blockIdx.x] = mass;
 }
 
-// Fills lse[g], in base 2, for each query head of a ranking. `resident` counts the sink and the window too.
-__device__ inline void find_lse(const Context& c, int ranking, bool resident, float* lse) {
+// Fills lse[g], in base 2, for each query head of a ranking. It is the scan's, or the `rescored` candidates'
+// together with the sink's and the window's.
+__device__ inline void find_lse(const Context& c, int ranking, bool rescored, float* lse) {
   const int heads = c.plan.layout.q_heads / c.plan.rankings, dim = c.plan.layout.dim(), lane = threadIdx.x % kWarp;
   for (int g = threadIdx.x / kWarp; g < heads; g += blockDim.x / kWarp) {
     const int head = ranking * heads + g;
     float2 mass{kNoPeak, 0};
 #pragma unroll
-    for (int part = 0; part < kScanParts; part += kWarp) {
+    for (int part = 0; part < (rescored ? kParts : kScanParts); part += kWarp) {
       const float2 other = c.work.masses[head * kScanParts + part + lane];
       add_mass(mass, other.x, other.y);
     }
-    if (resident && lane < kRowParts) {
+    if (rescored && lane < kRowParts) {
       const float* partial = c.work.partials + (head * kPartials + lane) * (dim + 2);
       add_mass(mass, partial[dim], partial[dim + 1]);
     }

@@ -7,6 +7,7 @@ namespace skv::cuda {
 namespace {
 
 constexpr int kTilesAtOnce = 2;
+constexpr int kPerLane = kTile / kWarp;  // tokens, where a warp takes a tile
 
 // A token's estimated softmax weight, summed over the heads. The sample is always nominated.
 __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ Context c) {
@@ -82,44 +83,62 @@ __global__ void __launch_bounds__(kSelectThreads) refine_kernel(const __grid_con
   if (frame.tiles > 0) refine(c, own_ranking(), frame.note.candidates, keys, {mine.x * kWarp, mine.y * kWarp});
 }
 
+// As many consecutive keys as a word has bits, for one thread. Past `end` they are zero, and so never win.
+class KeyRun {
+ public:
+  static constexpr int kKeys = 32;
+
+  __device__ KeyRun(const uint16_t* keys, int first, int end) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      vectors_[i] = first < end ? __ldg(reinterpret_cast<const uint4*>(keys + first) + i) : uint4{};
+    }
+  }
+
+  // A bit for each key that reaches `key`.
+  __device__ uint32_t reaching(uint32_t key) const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const uint4& four = vectors_[i / 4];
+      const uint32_t pair = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+      if (pair << 16 >= key << 16) bits |= 1u << 2 * i;
+      if (pair >= key << 16) bits |= 2u << 2 * i;
+    }
+    return key > kTopKey ? 0 : bits;
+  }
+
+ private:
+  static constexpr int kVectors = kKeys * sizeof(uint16_t) / sizeof(uint4);
+  uint4 vectors_[kVectors];
+};
+
 // Writes this part's winners in order, and returns where they lie in `nominated`.
 __device__ int2 list_winners(const Context& c, const Frame& frame, const Scratch& scratch, int32_t* nominated) {
-  const int lane = threadIdx.x % kWarp;
-  const Threshold threshold = find_threshold(c, own_ranking(), own_ranking(), blockIdx.x);
+  const Layout& layout = c.plan.layout;
   const int2 part = share(frame.tiles, blockIdx.x, kParts);
-  const int2 mine = share(part.y - part.x, threadIdx.x / kWarp, kSelectWarps);
-  const ushort4* keys =
-      reinterpret_cast<const ushort4*>(scratch.keys + (own_ranking() * scratch.tiles + part.x) * kTile) + lane;
-  int above = 0, tied = 0;
-#pragma unroll 8
-  for (int t = mine.x; t < mine.y; ++t) {
-    const ushort4 four = __ldg(keys + t * kWarp);
-    for (const int key : {four.x, four.y, four.z, four.w}) above += key > threshold.key, tied += key == threshold.key;
-  }
-  const int2 all_above = over_warps<kSelectWarps>(__reduce_add_sync(kAllLanes, above));
-  const int2 all_tied = over_warps<kSelectWarps>(__reduce_add_sync(kAllLanes, tied));
-  above = threshold.above_before + all_above.x, tied = threshold.tied_before + all_tied.x;
-  for (int t = mine.x; t < mine.y; ++t) {
-    const ushort4 four = __ldg(keys + t * kWarp);
-    int own = 0;  // both counts in one word
-    for (const int key : {four.x, four.y, four.z, four.w}) {
-      own += (key > threshold.key) + ((key == threshold.key) << 16);
+  const uint16_t* keys = scratch.keys + (own_ranking() * scratch.tiles + part.x) * kTile;
+  const int own_first = threadIdx.x * KeyRun::kKeys, end = (part.y - part.x) * kTile;
+  KeyRun run(keys, own_first, end);  // these arrive while the threshold is found
+  const Threshold threshold = find_threshold(c, own_ranking(), own_ranking(), blockIdx.x);
+  int above = threshold.above_before, tied = threshold.tied_before;
+  for (int done = 0; done < end; done += kSelectThreads * KeyRun::kKeys) {
+    const int first = done + own_first, tile = part.x + first / kTile;
+    if (done > 0) run = KeyRun(keys, first, end);
+    const uint32_t reaching = run.reaching(threshold.key), ties = reaching & ~run.reaching(threshold.key + 1);
+    const int own = __popc(reaching & ~ties) + (__popc(ties) << 16), prefix = warp_prefix(own);  // both counts in one
+    const int2 warps = over_warps<kSelectWarps>(__shfl_sync(kAllLanes, prefix, kWarp - 1));
+    const int before = warps.x + prefix - own;
+    const int position = (layout.tiles() == 1 ? tile * layout.block_len : layout.tile_position(tile)) + first % kTile;
+    int my_above = above + (before & 0xffff), my_tied = tied + (before >> 16);
+    for (uint32_t left = reaching; left; left &= left - 1) {
+      const int i = __ffs(left) - 1, tie = ties >> i & 1;
+      if (!tie || my_tied < threshold.ties) nominated[my_above + min(my_tied, threshold.ties)] = position + i;
+      my_above += !tie, my_tied += tie;
     }
-    const int prefix = warp_prefix(own), all = __shfl_sync(kAllLanes, prefix, kWarp - 1);
-    int my_above = above + ((prefix - own) & 0xffff), my_tied = tied + ((prefix - own) >> 16);
-    const Layout& layout = c.plan.layout;
-    int position =
-        (layout.tiles() == 1 ? (part.x + t) * layout.block_len : layout.tile_position(part.x + t)) + lane * kPerLane;
-    for (const int key : {four.x, four.y, four.z, four.w}) {
-      if (key > threshold.key || (key == threshold.key && my_tied < threshold.ties)) {
-        nominated[my_above + min(my_tied, threshold.ties)] = position;
-      }
-      my_above += key > threshold.key, my_tied += key == threshold.key, ++position;
-    }
-    above += all & 0xffff, tied += all >> 16;
+    above += warps.y & 0xffff, tied += warps.y >> 16;
   }
-  return {threshold.above_before + min(threshold.tied_before, threshold.ties),
-          threshold.above_before + all_above.y + min(threshold.tied_before + all_tied.y, threshold.ties)};
+  return {threshold.above_before + min(threshold.tied_before, threshold.ties), above + min(tied, threshold.ties)};
 }
 
 // Finds the hot rows of some candidates, and adds the others to the order.
@@ -138,6 +157,7 @@ __device__ void look_up(const Context& c, const Frame& frame, const Scratch& scr
       const uint8_t* place =
           row.position < frame.keep_end ? hot.find(head, row.position, frame.note.past + 1) : nullptr;
       scratch.places[row.head * scratch.capacity + candidate] = place;
+      scratch.missing[row.head * scratch.capacity + candidate] = !place;
       if (place) row.position = -1;
     }
     const uint32_t missing = __ballot_sync(kAllLanes, row.position >= 0);

@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
     }
     const float peak = warp_sum_each(base) + above_base;
     add_mass(mass, peak, warp_sum_each(totals));
-    const int64_t at = (b * gridDim.y + blockIdx.y) * scratch.tiles + t;
+    const int64_t at = own.index * scratch.tiles + t;
 #pragma unroll
     for (int i = 0; i < kStretches; ++i) {
       const uint32_t* own_levels = levels[i];

@@ -26,6 +26,11 @@ struct Miss {
   int32_t candidate;
 };
 
+// A candidate's, for the heads of a tile, in base 2.
+struct alignas(16) Scores {
+  float of[kHeadTile];
+};
+
 // Arrays are per sequence first.
 struct Scratch {
   int64_t tiles, capacity;  // of the sketch; candidates per ranking, a multiple of 4
@@ -37,7 +42,8 @@ struct Scratch {
   int32_t* chosen;          // [rankings][capacity]: each candidate's position if it is attended, or else -1
   int32_t* sampled;         // [rankings][capacity]: per stratum, the candidate that is its token
   const uint8_t** places;   // [kv_heads][capacity]: where its row lies
-  float* scores;            // [kv_heads][head tiles][capacity][kHeadTile], in base 2
+  uint8_t* missing;         // [kv_heads][capacity]: whether that had to be fetched
+  Scores* scores;           // [kv_heads][head tiles][capacity]
   Miss* misses;
   uint8_t* overflow;  // for each miss, in case it finds no place among the hot rows
   Dock dock;
@@ -56,7 +62,8 @@ inline Scratch carve_scratch(const Layout& layout, int64_t batch, int64_t rankin
   device.take(scratch.exact_keys, candidates);
   device.take(scratch.sampled, candidates);
   device.take(scratch.places, rows);
-  device.take(scratch.scores, rows * head_tiles(layout.group()) * kHeadTile);
+  device.take(scratch.missing, rows);
+  device.take(scratch.scores, rows * head_tiles(layout.group()));
   device.take(scratch.misses, rows);
   device.take(scratch.overflow, rows * hot_row(layout).bytes);
   host.take(scratch.dock.receipts, ceil_div(rows, kCrate));

@@ -12,10 +12,9 @@ namespace skv::cuda {
 constexpr int kParts = 32;
 constexpr int kFineBins = 32;
 constexpr int kCoarseBins = 65536 / kFineBins;
-// Scoring splits each head's tokens into this many.
+// The scan splits each head's tokens into this many.
 constexpr int kScanParts = 64;
 constexpr int kScanWarps = 8;
-constexpr int kPerLane = kTile / kWarp;  // tokens, where a warp takes a tile
 // Warps that share one query head's resident rows.
 constexpr int kRowParts = 16;
 // Thread blocks that share the sample's strata in turn, so that each has a part of one half.
@@ -79,17 +78,21 @@ __device__ inline void ring(const Context& c) {
   *static_cast<volatile uint32_t*>(&c.plan.mailbox.bell->rung) = ++c.work.counters->ticket;
 }
 
-// The query heads of a thread block whose grid is: parts, KV heads times head tiles, sequences.
+// Up to four query heads that share a KV head.
 struct HeadTile {
-  __device__ explicit HeadTile(const Context& c) {
+  // `tile` counts over the sequence's KV heads.
+  __device__ HeadTile(const Context& c, int b, int tile) : b(b) {
     const Layout& layout = c.plan.layout;
-    const int skipped = blockIdx.y % head_tiles(layout.group()) * kHeadTile;
-    kv_head = blockIdx.y / head_tiles(layout.group());
-    first = blockIdx.z * layout.q_heads + kv_head * layout.group() + skipped;
+    const int each = head_tiles(layout.group()), skipped = tile % each * kHeadTile;
+    kv_head = tile / each;
+    index = b * layout.kv_heads * each + tile;
+    first = b * layout.q_heads + kv_head * layout.group() + skipped;
     count = min(kHeadTile, layout.group() - skipped);
   }
+  // That of a thread block of `head_tile_grid`.
+  __device__ explicit HeadTile(const Context& c) : HeadTile(c, blockIdx.z, blockIdx.y) {}
 
-  int kv_head, first, count;  // `first` counts over the batch
+  int b, kv_head, index, first, count;  // `index` and `first` count over the batch
 };
 
 inline dim3 head_tile_grid(const Plan& plan, int parts) {
@@ -102,7 +105,7 @@ __device__ inline int own_ranking() { return blockIdx.z * gridDim.y + blockIdx.y
 // In the order of a step.
 void scan(cudaStream_t stream, const Context& context);
 void nominate(cudaStream_t stream, const Context& context);  // ends by ringing, or by ordering the missing rows
-void fetch(cudaStream_t stream, const Context& context);     // waits for the CPU
+void fetch(cudaStream_t stream, const Context& context);     // waits for the CPU, and scores the hot rows
 void rescore(cudaStream_t stream, const Context& context);
 void attend_chosen(cudaStream_t stream, const Context& context);
 

@@ -22,6 +22,14 @@ __device__ inline int2 share(int count, int part, int parts) {
   return {static_cast<int>(int64_t{count} * part / parts), static_cast<int>(int64_t{count} * (part + 1) / parts)};
 }
 
+// Of the rescored candidates: a ranking's contest, and the fours that make up a part.
+__device__ inline int contest_of(const Context& c, const Frame& frame, int ranking) {
+  return frame.together ? blockIdx.z * c.plan.rankings : ranking;
+}
+__device__ inline int2 own_fours(const Frame& frame) {
+  return share((frame.note.rescored + 3) / 4, blockIdx.x, kParts);
+}
+
 __device__ inline int warp_prefix(int x) {  // inclusive
   for (int step = 1; step < kWarp; step *= 2) {
     const int below = __shfl_up_sync(kAllLanes, x, step);
@@ -116,18 +124,27 @@ __device__ inline void refine(const Context& c, int contest, int wanted, const u
   if (part == contest * kParts) c.work.cuts[contest] = cut;
 }
 
-struct Threshold {
-  int key, ties;                  // keys above `key` win, and so do the first `ties` that equal it
+struct Cut {
+  int key, ties;  // keys above `key` win, and so do the first `ties` that equal it
+};
+
+// Each warp works it out for itself.
+__device__ inline Cut find_cut(const Context& c, int contest) {
+  const int count = c.work.fine[contest * kFineBins + kFineBins - 1 - threadIdx.x % kWarp];
+  const int2 cut = c.work.cuts[contest];
+  const int prefix = warp_prefix(count), holder = __ffs(__ballot_sync(kAllLanes, prefix >= cut.y)) - 1;
+  return {cut.x * kFineBins + kFineBins - 1 - holder, cut.y - __shfl_sync(kAllLanes, prefix - count, holder)};
+}
+
+struct Threshold : Cut {
   int above_before, tied_before;  // in the contest's earlier parts
 };
 
-// Each warp works it out for itself, for its part of a ranking. It also clears the histogram for its next use.
+// For one part of a ranking. It also clears the histogram for its next use.
 __device__ inline Threshold find_threshold(const Context& c, int contest, int ranking, int own) {
   constexpr int kBinsPerPart = kCoarseBins / kParts;
-  const int lane = threadIdx.x % kWarp, count = c.work.fine[contest * kFineBins + kFineBins - 1 - lane];
-  const int2 cut = c.work.cuts[contest];
-  const int prefix = warp_prefix(count), holder = __ffs(__ballot_sync(kAllLanes, prefix >= cut.y)) - 1;
-  const int bin = kFineBins - 1 - holder;
+  const Cut cut = find_cut(c, contest);
+  const int lane = threadIdx.x % kWarp, bin = cut.key & (kFineBins - 1);
   int above = 0, reached = 0;
 #pragma unroll 8
   for (int part = contest * kParts + lane; part < ranking * kParts + own; part += kWarp) {
@@ -135,8 +152,7 @@ __device__ inline Threshold find_threshold(const Context& c, int contest, int ra
     above += c.work.reaching[part * (kFineBins + 1) + bin + 1];
   }
   if (threadIdx.x < kBinsPerPart) c.work.coarse[ranking * kCoarseBins + own * kBinsPerPart + threadIdx.x] = 0;
-  return {cut.x * kFineBins + bin, cut.y - __shfl_sync(kAllLanes, prefix - count, holder),
-          __reduce_add_sync(kAllLanes, above), __reduce_add_sync(kAllLanes, reached - above)};
+  return {cut, __reduce_add_sync(kAllLanes, above), __reduce_add_sync(kAllLanes, reached - above)};
 }
 
 }  // namespace skv::cuda

@@ -162,7 +162,7 @@ def test_reading_ahead_sends_each_piece_once_and_changes_no_bit(kv_type, monkeyp
     """Also after a refused chunk, whose pieces were sent for rows that have been replaced since."""
     first, second, runs = qkv(1030, "cuda"), qkv(1030, "cuda"), []
     for ahead in (False, True):
-        attention, sent = operator("cuda", kv_type=kv_type), []
+        attention, sent = operator("cuda", kv_type=kv_type, anchor_type="SKETCH"), []
         ring = attention._attention.device(first[0].device).transfer
         ring.piece_blocks, send = 4, ring._send
         monkeypatch.setattr(attention._attention, "_streams_all", lambda *_, ahead=ahead: ahead)

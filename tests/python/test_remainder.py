@@ -83,3 +83,9 @@ def test_a_sample_of_noise_hardly_counts(device):
     dense = reference.attention(q, k, v)[0]
     ours, top_k = (step(q, k, v, device, anchor_type=name)[0] - dense for name in ("SKETCH", "EXACT"))
     assert ours.norm() < 1.3 * top_k.norm()
+
+
+def test_a_sampled_token_that_loses_a_tie_is_still_attended(device):
+    q, k, v = torch.randn(1, 2, 64), torch.ones(LENGTH, 2, 64), torch.randn(LENGTH, 2, 64)
+    for chosen in step(q, k, v, device)[1]:
+        assert set(SAMPLE) <= set(chosen)

@@ -1,0 +1,186 @@
+// Attending the heaviest candidates, and the sample.
+#include "cuda/hot.cuh"
+#include "cuda/mass.cuh"
+#include "cuda/threshold.cuh"
+
+namespace skv::cuda {
+namespace {
+
+constexpr int kRowsAtOnce = 8;
+constexpr int kAttendWarps = 8;
+
+struct Candidate {
+  int key, position;
+  const uint8_t* row;
+  Scores scores;
+};
+
+// One head tile's.
+struct Candidates {
+  __device__ Candidates(const Context& c, const HeadTile& heads)
+      : scratch(*c.step.scratch),
+        head(heads.b * c.plan.layout.kv_heads + heads.kv_head),
+        ranking(head / (c.plan.layout.kv_heads / c.plan.rankings)),
+        tile(heads.index) {}
+
+  __device__ int64_t ranked(int i) const { return ranking * scratch.capacity + i; }
+  __device__ Candidate operator[](int i) const {
+    return {scratch.exact_keys[ranked(i)], scratch.nominated[ranked(i)], scratch.places[head * scratch.capacity + i],
+            scratch.scores[tile * scratch.capacity + i]};
+  }
+
+  const Scratch scratch;
+  const int head, ranking, tile;
+};
+
+// A warp's running softmax, for four heads. A lane holds four channels of each round.
+template <Format F, int Rounds>
+class Running {
+ public:
+  // Attends the candidates of the lanes that have `won`.
+  __device__ void attend(const Layout& layout, const Candidate& candidate, bool won) {
+    __shared__ const uint8_t* rows[kAttendWarps][kWarp];
+    __shared__ Scores weights[kAttendWarps][kWarp];
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+    const uint32_t winners = __ballot_sync(kAllLanes, won);
+    const int turn = __popc(winners & ((1u << lane) - 1));
+    const Scores weight = soften(candidate.scores, won);
+    if (won) rows[warp][turn] = candidate.row + hot_row(layout).value, weights[warp][turn] = weight;
+    __syncwarp();
+#pragma unroll
+    for (int round = 0; round < Rounds; ++round) {
+      const int channel = round * kRound + 4 * lane, count = channel < layout.dim() ? __popc(winners) : 0;
+      for (int done = 0; done < count; done += kRowsAtOnce) {
+        float4 values[kRowsAtOnce];
+#pragma unroll
+        for (int j = 0; j < kRowsAtOnce; ++j) {
+          values[j] = load_four<F>(rows[warp][min(done + j, count - 1)], channel, layout.dim());
+        }
+#pragma unroll
+        for (int j = 0; j < kRowsAtOnce; ++j) {
+          if (done + j < count) add(round, weights[warp][done + j], values[j]);
+        }
+      }
+    }
+    __syncwarp();
+  }
+
+  // Merges the thread block's warps into one partial result per head.
+  __device__ void hand_in(const Context& c, const HeadTile& heads) const {
+    __shared__ float4 sums[kAttendWarps][kHeadTile][Rounds * kWarp];
+    __shared__ float2 masses[kAttendWarps][kHeadTile];
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, dim = c.plan.layout.dim();
+#pragma unroll
+    for (int g = 0; g < kHeadTile; ++g) {
+      const float all = warp_sum(total_[g]);
+      if (lane == 0) masses[warp][g] = {peak_[g], all};
+#pragma unroll
+      for (int round = 0; round < Rounds; ++round) sums[warp][g][round * kWarp + lane] = weighted_[g][round];
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < heads.count * dim; i += blockDim.x) {
+      const int g = i / dim, channel = i % dim;
+      float top = kNoPeak, sum = 0, all = 0;
+      for (int w = 0; w < kAttendWarps; ++w) top = fmaxf(top, masses[w][g].x);
+      for (int w = 0; w < kAttendWarps; ++w) {
+        const float factor = exp2f(masses[w][g].x - top);
+        sum += factor * reinterpret_cast<const float*>(sums[w][g])[channel];
+        all += factor * masses[w][g].y;
+      }
+      float* out = c.work.partials + ((heads.first + g) * kPartials + kRowParts + blockIdx.x) * (dim + 2);
+      out[channel] = sum;
+      if (channel == 0) out[dim] = top, out[dim + 1] = all;
+    }
+  }
+
+ private:
+  // Turns the lanes' scores into weights, and rescales what it has if a peak rose.
+  __device__ Scores soften(Scores x, bool won) {
+#pragma unroll
+    for (int g = 0; g < kHeadTile; ++g) {
+      const float top = fmaxf(peak_[g], warp_max(won ? x.of[g] : kNoPeak)), shrink = exp2f(peak_[g] - top);
+      x.of[g] = won ? exp2f(x.of[g] - top) : 0;
+      total_[g] = total_[g] * shrink + x.of[g];
+      peak_[g] = top;
+#pragma unroll
+      for (float4& sum : weighted_[g]) sum = {sum.x * shrink, sum.y * shrink, sum.z * shrink, sum.w * shrink};
+    }
+    return x;
+  }
+
+  __device__ void add(int round, Scores weights, float4 value) {
+#pragma unroll
+    for (int g = 0; g < kHeadTile; ++g) {
+      const float w = weights.of[g];
+      float4& sum = weighted_[g][round];
+      sum = {sum.x + w * value.x, sum.y + w * value.y, sum.z + w * value.z, sum.w + w * value.w};
+    }
+  }
+
+  float4 weighted_[kHeadTile][Rounds] = {};
+  float peak_[kHeadTile] = {kNoPeak, kNoPeak, kNoPeak, kNoPeak};
+  float total_[kHeadTile] = {};  // of this lane's own rows
+};
+
+// A sampled token at the threshold has a place either way. It is attended here, and counts once.
+template <class Running>
+__device__ void attend_heaviest(const Context& c, const Frame& frame, const HeadTile& heads, Running& running) {
+  const Candidates candidates(c, heads);
+  const int2 fours = own_fours(frame);
+  const int begin = 4 * fours.x, end = min(4 * fours.y, frame.note.rescored), last = frame.note.rescored - 1;
+  Candidate candidate = candidates[min(begin + static_cast<int>(threadIdx.x), last)];  // while the threshold is found
+  const Threshold threshold =
+      find_threshold(c, contest_of(c, frame, candidates.ranking), candidates.ranking, blockIdx.x);
+  for (int first = begin, tied = threshold.tied_before;;) {
+    const int i = first + threadIdx.x;
+    const bool mine = i < end, tie = mine && candidate.key == threshold.key;
+    const uint32_t ties = __ballot_sync(kAllLanes, tie);
+    const int2 all_ties = over_warps<kAttendWarps>(__popc(ties));
+    const bool in_time = tied + all_ties.x + __popc(ties & ((1u << threadIdx.x % kWarp) - 1)) < threshold.ties;
+    const bool sampled = frame.remainder.holds(candidate.position);
+    const bool won = tie ? in_time || sampled : mine && candidate.key > threshold.key;
+    tied += all_ties.y;
+    if (mine && heads.first % (c.plan.layout.q_heads / c.plan.rankings) == 0) {
+      candidates.scratch.chosen[candidates.ranked(i)] = won || sampled ? candidate.position : -1;
+    }
+    running.attend(c.plan.layout, candidate, won);
+    if ((first += blockDim.x) >= end) return;
+    candidate = candidates[min(first + static_cast<int>(threadIdx.x), last)];
+  }
+}
+
+// The tokens below the threshold, of every kSampleParts-th stratum. They are spread over the warps.
+template <class Running>
+__device__ void attend_sample(const Context& c, const Frame& frame, const HeadTile& heads, Running& running) {
+  static_assert(kMostSample <= kSampleParts * kAttendWarps * kWarp);
+  const Candidates candidates(c, heads);
+  const int stratum = (threadIdx.x % kWarp * kAttendWarps + threadIdx.x / kWarp) * kSampleParts + blockIdx.x - kParts;
+  const bool mine = stratum < frame.remainder.count;
+  const uint32_t i = mine ? candidates.scratch.sampled[candidates.ranked(stratum)] : 0;
+  const Candidate candidate =
+      candidates[std::min<uint32_t>(i, frame.note.rescored - 1)];  // `i` is void if a step failed
+  running.attend(c.plan.layout, candidate,
+                 candidate.key < find_cut(c, contest_of(c, frame, candidates.ranking)).key && mine);
+}
+
+template <Format F, int Rounds>
+__global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1 ? 3 : 1)
+    gather_kernel(const __grid_constant__ Context c) {
+  const Frame frame = c.work.frames[blockIdx.z];
+  if (frame.note.chosen == 0) return;
+  const HeadTile heads(c);
+  Running<F, Rounds> running;
+  blockIdx.x < kParts ? attend_heaviest(c, frame, heads, running) : attend_sample(c, frame, heads, running);
+  running.hand_in(c, heads);
+}
+
+}  // namespace
+
+void attend_chosen(cudaStream_t stream, const Context& c) {
+  const auto kernel = for_format(c.plan.layout.v_format, [&]<Format F>() {
+    return c.plan.layout.dim() <= kRound ? gather_kernel<F, 1> : gather_kernel<F, kMaxDim / kRound>;
+  });
+  kernel<<<head_tile_grid(c.plan, kParts + kSampleParts), kAttendWarps * kWarp, 0, stream>>>(c);
+}
+
+}  // namespace skv::cuda
