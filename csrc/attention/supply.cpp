@@ -12,7 +12,7 @@ namespace skv {
 namespace {
 
 // Rows between the one being prefetched and the one being copied.
-constexpr int kAhead = 16;
+constexpr int kAhead = 12;
 
 // A row takes a few dozen nanoseconds, so all that the layout implies is worked out once.
 class Packer {
@@ -29,11 +29,16 @@ class Packer {
 
   int64_t row_bytes() const { return parts_.bytes; }
 
+  // Every row's first line is asked for at once, so that the walks of the page tables overlap.
   void fill(const Wanted* wanted, int count, uint8_t* out) const {
     Source sources[kCrate];
     prefetch<Level::kFirst>(wanted, count * sizeof(Wanted));
+    for (int i = 0; i < count; ++i) prefetch((sources[i] = locate(wanted[i])).pair);
     for (int next = 0; next < count + kAhead; ++next) {
-      if (next < count) sources[next] = locate(wanted[next]);
+      if (next < count) {
+        prefetch<Level::kFirst>(sources[next].pair, pair_bytes_);
+        if (sources[next].mean) prefetch<Level::kFirst>(sources[next].mean, parts_.bytes - parts_.mean);
+      }
       if (next >= kAhead) copy(sources[next - kAhead], out + (next - kAhead) * row_bytes());
     }
   }
@@ -54,13 +59,11 @@ class Packer {
     const Sequence& sequence = *batch_.sequences[b];
     const uint8_t* block = blocks_ + sequence.table()[position / block_len] * block_bytes_;
     Source source{block + (int64_t{head} * block_len + position % block_len) * pair_bytes_, nullptr, false};
-    prefetch<Level::kFirst>(source.pair, pair_bytes_);
     if (!layout_.transform) return source;
     const ExactRows& exact = sequence.layers[layer_].exact;
     source.exact = exact.holds(position, position + 1);
     source.mean =
         source.exact ? exact.row(head, position) : block + layout_.mean_offset(head, position % block_len / kTile);
-    prefetch<Level::kFirst>(source.mean, parts_.bytes - parts_.mean);
     return source;
   }
 

@@ -40,7 +40,7 @@ uintptr_t pool_call(std::shared_ptr<Pool> pool, std::shared_ptr<Errand> errand) 
   return host_call([pool, errand] {
     if (!errand) return pool->drain();
     std::lock_guard lock(errand->mutex);
-    for (const auto& work : errand->works) pool->submit(work);
+    pool->submit(errand->works);
   });
 }
 

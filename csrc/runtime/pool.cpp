@@ -16,6 +16,8 @@ namespace {
 
 // Long enough to bridge the gap between two tasks, short enough that an idle pool costs nothing.
 constexpr auto kHelperSpin = std::chrono::microseconds(500);
+// After a wait for a GPU, this bridges the gap to the next token. Waking costs that token 0.1 to 0.2 ms.
+constexpr auto kLinger = std::chrono::milliseconds(3);
 
 }  // namespace
 
@@ -36,14 +38,14 @@ class Pool::Crew final : public Team {
   }
 
   int size() const override { return threads_; }
-  void stay_awake(bool awake) override { awake_ = awake; }
+  void stay_awake(bool awake) override { awake_until_ = awake ? Clock::time_point::max() : Clock::now() + kLinger; }
   bool inherited_by_fork() const { return process_ != getpid(); }
 
-  void submit(std::shared_ptr<const Work> work) {
+  void submit(std::span<const std::shared_ptr<const Work>> works) {
     {
       std::lock_guard lock(mutex_);
       if (!driver_.joinable()) driver_ = std::thread([this] { drive_in_background(); });
-      queue_.push_back(std::move(work));
+      queue_.insert(queue_.end(), works.begin(), works.end());
     }
     queued_.notify_one();
   }
@@ -156,7 +158,7 @@ class Pool::Crew final : public Team {
     while (!stopping_) {
       if (spin_until(wanted, kHelperSpin)) {
         take_items(thread);
-      } else if (!awake_) {
+      } else if (Clock::now() > awake_until_.load()) {
         std::unique_lock lock(sleep_mutex_);
         ++sleepers_;
         if (!wanted()) loop_started_.wait(lock);
@@ -179,7 +181,8 @@ class Pool::Crew final : public Team {
   std::mutex sleep_mutex_;
   std::condition_variable loop_started_;
   std::atomic<int> sleepers_{0};
-  std::atomic<bool> stopping_{false}, awake_{false};
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<Clock::time_point> awake_until_{};
 
   alignas(64) struct {
     Body body;
@@ -208,7 +211,7 @@ Pool::Crew& Pool::crew() {
   return *crew_.load();
 }
 
-void Pool::submit(std::shared_ptr<const Work> work) { crew().submit(std::move(work)); }
+void Pool::submit(std::span<const std::shared_ptr<const Work>> works) { crew().submit(works); }
 void Pool::drain() { crew().drain(); }
 void Pool::check() { crew().check(); }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <span>
 
 #include "runtime/team.h"
 
@@ -20,7 +21,8 @@ class Pool {
 
   int threads() const { return threads_; }
 
-  void submit(std::shared_ptr<const Work> work);
+  void submit(std::span<const std::shared_ptr<const Work>> works);
+  void submit(const std::shared_ptr<const Work>& work) { submit({&work, 1}); }
 
   // Returns when everything queued has run.
   void drain();

@@ -13,7 +13,7 @@ class Team {
   virtual ~Team() = default;
   virtual int size() const = 0;
 
-  // Keeps the threads from sleeping while the caller waits for work that is certain to come.
+  // Keeps the threads from sleeping while the caller waits for work that is certain to come, and for a moment after.
   virtual void stay_awake(bool) {}
 
   // Calls body(0) to body(count - 1) on the team, the caller included, and rethrows the first exception.
