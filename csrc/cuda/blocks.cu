@@ -3,7 +3,7 @@
 #include "cuda/blocks.h"
 
 #include "base/sketch_layout.h"
-#include "cuda/common.cuh"
+#include "cuda/rows.cuh"
 
 namespace skv::cuda {
 namespace {
@@ -127,6 +127,48 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// Whether rows need no rotation, and can be read and written in aligned vectors.
+bool plain(const Layout& layout, const Tensor& out) {
+  const auto sizes = layout.head_dim | out.row_stride | out.head_stride;
+  return !layout.transform && layout.k_format == layout.v_format && out.channel_stride == 1 && sizes % 4 == 0 &&
+         reinterpret_cast<uintptr_t>(out.data) % sizeof(float4) == 0;
+}
+
+template <class Pair>
+__device__ uint32_t bits_of(Pair pair) {
+  uint32_t bits;
+  memcpy(&bits, &pair, sizeof bits);
+  return bits;
+}
+
+__device__ void put_four(const Tensor& t, int64_t index, float4 x) {
+  if (t.format == Format::FP32) {
+    reinterpret_cast<float4*>(t.data)[index / 4] = x;
+  } else {
+    const auto pair = [&](float a, float b) {
+      return t.format == Format::FP16 ? bits_of(__floats2half2_rn(a, b)) : bits_of(__floats2bfloat162_rn(a, b));
+    };
+    reinterpret_cast<uint2*>(t.data)[index / 4] = {pair(x.x, x.y), pair(x.z, x.w)};
+  }
+}
+
+// decode_kernel's result for `plain` rows, several times as fast.
+template <Format F>
+__global__ void __launch_bounds__(kThreads)
+    decode_plain_kernel(Layout layout, const uint8_t* image, Tensor k, Tensor v) {
+  const TilePlace tile = place_of(layout);
+  const int warp = threadIdx.x / kWarp, dim = layout.dim(), pair_bytes = layout.pair_bytes();
+  const Tensor out = warp % 2 ? v : k;
+  const uint8_t* rows = image + tile.rows + warp % 2 * layout.k_bytes();
+  for (int channel = threadIdx.x % kWarp * 4; channel < layout.head_dim; channel += kRound) {
+#pragma unroll 4
+    for (int i = warp / 2; i < tile.count; i += kWarps / 2) {
+      put_four(out, index_of(out, tile.first + i, tile.head, channel),
+               load_four<F>(rows + i * pair_bytes, channel, dim));
+    }
+  }
+}
+
 __global__ void __launch_bounds__(kThreads) sketch_kernel(Layout layout, Tensor k, int first_tile, uint8_t* sketch) {
   __shared__ float mean[kMaxDim], reach[kMaxDim], step[kMaxDim];
   __shared__ uint8_t order[kMaxDim];
@@ -177,8 +219,9 @@ void encode_blocks(Stream stream, const Layout& layout, const Tensor& k, const T
 
 void decode_blocks(Stream stream, const Layout& layout, const uint8_t* image, int blocks, const Tensor& k,
                    const Tensor& v) {
-  decode_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, image, k,
-                                                                                                    v);
+  const auto quick = for_format(layout.k_format, [&]<Format F>() { return decode_plain_kernel<F>; });
+  const auto kernel = plain(layout, k) && plain(layout, v) ? quick : decode_kernel;
+  kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, image, k, v);
   check(cudaGetLastError(), "decoding blocks");
 }
 

@@ -56,6 +56,14 @@ __device__ inline void put(const Tensor& t, int64_t row, int head, int channel, 
 
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// For thread `own` of `threads` that share the lines.
+__device__ inline void prefetch_together(const void* begin, int bytes, int own, int threads) {
+#pragma unroll 1
+  for (int at = 128 * own; at < bytes + 127; at += 128 * threads) {
+    prefetch(static_cast<const uint8_t*>(begin) + min(at, bytes - 1));
+  }
+}
+
 __device__ inline float warp_sum(float x) {
   for (int step = kWarp / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
   return x;

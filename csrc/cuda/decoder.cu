@@ -17,7 +17,7 @@ Workspace carve(const Plan& plan, Carver& memory) {
   memory.take(work.partials, heads * kPartials * (plan.layout.dim() + 2));
   memory.take(work.cpu_out, heads * plan.layout.head_dim);
   memory.take(work.cpu_lse, heads);
-  memory.take(work.masses, heads * kScanParts);
+  memory.take(work.masses, heads * kMostScanParts);
   memory.take(work.coarse, rankings * kCoarseBins);
   memory.take(work.fine, rankings * kFineBins);
   memory.take(work.reaching, rankings * kParts * (kFineBins + 1));

@@ -31,7 +31,7 @@ __device__ inline void store_masses(const Context& c, const HeadTile& heads, flo
   if (threadIdx.x >= heads.count) return;
   mass = masses[0][threadIdx.x];
   for (int i = 1; i < kScanWarps; ++i) add_mass(mass, masses[i][threadIdx.x].x, masses[i][threadIdx.x].y);
-  c.work.masses[(heads.first + threadIdx.x) * kScanParts + blockIdx.x] = mass;
+  c.work.masses[(heads.first + threadIdx.x) * kMostScanParts + blockIdx.x] = mass;
 }
 
 // Fills lse[g], in base 2, for each query head of a ranking. It is the scan's, or the `rescored` candidates'
@@ -41,9 +41,8 @@ __device__ inline void find_lse(const Context& c, int ranking, bool rescored, fl
   for (int g = threadIdx.x / kWarp; g < heads; g += blockDim.x / kWarp) {
     const int head = ranking * heads + g;
     float2 mass{kNoPeak, 0};
-#pragma unroll
-    for (int part = 0; part < (rescored ? kParts : kScanParts); part += kWarp) {
-      const float2 other = c.work.masses[head * kScanParts + part + lane];
+    for (int part = 0; part < (rescored ? kParts : scan_parts(c.plan.layout)); part += kWarp) {
+      const float2 other = c.work.masses[head * kMostScanParts + part + lane];
       add_mass(mass, other.x, other.y);
     }
     if (rescored && lane < kRowParts) {

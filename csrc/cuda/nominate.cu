@@ -19,9 +19,13 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
   const Frame frame = c.work.frames[blockIdx.z];
   const Scratch scratch = *c.step.scratch;
   const Histogram histogram(bins);
+  const int2 mine = share(frame.tiles, blockIdx.x, kParts);
+  if (const int bytes = (mine.y - mine.x) * kTile * sizeof(uint32_t); bytes > 0) {  // of the first pass
+    prefetch_together(scratch.levels + (ranking * members * passes * scratch.tiles + mine.x) * kTile, bytes,
+                      threadIdx.x, kSelectThreads);
+  }
   find_lse(c, ranking, false, lse);
   __syncthreads();
-  const int2 mine = share(frame.tiles, blockIdx.x, kParts);
   for (int first = mine.x + threadIdx.x / kWarp * kTilesAtOnce; first < mine.y; first += kSelectWarps * kTilesAtOnce) {
     float sums[kTilesAtOnce][kPerLane] = {};
     for (int pass = 0; pass < members * passes; ++pass) {

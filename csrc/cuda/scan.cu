@@ -32,8 +32,13 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
   const int dim = layout.dim(), width = sketch_width(layout.block_len), channels = sketch_channels(dim);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, tiles = c.work.frames[b].tiles;
   const int bytes = sketch_bytes(dim, width), tiles_per_block = layout.tiles();
-  const uint8_t* sketch = c.step.slots[b].sketch;
+  const int first_tile = blockIdx.x * kScanWarps + warp, stride = gridDim.x * kScanWarps;
+  const uint8_t* sketch = c.step.slots[b].sketch + kv_head * bytes;
   const Scratch scratch = *c.step.scratch;
+  const auto ask_for = [&](int t) {
+    if (t < tiles) prefetch_together(sketch + int64_t{t} * layout.kv_heads * bytes, bytes, lane, kWarp);
+  };
+  ask_for(first_tile);
   for (int i = threadIdx.x; i < kMeanRounds * kWarp * kHeadTile; i += blockDim.x) {
     const int channel = i / kHeadTile, g = i % kHeadTile;
     reinterpret_cast<float*>(columns)[i] =
@@ -42,13 +47,9 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
   __syncthreads();
 
   float2 mass{kNoPeak, 0};  // of head lane / 8
-  for (int t = blockIdx.x * kScanWarps + warp; t < tiles; t += kScanParts * kScanWarps) {
-    const uint8_t* tile = sketch + (int64_t{t} * layout.kv_heads + kv_head) * bytes;
-    if (constexpr int kStride = kScanParts * kScanWarps; t + kStride < tiles) {  // this warp's next
-#pragma unroll 1
-      for (int at = 128 * lane; at < bytes + 127; at += 128 * kWarp)
-        prefetch(tile + int64_t{kStride} * layout.kv_heads * bytes + min(at, bytes - 1));
-    }
+  for (int t = first_tile; t < tiles; t += stride) {
+    const uint8_t* tile = sketch + int64_t{t} * layout.kv_heads * bytes;
+    ask_for(t + stride);
     uint4 codes[kQuads][kStretches];
 #pragma unroll
     for (int i = 0; i < kQuads * kStretches; ++i) {
@@ -160,7 +161,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
 void scan(cudaStream_t stream, const Context& c) {
   const int words = sketch_channels(c.plan.layout.dim()) / kSlotsPerWord;
   const auto kernel = words <= 2 ? scan_kernel<2> : words <= 4 ? scan_kernel<4> : scan_kernel<8>;
-  kernel<<<head_tile_grid(c.plan, kScanParts), kScanWarps * kWarp, 0, stream>>>(c);
+  kernel<<<head_tile_grid(c.plan, scan_parts(c.plan.layout)), kScanWarps * kWarp, 0, stream>>>(c);
 }
 
 }  // namespace skv::cuda

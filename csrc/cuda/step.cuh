@@ -12,8 +12,8 @@ namespace skv::cuda {
 constexpr int kParts = 32;
 constexpr int kFineBins = 32;
 constexpr int kCoarseBins = 65536 / kFineBins;
-// The scan splits each head's tokens into this many.
-constexpr int kScanParts = 64;
+// The scan splits each head tile's tokens into at most this many: `scan_parts`.
+constexpr int kMostScanParts = 2 * kParts;
 constexpr int kScanWarps = 8;
 // Warps that share one query head's resident rows.
 constexpr int kRowParts = 16;
@@ -21,6 +21,11 @@ constexpr int kRowParts = 16;
 constexpr int kSampleParts = 4;
 // Partial results per query head: of the resident rows, of the chosen ones, then of the sample.
 constexpr int kPartials = kRowParts + kParts + kSampleParts;
+
+// Enough thread blocks to fill a large GPU once. A second wave would repeat their slow start.
+SKV_SHARED int scan_parts(const Layout& layout) {
+  return layout.kv_heads * head_tiles(layout.group()) >= 8 ? kParts : kMostScanParts;
+}
 
 // A sequence's step, worked out once from its length.
 struct Frame {
@@ -48,7 +53,7 @@ struct Workspace {
   float *queries, *rotated;  // [q_heads][dim], scaled and padded; the second as the stored keys are
   float* partials;           // [q_heads][kPartials][dim + 2]: weighted values, peak in base 2, total
   float *cpu_out, *cpu_lse;  // copies of the mailbox's
-  float2* masses;            // [q_heads][kScanParts]: peak in base 2, and total
+  float2* masses;            // [q_heads][kMostScanParts]: peak in base 2, and total
   int32_t* coarse;           // [rankings][kCoarseBins]; zero between uses
   int32_t* fine;             // [rankings][kFineBins]: the cut's coarse bin in detail
   int32_t* reaching;         // [rankings][kParts][kFineBins + 1]: keys that reach each of those, and the next bin

@@ -29,7 +29,7 @@ class DecodeStep:
             raise RuntimeError("the cache is empty; run the prompt through the model before decoding")
         lengths = session.lengths()
         checks.tensor("input_ids", input_ids, (len(lengths), 1), (torch.int64, torch.int32), None)
-        device = self._model.device
+        device = self._model.device if self._graph is None else self._ids.device  # the first is slow to find
         if device.type != "cuda" or not session.replayable:
             positions = torch.tensor(lengths, device=device)[:, None]
             return last_logits(self._model, self._cache, input_ids.to(device), position_ids=positions)
