@@ -20,6 +20,12 @@ __device__ void add_products(int (&dots)[4], uint4 codes, uint32_t mask, int wei
         "r"(first ? 0 : weights));
 }
 
+// Of a normal number. A division would also provide for subnormal ones, in several times the instructions.
+__device__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // `Words` bounds the code words per token, which keeps a tile in registers.
 template <int Words>
 __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_constant__ Context c) {
@@ -81,8 +87,9 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
       float top = 1e-30f;
 #pragma unroll
       for (int round = 0; round < kSlotRounds; ++round) top = fmaxf(top, fabsf(products[round][g]));
-      unit[g] = warp_max_magnitude(top) * (1.f / 127 / kDotScale);
-      const float inverse = __fdividef(1.f / kDotScale, unit[g]);
+      top = warp_max_magnitude(top);
+      unit[g] = top * (1.f / 127 / kDotScale);
+      const float inverse = 127 * reciprocal(top);
 #pragma unroll
       for (int round = 0; round < kSlotRounds; ++round) {
         base[g] -= kCodeCentre * products[round][g];
@@ -140,7 +147,8 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
         levels[i / 2][i % 2 * 2 + j] = level;
       }
       totals[j] = odd ? 0 : total, totals[2 + j] = odd ? total : 0;
-      if (lane / 8 % 2 == j) above_base = lane < 16 ? unit[j] * best[0] : unit[2 + j] * best[1];
+      const float heights[2] = {unit[j] * best[0], unit[2 + j] * best[1]};
+      above_base = lane / 8 == j ? heights[0] : lane / 8 == 2 + j ? heights[1] : above_base;
     }
     const float peak = warp_sum_each(base) + above_base;
     add_mass(mass, peak, warp_sum_each(totals));
