@@ -30,7 +30,7 @@ Task read_memory(const py::object& tensor, int streams, bool fetch) {
 
 // Touches every line of the listed rows, and nothing else: what gathering them takes without the arithmetic.
 Task read_scattered(const py::object& tensor, const py::object& indices) {
-  constexpr int kPerItem = 512, kAhead = 12;
+  constexpr int kPerItem = 512, kAhead = 12, kFar = 32;
   TaskBuilder builder;
   const View rows = builder.view(tensor, Kind::kBytes, {TaskBuilder::kAny, TaskBuilder::kAny});
   const View listed = builder.view(indices, Kind::kInt32, {TaskBuilder::kAny});
@@ -38,8 +38,9 @@ Task read_scattered(const py::object& tensor, const py::object& indices) {
     team.for_each(static_cast<int>(listed.shape[0] / kPerItem), [&](int item) {
       const auto row = [&](int i) { return rows.address(listed.at<int32_t>(item * kPerItem + i)); };
       const int64_t bytes = rows.shape[1];
-      for (int i = -kAhead; i < kPerItem; ++i) {
-        if (i + kAhead < kPerItem) prefetch<Level::kFirst>(row(i + kAhead), bytes);
+      for (int i = -kFar; i < kPerItem; ++i) {
+        if (i + kFar < kPerItem) prefetch(row(i + kFar));
+        if (i + kAhead >= 0 && i + kAhead < kPerItem) prefetch<Level::kFirst>(row(i + kAhead), bytes);
         if (i < 0) continue;
         const volatile uint8_t* data = row(i);
         for (int64_t at = 0; at < bytes + kLine - 1; at += kLine) data[std::min(at, bytes - 1)];

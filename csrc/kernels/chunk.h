@@ -37,7 +37,11 @@ class Lookahead {
  public:
   // Of each row, the bytes [begin, end). `phases` is how many passes each chunk takes.
   Lookahead(const RowList& list, int begin, int end, int phases)
-      : next_(list.rows), begin_(begin), bytes_(end - begin), per_phase_(kChunk * kRow / phases) {}
+      : next_(list.rows),
+        scattered_(list.scattered),
+        begin_(begin),
+        bytes_(end - begin),
+        per_phase_(kChunk * kRow / phases) {}
 
   void start_chunk(const uint8_t* const* rows) {
     while (next_ < rows + kDistance) fetch();
@@ -56,10 +60,17 @@ class Lookahead {
 
   // The next chunk must have arrived whole before this one ends. Further ahead measured slower.
   static constexpr int kDistance = 3 * kChunk / 2;
+  // Scattered rows each need a walk of the page tables. Asking early for one line lets those overlap.
+  static constexpr int kFurther = 3 * kChunk / 2;
+  static_assert(kChunk + kDistance + kFurther <= kRowPadding);
 
-  __attribute__((always_inline)) void fetch() { prefetch(*next_++ + begin_, bytes_); }
+  __attribute__((always_inline)) void fetch() {
+    if (scattered_) prefetch(next_[kFurther] + begin_);
+    prefetch(*next_++ + begin_, bytes_);
+  }
 
   const uint8_t* const* next_;
+  bool scattered_;
   int64_t begin_, bytes_;
   int per_phase_, per_step_ = 0, credit_ = 0;
 };

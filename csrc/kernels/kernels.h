@@ -11,7 +11,7 @@ namespace skv {
 // Kernels work this many rows at a time.
 constexpr int kChunk = 32;
 // A row list must be followed by this many more readable pointers to rows, for prefetching.
-constexpr int kRowPadding = 3 * kChunk;
+constexpr int kRowPadding = 4 * kChunk;
 
 // Collecting may write this many entries past those that it keeps.
 constexpr int kCollectPadding = 16;
@@ -25,6 +25,7 @@ struct RowList {
   // Optional, [heads][stride]: an amount to add to each product, or finished scores to use in place of the keys.
   const float *bias, *scores;
   int64_t stride;
+  bool scattered;  // a hint for prefetching
 };
 
 struct Queries {

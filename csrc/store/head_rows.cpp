@@ -96,6 +96,7 @@ void HeadRows::visit(Positions positions, Use use, Visit body) const {
     if (interleaved) interleave(pointers, last - first);
     pad(pointers, last - first);
     RowList rows{pointers, last - first, dim, layout_.k_format, layout_.v_format, layout_.k_bytes()};
+    rows.scattered = !run;
     if (layout_.transform && use != Use::kAttendScored) {
       add_means(positions.subspan(first, last - first), interleaved, rows);
     }
