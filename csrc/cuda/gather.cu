@@ -50,6 +50,7 @@ class Running {
 #pragma unroll
     for (int round = 0; round < Rounds; ++round) {
       const int channel = round * kRound + 4 * lane, count = channel < layout.dim() ? __popc(winners) : 0;
+#pragma unroll 1  // the code is fetched anew in each layer, so a long loop would be slower
       for (int done = 0; done < count; done += kRowsAtOnce) {
         float4 values[kRowsAtOnce];
 #pragma unroll

@@ -8,6 +8,9 @@ namespace {
 
 constexpr int kTilesAtOnce = 2;
 constexpr int kPerLane = kTile / kWarp;  // tokens, where a warp takes a tile
+// kLevelBase goes into the factors. That changes only the lowest octave of levels, which is below every key.
+constexpr float kBaseScale = 0x1p96f;
+static_assert(kLevelBase == 96u << 23);
 
 // A token's estimated softmax weight, summed over the heads. The sample is always nominated.
 __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ Context c) {
@@ -20,18 +23,15 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
   const Scratch scratch = *c.step.scratch;
   const Histogram histogram(bins);
   const int2 mine = share(frame.tiles, blockIdx.x, kParts);
-  if (const int bytes = (mine.y - mine.x) * kTile * sizeof(uint32_t); bytes > 0) {  // of the first pass
-    prefetch_together(scratch.levels + (ranking * members * passes * scratch.tiles + mine.x) * kTile, bytes,
-                      threadIdx.x, kSelectThreads);
-  }
   find_lse(c, ranking, false, lse);
   __syncthreads();
   for (int first = mine.x + threadIdx.x / kWarp * kTilesAtOnce; first < mine.y; first += kSelectWarps * kTilesAtOnce) {
     float sums[kTilesAtOnce][kPerLane] = {};
-    for (int pass = 0; pass < members * passes; ++pass) {
+#pragma unroll 1
+    for (int pass = 0, member = 0, skipped = 0; member < members; ++pass) {
       const int64_t row = (ranking * members * passes + pass) * scratch.tiles;
       // Lane 4 * j + g works out the factor of tile j and head g.
-      const int head = pass % passes * kHeadTile + lane % kHeadTile, own = min(first + lane / kHeadTile, mine.y - 1);
+      const int head = skipped + lane % kHeadTile, own = min(first + lane / kHeadTile, mine.y - 1);
       const float peak = scratch.peaks[(row + own) * kHeadTile + lane % kHeadTile];
       uint4 levels[kTilesAtOnce];
 #pragma unroll
@@ -39,7 +39,8 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
         levels[j] =
             __ldcs(reinterpret_cast<const uint4*>(scratch.levels + (row + min(first + j, mine.y - 1)) * kTile) + lane);
       }
-      const float factors = head < group ? exp2f(peak - lse[pass / passes * group + head]) : 0;
+      const float factors = head < group ? exp2f(peak - lse[member * group + head]) * kBaseScale : 0;
+      if ((skipped += kHeadTile) >= group) skipped = 0, ++member;
 #pragma unroll
       for (int j = 0; j < kTilesAtOnce; ++j) {
         const uint32_t words[kPerLane] = {levels[j].x, levels[j].y, levels[j].z, levels[j].w};
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
           for (int i = 0; i < kPerLane; ++i) {
             const uint32_t word = words[i / 2 * 2 + g / 2];
             const uint32_t moved = __funnelshift_l(word, word, kLevelShift - 8 * (i % 2 * 2 + g % 2));
-            sums[j][i] += factor * __uint_as_float((moved & 0xffu << kLevelShift) | kLevelBase);
+            sums[j][i] += factor * __uint_as_float(moved & 0xffu << kLevelShift);
           }
         }
       }
@@ -62,10 +63,14 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
       const int end = min(frame.high, layout.tiles() == 1 ? begin + layout.block_len : layout.tile_end(begin));
       uint32_t keys[kPerLane];
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const int position = begin + lane * kPerLane + i;
-        histogram.add(keys[i] = position >= frame.low && position < end ? key_of(sums[j][i]) : 0);
+      for (int i = 0; i < kPerLane; ++i) keys[i] = key_of(sums[j][i]);
+      if (begin < frame.low || begin + kTile > end) {
+#pragma unroll
+        for (int i = 0, position = begin + lane * kPerLane; i < kPerLane; ++i, ++position) {
+          if (position < frame.low || position >= end) keys[i] = 0;
+        }
       }
+      for (const uint32_t key : keys) histogram.add(key);
       reinterpret_cast<ushort4*>(scratch.keys + (ranking * scratch.tiles + first + j) * kTile)[lane] =
           make_ushort4(keys[0], keys[1], keys[2], keys[3]);
     }

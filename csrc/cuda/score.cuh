@@ -40,6 +40,7 @@ class Scorer {
     const int count = __popc(busy), turn = __popc(busy & ((1u << lane) - 1));
     if (row) rows[turn] = row;
     __syncwarp();
+#pragma unroll 1
     for (int done = 0; done < count; done += AtOnce) {
       const uint8_t* some[AtOnce];
 #pragma unroll

@@ -62,9 +62,8 @@ class Histogram {
     for (int bin = threadIdx.x; bin < kCoarseBins; bin += kSelectThreads) bins_[bin] = 0;
   }
 
-  __device__ void add(uint32_t key) const {
-    if (key > 0) atomicAdd(&bins_[key / kFineBins], 1);
-  }
+  // Keys of 0 do no harm in the lowest bin, since there are enough others and `refine` leaves them out.
+  __device__ void add(uint32_t key) const { atomicAdd(&bins_[key / kFineBins], 1); }
 
   // Puts a key that has been added above all others.
   __device__ void raise(uint16_t& key) const {
