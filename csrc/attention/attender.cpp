@@ -70,7 +70,8 @@ Attender::Attender(const Layout& layout)
 void Attender::split(const std::vector<Selection>& selections, int threads) {
   int64_t total = 0, done = 0;
   for (const Selection& selection : selections) total += selection.size();
-  const int64_t share = ceil_div(total, threads);
+  const int64_t share = ceil_div(total, threads),
+                most = std::clamp<int64_t>(share / 4, 2 * kMaxPositions, 8 * kMaxPositions);
   items_.clear();
   for (int head = 0; head < layout_.kv_heads; ++head) {
     const Selection& selection = selections[head];
@@ -78,7 +79,7 @@ void Attender::split(const std::vector<Selection>& selections, int threads) {
     for (const Scored* part : parts) {
       const int64_t count = part ? std::ssize(part->tokens) : selection.run_tokens();
       for (int64_t first = 0, size; first < count; first += size, done += size) {
-        size = round_up(std::clamp<int64_t>((share - done % share) / 2, kLeastPerItem, 2 * kMaxPositions), kChunk);
+        size = round_up(std::clamp<int64_t>((share - done % share) / 2, kLeastPerItem, most), kChunk);
         if (first + size + kLeastPerItem / 2 > count) size = count - first;
         items_.push_back({head, part, first, size});
       }

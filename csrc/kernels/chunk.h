@@ -66,7 +66,7 @@ class Lookahead {
 
   __attribute__((always_inline)) void fetch() {
     if (scattered_) prefetch(next_[kFurther] + begin_);
-    prefetch(*next_++ + begin_, bytes_);
+    prefetch<Level::kFirst>(*next_++ + begin_, bytes_);
   }
 
   const uint8_t* const* next_;

@@ -27,7 +27,7 @@ class Streams {
 
   __attribute__((always_inline)) void step() {
     if (at_ >= end_) return;
-    SKV_UNROLL for (const uint8_t* tile : next_) prefetch(tile + at_);
+    SKV_UNROLL for (const uint8_t* tile : next_) prefetch<Level::kFirst>(tile + at_);
     at_ += kLine;
   }
 
