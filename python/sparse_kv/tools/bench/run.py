@@ -1,7 +1,7 @@
 """What `sparse-kv bench` measures, as groups of rows."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,14 @@ from sparse_kv.core.native import cpu
 from sparse_kv.cpu_infer import CPUInfer
 from sparse_kv.tools import plots
 from sparse_kv.tools.bench import peers, workloads
-from sparse_kv.tools.bench.workloads import Timing, Workload
+from sparse_kv.tools.bench.workloads import Probe, Timing, Workload
 
 Row = dict[str, Any]
 SECTIONS = ("dense", "peers", "sparse", "threads", "long", "wide")
 
 
 class Bench:
-    """Each section is a method. The roofline is measured again before each, since a shared machine's drifts."""
+    """Each section is a method. The roofline is measured before each, and again beside each of the main kernels."""
 
     def __init__(self, pool: CPUInfer, tokens: int, llama_cpp: peers.LlamaCpp | None) -> None:
         self._pool, self._tokens, self._llama_cpp = pool, tokens, llama_cpp
@@ -44,18 +44,22 @@ class Bench:
             self._dense[kv_type] = workloads.dense(self._pool, kv_type, self._tokens).timing()
         return self._dense[kv_type]
 
-    def _with_avx2(self, measure: Callable[[], Timing]) -> Row:
+    def _paired(self, probe: Probe) -> Row:
+        timing, bandwidth = self._read.beside(probe)
+        return self._row(timing, of_roofline=timing.bandwidth / bandwidth, read_gb_per_s=bandwidth / 1e9)
+
+    def _with_avx2(self, probe: Probe) -> Row:
         """A row, with the same on AVX2 where the CPU has more."""
-        row = self._row(measure())
+        row = self._paired(probe)
         if cpu.active_isa().startswith(("avx512", "amx")):
             with using("avx2"):
-                row["avx2_of_roofline"] = measure().bandwidth / self._bandwidth
+                row["avx2_of_roofline"] = self._paired(probe)["of_roofline"]
         return row
 
     def _dense_rows(self) -> Iterator[Row]:
         for kv_type in workloads.BITS:
             probe = workloads.dense(self._pool, kv_type, self._tokens)
-            row = self._with_avx2(probe.timing)
+            row = self._with_avx2(probe)
             self._dense[kv_type] = Timing(probe.name, row["ms"] / 1e3, probe.bytes)
             yield row | {"times_fp16": self._dense["FP16"].seconds / self._dense[kv_type].seconds}
 
@@ -72,13 +76,13 @@ class Bench:
 
     def _sparse_rows(self) -> Iterator[Row]:
         tokens, dense = 4 * self._tokens, 4 * self._ours("FP16").seconds
-        yield self._with_avx2(workloads.scan(self._pool, tokens).timing)
+        yield self._with_avx2(workloads.scan(self._pool, tokens))
         workload = workloads.sketched(self._pool, tokens)
-        yield self._with_avx2(workloads.gathered(workload).timing)
-        yield self._row(workloads.scattered(self._pool, tokens).timing(3))
+        yield self._with_avx2(workloads.gathered(workload))
+        yield self._paired(workloads.scattered(self._pool, tokens))
         for probe in (*workloads.sketch_steps(workload), workloads.quest_step(self._pool, tokens)):
-            timing = probe.timing()
-            yield self._row(timing, times_dense=dense / timing.seconds)
+            row = self._paired(probe)
+            yield row | {"times_dense": 1e3 * dense / row["ms"]}
 
     def _long_rows(self) -> Iterator[Row]:
         """At a fixed budget, only the scan should grow."""

@@ -109,6 +109,12 @@ class Roofline:
     def bandwidth(self) -> float:
         return max(probe.timing().bandwidth for probe in self._probes)
 
+    def beside(self, probe: Probe, rounds: int = 5) -> tuple[Timing, float]:
+        """A probe's timing, and the bandwidth meanwhile. They take turns, since a shared machine's speed drifts."""
+        turns = [[each.timing(1) for each in (probe, *self._probes)] for _ in range(rounds)]
+        own, *reads = (sorted(each, key=lambda x: x.seconds)[rounds // 2] for each in zip(*turns, strict=True))
+        return own, max(read.bandwidth for read in reads)
+
 
 class Workload:
     """A cache of random rows."""
