@@ -66,12 +66,16 @@ Attender::Attender(const Layout& layout)
       plain_lse_(layout.q_heads),
       factors_(layout.q_heads) {}
 
-// Each thread's share is cut into ever smaller items, so that those who finish early can even out the end.
+// Each thread's share is cut into ever smaller items, so that those who finish early can even out the end. Larger
+// first items would save merging, but the whole step waits for a slow thread that holds one.
+int64_t Attender::item_rows(int64_t left) {
+  return round_up(std::clamp<int64_t>(left / 2, kLeastPerItem, 2 * kMaxPositions), kChunk);
+}
+
 void Attender::split(const std::vector<Selection>& selections, int threads) {
   int64_t total = 0, done = 0;
   for (const Selection& selection : selections) total += selection.size();
-  const int64_t share = ceil_div(total, threads),
-                most = std::clamp<int64_t>(share / 4, 2 * kMaxPositions, 8 * kMaxPositions);
+  const int64_t share = ceil_div(total, threads);
   items_.clear();
   for (int head = 0; head < layout_.kv_heads; ++head) {
     const Selection& selection = selections[head];
@@ -79,7 +83,7 @@ void Attender::split(const std::vector<Selection>& selections, int threads) {
     for (const Scored* part : parts) {
       const int64_t count = part ? std::ssize(part->tokens) : selection.run_tokens();
       for (int64_t first = 0, size; first < count; first += size, done += size) {
-        size = round_up(std::clamp<int64_t>((share - done % share) / 2, kLeastPerItem, most), kChunk);
+        size = item_rows(share - done % share);
         if (first + size + kLeastPerItem / 2 > count) size = count - first;
         items_.push_back({head, part, first, size});
       }

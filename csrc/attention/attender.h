@@ -24,6 +24,9 @@ class Attender {
   // With each sampled token counted once.
   const std::vector<float>& plain_lse() const { return plain_lse_; }
 
+  // How many rows a thread takes at once, with `left` rows of its share to go.
+  static int64_t item_rows(int64_t left);
+
  private:
   // Some of a head's single tokens, of a half of its sample, or without a `part`, of its runs.
   struct Item {
