@@ -19,7 +19,8 @@ void check_room(const char* name, int64_t rows, int64_t needed) {
 
 Cache::Cache(const Layout& layout, const SelectorOptions& options, int capacity)
     : planner_(layout, options),
-      store_(std::make_shared<BlockStore>(layout, planner_.selector().summary_bytes(), capacity)),
+      store_(std::make_shared<BlockStore>(layout, planner_.selector().summary_bytes(), options.anchor == Anchor::SKETCH,
+                                          capacity)),
       anchor_num_(options.anchor_num),
       table_importance_(std::make_shared<Importance>(layout, anchor_num_)),
       attender_(layout),

@@ -1,6 +1,7 @@
 // What the GPU and the CPU tell each other during a decode step, in host memory that both can reach.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace skv {
@@ -44,5 +45,10 @@ struct Note {
   int32_t rescored;                // its candidates then: the nominated, and those that have no sketch yet
   int32_t unused;
 };
+
+// The names of those words, in order, by which Python reads them.
+constexpr std::array kStepInfoFields{"past",       "sink_end", "recent_begin", "sketched",
+                                     "candidates", "chosen",   "rescored",     "unused"};
+static_assert(kStepInfoFields.size() * sizeof(int32_t) == sizeof(Note));
 
 }  // namespace skv

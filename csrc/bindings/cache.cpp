@@ -3,8 +3,9 @@
 
 #include <pybind11/stl.h>
 
+#include "attention/sequence_slots.h"
 #include "base/errors.h"
-#include "bindings/layout.h"
+#include "bindings/structs.h"
 #include "bindings/task.h"
 
 namespace skv {
@@ -14,22 +15,35 @@ using Kind = TaskBuilder::Kind;
 using CachePtr = std::shared_ptr<Cache>;
 constexpr int64_t kAny = TaskBuilder::kAny;
 
-// From a sparse_kv.core.batch.Batch.
-Batch to_batch(TaskBuilder& builder, const Cache& cache, const py::tuple& fields) {
+void check_no_none(const SequenceSlots::Sequences& sequences) {
+  if (std::ranges::count(sequences, nullptr) > 0) throw py::type_error("sequences holds None, and needs Sequences");
+}
+
+// Reads a sparse_kv.core.store.NativeBatch. A caller that accepts slots passes `slots`. If the batch has slots, they
+// are left there, and the result's sequences are null until the caller fills them in.
+Batch to_batch(TaskBuilder& builder, const Cache& cache, const py::object& source,
+               std::shared_ptr<SequenceSlots>* slots = nullptr) {
+  static const Field sequences("sequences"), lengths("lengths"), table("table"), length_name("length_name"),
+      trusted("trusted"), max_length("max_length");
   Batch batch;
-  batch.sequences = fields[0].cast<std::vector<std::shared_ptr<Sequence>>>();
-  for (const auto& sequence : batch.sequences) {
-    if (&sequence->store() != &cache.store()) fail<ValueError>("a sequence belongs to another cache");
-  }
-  if (py::isinstance<py::int_>(fields[1])) {
-    batch.length = fields[1].cast<int>();
+  if (const py::object given = sequences.read(source); py::isinstance<SequenceSlots>(given)) {
+    if (!slots) throw py::type_error("only the batch of decode takes SequenceSlots; pass a list of sequences");
+    *slots = given.cast<std::shared_ptr<SequenceSlots>>();
+    batch.sequences.resize((*slots)->count());
   } else {
-    batch.lengths = builder.view(fields[1], Kind::kInt32, {batch.size()});
+    batch.sequences = sequences.read<SequenceSlots::Sequences>(source);
+    check_no_none(batch.sequences);
+    check_store(batch.sequences, cache.store());
   }
-  batch.table = builder.view(fields[2], Kind::kInt32, {batch.size(), kAny});
-  batch.length_name = fields[3].cast<std::string>();
-  batch.trusted = fields[4].cast<bool>();
-  batch.max_length = fields[5].cast<int>();
+  if (const py::object given = lengths.read(source); py::isinstance<py::int_>(given)) {
+    batch.length = given.cast<int>();
+  } else {
+    batch.lengths = builder.view(given, Kind::kInt32, {batch.size()});
+  }
+  batch.table = builder.view(table.read(source), Kind::kInt32, {batch.size(), kAny});
+  batch.length_name = length_name.read<std::string>(source);
+  batch.trusted = trusted.read<bool>(source);
+  batch.max_length = max_length.read<int>(source);
   return batch;
 }
 
@@ -39,26 +53,31 @@ int checked_layer(const Layout& layout, int layer) {
   return layer;
 }
 
+// Calls body(team, cache) with the store's mutex held, on no more threads than the cache allows.
+template <class Body>
+void run_locked(Team& team, Cache& cache, const Body& body) {
+  std::lock_guard lock(cache.store().mutex);
+  if (team.size() <= cache.max_threads) return body(team, cache);
+  PartTeam some(team, cache.max_threads);
+  body(some, cache);
+}
+
 template <class Body>
 Task locked(TaskBuilder& builder, const CachePtr& cache, Body body) {
-  return builder.finish([cache, body](Team& team) {
-    std::lock_guard lock(cache->store().mutex);
-    if (team.size() <= cache->max_threads) return body(team, *cache);
-    PartTeam some(team, cache->max_threads);
-    body(some, *cache);
-  });
+  return builder.finish([cache, body](Team& team) { run_locked(team, *cache, body); });
 }
 
 // The bell, the notes, the candidates, the new sketch, and the seconds to wait for the GPU.
 using GpuPart = std::tuple<py::object, py::object, py::object, py::object, double>;
 
-Task decode(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& q, const ReachTuple& reach,
+Task decode(const CachePtr& cache, const py::object& rows, int layer, const py::object& q, const Reach& reach,
             float scale, float softcap, int index, const py::object& k, const py::object& v, const py::object& out,
-            const py::object& lse, const py::object& mass, const std::optional<py::tuple>& origin_rows,
+            const py::object& lse, const py::object& mass, const std::optional<py::object>& origin_rows,
             const std::optional<GpuPart>& gpu) {
   TaskBuilder builder;
   const Layout& layout = cache->layout();
-  const Batch batch = to_batch(builder, *cache, rows);
+  std::shared_ptr<SequenceSlots> slots;
+  const Batch batch = to_batch(builder, *cache, rows, &slots);
   const std::optional<Batch> origin =
       origin_rows ? std::optional(to_batch(builder, *cache, *origin_rows)) : std::nullopt;
   const int size = batch.size();
@@ -70,7 +89,7 @@ Task decode(const CachePtr& cache, const py::tuple& rows, int layer, const py::o
       .out = builder.view(out, Kind::kFloat, {size, layout.q_heads, layout.head_dim}),
       .lse = builder.view(lse, Kind::kFloat32, {size, layout.q_heads}),
       .mass = builder.view(mass, Kind::kFloat32, {size, layout.q_heads}),
-      .reach = to_reach(reach),
+      .reach = reach,
       .index = index,
       .scale = scale,
       .softcap = softcap,
@@ -83,15 +102,20 @@ Task decode(const CachePtr& cache, const py::tuple& rows, int layer, const py::o
     step.bell = reinterpret_cast<Bell*>(builder.view(bell, Kind::kBytes, {sizeof(Bell)}).data);
     step.patience = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
   }
-  Task task = locked(builder, cache,
-                     [=](Team& team, Cache& self) { self.decode(team, batch, step, origin ? &*origin : nullptr); });
+  Task task = builder.finish([=](Team& whole) {
+    std::optional<Batch> bound;  // released after the store's mutex, which the last reference to a sequence takes
+    if (slots) bound.emplace(batch).sequences = slots->bound(cache->store());
+    run_locked(whole, *cache, [&](Team& team, Cache& self) {
+      self.decode(team, bound ? *bound : batch, step, origin ? &*origin : nullptr);
+    });
+  });
   if (!gpu) return task;
   return TaskBuilder().finish([=, work = task.work](Team& team) { answer(team, *step.bell, step.patience, *work); });
 }
 
 // The arguments that reading and writing share.
 struct Transfer {
-  Transfer(TaskBuilder& builder, const Cache& cache, const py::tuple& rows, int layer, const py::object& keys,
+  Transfer(TaskBuilder& builder, const Cache& cache, const py::object& rows, int layer, const py::object& keys,
            const py::object& values)
       : batch(to_batch(builder, cache, rows)), layer(checked_layer(cache.layout(), layer)) {
     const Layout& layout = cache.layout();
@@ -104,7 +128,7 @@ struct Transfer {
   View k, v;
 };
 
-Task write(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& k, const py::object& v,
+Task write(const CachePtr& cache, const py::object& rows, int layer, const py::object& k, const py::object& v,
            std::optional<int> in_place_count) {
   TaskBuilder builder;
   return locked(builder, cache, [=, t = Transfer(builder, *cache, rows, layer, k, v)](Team& team, Cache& self) {
@@ -112,7 +136,7 @@ Task write(const CachePtr& cache, const py::tuple& rows, int layer, const py::ob
   });
 }
 
-Task read(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& k, const py::object& v,
+Task read(const CachePtr& cache, const py::object& rows, int layer, const py::object& k, const py::object& v,
           int begin) {
   TaskBuilder builder;
   return locked(builder, cache, [=, t = Transfer(builder, *cache, rows, layer, k, v)](Team& team, Cache& self) {
@@ -120,7 +144,7 @@ Task read(const CachePtr& cache, const py::tuple& rows, int layer, const py::obj
   });
 }
 
-Task add_importance(const CachePtr& cache, const py::tuple& rows, int layer, const py::object& scores, int width) {
+Task add_importance(const CachePtr& cache, const py::object& rows, int layer, const py::object& scores, int width) {
   TaskBuilder builder;
   const Batch batch = to_batch(builder, *cache, rows);
   const View view = builder.view(scores, Kind::kFloat, {batch.size(), kAny, cache->layout().q_heads});
@@ -131,7 +155,7 @@ Task add_importance(const CachePtr& cache, const py::tuple& rows, int layer, con
 // For the calls that take only a batch.
 template <class Body>
 auto over_batch(Body body) {
-  return [body](const CachePtr& cache, const py::tuple& rows) {
+  return [body](const CachePtr& cache, const py::object& rows) {
     TaskBuilder builder;
     return locked(builder, cache, [body, batch = to_batch(builder, *cache, rows)](Team& team, Cache& self) {
       body(team, self, batch);
@@ -172,8 +196,8 @@ void preselect(Sequence& sequence, int layer, std::vector<int32_t> blocks, int e
   sequence.start_prompt(layer);
 }
 
-// The first block and the count of each stretch of adjacent blocks among entries [first, last) of the table.
-std::vector<std::pair<int, int>> stretches(Sequence& sequence, int first, int last) {
+// The first block and the count of each run of adjacent blocks among entries [first, last) of the table.
+std::vector<std::pair<int, int>> block_runs(Sequence& sequence, int first, int last) {
   std::vector<std::pair<int, int>> found;
   for (int i = first; i < last; ++i) {
     const int id = sequence.table().at(i);
@@ -186,19 +210,30 @@ std::vector<std::pair<int, int>> stretches(Sequence& sequence, int first, int la
 void bind_sequence(py::module_& module) {
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence")
       .def("clone", under_lock(+[](Sequence& self) { return std::make_shared<Sequence>(self); }))
-      .def("swap", under_lock(+[](Sequence& self, Sequence& other) { self.swap(other); }))
       .def("length", under_lock(+[](Sequence& self, int layer) { return self.layers.at(layer).length; }))
       .def("truncate", under_lock(+[](Sequence& self, int length) { self.truncate(std::max(0, length)); }))
-      .def("stretches", under_lock(&stretches))
+      .def("block_runs", under_lock(&block_runs))
       .def("bytes", under_lock(+[](Sequence& self) { return self.bytes(); }))
       .def("usage", under_lock(+[](Sequence& self) {
              return std::tuple(self.usage.attended, self.usage.available, self.usage.most, self.usage.latest);
            }))
+      .def("reset_usage", under_lock(+[](Sequence& self) { self.usage = {}; }))
       .def("clear_importance", under_lock(+[](Sequence& self, int layer) {
              checked_layer(self.layout(), layer);
              for (int i = 0; i < std::ssize(self.table()); ++i) self.importance().clear(layer, self.importance_key(i));
            }))
       .def("preselect", under_lock(&preselect));
+
+  py::class_<SequenceSlots, std::shared_ptr<SequenceSlots>>(module, "SequenceSlots")
+      .def(py::init<int>(), py::arg("count"))
+      .def(
+          "bind",
+          [](SequenceSlots& self, SequenceSlots::Sequences sequences) {
+            check_no_none(sequences);
+            py::gil_scoped_release release;  // releasing the old sequences may wait for the store's mutex
+            self.bind(std::move(sequences));
+          },
+          py::arg("sequences"));
 }
 
 }  // namespace
@@ -207,19 +242,19 @@ void bind_cache(py::module_& module) {
   using namespace py::literals;
   bind_sequence(module);
   py::class_<Cache, CachePtr>(module, "Cache")
-      .def(py::init([](const LayoutTuple& layout, int anchor, int anchor_num, bool shared, int layer_step,
-                       int token_step, int layer_offset, int capacity) {
+      .def(py::init([](const Layout& layout, int anchor, int anchor_num, bool shared, int layer_step, int token_step,
+                       int layer_offset, int capacity) {
         const SelectorOptions options{Anchor{anchor}, anchor_num, shared, layer_step, token_step, layer_offset};
-        return std::make_shared<Cache>(to_layout(layout), options, capacity);
+        return std::make_shared<Cache>(layout, options, capacity);
       }))
       .def("new_sequence", &Cache::new_sequence)
-      .def("decode", &decode, "batch"_a, "layer"_a, "q"_a, "reach"_a, "scale"_a, "softcap"_a = 0, "index"_a = -1,
+      .def("decode", &decode, "batch"_a, "layer"_a, "q"_a, "params"_a, "scale"_a, "softcap"_a = 0, "index"_a = -1,
            "k"_a = py::none(), "v"_a = py::none(), "out"_a = py::none(), "lse"_a = py::none(), "mass"_a = py::none(),
            "origin"_a = py::none(), "gpu"_a = py::none())
       .def("write", &write, "batch"_a, "layer"_a, "k"_a, "v"_a, "in_place_count"_a = py::none())
       .def("read", &read)
       .def("claim",
-           [](const CachePtr& cache, const py::tuple& rows, int layer, int count, bool written) {
+           [](const CachePtr& cache, const py::object& rows, int layer, int count, bool written) {
              TaskBuilder builder;
              checked_layer(cache->layout(), layer);
              return locked(builder, cache, [=, batch = to_batch(builder, *cache, rows)](Team&, Cache& self) {
@@ -233,6 +268,7 @@ void bind_cache(py::module_& module) {
       .def("limit_threads", under_lock(+[](Cache& self, int threads) { self.max_threads = threads; }))
       .def("selected", under_lock(&selected))
       .def("bytes", under_lock(+[](Cache& self) { return self.store().bytes(); }))
+      .def("free_blocks", under_lock(+[](Cache& self) { return self.store().free_blocks(); }))
       .def("keep_pages", under_lock(+[](Cache& self) { self.store().keep_pages(); }))
       .def("address", [](Cache& self, int layer) {
         return reinterpret_cast<uintptr_t>(self.store().block(checked_layer(self.layout(), layer), 0));

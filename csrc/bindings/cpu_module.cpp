@@ -2,8 +2,9 @@
 #include <pybind11/stl.h>
 
 #include "base/errors.h"
+#include "base/mailbox.h"
 #include "base/sketch_layout.h"
-#include "bindings/layout.h"
+#include "bindings/structs.h"
 #include "bindings/task.h"
 #include "kernels/dispatch.h"
 #include "kernels/kernels.h"
@@ -37,18 +38,16 @@ PYBIND11_MODULE(_cpu, module) {
 
   module.def("default_budget", &default_budget);
   module.def("smallest_budget", &smallest_budget);
-  module.def("extent", [](const ReachTuple& reach, int block_len, int unit, int length) {
-    const Extent extent = extent_of(to_reach(reach), block_len, unit, length);
-    return std::tuple(extent.sink_end, extent.window_begin, extent.tokens);
-  });
-  module.def("block_bytes", [](const LayoutTuple& layout) { return to_layout(layout).block_bytes(); });
-  module.def("check_magnitudes", [](const LayoutTuple& layout, float key, float value) {
-    check_magnitudes(to_layout(layout), key, value);
-  });
-  module.def("sketch_bytes", [](const LayoutTuple& fields) {
-    const Layout layout = to_layout(fields);
-    return sketch_bytes(layout.dim(), sketch_width(layout.block_len));
-  });
+  py::class_<Extent>(module, "AttendRange")
+      .def_readonly("sink_end", &Extent::sink_end)
+      .def_readonly("window_begin", &Extent::window_begin)
+      .def_readonly("tokens", &Extent::tokens);
+  module.def("attend_range", &extent_of, py::arg("params"), py::arg("block_len"), py::arg("unit"), py::arg("length"));
+  module.def("block_bytes", [](const Layout& layout) { return layout.block_bytes(); });
+  module.def("check_magnitudes", &check_magnitudes);
+  module.def("sketch_bytes",
+             [](const Layout& layout) { return sketch_bytes(layout.dim(), sketch_width(layout.block_len)); });
+  module.attr("STEP_INFO_FIELDS") = py::tuple(py::cast(kStepInfoFields));
   module.attr("TILE") = kTile;
   module.attr("SINK_TOKENS") = kSinkTokens;
   module.attr("MAX_DIM") = kMaxDim;

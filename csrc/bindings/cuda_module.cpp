@@ -5,12 +5,10 @@
 #include <array>
 
 #include "base/sketch_layout.h"
-#include "bindings/layout.h"
+#include "bindings/structs.h"
 #include "cuda/blocks.h"
 #include "cuda/decoder.h"
 #include "cuda/hooks.h"
-
-namespace py = pybind11;
 
 namespace skv::cuda {
 namespace {
@@ -33,30 +31,29 @@ struct PinnedStore {
   PinnedMemory memory;
 };
 
-Plan make_plan(const LayoutTuple& layout, int unit, int batch, int rankings, int recent, int room,
+Plan make_plan(const Layout& layout, int unit, int batch, int rankings, int recent, int room,
                const std::array<uintptr_t, 7>& box) {
   const Mailbox mailbox{at<Bell>(box[0]),  at<Note>(box[1]),    at<float>(box[2]), at<float>(box[3]),
                         at<float>(box[4]), at<int32_t>(box[5]), at(box[6])};
-  return {to_layout(layout), unit, batch, rankings, recent, room, mailbox};
+  return {layout, unit, batch, rankings, recent, room, mailbox};
 }
 
 void step(const Plan& plan, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers,
           const TensorTuple& q, const TensorTuple& k, const TensorTuple& v, const TensorTuple& out,
-          const std::tuple<int, uintptr_t, int>& past, const ReachTuple& reach, float scale, float softcap,
-          double patience, bool chooses) {
+          const std::tuple<int, uintptr_t, int>& past, const Reach& reach, float scale, float softcap, double patience,
+          bool chooses) {
   if (listener) launch_host(stream, at<HostCall>(listener));
   decode_step(stream, plan,
               {at(buffers[0]), at<Slot>(buffers[1]), at<Scratch>(buffers[2]), to_tensor(q), to_tensor(k), to_tensor(v),
-               to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past), to_reach(reach), scale,
-               softcap, patience, chooses});
+               to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past), reach, scale, softcap,
+               patience, chooses});
 }
 
 // The description for the kernels, and the bytes that it takes on the device, on the host, and there for receipts.
-std::tuple<py::bytes, int64_t, int64_t, int64_t> scratch(const LayoutTuple& layout, int batch, int rankings,
-                                                         int64_t tiles, int64_t capacity, uintptr_t device_base,
-                                                         uintptr_t host_base) {
+std::tuple<py::bytes, int64_t, int64_t, int64_t> scratch(const Layout& layout, int batch, int rankings, int64_t tiles,
+                                                         int64_t capacity, uintptr_t device_base, uintptr_t host_base) {
   Carver device{device_base}, host{host_base};
-  const Scratch views = carve_scratch(to_layout(layout), batch, rankings, tiles, capacity, device, host);
+  const Scratch views = carve_scratch(layout, batch, rankings, tiles, capacity, device, host);
   return {py::bytes(reinterpret_cast<const char*>(&views), sizeof views), device.bytes, host.bytes,
           reinterpret_cast<uintptr_t>(views.dock.wanted) - host_base};
 }
@@ -81,21 +78,23 @@ PYBIND11_MODULE(_cuda, module) {
       .def("copy", [](PinnedStore& self, Stream stream, uintptr_t host, uintptr_t device, int64_t bytes,
                       bool to_device) { self.memory.copy(stream, host, device, bytes, to_device); });
 
-  module.def("encode_blocks", [](Stream stream, const LayoutTuple& layout, const TensorTuple& k, const TensorTuple& v,
-                                 int blocks, uintptr_t image) {
-    encode_blocks(stream, to_layout(layout), to_tensor(k), to_tensor(v), blocks, at(image));
-  });
-  module.def("decode_blocks", [](Stream stream, const LayoutTuple& layout, uintptr_t image, int blocks,
-                                 const TensorTuple& k, const TensorTuple& v) {
-    decode_blocks(stream, to_layout(layout), at(image), blocks, to_tensor(k), to_tensor(v));
+  module.def("encode_blocks",
+             [](Stream stream, const Layout& layout, const TensorTuple& k, const TensorTuple& v, int blocks,
+                uintptr_t image) { encode_blocks(stream, layout, to_tensor(k), to_tensor(v), blocks, at(image)); });
+  module.def("decode_blocks", [](Stream stream, const Layout& layout, uintptr_t image, int blocks, const TensorTuple& k,
+                                 const TensorTuple& v) {
+    decode_blocks(stream, layout, at(image), blocks, to_tensor(k), to_tensor(v));
   });
   module.def("sketch_tiles",
-             [](Stream stream, const LayoutTuple& layout, const TensorTuple& k, int first, int count,
-                uintptr_t sketch) { sketch_tiles(stream, to_layout(layout), to_tensor(k), first, count, at(sketch)); });
+             [](Stream stream, const Layout& layout, const TensorTuple& k, int first, int count, uintptr_t sketch) {
+               sketch_tiles(stream, layout, to_tensor(k), first, count, at(sketch));
+             });
 
   module.def("scratch", &scratch);
-  module.def("hot_row_bytes", [](const LayoutTuple& layout) { return hot_row(to_layout(layout)).bytes; });
+  module.def("hot_row_bytes", [](const Layout& layout) { return hot_row(layout).bytes; });
   module.def("candidates_for", &candidates_for);
+  static_assert(sizeof(Slot) % sizeof(int64_t) == 0);
+  module.attr("SLOT_WORDS") = sizeof(Slot) / sizeof(int64_t);
   module.attr("HOT_WAYS") = kHotWays;
   module.attr("HOT_HEADER") = kHotHeader;
 

@@ -68,7 +68,7 @@ void without_gil(Wait wait) {
 void bind_pool(py::module_& module) {
   py::class_<Task>(module, "Task", "Work for a CPUInfer pool.");
 
-  py::class_<Errand, std::shared_ptr<Errand>>(module, "Errand").def(py::init<>()).def("add", &Errand::add);
+  py::class_<Errand, std::shared_ptr<Errand>>(module, "TaskGroup").def(py::init<>()).def("add", &Errand::add);
 
   py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool")
       .def(py::init<int>())

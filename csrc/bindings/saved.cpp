@@ -5,7 +5,7 @@
 
 #include "base/errors.h"
 #include "base/sketch_layout.h"
-#include "bindings/layout.h"
+#include "bindings/structs.h"
 #include "bindings/task.h"
 #include "store/snapshot.h"
 
@@ -56,8 +56,7 @@ void resume(Sequence& sequence, int layer, int steps, const std::optional<PicksT
 }
 
 // The kernels index the query by a sketch's channel numbers.
-bool valid_sketches(const LayoutTuple& fields, const py::buffer& tiles) {
-  const Layout layout = to_layout(fields);
+bool valid_sketches(const Layout& layout, const py::buffer& tiles) {
   const int dim = layout.dim(), width = sketch_width(layout.block_len), size = sketch_bytes(dim, width);
   const py::buffer_info buffer = tiles.request();
   for (std::span<uint8_t> left = bytes_of(buffer); std::ssize(left) >= size; left = left.subspan(size)) {
@@ -106,17 +105,21 @@ void bind_saved(py::module_& module) {
       .def("wait", &Turn::wait)
       .def("end", &Turn::end);
 
-  module.def("part_bytes", [](const Sequence& sequence, int part) { return part_bytes(sequence, Part{part}); });
-  module.def("blocks_with", [](const Sequence& sequence, int layer, int part) {
-    return locked(sequence, [&] { return blocks_with(sequence, layer, Part{part}); });
+  module.def("part_bytes", [](const Sequence& sequence, int part, int block_len) {
+    return part_bytes(sequence, Part{part}, block_len);
   });
-  module.def("copy_out", [](const Sequence& sequence, int layer, int part, int first, const py::buffer& target) {
+  module.def("blocks_with", [](const Sequence& sequence, int layer, int part, int block_len) {
+    return locked(sequence, [&] { return blocks_with(sequence, layer, Part{part}, block_len); });
+  });
+  module.def("copy_out", [](const Sequence& sequence, int layer, int part, int first, const py::buffer& target,
+                            int block_len) {
     const py::buffer_info buffer = target.request(true);
-    locked(sequence, [&, bytes = bytes_of(buffer)] { copy_out(sequence, layer, Part{part}, first, bytes); });
+    locked(sequence, [&, bytes = bytes_of(buffer)] { copy_out(sequence, layer, Part{part}, first, bytes, block_len); });
   });
-  module.def("copy_in", [](Sequence& sequence, int layer, int part, int first, const py::buffer& source) {
+  module.def("copy_in", [](Sequence& sequence, int layer, int part, int first, const py::buffer& source,
+                           int block_len) {
     const py::buffer_info buffer = source.request();
-    locked(sequence, [&, bytes = bytes_of(buffer)] { copy_in(sequence, layer, Part{part}, first, bytes); });
+    locked(sequence, [&, bytes = bytes_of(buffer)] { copy_in(sequence, layer, Part{part}, first, bytes, block_len); });
   });
   module.def("exact_rows", [](const Sequence& sequence, int layer) {
     const ExactCopy copy = locked(sequence, [&] { return exact_rows(sequence, layer); });

@@ -32,9 +32,10 @@ void for_adjacent(std::span<const int32_t> ids, Body body) {
 
 }  // namespace
 
-BlockStore::BlockStore(const Layout& layout, int64_t summary_bytes, int capacity)
+BlockStore::BlockStore(const Layout& layout, int64_t summary_bytes, bool tiled_summaries, int capacity)
     : layout(layout),
       summary_bytes(summary_bytes),
+      tiled_summaries(tiled_summaries),
       capacity(capacity ? capacity : machine_capacity(layout)),
       block_bytes_(layout.block_bytes()) {
   for (int layer = 0; layer < layout.layers; ++layer) {
@@ -89,6 +90,11 @@ int BlockStore::duplicate(int id) {
       if (!touched(layer, id)) continue;
       touch(layer, {&copy, 1});
       std::memcpy(block(layer, copy), block(layer, id), block_bytes_);
+      if (summarized(layer, id) == 0) continue;
+      for (int head = 0; head < layout.kv_heads; ++head) {
+        std::memcpy(summary(layer, copy, head), summary(layer, id, head), summary_bytes);
+      }
+      set_summarized(layer, copy, summarized(layer, id));
     }
   } catch (...) {
     release({&copy, 1});

@@ -15,10 +15,11 @@ namespace skv {
 class BlockStore {
  public:
   // `summary_bytes` is per block and KV head. A `capacity` of 0 means as many blocks as the machine could hold.
-  BlockStore(const Layout& layout, int64_t summary_bytes, int capacity);
+  BlockStore(const Layout& layout, int64_t summary_bytes, bool tiled_summaries, int capacity);
 
   const Layout layout;
   const int64_t summary_bytes;
+  const bool tiled_summaries;  // a summary is a list of equal parts, each made from one tile alone
   const int capacity;
   ForkSafeMutex mutex;  // held by the task that is using the store or any of its sequences
 
@@ -43,10 +44,13 @@ class BlockStore {
 
   // Counted references, for sequences that do not bring their own block table.
   int allocate();
-  int duplicate(int id);
+  int duplicate(int id);  // copies rows and summaries
   void retain(int id) { ++references_[id]; }
   void release(std::span<const int32_t> ids);
   bool shared(int id) const { return references_[id] > 1; }
+
+  // How many more blocks `allocate` can give.
+  int free_blocks() const { return static_cast<int>(capacity - std::ssize(references_) + std::ssize(free_)); }
 
   // The GPU has mapped this store's pages, so they must never be given back to the system.
   void keep_pages() { keep_pages_ = true; }

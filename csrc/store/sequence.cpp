@@ -31,15 +31,6 @@ Sequence::~Sequence() {
   store_->release(table_);
 }
 
-void Sequence::swap(Sequence& other) {
-  if (store_ != other.store_) fail<ValueError>("a sequence belongs to another cache");
-  std::swap(layers, other.layers);
-  std::swap(usage, other.usage);
-  std::swap(importance_, other.importance_);
-  std::swap(own_blocks_, other.own_blocks_);
-  std::swap(table_, other.table_);
-}
-
 void Sequence::set_table(const View& table, int64_t length) {
   const int block_len = layout().block_len;
   if (length > table.shape[0] * block_len) {

@@ -58,9 +58,6 @@ class Sequence {
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence();
 
-  // Exchanges contents with a sequence of the same store. Tasks that hold either then see the other's tokens.
-  void swap(Sequence& other);
-
   BlockStore& store() const { return *store_; }
   const Layout& layout() const { return store_->layout; }
   const std::vector<int32_t>& table() const { return table_; }

@@ -6,29 +6,13 @@
 #include <random>
 #include <thread>
 
+#include "floats.h"
 #include "kernels/dispatch.h"
 #include "runtime/pool.h"
 #include "store/snapshot.h"
 
 namespace skv {
 namespace {
-
-// Random floats in an allocation of exactly their size.
-struct Floats {
-  Floats(std::mt19937& random, std::vector<int64_t> shape) {
-    int64_t size = 1;
-    for (size_t axis = shape.size(); axis-- > 0; size *= shape[axis]) {
-      view.shape[axis] = shape[axis];
-      view.stride[axis] = 4 * size;
-    }
-    values.resize(size);
-    for (float& x : values) x = static_cast<float>(random() % 2048) / 1024 - 1;
-    view.data = reinterpret_cast<uint8_t*>(values.data());
-  }
-
-  std::vector<float> values;
-  View view;
-};
 
 struct Case {
   explicit Case(int seed) : random(seed) {
@@ -88,11 +72,12 @@ struct Case {
 
 void restore(const Sequence& source, Cache& cache, const Batch& batch) {
   cache.claim(batch, 0, source.layers[0].length, true);
+  const int block_len = source.layout().block_len;
   for (const Part part : {Part::ROWS, Part::SUMMARIES, Part::IMPORTANCE, Part::ANCHORS}) {
-    std::vector<uint8_t> bytes(blocks_with(source, 0, part) * part_bytes(source, part));
+    std::vector<uint8_t> bytes(blocks_with(source, 0, part, block_len) * part_bytes(source, part, block_len));
     if (bytes.empty()) continue;
-    copy_out(source, 0, part, 0, bytes);
-    copy_in(*batch.sequences[0], 0, part, 0, bytes);
+    copy_out(source, 0, part, 0, bytes, block_len);
+    copy_in(*batch.sequences[0], 0, part, 0, bytes, block_len);
   }
   if (source.layout().transform) set_exact_rows(*batch.sequences[0], 0, exact_rows(source, 0));
 }
