@@ -10,11 +10,12 @@ namespace skv {
 namespace {
 
 constexpr int kMaxPositions = HeadRows::kMaxPositions;
-constexpr int64_t kLeastPerItem = 128;
+constexpr int64_t kMinPerItem = 128;
 
 int64_t state_floats(const Layout& layout) { return round_up(layout.group() * (layout.dim() + 2), 16); }
 
-void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t skip, int64_t count, const State& state) {
+void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t skip, int64_t count,
+                 const SoftmaxState& state) {
   int32_t positions[kMaxPositions];
   size_t filled = 0;
   for (auto run = runs.begin(); count > 0; ++run) {
@@ -32,7 +33,7 @@ void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t ski
 }
 
 void attend_tokens(const HeadRows& rows, const Selection& selection, Scored some, int group, int64_t first, int64_t end,
-                   const State& state) {
+                   const SoftmaxState& state) {
   thread_local std::vector<float> scratch;
   scratch.resize(group * kMaxPositions);
   float* scores = selection.scores ? scratch.data() : nullptr;
@@ -40,7 +41,7 @@ void attend_tokens(const HeadRows& rows, const Selection& selection, Scored some
     const int64_t count = std::min<int64_t>(kMaxPositions, end - first);
     for (int g = 0; scores && g < group; ++g) {
       const float* source = selection.scores + g * selection.score_stride;
-      for (int i = 0; i < count; ++i) scores[g * count + i] = source[some.slots[first + i]];
+      for (int i = 0; i < count; ++i) scores[g * count + i] = source[some.indices[first + i]];
     }
     rows.attend(some.tokens.subspan(first, count), scores, state);
   }
@@ -69,7 +70,7 @@ Attender::Attender(const Layout& layout)
 // Each thread's share is cut into ever smaller items, so that those who finish early can even out the end. Larger
 // first items would save merging, but the whole step waits for a slow thread that holds one.
 int64_t Attender::item_rows(int64_t left) {
-  return round_up(std::clamp<int64_t>(left / 2, kLeastPerItem, 2 * kMaxPositions), kChunk);
+  return round_up(std::clamp<int64_t>(left / 2, kMinPerItem, 2 * kMaxPositions), kChunk);
 }
 
 void Attender::split(const std::vector<Selection>& selections, int threads) {
@@ -84,7 +85,7 @@ void Attender::split(const std::vector<Selection>& selections, int threads) {
       const int64_t count = part ? std::ssize(part->tokens) : selection.run_tokens();
       for (int64_t first = 0, size; first < count; first += size, done += size) {
         size = item_rows(share - done % share);
-        if (first + size + kLeastPerItem / 2 > count) size = count - first;
+        if (first + size + kMinPerItem / 2 > count) size = count - first;
         items_.push_back({head, part, first, size});
       }
     }
@@ -94,7 +95,7 @@ void Attender::split(const std::vector<Selection>& selections, int threads) {
   states_.resize(items_.size() * state_floats(layout_));
 }
 
-State Attender::state_of(int item) {
+SoftmaxState Attender::state_of(int item) {
   float* weighted = &states_[item * state_floats(layout_)];
   float* peak = weighted + layout_.group() * layout_.dim();
   return {weighted, peak, peak + layout_.group()};
@@ -107,7 +108,7 @@ void Attender::merge(int head, const Selection& selection, bool same_factors, co
     for (float* sum : sums) std::fill_n(sum, dim, 0.f);
     for (int item = first; item < end; ++item) peak = std::max(peak, state_of(item).peak[g]);
     for (int item = first; item < end; ++item) {
-      const State state = state_of(item);
+      const SoftmaxState state = state_of(item);
       const float factor = std::exp(state.peak[g] - peak);
       const Scored* part = items_[item].part;
       const int to = part == &selection.sample[0] ? 0 : part == &selection.sample[1] ? 1 : 2;
@@ -136,7 +137,7 @@ void Attender::attend(Team& team, const Sequence& sequence, int layer, const Que
   }
   team.for_each(static_cast<int>(items_.size()), [&](int i) {
     const Item& item = items_[i];
-    const State state = state_of(i);
+    const SoftmaxState state = state_of(i);
     std::fill_n(state.weighted, state_floats(layout_), 0.f);
     std::fill_n(state.peak, group, -INFINITY);
     const HeadRows rows(sequence, layer, item.head, query);

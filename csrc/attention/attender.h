@@ -10,6 +10,7 @@
 
 namespace skv {
 
+// Attends one token's queries over a selection. Threads take work items, and their softmax states are merged.
 class Attender {
  public:
   explicit Attender(const Layout& layout);
@@ -19,16 +20,16 @@ class Attender {
   void attend(Team& team, const Sequence& sequence, int layer, const Query& query,
               const std::vector<Selection>& selections, const View& out, bool same_factors = false);
 
-  // Per query head, from the latest call.
+  // The latest call's log-sum-exp per query head.
   const std::vector<float>& lse() const { return lse_; }
-  // With each sampled token counted once.
+  // The same, with each sampled token counted once.
   const std::vector<float>& plain_lse() const { return plain_lse_; }
 
   // How many rows a thread takes at once, with `left` rows of its share to go.
   static int64_t item_rows(int64_t left);
 
  private:
-  // Some of a head's single tokens, of a half of its sample, or without a `part`, of its runs.
+  // A work item: `count` entries of one KV head's picked tokens or sample half, or with a null `part`, of its runs.
   struct Item {
     int head;
     const Scored* part;
@@ -36,7 +37,7 @@ class Attender {
   };
 
   void split(const std::vector<Selection>& selections, int threads);
-  State state_of(int item);
+  SoftmaxState state_of(int item);
   void merge(int head, const Selection& selection, bool same_factors, const View& out);
 
   const Layout layout_;

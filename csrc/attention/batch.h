@@ -1,4 +1,4 @@
-// The sequences of one call, and where each stands. Tables and lengths are read when the task runs.
+// The sequences of one call, and their lengths.
 #pragma once
 
 #include <memory>
@@ -10,6 +10,7 @@
 
 namespace skv {
 
+// The native form of NativeBatch (python/sparse_kv/core/store.py). Its tensors are read when the task runs.
 struct Batch {
   std::vector<std::shared_ptr<Sequence>> sequences;
   View table;    // int32 [batch, blocks], for sequences that own no blocks
@@ -21,11 +22,11 @@ struct Batch {
 
   int size() const { return static_cast<int>(sequences.size()); }
 
-  // Checks that sequence `b` can stand at its length and grow by `more` tokens, and returns that length.
-  // The sequence gets its table, and is otherwise unchanged.
+  // Returns the length of sequence `b`, after checking that the length is valid and can grow by `more` tokens. The
+  // sequence gets its block table, and is otherwise unchanged.
   int locate(int b, int layer, int more) const;
 
-  // Locates it, and makes the layer end there.
+  // Returns sequence `b`, with the layer's length set to what `locate` gives.
   Sequence& seek(int b, int layer) const;
 };
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "attention/supply.h"
+#include "attention/gather_misses.h"
 #include "base/errors.h"
 #include "select/sketch_tile.h"
 #include "store/rows.h"
@@ -11,7 +11,7 @@
 namespace skv {
 namespace {
 
-void check_room(const char* name, int64_t rows, int64_t needed) {
+void check_capacity(const char* name, int64_t rows, int64_t needed) {
   if (needed > rows) fail<ValueError>(name, " has room for ", rows, " tokens, and the lengths need ", needed);
 }
 
@@ -31,7 +31,7 @@ std::shared_ptr<Sequence> Cache::new_sequence(bool own_blocks) {
       store_, own_blocks ? std::make_shared<Importance>(layout(), anchor_num_) : table_importance_, own_blocks);
 }
 
-void Cache::store_token(Team& team, const Batch& batch, const Step& step) {
+void Cache::store_token(Team& team, const Batch& batch, const DecodeArguments& step) {
   pasts_.resize(batch.size());
   for (int b = 0; b < batch.size(); ++b) {
     pasts_[b] = batch.locate(b, step.layer, 1);
@@ -44,25 +44,26 @@ void Cache::store_token(Team& team, const Batch& batch, const Step& step) {
   }
 }
 
-void Cache::attend(Team& team, Sequence& sequence, const Step& step, int b) {
+void Cache::attend(Team& team, Sequence& sequence, const DecodeArguments& step, int b) {
   LayerState& state = sequence.layers[step.layer];
-  const Note* note = step.notes ? step.notes + b : nullptr;
-  Nominees nominees;
-  if (note && note->sketched >= 0) {
-    nominees = {&step.candidates.at<int32_t>(b), step.candidates.shape[2], note->candidates, note->sketched};
+  const StepInfo* info = step.infos ? step.infos + b : nullptr;
+  GpuCandidates gpu_candidates;
+  if (info && info->sketched >= 0) {
+    gpu_candidates = {&step.candidates.at<int32_t>(b), step.candidates.shape[2], info->candidates, info->sketched};
   }
-  nominees.attended = note && note->chosen > 0;
+  gpu_candidates.attended = info && info->chosen > 0;
   if (step.index >= 0) state.steps = step.index;
   query_.load(layout(), step.q[b], step.scale, step.softcap);
   std::vector<Selection>& selections =
-      planner_.select(team, sequence, step.layer, query_, step.reach, state.steps, nominees);
+      planner_.select(team, sequence, step.layer, query_, step.params, state.steps, gpu_candidates);
   state.steps += static_cast<bool>(step.k);
 
-  int64_t tokens = note ? int64_t{note->chosen} * layout().kv_heads : 0;
+  int64_t tokens = info ? int64_t{info->chosen} * layout().kv_heads : 0;
   for (const Selection& selection : selections) tokens += selection.size() + selection.repeats;
   sequence.usage.add(static_cast<double>(tokens) / layout().kv_heads, state.length);
   // The mass, and the factors of a sample, come from the whole selection, also where the GPU attends a part of it.
-  const bool twice = note && (step.mass || (step.reach.sampled && std::ranges::any_of(selections, &Selection::scores)));
+  const bool twice =
+      info && (step.mass || (step.params.sampled && std::ranges::any_of(selections, &Selection::scores)));
   const auto pass = [&](const View& out, bool same_factors) {
     attender_.attend(team, sequence, step.layer, query_, selections, out, same_factors);
     for (int head = 0; step.mass && !same_factors && head < layout().q_heads; ++head) {
@@ -70,19 +71,19 @@ void Cache::attend(Team& team, Sequence& sequence, const Step& step, int b) {
     }
   };
   if (twice) pass({}, false);
-  if (note) {
-    for (Selection& selection : selections) selection.clip_runs(note->sink_end, note->recent_begin);
+  if (info) {
+    for (Selection& selection : selections) selection.clip_runs(info->sink_end, info->recent_begin);
   }
   pass(step.out ? step.out[b] : View{}, twice);
   for (int head = 0; step.lse && head < layout().q_heads; ++head) step.lse.at<float>(b, head) = attender_.lse()[head];
 }
 
 // Turns the selection's lse, which `attend` left in `step.mass`, into its share of dense attention.
-void Cache::measure(Team& team, const Sequence& dense, const Step& step, int b) {
+void Cache::measure_mass(Team& team, const Sequence& dense, const DecodeArguments& step, int b) {
   const int length = dense.layers[step.layer].length;
   for (Selection& selection : dense_) {
     selection.clear();
-    selection.add(step.reach.sliding ? std::max(0, length - step.reach.sliding) : 0, length);
+    selection.add(step.params.sliding ? std::max(0, length - step.params.sliding) : 0, length);
   }
   attender_.attend(team, dense, step.layer, query_, dense_, {});
   for (int head = 0; head < layout().q_heads; ++head) {
@@ -91,7 +92,7 @@ void Cache::measure(Team& team, const Sequence& dense, const Step& step, int b) 
   }
 }
 
-void Cache::hand_over_sketch(Team& team, const Sequence& sequence, const Step& step, int b) {
+void Cache::export_sketch(Team& team, const Sequence& sequence, const DecodeArguments& step, int b) {
   const int newest = sequence.layers[step.layer].length - 1;
   if (layout().tile_end(newest) != newest + 1) return;
   team.for_each(layout().kv_heads, [&](int head) {
@@ -99,16 +100,17 @@ void Cache::hand_over_sketch(Team& team, const Sequence& sequence, const Step& s
   });
 }
 
-void Cache::decode(Team& team, const Batch& batch, const Step& step, const Batch* origin) {
+void Cache::decode(Team& team, const Batch& batch, const DecodeArguments& step, const Batch* origin) {
   if (step.k) store_token(team, batch, step);
   for (int b = 0; b < batch.size(); ++b) {
     Sequence& sequence = step.k ? *batch.sequences[b] : batch.seek(b, step.layer);
     attend(team, sequence, step, b);
-    if (step.mass) measure(team, origin ? origin->seek(b, step.layer) : sequence, step, b);
-    if (step.new_sketch) hand_over_sketch(team, sequence, step, b);
+    if (step.mass) measure_mass(team, origin ? origin->seek(b, step.layer) : sequence, step, b);
+    if (step.new_sketch) export_sketch(team, sequence, step, b);
   }
-  if (step.notes && std::any_of(step.notes, step.notes + batch.size(), [](const Note& note) { return note.chosen; })) {
-    supply(team, batch, step.layer, *step.bell, step.patience);
+  if (step.infos &&
+      std::any_of(step.infos, step.infos + batch.size(), [](const StepInfo& info) { return info.chosen; })) {
+    gather_misses(team, batch, step.layer, *step.doorbell, step.timeout);
   }
 }
 
@@ -120,7 +122,7 @@ void Cache::write(Team& team, const Batch& batch, int layer, const View& k, cons
   };
   for (int b = 0; b < batch.size(); ++b) {
     pasts_[b] = batch.locate(b, layer, count);
-    if (in_place) check_room("the key tensor", k.shape[1], pasts_[b] + count);
+    if (in_place) check_capacity("the key tensor", k.shape[1], pasts_[b] + count);
     check_rows(team, layout(), fresh(k, b), fresh(v, b));
     batch.sequences[b]->reserve(layer, pasts_[b], pasts_[b] + count);
   }
@@ -147,7 +149,7 @@ void Cache::read(Team& team, const Batch& batch, int layer, int begin, const Vie
   for (int b = 0; b < batch.size(); ++b) {
     const int length = batch.locate(b, layer, 0);
     if (begin < 0 || begin > length) fail<ValueError>("cannot read from token ", begin, " of ", length);
-    check_room("the key tensor", k.shape[1], length - begin);
+    check_capacity("the key tensor", k.shape[1], length - begin);
     read_rows(team, *batch.sequences[b], layer, begin, k[b].slice(0, length - begin), v[b].slice(0, length - begin));
   }
 }
@@ -156,7 +158,7 @@ void Cache::add_importance(Team& team, const Batch& batch, int layer, const View
   pasts_.resize(batch.size());
   for (int b = 0; b < batch.size(); ++b) {
     pasts_[b] = batch.locate(b, layer, width) + width;
-    check_room("importance_cache", scores.shape[1], pasts_[b]);
+    check_capacity("importance_cache", scores.shape[1], pasts_[b]);
   }
   for (int b = 0; b < batch.size(); ++b) {
     Sequence& sequence = *batch.sequences[b];

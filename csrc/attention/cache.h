@@ -1,5 +1,4 @@
-// The one cache behind every API: a store, a selector and the attention core, and what can be done with them.
-// Callers hold `store().mutex`. A call that throws leaves what is stored as it was.
+// The KV cache behind every front end.
 #pragma once
 
 #include "attention/attender.h"
@@ -10,26 +9,28 @@
 
 namespace skv {
 
-// Tensors of a decode step have the batch first, and no token axis.
-struct Step {
+// The arguments of one layer's decode step. Tensors have the batch first, and no token axis.
+struct DecodeArguments {
   int layer = 0;
   View q;     // [batch, q_heads, head_dim]
   View k, v;  // [batch, kv_heads, head_dim]: the token to store first, if any
   View out;   // like q; optional, as are the next two
   View lse;   // float32 [batch, q_heads]
   View mass;  // float32 [batch, q_heads]: the share of dense attention that the selection holds
-  Reach reach;
+  SelectionParams params;
   int index = -1;  // of the generated token; -1 lets the sequence count
   float scale = 1, softcap = 0;
 
   // When a GPU does part of the step (base/mailbox.h), `out` and `lse` cover only the rest.
-  const Note* notes = nullptr;  // [batch]
-  View candidates;              // int32 [batch, rankings, room]
-  View new_sketch;              // bytes [batch, kv_heads, tile]: filled when the token completes a tile
-  Bell* bell = nullptr;         // through which it orders rows
-  Clock::duration patience{};
+  const StepInfo* infos = nullptr;  // [batch]
+  View candidates;                  // int32 [batch, rankings, max candidates]
+  View new_sketch;                  // bytes [batch, kv_heads, tile]: filled when the token completes a tile
+  Doorbell* doorbell = nullptr;     // through which the GPU posts its misses
+  Clock::duration timeout{};
 };
 
+// Owns a block store, a selector and the attention core, and runs every operation on them. Callers hold
+// `store().mutex`. A call that throws leaves what is stored as it was.
 class Cache {
  public:
   Cache(const Layout& layout, const SelectorOptions& options, int capacity);
@@ -39,14 +40,14 @@ class Cache {
   const Selector& selector() const { return planner_.selector(); }
   std::shared_ptr<Sequence> new_sequence(bool own_blocks);
 
-  // Store, select, attend, merge. `origin`, if given, is what `step.mass` is a share of.
-  void decode(Team& team, const Batch& batch, const Step& step, const Batch* origin = nullptr);
+  // Stores the new token, selects, and attends. `step.mass` is a share of dense attention over `origin`, if given.
+  void decode(Team& team, const Batch& batch, const DecodeArguments& step, const Batch* origin = nullptr);
 
   // Appends `count` rows of [batch, tokens, kv_heads, head_dim] tensors at each sequence's length. With
   // `in_place` the tensors span whole sequences: the new rows lie at their positions, and earlier rows are filled in.
   void write(Team& team, const Batch& batch, int layer, const View& k, const View& v, int count, bool in_place);
 
-  // Makes room for `count` more rows. With `written` they count as stored: the GPU fills those whole blocks.
+  // Allocates blocks for `count` more rows. With `written` the rows count as stored, and the caller fills them in.
   void claim(const Batch& batch, int layer, int count, bool written);
 
   // Fills the tensors with the rows from `begin` up to each sequence's length.
@@ -66,10 +67,10 @@ class Cache {
   int max_threads = INT32_MAX;  // that one task may use
 
  private:
-  void store_token(Team& team, const Batch& batch, const Step& step);
-  void attend(Team& team, Sequence& sequence, const Step& step, int b);
-  void hand_over_sketch(Team& team, const Sequence& sequence, const Step& step, int b);
-  void measure(Team& team, const Sequence& dense, const Step& step, int b);
+  void store_token(Team& team, const Batch& batch, const DecodeArguments& step);
+  void attend(Team& team, Sequence& sequence, const DecodeArguments& step, int b);
+  void export_sketch(Team& team, const Sequence& sequence, const DecodeArguments& step, int b);
+  void measure_mass(Team& team, const Sequence& dense, const DecodeArguments& step, int b);
 
   // Calls body(sequence, length) for each sequence, once all have been checked.
   template <class Body>

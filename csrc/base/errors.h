@@ -7,10 +7,12 @@
 
 namespace skv {
 
+// An argument has a bad value.
 struct ValueError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The cache cannot get the memory that it needs.
 struct MemoryError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -4,6 +4,7 @@
 
 namespace skv {
 
+// A callback and its destructor, as plain function pointers.
 struct HostCall {
   void (*call)(HostCall*);     // any number of times, on one of CUDA's threads
   void (*release)(HostCall*);  // once, after the last call

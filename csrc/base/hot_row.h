@@ -6,6 +6,7 @@
 
 namespace skv {
 
+// The byte offsets of a hot row's value and mean, and the row's size.
 struct HotRow {
   int value, mean, bytes;  // the key comes first
 };

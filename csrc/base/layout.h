@@ -8,6 +8,7 @@
 
 namespace skv {
 
+// A cache's shape and formats, and the byte offsets that follow from them. python/sparse_kv/core/store.py has its twin.
 struct Layout {
   int layers, kv_heads, q_heads, head_dim, block_len;
   Format k_format, v_format;
@@ -40,7 +41,8 @@ struct Layout {
   }
   SKV_METHOD int tile_position(int index) const { return index / tiles() * block_len + index % tiles() * kTile; }
 
-  // A centred value can double, a rotation can gather 16 times that in one channel, and Q4_0's scale is an eighth.
+  // The largest magnitude that can be stored. With the transform, a centred value can double, a rotation can gather 16
+  // times that in one channel, and Q4_0's scale is an eighth.
   SKV_METHOD float limit(Format format) const { return transform ? 16000.f : largest_value(format); }
 };
 

@@ -6,37 +6,40 @@
 
 namespace skv {
 
-// Rows that the CPU delivers at a time. The GPU takes each crate as soon as it is full.
-constexpr int kCrate = 64;
+// Rows per gather chunk, the unit in which the CPU delivers missed rows. The GPU copies each as soon as it is ready.
+constexpr int kGatherChunk = 64;
 
-struct Wanted {
+// A row that the GPU needs and does not hold.
+struct MissedRow {
   int32_t head;  // sequence * kv_heads + KV head
   int32_t position;
 };
 
-struct Receipt {
-  alignas(64) uint32_t full;  // the CPU sets it, and the GPU clears it
+// Says that one gather chunk has been filled. Each flag has a cache line to itself.
+struct ReadyFlag {
+  alignas(64) uint32_t ready;  // the CPU sets it, and the GPU clears it
 };
 
-// Where the GPU lists the rows that it lacks, and the CPU leaves them (base/hot_row.h).
-struct Dock {
-  Wanted* wanted;
-  Receipt* receipts;  // per crate
+// Pinned memory in which the GPU lists its missed rows, and the CPU leaves their bytes (base/hot_row.h).
+struct StagingBuffer {
+  MissedRow* missed;
+  ReadyFlag* ready_flags;  // per gather chunk
   uint8_t* rows;
 };
 
-// The GPU counts its requests in `rung`, and the CPU copies that count to `answered` when it has replied.
-struct Bell {
+// The flags by which the GPU starts the CPU's part of a step, and learns that it is done. The GPU counts its requests
+// in `rung`, and the CPU copies that count to `answered` when it has replied.
+struct Doorbell {
   alignas(128) uint32_t rung;
-  uint32_t expired;  // the GPU gave up waiting, and will not wait again until the bell is reset
-  uint64_t order;    // follows a ring: its count in the low half, and the number of wanted rows in the high
-  Dock dock;
+  uint32_t expired;  // the GPU gave up waiting, and will not wait again until the doorbell is reset
+  uint64_t posted;   // set once the misses are listed: `rung` in the low half, and their number in the high
+  StagingBuffer staging;
   alignas(128) uint32_t answered;
   uint32_t failed;  // the latest answer is void
 };
 
-// Per sequence.
-struct Note {
+// What the GPU tells the CPU about one sequence's step, chiefly which tokens each of them attends.
+struct StepInfo {
   int32_t past;                    // tokens before the new one
   int32_t sink_end, recent_begin;  // the GPU attends positions below the first, and from the second on
   int32_t sketched;                // the GPU nominated among the positions below this; -1 if it did not
@@ -49,6 +52,6 @@ struct Note {
 // The names of those words, in order, by which Python reads them.
 constexpr std::array kStepInfoFields{"past",       "sink_end", "recent_begin", "sketched",
                                      "candidates", "chosen",   "rescored",     "unused"};
-static_assert(kStepInfoFields.size() * sizeof(int32_t) == sizeof(Note));
+static_assert(kStepInfoFields.size() * sizeof(int32_t) == sizeof(StepInfo));
 
 }  // namespace skv

@@ -2,16 +2,17 @@
 //
 // Some heads spread their attention so wide that the heaviest tokens hold only half of it. Leaving out the rest
 // biases their output, and that is most of top-k's error. So a part of the budget goes to one token from each of
-// many equal strata, and those that are not among the heaviest speak for their strata.
+// many equal strata, and those that are not among the heaviest are weighted by their strata's size.
 //
 // Where a head's remainder is uneven, such a sample adds more noise than it takes bias away. So it counts only as
 // far as its two halves, the even strata and the odd, agree on where the output should move.
 #pragma once
 
-#include "base/reach.h"
+#include "base/selection_params.h"
 
 namespace skv {
 
+// A stratified sample of the tokens between sink and window: one token from each of `count` equal strata.
 struct Remainder {
   int begin = 0, step = 1, count = 0;  // the strata
   float weight = 1;                    // tokens per stratum
@@ -40,13 +41,13 @@ SKV_SHARED float sample_factor(float weight, float mass, float a_dot_b, float jo
 
 constexpr int kTokensPerSample = 4;
 // A smaller sample measured worse than none.
-constexpr int kLeastSample = 32, kMostSample = 256;
+constexpr int kMinSample = 32, kMaxSample = 256;
 
-SKV_SHARED Remainder remainder_of(const Reach& reach, const Extent& extent) {
-  const int share = extent.tokens / kTokensPerSample, count = share < kMostSample ? share : kMostSample;
-  const int pool = extent.window_begin - extent.sink_end;
-  if (!reach.sampled || !extent.capped || count < kLeastSample || pool <= extent.tokens) return {};
-  return {extent.sink_end, pool / count, count, static_cast<float>(pool) / count};
+SKV_SHARED Remainder remainder_of(const SelectionParams& params, const AttendRange& range) {
+  const int share = range.tokens / kTokensPerSample, count = share < kMaxSample ? share : kMaxSample;
+  const int eligible = range.window_begin - range.sink_end;
+  if (!params.sampled || !range.has_budget || count < kMinSample || eligible <= range.tokens) return {};
+  return {range.sink_end, eligible / count, count, static_cast<float>(eligible) / count};
 }
 
 }  // namespace skv

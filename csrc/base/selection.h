@@ -8,21 +8,23 @@
 
 namespace skv {
 
+// The consecutive positions [begin, end).
 struct Run {
   int32_t begin, end;
 };
 
-// Ascending positions, and their places among a selector's scores.
+// Ascending positions, and their indices in a selector's scores.
 struct Scored {
-  std::span<const int32_t> tokens, slots;
+  std::span<const int32_t> tokens, indices;
 };
 
+// The positions that one KV head attends: runs, single tokens, and a weighted sample.
 struct Selection {
   std::vector<Run> runs;  // ascending and disjoint
   Scored picked;          // single tokens, outside `runs`; the sequence owns their positions
 
   // A selector that has scored its tokens exactly hands the scores on, so that their keys are read once.
-  // Query head g's score for a token is scores[g * score_stride + its slot].
+  // Query head g's score for a token is scores[g * score_stride + its index].
   const float* scores = nullptr;
   int64_t score_stride = 0;
 

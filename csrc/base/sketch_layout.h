@@ -23,9 +23,9 @@ SKV_SHARED int64_t candidates_for(int64_t tokens) {
   return tokens < 512 ? 4 * tokens : tokens < 1024 ? 2048 : 2 * tokens;
 }
 
-// Four even levels span the furthest that a channel strays from its mean. Levels fitted to the variance would
-// clip the unusual keys, and those are the ones that queries look for.
-SKV_SHARED float sketch_step(float reach) { return reach < 1e30f ? reach / 2 : 1e30f; }
+// The distance between a channel's four levels, which span its largest deviation from the mean. Levels fitted to the
+// variance would clip the unusual keys, and those are the ones that queries look for.
+SKV_SHARED float sketch_step(float deviation) { return deviation < 1e30f ? deviation / 2 : 1e30f; }
 
 // A scan takes four query heads at a time, and leaves a word per token with a byte for each: its level. The tile's
 // best has 255, and each step down is an eighth of a factor of two in weight. In bits 20 to 27 of kLevelBase, a

@@ -58,7 +58,7 @@ template <class Body>
 void run_locked(Team& team, Cache& cache, const Body& body) {
   std::lock_guard lock(cache.store().mutex);
   if (team.size() <= cache.max_threads) return body(team, cache);
-  PartTeam some(team, cache.max_threads);
+  SubTeam some(team, cache.max_threads);
   body(some, cache);
 }
 
@@ -67,21 +67,21 @@ Task locked(TaskBuilder& builder, const CachePtr& cache, Body body) {
   return builder.finish([cache, body](Team& team) { run_locked(team, *cache, body); });
 }
 
-// The bell, the notes, the candidates, the new sketch, and the seconds to wait for the GPU.
-using GpuPart = std::tuple<py::object, py::object, py::object, py::object, double>;
+// The doorbell, the step infos, the candidates, the new sketch, and the timeout in seconds.
+using GpuArguments = std::tuple<py::object, py::object, py::object, py::object, double>;
 
-Task decode(const CachePtr& cache, const py::object& rows, int layer, const py::object& q, const Reach& reach,
-            float scale, float softcap, int index, const py::object& k, const py::object& v, const py::object& out,
-            const py::object& lse, const py::object& mass, const std::optional<py::object>& origin_rows,
-            const std::optional<GpuPart>& gpu) {
+Task decode(const CachePtr& cache, const py::object& native_batch, int layer, const py::object& q,
+            const SelectionParams& params, float scale, float softcap, int index, const py::object& k,
+            const py::object& v, const py::object& out, const py::object& lse, const py::object& mass,
+            const std::optional<py::object>& native_origin, const std::optional<GpuArguments>& gpu) {
   TaskBuilder builder;
   const Layout& layout = cache->layout();
   std::shared_ptr<SequenceSlots> slots;
-  const Batch batch = to_batch(builder, *cache, rows, &slots);
+  const Batch batch = to_batch(builder, *cache, native_batch, &slots);
   const std::optional<Batch> origin =
-      origin_rows ? std::optional(to_batch(builder, *cache, *origin_rows)) : std::nullopt;
+      native_origin ? std::optional(to_batch(builder, *cache, *native_origin)) : std::nullopt;
   const int size = batch.size();
-  Step step{
+  DecodeArguments step{
       .layer = checked_layer(layout, layer),
       .q = builder.view(q, Kind::kFloat, {size, layout.q_heads, layout.head_dim}),
       .k = builder.view(k, Kind::kFloat, {size, layout.kv_heads, layout.head_dim}),
@@ -89,18 +89,19 @@ Task decode(const CachePtr& cache, const py::object& rows, int layer, const py::
       .out = builder.view(out, Kind::kFloat, {size, layout.q_heads, layout.head_dim}),
       .lse = builder.view(lse, Kind::kFloat32, {size, layout.q_heads}),
       .mass = builder.view(mass, Kind::kFloat32, {size, layout.q_heads}),
-      .reach = reach,
+      .params = params,
       .index = index,
       .scale = scale,
       .softcap = softcap,
   };
   if (gpu) {
-    const auto& [bell, notes, candidates, new_sketch, seconds] = *gpu;
-    step.notes = reinterpret_cast<const Note*>(builder.view(notes, Kind::kInt32, {size, sizeof(Note) / 4}).data);
+    const auto& [doorbell, infos, candidates, new_sketch, seconds] = *gpu;
+    step.infos =
+        reinterpret_cast<const StepInfo*>(builder.view(infos, Kind::kInt32, {size, sizeof(StepInfo) / 4}).data);
     step.candidates = builder.view(candidates, Kind::kInt32, {size, kAny, kAny});
     step.new_sketch = builder.view(new_sketch, Kind::kBytes, {size, layout.kv_heads, kAny});
-    step.bell = reinterpret_cast<Bell*>(builder.view(bell, Kind::kBytes, {sizeof(Bell)}).data);
-    step.patience = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+    step.doorbell = reinterpret_cast<Doorbell*>(builder.view(doorbell, Kind::kBytes, {sizeof(Doorbell)}).data);
+    step.timeout = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
   }
   Task task = builder.finish([=](Team& whole) {
     std::optional<Batch> bound;  // released after the store's mutex, which the last reference to a sequence takes
@@ -110,14 +111,15 @@ Task decode(const CachePtr& cache, const py::object& rows, int layer, const py::
     });
   });
   if (!gpu) return task;
-  return TaskBuilder().finish([=, work = task.work](Team& team) { answer(team, *step.bell, step.patience, *work); });
+  return TaskBuilder().finish(
+      [=, work = task.work](Team& team) { answer_doorbell(team, *step.doorbell, step.timeout, *work); });
 }
 
 // The arguments that reading and writing share.
 struct Transfer {
-  Transfer(TaskBuilder& builder, const Cache& cache, const py::object& rows, int layer, const py::object& keys,
+  Transfer(TaskBuilder& builder, const Cache& cache, const py::object& native_batch, int layer, const py::object& keys,
            const py::object& values)
-      : batch(to_batch(builder, cache, rows)), layer(checked_layer(cache.layout(), layer)) {
+      : batch(to_batch(builder, cache, native_batch)), layer(checked_layer(cache.layout(), layer)) {
     const Layout& layout = cache.layout();
     k = builder.view(keys, Kind::kFloat, {batch.size(), kAny, layout.kv_heads, layout.head_dim});
     v = builder.view(values, Kind::kFloat, {batch.size(), k.shape[1], layout.kv_heads, layout.head_dim});
@@ -128,42 +130,43 @@ struct Transfer {
   View k, v;
 };
 
-Task write(const CachePtr& cache, const py::object& rows, int layer, const py::object& k, const py::object& v,
+Task write(const CachePtr& cache, const py::object& native_batch, int layer, const py::object& k, const py::object& v,
            std::optional<int> in_place_count) {
   TaskBuilder builder;
-  return locked(builder, cache, [=, t = Transfer(builder, *cache, rows, layer, k, v)](Team& team, Cache& self) {
+  return locked(builder, cache, [=, t = Transfer(builder, *cache, native_batch, layer, k, v)](Team& team, Cache& self) {
     self.write(team, t.batch, t.layer, t.k, t.v, in_place_count.value_or(t.k.shape[1]), in_place_count.has_value());
   });
 }
 
-Task read(const CachePtr& cache, const py::object& rows, int layer, const py::object& k, const py::object& v,
+Task read(const CachePtr& cache, const py::object& native_batch, int layer, const py::object& k, const py::object& v,
           int begin) {
   TaskBuilder builder;
-  return locked(builder, cache, [=, t = Transfer(builder, *cache, rows, layer, k, v)](Team& team, Cache& self) {
+  return locked(builder, cache, [=, t = Transfer(builder, *cache, native_batch, layer, k, v)](Team& team, Cache& self) {
     self.read(team, t.batch, t.layer, begin, t.k, t.v);
   });
 }
 
-Task add_importance(const CachePtr& cache, const py::object& rows, int layer, const py::object& scores, int width) {
+Task add_importance(const CachePtr& cache, const py::object& native_batch, int layer, const py::object& scores,
+                    int width) {
   TaskBuilder builder;
-  const Batch batch = to_batch(builder, *cache, rows);
+  const Batch batch = to_batch(builder, *cache, native_batch);
   const View view = builder.view(scores, Kind::kFloat, {batch.size(), kAny, cache->layout().q_heads});
   checked_layer(cache->layout(), layer);
   return locked(builder, cache, [=](Team& team, Cache& self) { self.add_importance(team, batch, layer, view, width); });
 }
 
-// For the calls that take only a batch.
+// Binds a method that takes only a batch and returns a task.
 template <class Body>
 auto over_batch(Body body) {
-  return [body](const CachePtr& cache, const py::object& rows) {
+  return [body](const CachePtr& cache, const py::object& native_batch) {
     TaskBuilder builder;
-    return locked(builder, cache, [body, batch = to_batch(builder, *cache, rows)](Team& team, Cache& self) {
+    return locked(builder, cache, [body, batch = to_batch(builder, *cache, native_batch)](Team& team, Cache& self) {
       body(team, self, batch);
     });
   };
 }
 
-// For methods that act at once.
+// Binds a method that runs at once, with the store's mutex and without the GIL.
 template <class Owner, class Result, class... Args>
 auto under_lock(Result (*body)(Owner&, Args...)) {
   return [body](Owner& owner, Args... args) {
@@ -215,7 +218,7 @@ void bind_sequence(py::module_& module) {
       .def("block_runs", under_lock(&block_runs))
       .def("bytes", under_lock(+[](Sequence& self) { return self.bytes(); }))
       .def("usage", under_lock(+[](Sequence& self) {
-             return std::tuple(self.usage.attended, self.usage.available, self.usage.most, self.usage.latest);
+             return std::tuple(self.usage.attended, self.usage.available, self.usage.largest, self.usage.latest);
            }))
       .def("reset_usage", under_lock(+[](Sequence& self) { self.usage = {}; }))
       .def("clear_importance", under_lock(+[](Sequence& self, int layer) {
@@ -254,10 +257,10 @@ void bind_cache(py::module_& module) {
       .def("write", &write, "batch"_a, "layer"_a, "k"_a, "v"_a, "in_place_count"_a = py::none())
       .def("read", &read)
       .def("claim",
-           [](const CachePtr& cache, const py::object& rows, int layer, int count, bool written) {
+           [](const CachePtr& cache, const py::object& native_batch, int layer, int count, bool written) {
              TaskBuilder builder;
              checked_layer(cache->layout(), layer);
-             return locked(builder, cache, [=, batch = to_batch(builder, *cache, rows)](Team&, Cache& self) {
+             return locked(builder, cache, [=, batch = to_batch(builder, *cache, native_batch)](Team&, Cache& self) {
                self.claim(batch, layer, count, written);
              });
            })

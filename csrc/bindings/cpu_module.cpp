@@ -38,11 +38,12 @@ PYBIND11_MODULE(_cpu, module) {
 
   module.def("default_budget", &default_budget);
   module.def("smallest_budget", &smallest_budget);
-  py::class_<Extent>(module, "AttendRange")
-      .def_readonly("sink_end", &Extent::sink_end)
-      .def_readonly("window_begin", &Extent::window_begin)
-      .def_readonly("tokens", &Extent::tokens);
-  module.def("attend_range", &extent_of, py::arg("params"), py::arg("block_len"), py::arg("unit"), py::arg("length"));
+  py::class_<AttendRange>(module, "AttendRange")
+      .def_readonly("sink_end", &AttendRange::sink_end)
+      .def_readonly("window_begin", &AttendRange::window_begin)
+      .def_readonly("tokens", &AttendRange::tokens);
+  module.def("attend_range", &attend_range, py::arg("params"), py::arg("block_len"), py::arg("unit"),
+             py::arg("length"));
   module.def("block_bytes", [](const Layout& layout) { return layout.block_bytes(); });
   module.def("check_magnitudes", &check_magnitudes);
   module.def("sketch_bytes",

@@ -25,37 +25,38 @@ Tensor to_tensor(const TensorTuple& fields) {
   return {at(data), Format{format}, rows, heads, channels};
 }
 
-// The store outlives the registration of its pages.
+// A store's pinned pages, with a reference that keeps the store alive until they are unpinned.
 struct PinnedStore {
   py::object store;
   PinnedMemory memory;
 };
 
-Plan make_plan(const Layout& layout, int unit, int batch, int rankings, int recent, int room,
-               const std::array<uintptr_t, 7>& box) {
-  const Mailbox mailbox{at<Bell>(box[0]),  at<Note>(box[1]),    at<float>(box[2]), at<float>(box[3]),
-                        at<float>(box[4]), at<int32_t>(box[5]), at(box[6])};
-  return {layout, unit, batch, rankings, recent, room, mailbox};
+DecoderConfig make_config(const Layout& layout, int unit, int batch, int rankings, int recent, int max_candidates,
+                          const std::array<uintptr_t, 7>& box) {
+  const Mailbox mailbox{at<Doorbell>(box[0]), at<StepInfo>(box[1]), at<float>(box[2]), at<float>(box[3]),
+                        at<float>(box[4]),    at<int32_t>(box[5]),  at(box[6])};
+  return {layout, unit, batch, rankings, recent, max_candidates, mailbox};
 }
 
-void step(const Plan& plan, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers,
+void step(const DecoderConfig& config, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers,
           const TensorTuple& q, const TensorTuple& k, const TensorTuple& v, const TensorTuple& out,
-          const std::tuple<int, uintptr_t, int>& past, const Reach& reach, float scale, float softcap, double patience,
-          bool chooses) {
+          const std::tuple<int, uintptr_t, int>& past, const SelectionParams& params, float scale, float softcap,
+          double timeout, bool gpu_selects) {
   if (listener) launch_host(stream, at<HostCall>(listener));
-  decode_step(stream, plan,
-              {at(buffers[0]), at<Slot>(buffers[1]), at<Scratch>(buffers[2]), to_tensor(q), to_tensor(k), to_tensor(v),
-               to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past), reach, scale, softcap,
-               patience, chooses});
+  decode_step(stream, config,
+              {at(buffers[0]), at<GraphSlot>(buffers[1]), at<Scratch>(buffers[2]), to_tensor(q), to_tensor(k),
+               to_tensor(v), to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past), params, scale,
+               softcap, timeout, gpu_selects});
 }
 
-// The description for the kernels, and the bytes that it takes on the device, on the host, and there for receipts.
+// Lays out the scratch memory. Returns the Scratch's bytes, then the sizes of its device memory, of its host memory,
+// and of the ready flags with which the host memory starts.
 std::tuple<py::bytes, int64_t, int64_t, int64_t> scratch(const Layout& layout, int batch, int rankings, int64_t tiles,
                                                          int64_t capacity, uintptr_t device_base, uintptr_t host_base) {
-  Carver device{device_base}, host{host_base};
-  const Scratch views = carve_scratch(layout, batch, rankings, tiles, capacity, device, host);
+  BumpAllocator device{device_base}, host{host_base};
+  const Scratch views = allocate_scratch(layout, batch, rankings, tiles, capacity, device, host);
   return {py::bytes(reinterpret_cast<const char*>(&views), sizeof views), device.bytes, host.bytes,
-          reinterpret_cast<uintptr_t>(views.dock.wanted) - host_base};
+          reinterpret_cast<uintptr_t>(views.staging.missed) - host_base};
 }
 
 }  // namespace
@@ -93,14 +94,14 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("scratch", &scratch);
   module.def("hot_row_bytes", [](const Layout& layout) { return hot_row(layout).bytes; });
   module.def("candidates_for", &candidates_for);
-  static_assert(sizeof(Slot) % sizeof(int64_t) == 0);
-  module.attr("SLOT_WORDS") = sizeof(Slot) / sizeof(int64_t);
+  static_assert(sizeof(GraphSlot) % sizeof(int64_t) == 0);
+  module.attr("SLOT_WORDS") = sizeof(GraphSlot) / sizeof(int64_t);
   module.attr("HOT_WAYS") = kHotWays;
   module.attr("HOT_HEADER") = kHotHeader;
 
-  py::class_<Plan>(module, "Decoder")
-      .def(py::init(&make_plan))
+  py::class_<DecoderConfig>(module, "Decoder")
+      .def(py::init(&make_config))
       .def("workspace_bytes", &workspace_bytes)
-      .def("expired", [](const Plan& plan) { return plan.mailbox.bell->expired != 0; })
+      .def("expired", [](const DecoderConfig& config) { return config.mailbox.doorbell->expired != 0; })
       .def("step", &step);
 }

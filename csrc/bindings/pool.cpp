@@ -11,8 +11,8 @@
 namespace skv {
 namespace {
 
-// Tasks for one callback to submit. While a graph is being captured, later layers add theirs to it.
-struct Errand {
+// Tasks that one stream callback submits together. While a graph is being captured, later layers add theirs to it.
+struct TaskGroup {
   std::mutex mutex;
   std::vector<std::shared_ptr<const Work>> works;
 
@@ -22,11 +22,12 @@ struct Errand {
   }
 };
 
+// A HostCall that runs a std::function.
 struct Callback : HostCall {
   std::function<void()> body;
 };
 
-// The address of a HostCall, which the CUDA module then owns.
+// Wraps `body` in a HostCall and returns its address. The CUDA module then owns the HostCall.
 uintptr_t host_call(std::function<void()> body) {
   collect_retired();
   const auto call = [](HostCall* self) { static_cast<Callback*>(self)->body(); };
@@ -35,12 +36,12 @@ uintptr_t host_call(std::function<void()> body) {
   return reinterpret_cast<uintptr_t>(callback);
 }
 
-// Submits an errand's tasks, or with none, waits for the pool.
-uintptr_t pool_call(std::shared_ptr<Pool> pool, std::shared_ptr<Errand> errand) {
-  return host_call([pool, errand] {
-    if (!errand) return pool->drain();
-    std::lock_guard lock(errand->mutex);
-    pool->submit(errand->works);
+// Makes a callback that submits a group's tasks, or without a group, waits for the pool.
+uintptr_t pool_call(std::shared_ptr<Pool> pool, std::shared_ptr<TaskGroup> group) {
+  return host_call([pool, group] {
+    if (!group) return pool->drain();
+    std::lock_guard lock(group->mutex);
+    pool->submit(group->works);
   });
 }
 
@@ -49,13 +50,14 @@ uintptr_t copy_call(const py::object& source, const py::object& target) {
   const View from = builder.view(source, TaskBuilder::Kind::kBytes, {TaskBuilder::kAny});
   const View to = builder.view(target, TaskBuilder::Kind::kBytes, {from.shape[0]});
   return host_call([work = builder.finish([=](Team&) { std::memcpy(to.data, from.data, from.shape[0]); }).work] {
-    SoloTeam solo;
-    (*work)(solo);
+    SerialTeam serial;
+    (*work)(serial);
   });
 }
 
 template <class Wait>
 void without_gil(Wait wait) {
+  // Collects what was retired on the way out, also after an error.
   struct Collect {
     ~Collect() { collect_retired(); }
   } afterwards;
@@ -68,7 +70,7 @@ void without_gil(Wait wait) {
 void bind_pool(py::module_& module) {
   py::class_<Task>(module, "Task", "Work for a CPUInfer pool.");
 
-  py::class_<Errand, std::shared_ptr<Errand>>(module, "TaskGroup").def(py::init<>()).def("add", &Errand::add);
+  py::class_<TaskGroup, std::shared_ptr<TaskGroup>>(module, "TaskGroup").def(py::init<>()).def("add", &TaskGroup::add);
 
   py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool")
       .def(py::init<int>())
@@ -88,7 +90,7 @@ void bind_pool(py::module_& module) {
       .def("host_call", &pool_call);
 
   module.def("copy_call", &copy_call);
-  module.attr("BELL_BYTES") = sizeof(Bell);
+  module.attr("BELL_BYTES") = sizeof(Doorbell);
 }
 
 }  // namespace skv

@@ -83,9 +83,9 @@ Task busy_loops(int count, double seconds) {
 }
 
 // A team whose driver takes `slowdown` times as long over each item, as an efficiency core would.
-class Handicapped final : public Team {
+class SlowedTeam final : public Team {
  public:
-  Handicapped(Team& whole, double slowdown) : whole_(whole), slowdown_(slowdown) {}
+  SlowedTeam(Team& whole, double slowdown) : whole_(whole), slowdown_(slowdown) {}
   int size() const override { return whole_.size(); }
 
  private:
@@ -103,7 +103,7 @@ class Handicapped final : public Team {
 
 Task handicapped(const Task& task, double slowdown) {
   return TaskBuilder().finish([=, work = task.work](Team& team) {
-    Handicapped slowed(team, slowdown);
+    SlowedTeam slowed(team, slowdown);
     (*work)(slowed);
   });
 }

@@ -1,4 +1,4 @@
-// What saved files need from the cache and the pool. python/sparse_kv/core/saved_layer.py checks what goes in.
+// What saved files need from the cache and the pool. python/sparse_kv/cache/io/layer.py checks what goes in.
 #include <pybind11/stl.h>
 
 #include <future>
@@ -12,7 +12,7 @@
 namespace skv {
 namespace {
 
-// Who made them, the extent's four fields, and each KV head's positions.
+// A Picks: the layer that made it, its range's four fields, and each KV head's positions.
 using PicksTuple = std::tuple<int, int, int, int, bool, std::vector<std::vector<int32_t>>>;
 using PreselectionTuple = std::pair<std::vector<int32_t>, int>;
 
@@ -33,9 +33,9 @@ auto selection_state(const Sequence& sequence, int layer) {
     const LayerState& state = sequence.layers.at(layer);
     std::tuple<int, std::optional<PicksTuple>, std::optional<PreselectionTuple>> out{state.steps, {}, {}};
     if (const Picks& picks = state.picks; picks.made_by >= 0) {
-      const Extent& extent = picks.extent;
-      std::get<1>(out) = {picks.made_by, extent.sink_end, extent.window_begin,
-                          extent.tokens, extent.capped,   picks.per_head};
+      const AttendRange& range = picks.range;
+      std::get<1>(out) = {picks.made_by, range.sink_end,   range.window_begin,
+                          range.tokens,  range.has_budget, picks.per_head};
     }
     if (state.preselection) std::get<2>(out) = {state.preselection->blocks, state.preselection->end};
     return out;
@@ -48,14 +48,14 @@ void resume(Sequence& sequence, int layer, int steps, const std::optional<PicksT
     state.steps = steps;
     state.picks = {};
     if (!picks) return;
-    const auto& [made_by, sink_end, window_begin, tokens, capped, per_head] = *picks;
+    const auto& [made_by, sink_end, window_begin, tokens, has_budget, per_head] = *picks;
     state.picks.made_by = made_by;
-    state.picks.extent = {sink_end, window_begin, tokens, capped};
+    state.picks.range = {sink_end, window_begin, tokens, has_budget};
     state.picks.per_head = per_head;
   });
 }
 
-// The kernels index the query by a sketch's channel numbers.
+// Whether every channel number in the sketches is in range. The kernels index the query by them.
 bool valid_sketches(const Layout& layout, const py::buffer& tiles) {
   const int dim = layout.dim(), width = sketch_width(layout.block_len), size = sketch_bytes(dim, width);
   const py::buffer_info buffer = tiles.request();
@@ -68,7 +68,7 @@ bool valid_sketches(const Layout& layout, const py::buffer& tiles) {
 // A place in a pool's queue at which a Python thread does the work, so that workers need not take the GIL.
 class Turn {
  public:
-  // To be submitted once. It holds the pool from when it starts until `end`.
+  // Returns the task, to be submitted once. The task blocks the pool from when it starts until `end`.
   Task task() {
     auto begun = std::make_shared<std::promise<void>>();
     begun_ = begun->get_future();
@@ -78,7 +78,7 @@ class Turn {
     });
   }
 
-  // False if the task is dropped without having run.
+  // Waits for the task to start. Returns false if the task is dropped without having run.
   bool wait() {
     py::gil_scoped_release release;
     try {

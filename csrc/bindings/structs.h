@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/layout.h"
-#include "base/reach.h"
+#include "base/selection_params.h"
 
 namespace skv {
 
@@ -69,8 +69,8 @@ struct type_caster<skv::Layout> {
 
 // Reads a sparse_kv.core.config.SelectionParams.
 template <>
-struct type_caster<skv::Reach> {
-  PYBIND11_TYPE_CASTER(skv::Reach, const_name("SelectionParams"));
+struct type_caster<skv::SelectionParams> {
+  PYBIND11_TYPE_CASTER(skv::SelectionParams, const_name("SelectionParams"));
 
   bool load(handle source, bool) {
     static const skv::Field sink_blocks("sink_blocks"), local_blocks("local_blocks"), top_blocks("top_blocks"),

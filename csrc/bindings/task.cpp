@@ -8,6 +8,7 @@
 namespace skv {
 namespace {
 
+// References that wait for a thread with the GIL to release them.
 struct Retired {
   ForkSafeMutex mutex;
   std::vector<std::shared_ptr<const void>> garbage;
@@ -67,10 +68,10 @@ View TaskBuilder::view(const py::object& tensor, Kind kind, std::initializer_lis
 }
 
 Task TaskBuilder::finish(Work work) {
-  using Owner = std::pair<Work, Borrowed>;
+  using Owner = std::pair<Work, BorrowedTensors>;
   auto owner = std::make_shared<Owner>(std::move(work), std::move(tensors_));
   const Work* inner = &owner->first;
-  const Borrowed* tensors = &owner->second;
+  const BorrowedTensors* tensors = &owner->second;
   auto release = [owner = std::move(owner)](const Work*) mutable { retire(std::move(owner)); };
   return {std::shared_ptr<const Work>(inner, std::move(release)), tensors};
 }

@@ -21,11 +21,12 @@ void retire(std::shared_ptr<const void> garbage);
 void collect_retired();
 
 // Tensors, and where their data lay when a task was built.
-using Borrowed = std::vector<std::pair<py::object, uintptr_t>>;
+using BorrowedTensors = std::vector<std::pair<py::object, uintptr_t>>;
 
+// Work for a pool, together with the tensors that it borrows.
 struct Task {
   std::shared_ptr<const Work> work;
-  const Borrowed* tensors = nullptr;  // `work` owns them
+  const BorrowedTensors* tensors = nullptr;  // `work` owns them
 
   // Throws if a tensor's memory has moved since, as after `resize_`.
   void check_tensors() const;
@@ -39,6 +40,7 @@ struct Task {
 // Borrows torch tensors for one task. It reads them through Python, so that nothing links against torch.
 class TaskBuilder {
  public:
+  // The dtypes that a tensor may have.
   enum class Kind { kFloat, kFloat32, kInt32, kBytes };
   static constexpr int64_t kAny = -1;
 
@@ -48,7 +50,7 @@ class TaskBuilder {
   Task finish(Work work);
 
  private:
-  Borrowed tensors_;
+  BorrowedTensors tensors_;
 };
 
 void bind_pool(py::module_& module);

@@ -13,6 +13,7 @@ constexpr int kWarps = kThreads / kWarp;
 
 #define SKV_FOR_GROUPS(j, dim) _Pragma("unroll") for (int j = 0; j < kRowRegisters; ++j) if (j * kWarp < (dim))
 
+// The head and tile of one thread block, and where their bytes lie.
 struct TilePlace {
   int head, first, count;  // `first` counts from the first block's start
   int64_t rows, mean;      // byte offsets in the image
@@ -170,7 +171,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __global__ void __launch_bounds__(kThreads) sketch_kernel(Layout layout, Tensor k, int first_tile, uint8_t* sketch) {
-  __shared__ float mean[kMaxDim], reach[kMaxDim], step[kMaxDim];
+  __shared__ float mean[kMaxDim], deviation[kMaxDim], step[kMaxDim];
   __shared__ uint8_t order[kMaxDim];
   const int dim = layout.dim(), width = sketch_width(layout.block_len), channels = sketch_channels(dim);
   const int index = first_tile + blockIdx.x, head = blockIdx.y, begin = layout.tile_position(index);
@@ -185,16 +186,16 @@ __global__ void __launch_bounds__(kThreads) sketch_kernel(Layout layout, Tensor 
     float furthest = 0;
     for (int i = 0; i < count; ++i)
       furthest = fmaxf(furthest, fabsf(get(k, first + i, head, c, layout.head_dim) - mean[c]));
-    reach[c] = furthest;
+    deviation[c] = furthest;
   }
   __syncthreads();
-  int slot = 0;  // this channel's rank by reach
+  int slot = 0;  // this channel's rank by deviation
   for (int other = 0; c < dim && other < dim; ++other) {
-    slot += reach[other] != reach[c] ? reach[other] > reach[c] : other < c;
+    slot += deviation[other] != deviation[c] ? deviation[other] > deviation[c] : other < c;
   }
   if (c < dim && slot < channels) {
     tile[sketch_channel_offset(dim, width) + slot] = order[slot] = static_cast<uint8_t>(c);
-    step[slot] = sketch_step(reach[c]);
+    step[slot] = sketch_step(deviation[c]);
     store_value(tile + sketch_step_offset(dim, width), Format::BF16, slot, step[slot]);
   }
   __syncthreads();

@@ -1,4 +1,4 @@
-// The order of a step, and its two ends: posting the token, and merging the results.
+// Launches a decode step's kernels, and holds the first and the last: posting the token, and merging the results.
 #include "cuda/hot.cuh"
 #include "cuda/window.cuh"
 
@@ -7,17 +7,17 @@ namespace {
 
 constexpr int kThreads = kMaxDim;
 
-Workspace carve(const Plan& plan, Carver& memory) {
-  const int64_t heads = plan.batch * plan.layout.q_heads, rankings = plan.batch * plan.rankings;
+Workspace allocate_workspace(const DecoderConfig& config, BumpAllocator& memory) {
+  const int64_t heads = config.batch * config.layout.q_heads, rankings = config.batch * config.rankings;
   Workspace work{};
   memory.take(work.counters, 1);
-  memory.take(work.frames, plan.batch);
-  memory.take(work.queries, heads * plan.layout.dim());
-  memory.take(work.rotated, heads * plan.layout.dim());
-  memory.take(work.partials, heads * kPartials * (plan.layout.dim() + 2));
-  memory.take(work.cpu_out, heads * plan.layout.head_dim);
+  memory.take(work.plans, config.batch);
+  memory.take(work.queries, heads * config.layout.dim());
+  memory.take(work.rotated, heads * config.layout.dim());
+  memory.take(work.partials, heads * kPartials * (config.layout.dim() + 2));
+  memory.take(work.cpu_out, heads * config.layout.head_dim);
   memory.take(work.cpu_lse, heads);
-  memory.take(work.masses, heads * kMostScanParts);
+  memory.take(work.masses, heads * kMaxScanParts);
   memory.take(work.coarse, rankings * kCoarseBins);
   memory.take(work.fine, rankings * kFineBins);
   memory.take(work.reaching, rankings * kParts * (kFineBins + 1));
@@ -38,8 +38,8 @@ __device__ float rotate(float x, int dim) {
   return x / sqrtf(span);
 }
 
-// A length out of range is passed on for the CPU to refuse, and is otherwise harmless here.
-__device__ int past_of(const Context& c, int b) {
+// The number of tokens before the new one. One out of range is passed on for the CPU to refuse, and is harmless here.
+__device__ int past_of(const StepContext& c, int b) {
   const StepArguments& step = c.step;
   if (!step.past_tensor) return step.past >= 0 ? step.past : step.slots[b].progress->length;
   const int64_t past = step.past_bytes == 8 ? *static_cast<const volatile int64_t*>(step.past_tensor)
@@ -47,85 +47,87 @@ __device__ int past_of(const Context& c, int b) {
   return static_cast<int>(std::clamp<int64_t>(past, -(1 << 30), 1 << 30));
 }
 
-// Brings the progress to where it stands with the new token in the ring, but for `length`, which other thread
-// blocks are reading and which waits for the CPU to accept the token.
-__device__ Frame frame_step(const Context& c, int b, int past) {
-  const Layout& layout = c.plan.layout;
-  const Slot& slot = c.step.slots[b];
-  Progress& held = *slot.progress;
+// Plans one sequence's step, and updates its progress for the new token. `length` is left as it is: other thread blocks
+// are reading it, and it grows only once the CPU has stored the token.
+__device__ StepPlan plan_step(const StepContext& c, int b, int past) {
+  const Layout& layout = c.config.layout;
+  const GraphSlot& slot = c.step.slots[b];
+  Progress& progress = *slot.progress;
   if (past < 0) return {{past, 0, past + 1, -1}};
   const int length = past + 1;
-  held.recent_begin = max(past > held.length ? past : min(held.recent_begin, past), length - c.plan.recent);
-  if (past <= held.sink_end) held.sink_end = min(length, kSinkTokens);
-  held.sketched = layout.tile_begin(min(held.sketched, past));
+  progress.recent_begin =
+      max(past > progress.length ? past : min(progress.recent_begin, past), length - c.config.recent);
+  if (past <= progress.sink_end) progress.sink_end = min(length, kSinkTokens);
+  progress.sketched = layout.tile_begin(min(progress.sketched, past));
 
-  const Extent extent = extent_of(c.step.reach, layout.block_len, c.plan.unit, length);
-  const int recent_begin = max(held.recent_begin, extent.window_begin);
-  Frame frame{{past, min(min(held.sink_end, extent.sink_end), recent_begin), recent_begin, -1},
-              extent.sink_end,
-              min(extent.window_begin, held.sketched)};
-  if (c.plan.room == 0 || extent.tokens == 0) return frame;
-  const int wanted = std::min<int64_t>(candidates_for(extent.tokens), max(0, frame.high - frame.low));
-  const int total = wanted + extent.window_begin - max(frame.low, frame.high);
+  const AttendRange range = attend_range(c.step.params, layout.block_len, c.config.unit, length);
+  const int recent_begin = max(progress.recent_begin, range.window_begin);
+  StepPlan plan{{past, min(min(progress.sink_end, range.sink_end), recent_begin), recent_begin, -1},
+                range.sink_end,
+                min(range.window_begin, progress.sketched)};
+  if (c.config.max_candidates == 0 || range.tokens == 0) return plan;
+  const int wanted = std::min<int64_t>(candidates_for(range.tokens), max(0, plan.high - plan.low));
+  const int total = wanted + range.window_begin - max(plan.low, plan.high);
   // Whatever does not fit, the CPU selects from its own sketch.
-  if (c.step.chooses) {
-    if (total > c.step.scratch->capacity || total <= extent.tokens) return frame;
-    frame.note.chosen = extent.tokens;
-    frame.note.rescored = total;
-    frame.keep_end = layout.transform ? min(held.sketched, length - kTile) : held.sketched;
-    frame.together = extent.capped;
-    frame.alone = frame.note.sink_end == extent.sink_end && recent_begin == extent.window_begin;
+  if (c.step.gpu_selects) {
+    if (total > c.step.scratch->capacity || total <= range.tokens) return plan;
+    plan.info.chosen = range.tokens;
+    plan.info.rescored = total;
+    plan.hot_end = layout.transform ? min(progress.sketched, length - kTile) : progress.sketched;
+    plan.shared_budget = range.has_budget;
+    plan.gpu_only = plan.info.sink_end == range.sink_end && recent_begin == range.window_begin;
   } else {
-    if (wanted > std::min<int64_t>(c.plan.room, c.step.scratch->capacity)) return frame;
-    frame.note.sketched = held.sketched;
+    if (wanted > std::min<int64_t>(c.config.max_candidates, c.step.scratch->capacity)) return plan;
+    plan.info.sketched = progress.sketched;
   }
-  frame.note.candidates = wanted;
-  frame.remainder = remainder_of(c.step.reach, extent);
-  frame.tiles = wanted > 0 ? layout.tile_index(frame.high - 1) + 1 : 0;
-  return frame;
+  plan.info.candidates = wanted;
+  plan.remainder = remainder_of(c.step.params, range);
+  plan.tiles = wanted > 0 ? layout.tile_index(plan.high - 1) + 1 : 0;
+  return plan;
 }
 
-// One thread block per head of q, k and v, one for the frame and one for the hot rows.
-__global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ Context c, bool rings) {
-  const Layout& layout = c.plan.layout;
+// Sends the new token to the CPU and plans the step. There is a thread block per head of q, k and v, one for the plan
+// and one for the hot rows.
+__global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ StepContext c, bool rings) {
+  const Layout& layout = c.config.layout;
   const int b = blockIdx.y, channel = threadIdx.x, heads = layout.q_heads + 2 * layout.kv_heads, past = past_of(c, b);
   if (blockIdx.x < heads) {
     const int kv = static_cast<int>(blockIdx.x) - layout.q_heads, which = kv / layout.kv_heads;
     const int head = kv < 0 ? blockIdx.x : kv % layout.kv_heads;
     const float x = get(kv < 0 ? c.step.q : which ? c.step.v : c.step.k, b, head, channel, layout.head_dim);
-    if (channel < layout.head_dim) c.plan.mailbox.token[(b * heads + blockIdx.x) * layout.head_dim + channel] = x;
+    if (channel < layout.head_dim) c.config.mailbox.token[(b * heads + blockIdx.x) * layout.head_dim + channel] = x;
     if (kv < 0) {
       const float scaled = x * c.step.scale, rotated = layout.transform ? rotate(scaled, layout.dim()) : scaled;
       const int at = (b * layout.q_heads + head) * layout.dim() + channel;
       if (channel < layout.dim()) c.work.queries[at] = scaled, c.work.rotated[at] = rotated;
     } else if (past >= 0) {
-      put(resident(c, b, which), ring_slot(c, past), head, channel, layout.head_dim, x);
+      put(resident(c, b, which), ring_index(c, past), head, channel, layout.head_dim, x);
       if (past < kSinkTokens) put(resident(c, b, which), past, head, channel, layout.head_dim, x);
     }
   } else if (blockIdx.x > heads) {
     if (past >= 0) HotRows(c, b).begin_step(layout, past);
-    if (b == 0 && threadIdx.x == 0 && c.step.chooses) {
+    if (b == 0 && threadIdx.x == 0 && c.step.gpu_selects) {
       c.work.counters->misses = 0;
-      c.plan.mailbox.bell->dock = c.step.scratch->dock;
+      c.config.mailbox.doorbell->staging = c.step.scratch->staging;
     }
   } else if (threadIdx.x == 0) {
-    const Frame frame = frame_step(c, b, past);
-    c.work.frames[b] = frame;
-    c.plan.mailbox.notes[b] = frame.note;
+    const StepPlan plan = plan_step(c, b, past);
+    c.work.plans[b] = plan;
+    c.config.mailbox.infos[b] = plan.info;
   }
-  if (rings && last_to_arrive(c)) ring(c);
+  if (rings && last_to_arrive(c)) ring_doorbell(c);
 }
 
-// Takes the sketch of a tile that the token completed, and lets the sequence grow.
-__device__ void accept(const Context& c, int b, int past) {
-  const Layout& layout = c.plan.layout;
-  const Slot& slot = c.step.slots[b];
+// Adds the new token to the sequence's length, and copies in the sketch of the tile that it completed, if any.
+__device__ void commit_token(const StepContext& c, int b, int past) {
+  const Layout& layout = c.config.layout;
+  const GraphSlot& slot = c.step.slots[b];
   const bool completes = slot.sketch && layout.tile_end(past) == past + 1 && layout.tile_index(past) < slot.tiles &&
                          slot.progress->sketched == layout.tile_begin(past);
   const int vectors = layout.kv_heads * sketch_bytes(layout.dim(), sketch_width(layout.block_len)) / sizeof(uint4);
   for (int i = threadIdx.x; completes && i < vectors; i += kThreads) {
     reinterpret_cast<uint4*>(slot.sketch)[int64_t{layout.tile_index(past)} * vectors + i] =
-        __ldcv(reinterpret_cast<const uint4*>(c.plan.mailbox.new_sketch) + b * vectors + i);
+        __ldcv(reinterpret_cast<const uint4*>(c.config.mailbox.new_sketch) + b * vectors + i);
   }
   __syncthreads();
   if (threadIdx.x > 0) return;
@@ -153,15 +155,15 @@ __device__ void add_sample(const Layout& layout, float weight, float2 sums, floa
   sum += factor * (sums.x + sums.y), total += factor * (totals.x + totals.y);
 }
 
-// One thread block per query head. A failed step gives NaN, never an earlier answer.
-__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Context c) {
-  const Layout& layout = c.plan.layout;
+// Merges the partial results, with a thread block per query head. A failed step gives NaN, never an earlier answer.
+__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ StepContext c) {
+  const Layout& layout = c.config.layout;
   const int b = blockIdx.y, head = blockIdx.x, row = b * layout.q_heads + head, dim = layout.dim();
   __shared__ float2 masses[kPartials];
-  const Note note = c.work.frames[b].note;
-  const int channel = min(static_cast<int>(threadIdx.x), dim - 1), past = note.past;
+  const StepInfo info = c.work.plans[b].info;
+  const int channel = min(static_cast<int>(threadIdx.x), dim - 1), past = info.past;
   const float* partials = c.work.partials + row * kPartials * (dim + 2);
-  const int parts = note.chosen > 0 ? kPartials : kRowParts;
+  const int parts = info.chosen > 0 ? kPartials : kRowParts;
   float values[kPartials], peak = kNoPeak;
 #pragma unroll
   for (int part = 0; part < kPartials; ++part) values[part] = part < parts ? partials[part * (dim + 2) + channel] : 0;
@@ -169,10 +171,10 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
     const float* mass = partials + threadIdx.x * (dim + 2) + dim;
     masses[threadIdx.x] = threadIdx.x < parts ? float2{mass[0], mass[1]} : float2{kNoPeak, 0};
   }
-  const Remainder remainder = c.work.frames[b].remainder;
-  const bool answered = c.work.counters->answered, alone = c.work.frames[b].alone;
-  const float lse = alone ? -INFINITY : c.work.cpu_lse[row] * kLog2e;
-  const float theirs = alone ? 0 : c.work.cpu_out[row * layout.head_dim + min(channel, layout.head_dim - 1)];
+  const Remainder remainder = c.work.plans[b].remainder;
+  const bool answered = c.work.counters->answered, gpu_only = c.work.plans[b].gpu_only;
+  const float lse = gpu_only ? -INFINITY : c.work.cpu_lse[row] * kLog2e;
+  const float theirs = gpu_only ? 0 : c.work.cpu_out[row * layout.head_dim + min(channel, layout.head_dim - 1)];
   __syncthreads();
   for (const float2& mass : masses) peak = fmaxf(peak, mass.x);
   peak = fmaxf(peak, lse);
@@ -190,44 +192,45 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   if (remainder.count > 0) add_sample(layout, remainder.weight, {sums[0], sums[1]}, {totals[0], totals[1]}, sum, total);
   put(c.step.out, b, head, threadIdx.x, layout.head_dim, answered ? sum / total : NAN);
   if (head > 0) return;
-  if (answered) return accept(c, b, past);
-  // The ring now holds a token that the CPU does not, so what it holds from there on is void.
-  Progress& held = *c.step.slots[b].progress;
+  if (answered) return commit_token(c, b, past);
+  // The ring buffer now holds a token that the CPU does not, so its rows from there on are invalid.
+  Progress& progress = *c.step.slots[b].progress;
   if (threadIdx.x == 0 && past >= 0) {
-    held.sink_end = min(held.sink_end, past);
-    held.recent_begin = held.length;
-    HotRows(c, b).spoil();
+    progress.sink_end = min(progress.sink_end, past);
+    progress.recent_begin = progress.length;
+    HotRows(c, b).invalidate();
   }
 }
 
 }  // namespace
 
-int64_t workspace_bytes(const Plan& plan) {
-  Carver memory{0};
-  carve(plan, memory);
+int64_t workspace_bytes(const DecoderConfig& config) {
+  BumpAllocator memory{0};
+  allocate_workspace(config, memory);
   return memory.bytes;
 }
 
-void decode_step(Stream stream_handle, const Plan& plan, const StepArguments& arguments) {
+void decode_step(Stream stream_handle, const DecoderConfig& config, const StepArguments& arguments) {
   const cudaStream_t stream = stream_of(stream_handle);
-  const Layout& layout = plan.layout;
-  Carver memory{reinterpret_cast<uintptr_t>(arguments.workspace)};
-  Context c{plan, arguments, carve(plan, memory)};
-  const Reach& reach = arguments.reach;
-  const bool scans = plan.room > 0 && (reach.budget != Reach::kUnlimited || reach.top_blocks != Reach::kUnlimited);
-  c.step.chooses &= scans;
-  const dim3 post_grid(layout.q_heads + 2 * layout.kv_heads + 2, plan.batch);
-  post_kernel<<<post_grid, kThreads, 0, stream>>>(c, !scans || c.step.chooses);
+  const Layout& layout = config.layout;
+  BumpAllocator memory{reinterpret_cast<uintptr_t>(arguments.workspace)};
+  StepContext c{config, arguments, allocate_workspace(config, memory)};
+  const SelectionParams& params = arguments.params;
+  const bool scans = config.max_candidates > 0 &&
+                     (params.budget != SelectionParams::kUnlimited || params.top_blocks != SelectionParams::kUnlimited);
+  c.step.gpu_selects &= scans;
+  const dim3 post_grid(layout.q_heads + 2 * layout.kv_heads + 2, config.batch);
+  post_kernel<<<post_grid, kThreads, 0, stream>>>(c, !scans || c.step.gpu_selects);
   if (scans) {
     scan(stream, c);
     nominate(stream, c);
   }
   fetch(stream, c);
-  if (c.step.chooses) {
+  if (c.step.gpu_selects) {
     rescore(stream, c);
     attend_chosen(stream, c);
   }
-  merge_kernel<<<dim3(layout.q_heads, plan.batch), kThreads, 0, stream>>>(c);
+  merge_kernel<<<dim3(layout.q_heads, config.batch), kThreads, 0, stream>>>(c);
   check(cudaGetLastError(), "launching a decode step");
 }
 

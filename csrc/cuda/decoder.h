@@ -3,47 +3,48 @@
 
 #include "base/layout.h"
 #include "base/mailbox.h"
-#include "base/reach.h"
-#include "cuda/resident.h"
+#include "base/selection_params.h"
 #include "cuda/scratch.h"
+#include "cuda/sequence_state.h"
 #include "cuda/tensor.h"
 
 namespace skv::cuda {
 
-// In mapped host memory. Per sequence, in this order.
+// The buffers in mapped host memory through which a step's data passes. All but the doorbell are per sequence first.
 struct Mailbox {
-  Bell* bell;
-  Note* notes;
+  Doorbell* doorbell;
+  StepInfo* infos;
   float* token;  // [q_heads + 2 * kv_heads][head_dim]
   const float *out, *lse;
-  int32_t* candidates;        // [rankings][room]
+  int32_t* candidates;        // [rankings][max_candidates]
   const uint8_t* new_sketch;  // [kv_heads][bytes]
 };
 
-// Fixed for the life of a decoder.
-struct Plan {
+// The sizes and buffers that are fixed for the life of a decoder.
+struct DecoderConfig {
   Layout layout;
   int unit, batch, rankings;
-  int recent;  // rows in each ring
-  int room;    // candidates per ranking that the mailbox holds; 0 if the GPU does not scan
+  int recent;          // rows in each ring buffer of recent rows
+  int max_candidates;  // per ranking, that the mailbox holds; 0 if the GPU does not scan
   Mailbox mailbox;
 };
 
+// The arguments of one layer's decode step on the GPU.
 struct StepArguments {
-  uint8_t* workspace;  // zeroed once, of workspace_bytes
-  const Slot* slots;   // [batch]
+  uint8_t* workspace;      // zeroed once, of workspace_bytes
+  const GraphSlot* slots;  // [batch]
   const Scratch* scratch;
   Tensor q, k, v, out;
   int past;                 // -1 for each sequence's own length
   const void* past_tensor;  // if not null, read when the step runs, in place of `past`
   int past_bytes;
-  Reach reach;
+  SelectionParams params;
   float scale, softcap;
-  double patience;  // seconds to wait for the CPU
-  bool chooses;     // the GPU rescores and attends its candidates, where it would otherwise hand them to the CPU
+  double timeout;    // seconds to wait for the CPU
+  bool gpu_selects;  // the GPU rescores and attends its candidates, where it would otherwise hand them to the CPU
 };
 
-int64_t workspace_bytes(const Plan& plan);
-void decode_step(Stream stream, const Plan& plan, const StepArguments& arguments);
+int64_t workspace_bytes(const DecoderConfig& config);
+void decode_step(Stream stream, const DecoderConfig& config, const StepArguments& arguments);
 
 }  // namespace skv::cuda

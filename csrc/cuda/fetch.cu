@@ -1,4 +1,4 @@
-// Taking what the CPU delivers: the missing rows, crate by crate as it fills them, and its answer. Other thread
+// Receives what the CPU delivers: the missed rows, one gather chunk at a time, and its partial result. Other thread
 // blocks attend the window and score the hot rows meanwhile.
 //
 // Reads of one line of host memory go one after another, at half a microsecond each, so every line has one reader.
@@ -8,7 +8,7 @@
 namespace skv::cuda {
 namespace {
 
-// With a thread block per crate, all have found their places by the time that the CPU has filled the first.
+// With a thread block per gather chunk, all have found their rows' places before the CPU has filled the first.
 constexpr int kBlocks = 256, kThreads = 256, kReadsPerThread = 5;
 constexpr int kWindowBlocks = kRowParts * kWarp / kThreads;  // per query head
 constexpr int kPollNanoseconds = 500;                        // so that polling leaves the bus to the rows
@@ -35,64 +35,68 @@ __device__ uint64_t nanoseconds() {
   return now;
 }
 
-// Waits for the CPU to answer, or to fill a crate if there is a `receipt`, and says whether all is well. After one
-// timeout no step waits, so a graph ends promptly.
-__device__ bool await_cpu(const Context& c, const volatile Receipt* receipt = nullptr) {
+// Waits for the CPU to answer, or with a `flag`, to fill that gather chunk. Returns false on a failure or a timeout.
+// After one timeout no step waits, so a graph ends promptly.
+__device__ bool await_cpu(const StepContext& c, const volatile ReadyFlag* flag = nullptr) {
   constexpr int kPollsPerCheck = 64;
-  volatile Bell& bell = *c.plan.mailbox.bell;
+  volatile Doorbell& doorbell = *c.config.mailbox.doorbell;
   volatile Counters& counters = *c.work.counters;
   const uint32_t ticket = counters.ticket;
-  const uint64_t deadline = nanoseconds() + static_cast<uint64_t>(c.step.patience * 1e9);
+  const uint64_t deadline = nanoseconds() + static_cast<uint64_t>(c.step.timeout * 1e9);
   while (!counters.gave_up) {
-    for (int i = 0; receipt && i < kPollsPerCheck; ++i) {
-      if (receipt->full) return true;
+    for (int i = 0; flag && i < kPollsPerCheck; ++i) {
+      if (flag->ready) return true;
       __nanosleep(kPollNanoseconds);
     }
     // `answered` and `failed` in one read of the bus.
-    const uint64_t reply = *reinterpret_cast<volatile uint64_t*>(&bell.answered);
+    const uint64_t reply = *reinterpret_cast<volatile uint64_t*>(&doorbell.answered);
     if (static_cast<uint32_t>(reply) == ticket) return reply >> 32 == 0;
     if (nanoseconds() < deadline) continue;
     counters.gave_up = 1;
-    bell.expired = 1;
+    doorbell.expired = 1;
   }
   return false;
 }
 
-__device__ void take_answer(const Context& c) {
-  const Layout& layout = c.plan.layout;
+__device__ void receive_answer(const StepContext& c) {
+  const Layout& layout = c.config.layout;
   const bool answered = __syncthreads_and(threadIdx.x > 0 || await_cpu(c));
   if (threadIdx.x == 0) c.work.counters->answered = answered;
   bool needed = false;
-  for (int b = threadIdx.x; b < c.plan.batch; b += kThreads) needed |= !c.work.frames[b].alone;
+  for (int b = threadIdx.x; b < c.config.batch; b += kThreads) needed |= !c.work.plans[b].gpu_only;
   if (!__syncthreads_or(needed)) return;
   // Both are allocated in whole vectors.
-  const int lse_vectors = ceil_div(c.plan.batch * layout.q_heads, 4);
-  const int vectors = lse_vectors + ceil_div(c.plan.batch * layout.q_heads * layout.head_dim, 4);
+  const int lse_vectors = ceil_div(c.config.batch * layout.q_heads, 4);
+  const int vectors = lse_vectors + ceil_div(c.config.batch * layout.q_heads * layout.head_dim, 4);
   copy_in(
       vectors,
-      [&](int i) { return i < lse_vectors ? c.plan.mailbox.lse + 4 * i : c.plan.mailbox.out + 4 * (i - lse_vectors); },
+      [&](int i) {
+        return i < lse_vectors ? c.config.mailbox.lse + 4 * i : c.config.mailbox.out + 4 * (i - lse_vectors);
+      },
       [&](int i) { return i < lse_vectors ? c.work.cpu_lse + 4 * i : c.work.cpu_out + 4 * (i - lse_vectors); });
 }
 
-__device__ uint8_t* find_place(const Context& c, const Scratch& scratch, int index) {
-  const Layout& layout = c.plan.layout;
+// Chooses where a missed row goes: among the hot rows, or else in the overflow buffer.
+__device__ uint8_t* find_place(const StepContext& c, const Scratch& scratch, int index) {
+  const Layout& layout = c.config.layout;
   const auto [row, candidate] = scratch.misses[index];
   const int b = row.head / layout.kv_heads;
-  const Frame& frame = c.work.frames[b];
-  uint8_t* place = row.position < frame.keep_end
-                       ? HotRows(c, b).claim(row.head % layout.kv_heads, row.position, frame.note.past + 1)
+  const StepPlan& plan = c.work.plans[b];
+  uint8_t* place = row.position < plan.hot_end
+                       ? HotRows(c, b).claim(row.head % layout.kv_heads, row.position, plan.info.past + 1)
                        : nullptr;
   if (!place) place = scratch.overflow + int64_t{index} * hot_row(layout).bytes;
   scratch.places[row.head * scratch.capacity + candidate] = place;
   return place;
 }
 
-// It also brings their values into the second-level cache, unless a whole batch's would have to fit.
-__device__ void score_hot(const Context& c, const HeadTile& heads, int part) {
+// Scores the candidates whose rows are hot. It also prefetches their values into L2, unless the batch has several
+// sequences, whose values would all have to fit.
+__device__ void score_hot(const StepContext& c, const HeadTile& heads, int part) {
   static_assert(kThreads == kScanWarps * kWarp);
   const Scorer scorer(c, heads);
-  const int bytes = c.plan.batch == 1 ? hot_row(c.plan.layout).bytes : 0;
-  for_format(c.plan.layout.k_format, [&]<Format F>() {
+  const int bytes = c.config.batch == 1 ? hot_row(c.config.layout).bytes : 0;
+  for_format(c.config.layout.k_format, [&]<Format F>() {
     scorer.for_stretches(part, [&](int candidate, const uint8_t* place, bool missing) {
       const uint8_t* row = candidate < 0 || missing ? nullptr : place;
       for (int at = 0; row && bytes > 0 && at < bytes + 64; at += 64) prefetch(row + min(at, bytes - 1));
@@ -102,20 +106,21 @@ __device__ void score_hot(const Context& c, const HeadTile& heads, int part) {
   });
 }
 
-// If the CPU fails, the rows hold anything. The kernels that follow stay in bounds, and the merge gives NaN.
-__device__ void take_crates(const Context& c, int block) {
-  __shared__ uint4* places[kCrate];
+// Copies this thread block's gather chunks to the device. If the CPU fails, the rows hold anything: the kernels that
+// follow stay in bounds, and the merge gives NaN.
+__device__ void receive_chunks(const StepContext& c, int block) {
+  __shared__ uint4* places[kGatherChunk];
   const Scratch scratch = *c.step.scratch;
-  const int misses = c.work.counters->misses, vectors = hot_row(c.plan.layout).bytes / sizeof(uint4);
-  for (int first = block * kCrate; first < misses; first += kBlocks * kCrate) {
-    const int rows = min(kCrate, misses - first);
-    const uint4* crate = reinterpret_cast<const uint4*>(scratch.dock.rows) + int64_t{first} * vectors;
+  const int misses = c.work.counters->misses, vectors = hot_row(c.config.layout).bytes / sizeof(uint4);
+  for (int first = block * kGatherChunk; first < misses; first += kBlocks * kGatherChunk) {
+    const int rows = min(kGatherChunk, misses - first);
+    const uint4* chunk = reinterpret_cast<const uint4*>(scratch.staging.rows) + int64_t{first} * vectors;
     if (threadIdx.x < rows) places[threadIdx.x] = reinterpret_cast<uint4*>(find_place(c, scratch, first + threadIdx.x));
-    Receipt* receipt = scratch.dock.receipts + first / kCrate;
-    const bool full = __syncthreads_and(threadIdx.x != kCrate || await_cpu(c, receipt));
-    if (threadIdx.x == kCrate) receipt->full = 0;
+    ReadyFlag* flag = scratch.staging.ready_flags + first / kGatherChunk;
+    const bool ready = __syncthreads_and(threadIdx.x != kGatherChunk || await_cpu(c, flag));
+    if (threadIdx.x == kGatherChunk) flag->ready = 0;
     copy_in(
-        full ? rows * vectors : 0, [&](int i) { return crate + i; },
+        ready ? rows * vectors : 0, [&](int i) { return chunk + i; },
         [&](int i) { return places[i / vectors] + i % vectors; });
     __syncthreads();
   }
@@ -123,28 +128,29 @@ __device__ void take_crates(const Context& c, int block) {
 
 // How many thread blocks have each job, in their order. One more comes first, and takes the answer.
 struct Jobs {
-  int crates, window, scoring;
+  int chunks, window, scoring;
 };
 
-__global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constant__ Context c, Jobs jobs) {
+__global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constant__ StepContext c, Jobs jobs) {
   int block = static_cast<int>(blockIdx.x) - 1;
-  if (block < 0) return take_answer(c);
-  if (block < jobs.crates) return take_crates(c, block);
-  if ((block -= jobs.crates) < jobs.window) {
-    const int head = block / kWindowBlocks, q_heads = c.plan.layout.q_heads;
+  if (block < 0) return receive_answer(c);
+  if (block < jobs.chunks) return receive_chunks(c, block);
+  if ((block -= jobs.chunks) < jobs.window) {
+    const int head = block / kWindowBlocks, q_heads = c.config.layout.q_heads;
     return attend_window(c, head / q_heads, head % q_heads, (block % kWindowBlocks * kThreads + threadIdx.x) / kWarp);
   }
-  const int tile = (block -= jobs.window) / kParts, tiles = c.plan.layout.kv_heads * head_tiles(c.plan.layout.group());
+  const int tile = (block -= jobs.window) / kParts,
+            tiles = c.config.layout.kv_heads * head_tiles(c.config.layout.group());
   score_hot(c, HeadTile(c, tile / tiles, tile % tiles), block % kParts);
 }
 
 }  // namespace
 
-void fetch(cudaStream_t stream, const Context& c) {
-  const dim3 scoring = head_tile_grid(c.plan, c.step.chooses ? kParts : 0);
-  const Jobs jobs{c.step.chooses ? kBlocks : 0, c.plan.batch * c.plan.layout.q_heads * kWindowBlocks,
+void fetch(cudaStream_t stream, const StepContext& c) {
+  const dim3 scoring = head_tile_grid(c.config, c.step.gpu_selects ? kParts : 0);
+  const Jobs jobs{c.step.gpu_selects ? kBlocks : 0, c.config.batch * c.config.layout.q_heads * kWindowBlocks,
                   static_cast<int>(scoring.x * scoring.y * scoring.z)};
-  fetch_kernel<<<1 + jobs.crates + jobs.window + jobs.scoring, kThreads, 0, stream>>>(c, jobs);
+  fetch_kernel<<<1 + jobs.chunks + jobs.window + jobs.scoring, kThreads, 0, stream>>>(c, jobs);
 }
 
 }  // namespace skv::cuda

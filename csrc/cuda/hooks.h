@@ -9,10 +9,11 @@
 
 namespace skv::cuda {
 
-// Takes ownership. In a capture the call lives as long as the graph and all that is instantiated from it.
+// Puts a callback on a stream, and takes ownership of it. In a capture the callback lives as long as the graph and all
+// that is instantiated from it.
 void launch_host(Stream stream, HostCall* call);
 
-// 0 unless the stream is being captured.
+// The id of the stream's graph capture, or 0 if it is not being captured.
 uint64_t capture_id(Stream stream);
 
 // Pins exactly the pages in use, where torch's allocator would round up to a power of two.
@@ -20,8 +21,8 @@ class PinnedMemory {
  public:
   ~PinnedMemory();
 
-  // Returns the driver's reason the first time that it refuses, and otherwise nothing. No more is pinned after
-  // that, and copies of the rest go through the driver's own pinned buffers.
+  // Pins a range. Returns the driver's reason the first time that it refuses, and otherwise nothing. No more is pinned
+  // after that, and copies of the rest go through the driver's own pinned buffers.
   std::string pin(uintptr_t address, int64_t bytes);
 
   void copy(Stream stream, uintptr_t host, uintptr_t device, int64_t bytes, bool to_device) const;

@@ -9,16 +9,17 @@
 
 namespace skv::cuda {
 
+// Looks up, inserts and invalidates one sequence's hot rows. Each set evicts its least recently used row.
 class HotRows {
  public:
-  __device__ HotRows(const Context& c, int b)
+  __device__ HotRows(const StepContext& c, int b)
       : sets_(static_cast<int>(c.step.slots[b].hot_sets)),
-        places_(int64_t{c.plan.layout.kv_heads} * sets_ * kHotWays),
-        bytes_(hot_row(c.plan.layout).bytes),
+        places_(int64_t{c.config.layout.kv_heads} * sets_ * kHotWays),
+        bytes_(hot_row(c.config.layout).bytes),
         header_(c.step.slots[b].hot),
         tags_(header_ + kHotHeader) {}
 
-  // Null if the row is not held. `now` is the sequence's length.
+  // Returns a row and marks it as used, or null on a miss. `now` is the sequence's length.
   __device__ const uint8_t* find(int head, int position, int now) const {
     if (sets_ == 0) return nullptr;
     const int64_t first = set_of(head, position);
@@ -34,7 +35,7 @@ class HotRows {
     return row(first + way);
   }
 
-  // Takes the place that was used longest ago. Null if this step uses the whole set. Call it after every `find`.
+  // Returns the place for a new row, or null if this step uses the whole set. Call it only once every `find` is done.
   __device__ uint8_t* claim(int head, int position, int now) const {
     if (sets_ == 0) return nullptr;
     const int64_t first = set_of(head, position);
@@ -60,7 +61,7 @@ class HotRows {
   // A whole thread block calls this as a step begins. It drops the rows that a rewind or a failure has made stale.
   __device__ void begin_step(const Layout& layout, int past) const {
     if (sets_ == 0) return;
-    const int last = *header_, kept = last == kSpoilt ? 0 : layout.tile_begin(past);
+    const int last = *header_, kept = last == kInvalid ? 0 : layout.tile_begin(past);
     __syncthreads();
     if (threadIdx.x == 0) *header_ = past + 1;
     for (int64_t i = threadIdx.x; last > past && i < places_; i += blockDim.x) {
@@ -69,13 +70,13 @@ class HotRows {
     }
   }
 
-  // Places were claimed for rows that never came.
-  __device__ void spoil() const {
-    if (sets_ > 0) *header_ = kSpoilt;
+  // Makes the next step drop every row. A failed step has claimed places for rows that never came.
+  __device__ void invalidate() const {
+    if (sets_ > 0) *header_ = kInvalid;
   }
 
  private:
-  static constexpr int kSpoilt = INT32_MAX;
+  static constexpr int kInvalid = INT32_MAX;
 
   // Multiplying by the golden ratio spreads runs of positions evenly.
   __device__ int64_t set_of(int head, int position) const {

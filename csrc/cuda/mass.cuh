@@ -24,25 +24,26 @@ __device__ inline float warp_sum_each(const float (&x)[kHeadTile]) {
 }
 
 // Stores a thread block's masses. Lane 8 * g of each warp brings its warp's, for head g.
-__device__ inline void store_masses(const Context& c, const HeadTile& heads, float2 mass) {
+__device__ inline void store_masses(const StepContext& c, const HeadTile& heads, float2 mass) {
   __shared__ float2 masses[kScanWarps][kHeadTile];
   if (threadIdx.x % 8 == 0) masses[threadIdx.x / kWarp][threadIdx.x % kWarp / 8] = mass;
   __syncthreads();
   if (threadIdx.x >= heads.count) return;
   mass = masses[0][threadIdx.x];
   for (int i = 1; i < kScanWarps; ++i) add_mass(mass, masses[i][threadIdx.x].x, masses[i][threadIdx.x].y);
-  c.work.masses[(heads.first + threadIdx.x) * kMostScanParts + blockIdx.x] = mass;
+  c.work.masses[(heads.first + threadIdx.x) * kMaxScanParts + blockIdx.x] = mass;
 }
 
 // Fills lse[g], in base 2, for each query head of a ranking. It is the scan's, or the `rescored` candidates'
 // together with the sink's and the window's.
-__device__ inline void find_lse(const Context& c, int ranking, bool rescored, float* lse) {
-  const int heads = c.plan.layout.q_heads / c.plan.rankings, dim = c.plan.layout.dim(), lane = threadIdx.x % kWarp;
+__device__ inline void find_lse(const StepContext& c, int ranking, bool rescored, float* lse) {
+  const int heads = c.config.layout.q_heads / c.config.rankings, dim = c.config.layout.dim(),
+            lane = threadIdx.x % kWarp;
   for (int g = threadIdx.x / kWarp; g < heads; g += blockDim.x / kWarp) {
     const int head = ranking * heads + g;
     float2 mass{kNoPeak, 0};
-    for (int part = 0; part < (rescored ? kParts : scan_parts(c.plan.layout)); part += kWarp) {
-      const float2 other = c.work.masses[head * kMostScanParts + part + lane];
+    for (int part = 0; part < (rescored ? kParts : scan_parts(c.config.layout)); part += kWarp) {
+      const float2 other = c.work.masses[head * kMaxScanParts + part + lane];
       add_mass(mass, other.x, other.y);
     }
     if (rescored && lane < kRowParts) {
@@ -55,6 +56,8 @@ __device__ inline void find_lse(const Context& c, int ranking, bool rescored, fl
 }
 
 // The compiler reads the lse four at a time.
-inline size_t lse_bytes(const Plan& plan) { return round_up(plan.layout.q_heads / plan.rankings, 4) * sizeof(float); }
+inline size_t lse_bytes(const DecoderConfig& config) {
+  return round_up(config.layout.q_heads / config.rankings, 4) * sizeof(float);
+}
 
 }  // namespace skv::cuda

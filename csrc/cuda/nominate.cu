@@ -12,17 +12,17 @@ constexpr int kPerLane = kTile / kWarp;  // tokens, where a warp takes a tile
 constexpr float kBaseScale = 0x1p96f;
 static_assert(kLevelBase == 96u << 23);
 
-// A token's estimated softmax weight, summed over the heads. The sample is always nominated.
-__global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ Context c) {
+// Gives each token a key from its estimated softmax weight, summed over the heads. The sample is always nominated.
+__global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ StepContext c) {
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
-  const Layout& layout = c.plan.layout;
-  const int ranking = own_ranking(), members = layout.kv_heads / c.plan.rankings, lane = threadIdx.x % kWarp;
+  const Layout& layout = c.config.layout;
+  const int ranking = own_ranking(), members = layout.kv_heads / c.config.rankings, lane = threadIdx.x % kWarp;
   const int group = layout.group(), passes = head_tiles(group);
-  const Frame frame = c.work.frames[blockIdx.z];
+  const StepPlan plan = c.work.plans[blockIdx.z];
   const Scratch scratch = *c.step.scratch;
   const Histogram histogram(bins);
-  const int2 mine = share(frame.tiles, blockIdx.x, kParts);
+  const int2 mine = share(plan.tiles, blockIdx.x, kParts);
   find_lse(c, ranking, false, lse);
   __syncthreads();
   for (int first = mine.x + threadIdx.x / kWarp * kTilesAtOnce; first < mine.y; first += kSelectWarps * kTilesAtOnce) {
@@ -60,14 +60,14 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
     for (int j = 0; j < kTilesAtOnce; ++j) {
       if (first + j >= mine.y) break;
       const int begin = layout.tiles() == 1 ? (first + j) * layout.block_len : layout.tile_position(first + j);
-      const int end = min(frame.high, layout.tiles() == 1 ? begin + layout.block_len : layout.tile_end(begin));
+      const int end = min(plan.high, layout.tiles() == 1 ? begin + layout.block_len : layout.tile_end(begin));
       uint32_t keys[kPerLane];
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) keys[i] = key_of(sums[j][i]);
-      if (begin < frame.low || begin + kTile > end) {
+      if (begin < plan.low || begin + kTile > end) {
 #pragma unroll
         for (int i = 0, position = begin + lane * kPerLane; i < kPerLane; ++i, ++position) {
-          if (position < frame.low || position >= end) keys[i] = 0;
+          if (position < plan.low || position >= end) keys[i] = 0;
         }
       }
       for (const uint32_t key : keys) histogram.add(key);
@@ -76,20 +76,20 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
     }
   }
   __syncthreads();
-  static_assert(kMostSample <= kSelectThreads);
-  if (const int token = frame.remainder.token(threadIdx.x); token >= 0 && token < frame.high) {
+  static_assert(kMaxSample <= kSelectThreads);
+  if (const int token = plan.remainder.token(threadIdx.x); token >= 0 && token < plan.high) {
     if (const int tile = layout.tile_index(token); tile >= mine.x && tile < mine.y) {
       histogram.raise(scratch.keys[(ranking * scratch.tiles + tile) * kTile + token - layout.tile_begin(token)]);
     }
   }
-  histogram.hand_in(c, ranking);
+  histogram.add_to_global(c, ranking);
 }
 
-__global__ void __launch_bounds__(kSelectThreads) refine_kernel(const __grid_constant__ Context c) {
-  const Frame frame = c.work.frames[blockIdx.z];
+__global__ void __launch_bounds__(kSelectThreads) refine_kernel(const __grid_constant__ StepContext c) {
+  const StepPlan plan = c.work.plans[blockIdx.z];
   const uint16_t* keys = c.step.scratch->keys + own_ranking() * c.step.scratch->tiles * kTile;
-  const int2 mine = share(frame.tiles, blockIdx.x, kParts);
-  if (frame.tiles > 0) refine(c, own_ranking(), frame.note.candidates, keys, {mine.x * kWarp, mine.y * kWarp});
+  const int2 mine = share(plan.tiles, blockIdx.x, kParts);
+  if (plan.tiles > 0) refine(c, own_ranking(), plan.info.candidates, keys, {mine.x * kWarp, mine.y * kWarp});
 }
 
 // As many consecutive keys as a word has bits, for one thread. Past `end` they are zero, and so never win.
@@ -123,9 +123,9 @@ class KeyRun {
 };
 
 // Writes this part's winners in order, and returns where they lie in `nominated`.
-__device__ int2 list_winners(const Context& c, const Frame& frame, const Scratch& scratch, int32_t* nominated) {
-  const Layout& layout = c.plan.layout;
-  const int2 part = share(frame.tiles, blockIdx.x, kParts);
+__device__ int2 list_winners(const StepContext& c, const StepPlan& plan, const Scratch& scratch, int32_t* nominated) {
+  const Layout& layout = c.config.layout;
+  const int2 part = share(plan.tiles, blockIdx.x, kParts);
   const uint16_t* keys = scratch.keys + (own_ranking() * scratch.tiles + part.x) * kTile;
   const int own_first = threadIdx.x * KeyRun::kKeys, end = (part.y - part.x) * kTile;
   KeyRun run(keys, own_first, end);  // these arrive while the threshold is found
@@ -150,21 +150,20 @@ __device__ int2 list_winners(const Context& c, const Frame& frame, const Scratch
   return {threshold.above_before + min(threshold.tied_before, threshold.ties), above + min(tied, threshold.ties)};
 }
 
-// Finds the hot rows of some candidates, and adds the others to the order.
-__device__ void look_up(const Context& c, const Frame& frame, const Scratch& scratch, const int32_t* nominated,
+// Finds the hot rows of some candidates, and lists the others as misses.
+__device__ void look_up(const StepContext& c, const StepPlan& plan, const Scratch& scratch, const int32_t* nominated,
                         int2 range) {
-  __shared__ Wanted wanted[kSelectThreads];  // scattered words would each cross the bus alone
+  __shared__ MissedRow missed[kSelectThreads];  // scattered words would each cross the bus alone
   __shared__ int first_miss;
-  const int members = c.plan.layout.kv_heads / c.plan.rankings, count = range.y - range.x;
+  const int members = c.config.layout.kv_heads / c.config.rankings, count = range.y - range.x;
   const HotRows hot(c, blockIdx.z);
   for (int done = 0; done < count * members; done += kSelectThreads) {
     const int item = done + threadIdx.x, candidate = range.x + item % count;
-    Wanted row{own_ranking() * members + item / count, -1};
+    MissedRow row{own_ranking() * members + item / count, -1};
     if (item < count * members) {
       row.position = nominated[candidate];
-      const int head = row.head % c.plan.layout.kv_heads;
-      const uint8_t* place =
-          row.position < frame.keep_end ? hot.find(head, row.position, frame.note.past + 1) : nullptr;
+      const int head = row.head % c.config.layout.kv_heads;
+      const uint8_t* place = row.position < plan.hot_end ? hot.find(head, row.position, plan.info.past + 1) : nullptr;
       scratch.places[row.head * scratch.capacity + candidate] = place;
       scratch.missing[row.head * scratch.capacity + candidate] = !place;
       if (place) row.position = -1;
@@ -173,42 +172,42 @@ __device__ void look_up(const Context& c, const Frame& frame, const Scratch& scr
     const int2 misses = over_warps<kSelectWarps>(__popc(missing));
     const int index = misses.x + __popc(missing & ((1u << threadIdx.x % kWarp) - 1));
     if (threadIdx.x == 0) first_miss = atomicAdd(&c.work.counters->misses, misses.y);
-    if (row.position >= 0) wanted[index] = row;
+    if (row.position >= 0) missed[index] = row;
     __syncthreads();
     if (row.position >= 0) scratch.misses[first_miss + index] = {row, candidate};
-    if (threadIdx.x < misses.y) scratch.dock.wanted[first_miss + threadIdx.x] = wanted[threadIdx.x];
+    if (threadIdx.x < misses.y) scratch.staging.missed[first_miss + threadIdx.x] = missed[threadIdx.x];
   }
 }
 
-__global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_constant__ Context c) {
-  const Frame frame = c.work.frames[blockIdx.z];
+__global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_constant__ StepContext c) {
+  const StepPlan plan = c.work.plans[blockIdx.z];
   const Scratch scratch = *c.step.scratch;
   int32_t* nominated = scratch.nominated + own_ranking() * scratch.capacity;
-  int2 range = frame.tiles > 0 ? list_winners(c, frame, scratch, nominated) : int2{0, 0};
-  if (frame.note.chosen > 0 && blockIdx.x == kParts - 1) {
-    for (int i = range.y + threadIdx.x; i < frame.note.rescored; i += kSelectThreads) {
-      nominated[i] = max(frame.low, frame.high) + i - range.y;
+  int2 range = plan.tiles > 0 ? list_winners(c, plan, scratch, nominated) : int2{0, 0};
+  if (plan.info.chosen > 0 && blockIdx.x == kParts - 1) {
+    for (int i = range.y + threadIdx.x; i < plan.info.rescored; i += kSelectThreads) {
+      nominated[i] = max(plan.low, plan.high) + i - range.y;
     }
-    range.y = frame.note.rescored;
+    range.y = plan.info.rescored;
   }
   __syncthreads();
-  if (frame.note.chosen > 0) look_up(c, frame, scratch, nominated, range);
-  for (int i = range.x + threadIdx.x; !c.step.chooses && i < range.y; i += kSelectThreads) {
-    c.plan.mailbox.candidates[int64_t{own_ranking()} * c.plan.room + i] = nominated[i];
+  if (plan.info.chosen > 0) look_up(c, plan, scratch, nominated, range);
+  for (int i = range.x + threadIdx.x; !c.step.gpu_selects && i < range.y; i += kSelectThreads) {
+    c.config.mailbox.candidates[int64_t{own_ranking()} * c.config.max_candidates + i] = nominated[i];
   }
   if (!last_to_arrive(c)) return;
-  if (!c.step.chooses) return ring(c);
+  if (!c.step.gpu_selects) return ring_doorbell(c);
   const volatile Counters& counters = *c.work.counters;
-  *static_cast<volatile uint64_t*>(&c.plan.mailbox.bell->order) =
+  *static_cast<volatile uint64_t*>(&c.config.mailbox.doorbell->posted) =
       static_cast<uint64_t>(counters.misses) << 32 | counters.ticket;
 }
 
 }  // namespace
 
-void nominate(cudaStream_t stream, const Context& c) {
-  weigh_kernel<<<ranking_grid(c.plan), kSelectThreads, lse_bytes(c.plan), stream>>>(c);
-  refine_kernel<<<ranking_grid(c.plan), kSelectThreads, 0, stream>>>(c);
-  emit_kernel<<<ranking_grid(c.plan), kSelectThreads, 0, stream>>>(c);
+void nominate(cudaStream_t stream, const StepContext& c) {
+  weigh_kernel<<<ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream>>>(c);
+  refine_kernel<<<ranking_grid(c.config), kSelectThreads, 0, stream>>>(c);
+  emit_kernel<<<ranking_grid(c.config), kSelectThreads, 0, stream>>>(c);
 }
 
 }  // namespace skv::cuda

@@ -7,7 +7,7 @@ namespace {
 
 // Scores the rows that have just come, and sums the masses of all, in an order that hot rows do not change.
 template <Format F>
-__global__ void __launch_bounds__(kScanWarps* kWarp, 2) score_kernel(const __grid_constant__ Context c) {
+__global__ void __launch_bounds__(kScanWarps* kWarp, 2) score_kernel(const __grid_constant__ StepContext c) {
   const HeadTile heads(c);
   const Scorer scorer(c, heads);
   float2 mass{kNoPeak, 0};  // of head lane / 8
@@ -27,23 +27,23 @@ __global__ void __launch_bounds__(kScanWarps* kWarp, 2) score_kernel(const __gri
   store_masses(c, heads, mass);
 }
 
-// A candidate's softmax weight, summed over the heads. It also notes where the sample lies.
-__global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_constant__ Context c) {
+// Gives each candidate a key from its exact softmax weight, summed over the heads, and records where the sample lies.
+__global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_constant__ StepContext c) {
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
-  const Layout& layout = c.plan.layout;
-  const Frame frame = c.work.frames[blockIdx.z];
+  const Layout& layout = c.config.layout;
+  const StepPlan plan = c.work.plans[blockIdx.z];
   const Scratch scratch = *c.step.scratch;
-  const int ranking = own_ranking(), members = layout.kv_heads / c.plan.rankings;
+  const int ranking = own_ranking(), members = layout.kv_heads / c.config.rankings;
   const int group = layout.group(), stride = head_tiles(layout.group());
   const Histogram histogram(bins);
   find_lse(c, ranking, true, lse);
   __syncthreads();
-  const int2 fours = own_fours(frame);
+  const int2 fours = own_fours(plan);
   for (int i = 4 * fours.x + threadIdx.x; i < 4 * fours.y; i += kSelectThreads) {
-    const int position = i < frame.note.rescored ? scratch.nominated[ranking * scratch.capacity + i] : 0;
+    const int position = i < plan.info.rescored ? scratch.nominated[ranking * scratch.capacity + i] : 0;
     float weight = 0;
-    for (int member = 0; i < frame.note.rescored && member < members; ++member) {
+    for (int member = 0; i < plan.info.rescored && member < members; ++member) {
 #pragma unroll 4
       for (int g = 0; g < group; ++g) {
         const int64_t tile = (ranking * members + member) * stride + g / kHeadTile;
@@ -51,28 +51,28 @@ __global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_co
         weight += exp2f(score - lse[member * group + g]);
       }
     }
-    histogram.add(scratch.exact_keys[ranking * scratch.capacity + i] = i < frame.note.rescored ? key_of(weight) : 0);
-    if (frame.remainder.holds(position))
-      scratch.sampled[ranking * scratch.capacity + frame.remainder.stratum(position)] = i;
+    histogram.add(scratch.exact_keys[ranking * scratch.capacity + i] = i < plan.info.rescored ? key_of(weight) : 0);
+    if (plan.remainder.holds(position))
+      scratch.sampled[ranking * scratch.capacity + plan.remainder.stratum(position)] = i;
   }
-  histogram.hand_in(c, contest_of(c, frame, ranking));
+  histogram.add_to_global(c, scope_of(c, plan, ranking));
 }
 
-__global__ void __launch_bounds__(kSelectThreads) cut_kernel(const __grid_constant__ Context c) {
-  const Frame frame = c.work.frames[blockIdx.z];
+__global__ void __launch_bounds__(kSelectThreads) cut_kernel(const __grid_constant__ StepContext c) {
+  const StepPlan plan = c.work.plans[blockIdx.z];
   const int ranking = own_ranking();
   const uint16_t* keys = c.step.scratch->exact_keys + ranking * c.step.scratch->capacity;
-  const int wanted = (frame.note.chosen - frame.remainder.count) * (frame.together ? c.plan.rankings : 1);
-  if (wanted > 0) refine(c, contest_of(c, frame, ranking), wanted, keys, own_fours(frame));
+  const int wanted = (plan.info.chosen - plan.remainder.count) * (plan.shared_budget ? c.config.rankings : 1);
+  if (wanted > 0) refine(c, scope_of(c, plan, ranking), wanted, keys, own_fours(plan));
 }
 
 }  // namespace
 
-void rescore(cudaStream_t stream, const Context& c) {
-  const auto kernel = for_format(c.plan.layout.k_format, [&]<Format F>() { return score_kernel<F>; });
-  kernel<<<head_tile_grid(c.plan, kParts), kScanWarps * kWarp, 0, stream>>>(c);
-  reweigh_kernel<<<ranking_grid(c.plan), kSelectThreads, lse_bytes(c.plan), stream>>>(c);
-  cut_kernel<<<ranking_grid(c.plan), kSelectThreads, 0, stream>>>(c);
+void rescore(cudaStream_t stream, const StepContext& c) {
+  const auto kernel = for_format(c.config.layout.k_format, [&]<Format F>() { return score_kernel<F>; });
+  kernel<<<head_tile_grid(c.config, kParts), kScanWarps * kWarp, 0, stream>>>(c);
+  reweigh_kernel<<<ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream>>>(c);
+  cut_kernel<<<ranking_grid(c.config), kSelectThreads, 0, stream>>>(c);
 }
 
 }  // namespace skv::cuda

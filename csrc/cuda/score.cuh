@@ -10,12 +10,12 @@ namespace skv::cuda {
 // A thread block's view of one head tile's candidates. Its warps take them in stretches, with one for each lane.
 class Scorer {
  public:
-  __device__ Scorer(const Context& c, const HeadTile& heads) : c_(c), heads_(heads) {
+  __device__ Scorer(const StepContext& c, const HeadTile& heads) : c_(c), heads_(heads) {
     const Scratch& scratch = *c.step.scratch;
-    const int64_t first = (heads.b * c.plan.layout.kv_heads + heads.kv_head) * scratch.capacity;
+    const int64_t first = (heads.b * c.config.layout.kv_heads + heads.kv_head) * scratch.capacity;
     places_ = scratch.places + first, missing_ = scratch.missing + first;
     scores_ = scratch.scores + heads.index * scratch.capacity;
-    total_ = c.work.frames[heads.b].note.rescored;
+    total_ = c.work.plans[heads.b].info.rescored;
   }
 
   // Calls body(candidate, its row, whether it was missing) on whole warps. An idle lane gets a candidate of -1.
@@ -47,7 +47,7 @@ class Scorer {
       for (int i = 0; i < AtOnce; ++i) some[i] = rows[min(done + i, count - 1)];
       float sums[AtOnce][kHeadTile] = {};
       add<F>(some, 0, c_.work.rotated, sums);
-      if (c_.plan.layout.transform) add<Format::FP16>(some, hot_row(c_.plan.layout).mean, c_.work.queries, sums);
+      if (c_.config.layout.transform) add<Format::FP16>(some, hot_row(c_.config.layout).mean, c_.work.queries, sums);
 #pragma unroll
       for (int i = 0; i < AtOnce; ++i) {
         const float sum = warp_sum_each(sums[i]);
@@ -62,6 +62,7 @@ class Scorer {
   }
 
  private:
+  // A warp's rows to score, packed together, and their products.
   struct Queue {
     const uint8_t* rows[kWarp];
     Scores products[kWarp];
@@ -75,7 +76,7 @@ class Scorer {
   template <Format F, int Rows>
   __device__ void add(const uint8_t* (&rows)[Rows], int offset, const float* queries,
                       float (&sums)[Rows][kHeadTile]) const {
-    const int dim = c_.plan.layout.dim();
+    const int dim = c_.config.layout.dim();
 #pragma unroll 1
     for (int channel = threadIdx.x % kWarp * 4; channel < dim; channel += kRound) {
       float4 keys[Rows];
@@ -99,7 +100,7 @@ class Scorer {
     return __fmul_rn(cap != 0 ? tanhf(product / cap) * cap : product, kLog2e);
   }
 
-  const Context& c_;
+  const StepContext& c_;
   const HeadTile heads_;
   const uint8_t* const* places_;
   const uint8_t* missing_;

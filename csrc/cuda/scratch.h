@@ -8,8 +8,8 @@
 
 namespace skv::cuda {
 
-// Takes arrays one after another from a buffer. A base of 0 only measures.
-struct Carver {
+// Hands out arrays one after another from a buffer. With a base of 0 it only measures their size.
+struct BumpAllocator {
   uintptr_t base;
   int64_t bytes = 0;
 
@@ -20,18 +20,18 @@ struct Carver {
   }
 };
 
-// A wanted row, and the candidate that it is for.
+// A missed row, and the candidate that it is for.
 struct Miss {
-  Wanted wanted;
+  MissedRow row;
   int32_t candidate;
 };
 
-// A candidate's, for the heads of a tile, in base 2.
+// One candidate's scores for the heads of a head tile, in base 2.
 struct alignas(16) Scores {
   float of[kHeadTile];
 };
 
-// Arrays are per sequence first.
+// The sizes and addresses of the scratch arrays. Arrays are per sequence first.
 struct Scratch {
   int64_t tiles, capacity;  // of the sketch; candidates per ranking, a multiple of 4
   uint32_t* levels;         // [kv_heads][head tiles][tiles][kTile / 2][2]: two tokens of two heads in a word
@@ -46,11 +46,11 @@ struct Scratch {
   Scores* scores;           // [kv_heads][head tiles][capacity]
   Miss* misses;
   uint8_t* overflow;  // for each miss, in case it finds no place among the hot rows
-  Dock dock;
+  StagingBuffer staging;
 };
 
-inline Scratch carve_scratch(const Layout& layout, int64_t batch, int64_t rankings, int64_t tiles, int64_t capacity,
-                             Carver& device, Carver& host) {
+inline Scratch allocate_scratch(const Layout& layout, int64_t batch, int64_t rankings, int64_t tiles, int64_t capacity,
+                                BumpAllocator& device, BumpAllocator& host) {
   Scratch scratch{tiles, capacity};
   const int64_t candidates = batch * rankings * capacity, rows = batch * layout.kv_heads * capacity;
   device.take(scratch.chosen, candidates);  // first, where Python looks for it
@@ -66,9 +66,9 @@ inline Scratch carve_scratch(const Layout& layout, int64_t batch, int64_t rankin
   device.take(scratch.scores, rows * head_tiles(layout.group()));
   device.take(scratch.misses, rows);
   device.take(scratch.overflow, rows * hot_row(layout).bytes);
-  host.take(scratch.dock.receipts, ceil_div(rows, kCrate));
-  host.take(scratch.dock.wanted, rows);
-  host.take(scratch.dock.rows, rows * hot_row(layout).bytes);
+  host.take(scratch.staging.ready_flags, ceil_div(rows, kGatherChunk));
+  host.take(scratch.staging.missed, rows);
+  host.take(scratch.staging.rows, rows * hot_row(layout).bytes);
   return scratch;
 }
 

@@ -13,7 +13,7 @@ constexpr int kParts = 32;
 constexpr int kFineBins = 32;
 constexpr int kCoarseBins = 65536 / kFineBins;
 // The scan splits each head tile's tokens into at most this many: `scan_parts`.
-constexpr int kMostScanParts = 2 * kParts;
+constexpr int kMaxScanParts = 2 * kParts;
 constexpr int kScanWarps = 8;
 // Warps that share one query head's resident rows.
 constexpr int kRowParts = 16;
@@ -22,25 +22,26 @@ constexpr int kSampleParts = 4;
 // Partial results per query head: of the resident rows, of the chosen ones, then of the sample.
 constexpr int kPartials = kRowParts + kParts + kSampleParts;
 
-// Enough thread blocks to fill a large GPU once. A second wave would repeat their slow start.
+// The scan's thread blocks per head tile: enough to fill a large GPU once. A second wave would repeat their slow start.
 SKV_SHARED int scan_parts(const Layout& layout) {
-  return layout.kv_heads * head_tiles(layout.group()) >= 8 ? kParts : kMostScanParts;
+  return layout.kv_heads * head_tiles(layout.group()) >= 8 ? kParts : kMaxScanParts;
 }
 
-// A sequence's step, worked out once from its length.
-struct Frame {
-  Note note;
+// What the kernels do for one sequence in this step, worked out once from its length.
+struct StepPlan {
+  StepInfo info;
   int low, high;  // the sketch nominates in [low, high)
   int tiles;      // to scan
   Remainder remainder;
-  // Only where the GPU chooses:
-  int keep_end;   // rows from here on may still change, and are not kept hot
-  bool together;  // all rankings compete
-  bool alone;     // the CPU has nothing to attend
+  // Only where the GPU selects:
+  int hot_end;         // rows from here on may still change, and are not kept hot
+  bool shared_budget;  // one top-k spans all rankings
+  bool gpu_only;       // the CPU has nothing to attend
 };
 
+// The device's side of the exchange with the CPU.
 struct Counters {
-  uint32_t ticket;    // of the latest ring
+  uint32_t ticket;    // the doorbell's latest count
   uint32_t arrivals;  // thread blocks that have finished their part of the mailbox
   uint32_t gave_up, answered;
   int32_t misses;
@@ -49,26 +50,27 @@ struct Counters {
 // Views of the workspace. All are per sequence first.
 struct Workspace {
   Counters* counters;
-  Frame* frames;
+  StepPlan* plans;
   float *queries, *rotated;  // [q_heads][dim], scaled and padded; the second as the stored keys are
   float* partials;           // [q_heads][kPartials][dim + 2]: weighted values, peak in base 2, total
   float *cpu_out, *cpu_lse;  // copies of the mailbox's
-  float2* masses;            // [q_heads][kMostScanParts]: peak in base 2, and total
+  float2* masses;            // [q_heads][kMaxScanParts]: peak in base 2, and total
   int32_t* coarse;           // [rankings][kCoarseBins]; zero between uses
   int32_t* fine;             // [rankings][kFineBins]: the cut's coarse bin in detail
   int32_t* reaching;         // [rankings][kParts][kFineBins + 1]: keys that reach each of those, and the next bin
   int2* cuts;                // [rankings]: that bin, and how many of its keys win
 };
 
-struct Context {
-  Plan plan;
+// Everything that a step's kernels take as their argument.
+struct StepContext {
+  DecoderConfig config;
   StepArguments step;
   Workspace work;
 };
 
 // Every thread block of a launch calls this after its last write to the mailbox. It is true for one thread, once
 // all those writes have arrived.
-__device__ inline bool last_to_arrive(const Context& c) {
+__device__ inline bool last_to_arrive(const StepContext& c) {
   __syncthreads();
   if (threadIdx.x > 0) return false;
   __threadfence_system();  // covers what the barrier has ordered before it
@@ -79,39 +81,39 @@ __device__ inline bool last_to_arrive(const Context& c) {
   return true;
 }
 
-__device__ inline void ring(const Context& c) {
-  *static_cast<volatile uint32_t*>(&c.plan.mailbox.bell->rung) = ++c.work.counters->ticket;
+__device__ inline void ring_doorbell(const StepContext& c) {
+  *static_cast<volatile uint32_t*>(&c.config.mailbox.doorbell->rung) = ++c.work.counters->ticket;
 }
 
 // Up to four query heads that share a KV head.
 struct HeadTile {
   // `tile` counts over the sequence's KV heads.
-  __device__ HeadTile(const Context& c, int b, int tile) : b(b) {
-    const Layout& layout = c.plan.layout;
+  __device__ HeadTile(const StepContext& c, int b, int tile) : b(b) {
+    const Layout& layout = c.config.layout;
     const int each = head_tiles(layout.group()), skipped = tile % each * kHeadTile;
     kv_head = tile / each;
     index = b * layout.kv_heads * each + tile;
     first = b * layout.q_heads + kv_head * layout.group() + skipped;
     count = min(kHeadTile, layout.group() - skipped);
   }
-  // That of a thread block of `head_tile_grid`.
-  __device__ explicit HeadTile(const Context& c) : HeadTile(c, blockIdx.z, blockIdx.y) {}
+  // The head tile of this thread block, in a `head_tile_grid`.
+  __device__ explicit HeadTile(const StepContext& c) : HeadTile(c, blockIdx.z, blockIdx.y) {}
 
   int b, kv_head, index, first, count;  // `index` and `first` count over the batch
 };
 
-inline dim3 head_tile_grid(const Plan& plan, int parts) {
-  return dim3(parts, plan.layout.kv_heads * head_tiles(plan.layout.group()), plan.batch);
+inline dim3 head_tile_grid(const DecoderConfig& config, int parts) {
+  return dim3(parts, config.layout.kv_heads * head_tiles(config.layout.group()), config.batch);
 }
 
 // The ranking of a thread block whose grid is: parts, rankings, sequences. It counts over the batch.
 __device__ inline int own_ranking() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
-// In the order of a step.
-void scan(cudaStream_t stream, const Context& context);
-void nominate(cudaStream_t stream, const Context& context);  // ends by ringing, or by ordering the missing rows
-void fetch(cudaStream_t stream, const Context& context);     // waits for the CPU, and scores the hot rows
-void rescore(cudaStream_t stream, const Context& context);
-void attend_chosen(cudaStream_t stream, const Context& context);
+// These launch a step's kernels, in this order.
+void scan(cudaStream_t stream, const StepContext& context);
+void nominate(cudaStream_t stream, const StepContext& context);  // ends by ringing, or by posting the misses
+void fetch(cudaStream_t stream, const StepContext& context);     // waits for the CPU, and scores the hot rows
+void rescore(cudaStream_t stream, const StepContext& context);
+void attend_chosen(cudaStream_t stream, const StepContext& context);
 
 }  // namespace skv::cuda

@@ -4,8 +4,8 @@
 //   `refine`  finds the bin where the wanted count is reached, and counts the last 5 bits in that bin
 //   the last  takes the keys above the threshold, and the earliest at it
 //
-// A contest is one ranking or several in a row, and uses the first one's histograms. Counts are integers, so the
-// result is the same on every run.
+// A scope is the consecutive rankings that share one top-k, and it uses the first one's histograms. Counts are
+// integers, so the result is the same on every run.
 #pragma once
 
 #include "cuda/step.cuh"
@@ -16,18 +16,19 @@ constexpr int kTopKey = 65535;
 constexpr int kSelectWarps = 16;
 constexpr int kSelectThreads = kSelectWarps * kWarp;
 
-inline dim3 ranking_grid(const Plan& plan) { return dim3(kParts, plan.rankings, plan.batch); }
+inline dim3 ranking_grid(const DecoderConfig& config) { return dim3(kParts, config.rankings, config.batch); }
 
 __device__ inline int2 share(int count, int part, int parts) {
   return {static_cast<int>(int64_t{count} * part / parts), static_cast<int>(int64_t{count} * (part + 1) / parts)};
 }
 
-// Of the rescored candidates: a ranking's contest, and the fours that make up a part.
-__device__ inline int contest_of(const Context& c, const Frame& frame, int ranking) {
-  return frame.together ? blockIdx.z * c.plan.rankings : ranking;
+// The first ranking of a ranking's scope, for the rescored candidates.
+__device__ inline int scope_of(const StepContext& c, const StepPlan& plan, int ranking) {
+  return plan.shared_budget ? blockIdx.z * c.config.rankings : ranking;
 }
-__device__ inline int2 own_fours(const Frame& frame) {
-  return share((frame.note.rescored + 3) / 4, blockIdx.x, kParts);
+// This thread block's range of the rescored candidates, in units of four.
+__device__ inline int2 own_fours(const StepPlan& plan) {
+  return share((plan.info.rescored + 3) / 4, blockIdx.x, kParts);
 }
 
 __device__ inline int warp_prefix(int x) {  // inclusive
@@ -50,7 +51,7 @@ __device__ int2 over_warps(int count) {
   return {__reduce_add_sync(kAllLanes, lane < threadIdx.x / kWarp ? each : 0), __reduce_add_sync(kAllLanes, each)};
 }
 
-// Five bits of exponent and eleven of mantissa, for weights from 2^-27 to 2^5. Smaller ones tie at 1.
+// A weight's 16-bit key: five bits of exponent and eleven of mantissa, for 2^-27 to 2^5. Smaller weights tie at 1.
 __device__ inline uint32_t key_of(float weight) {
   return min(max(static_cast<int>(__float_as_uint(weight) >> 12) - ((127 - 27) << 11), 1), kTopKey);
 }
@@ -71,27 +72,28 @@ class Histogram {
     add(key = kTopKey);
   }
 
-  __device__ void hand_in(const Context& c, int contest) const {
+  __device__ void add_to_global(const StepContext& c, int scope) const {
     __syncthreads();
     for (int bin = threadIdx.x; bin < kCoarseBins; bin += kSelectThreads) {
-      if (bins_[bin] > 0) atomicAdd(&c.work.coarse[contest * kCoarseBins + bin], bins_[bin]);
+      if (bins_[bin] > 0) atomicAdd(&c.work.coarse[scope * kCoarseBins + bin], bins_[bin]);
     }
-    if (blockIdx.x == 0 && threadIdx.x < kFineBins) c.work.fine[contest * kFineBins + threadIdx.x] = 0;
+    if (blockIdx.x == 0 && threadIdx.x < kFineBins) c.work.fine[scope * kFineBins + threadIdx.x] = 0;
   }
 
  private:
   int* bins_;
 };
 
-// For a thread block of `ranking_grid`, whose keys are the fours in `range`.
-__device__ inline void refine(const Context& c, int contest, int wanted, const uint16_t* keys, int2 range) {
+// Counts the keys in the coarse bin that holds the threshold. Each thread block of a `ranking_grid` takes the keys in
+// `range`, which is in units of four.
+__device__ inline void refine(const StepContext& c, int scope, int wanted, const uint16_t* keys, int2 range) {
   constexpr int kBinsPerThread = kCoarseBins / kSelectThreads;
   __shared__ int fine[kFineBins + 1];
   __shared__ int2 cut;
   const int top_bin = kCoarseBins - 1 - threadIdx.x * kBinsPerThread;
   int bins[kBinsPerThread], sum = 0;
 #pragma unroll
-  for (int i = 0; i < kBinsPerThread; ++i) sum += bins[i] = c.work.coarse[contest * kCoarseBins + top_bin - i];
+  for (int i = 0; i < kBinsPerThread; ++i) sum += bins[i] = c.work.coarse[scope * kCoarseBins + top_bin - i];
   if (threadIdx.x <= kFineBins) fine[threadIdx.x] = 0;
   const int prefix = warp_prefix(sum);
   int above = over_warps<kSelectWarps>(__shfl_sync(kAllLanes, prefix, kWarp - 1)).x + prefix - sum;
@@ -116,37 +118,39 @@ __device__ inline void refine(const Context& c, int contest, int wanted, const u
   if (threadIdx.x >= kWarp) return;
   static_assert(kFineBins == kWarp);
   const int bin = kFineBins - 1 - threadIdx.x, part = own_ranking() * kParts + blockIdx.x;
-  if (fine[bin] > 0) atomicAdd(&c.work.fine[contest * kFineBins + bin], fine[bin]);
+  if (fine[bin] > 0) atomicAdd(&c.work.fine[scope * kFineBins + bin], fine[bin]);
   c.work.reaching[part * (kFineBins + 1) + bin] = fine[kFineBins] + warp_prefix(fine[bin]);
   if (threadIdx.x > 0) return;
   c.work.reaching[part * (kFineBins + 1) + kFineBins] = fine[kFineBins];
-  if (part == contest * kParts) c.work.cuts[contest] = cut;
+  if (part == scope * kParts) c.work.cuts[scope] = cut;
 }
 
+// Where a top-k ends.
 struct Cut {
   int key, ties;  // keys above `key` win, and so do the first `ties` that equal it
 };
 
-// Each warp works it out for itself.
-__device__ inline Cut find_cut(const Context& c, int contest) {
-  const int count = c.work.fine[contest * kFineBins + kFineBins - 1 - threadIdx.x % kWarp];
-  const int2 cut = c.work.cuts[contest];
+// Finds a scope's cut from its histograms. Each warp works it out for itself.
+__device__ inline Cut find_cut(const StepContext& c, int scope) {
+  const int count = c.work.fine[scope * kFineBins + kFineBins - 1 - threadIdx.x % kWarp];
+  const int2 cut = c.work.cuts[scope];
   const int prefix = warp_prefix(count), holder = __ffs(__ballot_sync(kAllLanes, prefix >= cut.y)) - 1;
   return {cut.x * kFineBins + kFineBins - 1 - holder, cut.y - __shfl_sync(kAllLanes, prefix - count, holder)};
 }
 
+// A cut, and how many keys pass it or tie with it before one part.
 struct Threshold : Cut {
-  int above_before, tied_before;  // in the contest's earlier parts
+  int above_before, tied_before;  // in the scope's earlier parts
 };
 
-// For one part of a ranking. It also clears the histogram for its next use.
-__device__ inline Threshold find_threshold(const Context& c, int contest, int ranking, int own) {
+// Finds the threshold for one part of a ranking, and clears the coarse histogram for its next use.
+__device__ inline Threshold find_threshold(const StepContext& c, int scope, int ranking, int own) {
   constexpr int kBinsPerPart = kCoarseBins / kParts;
-  const Cut cut = find_cut(c, contest);
+  const Cut cut = find_cut(c, scope);
   const int lane = threadIdx.x % kWarp, bin = cut.key & (kFineBins - 1);
   int above = 0, reached = 0;
 #pragma unroll 8
-  for (int part = contest * kParts + lane; part < ranking * kParts + own; part += kWarp) {
+  for (int part = scope * kParts + lane; part < ranking * kParts + own; part += kWarp) {
     reached += c.work.reaching[part * (kFineBins + 1) + bin];
     above += c.work.reaching[part * (kFineBins + 1) + bin + 1];
   }

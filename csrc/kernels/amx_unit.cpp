@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kTileRows = 16, kTileChannels = 32;
 
-struct alignas(64) Tile {
+// The contents of one AMX tile register, in memory.
+struct alignas(64) AmxTile {
   Words rows[kTileRows];
 };
 
@@ -23,17 +24,18 @@ SKV_INLINE void split(const float* x, Words& high, Words& low) {
   low = (Words)_mm512_cvtne2ps_pbh(b - b_high, a - a_high);
 }
 
-SKV_INLINE void transpose(const Tile& tile, Tile& out) {
+SKV_INLINE void transpose(const AmxTile& tile, AmxTile& out) {
   const uint8_t* rows[kTileRows];
   SKV_UNROLL for (int i = 0; i < kTileRows; ++i) rows[i] = reinterpret_cast<const uint8_t*>(tile.rows + i);
   SKV_UNROLL for (int word = 0; word < kLanes; word += 4) load_columns(rows, 4 * word, out.rows + word);
 }
 
-class TileProducts {
+// Computes one pass's query-key and weight-value products with AMX tiles.
+class AmxProducts {
  public:
-  TileProducts(const RowList& list, const float* q, int heads)
+  AmxProducts(const RowList& list, const float* q, int heads)
       : list_(list), heads_(heads), blocks_(list.dim / kTileChannels) {
-    struct alignas(64) {
+    struct alignas(64) {  // the operand of ldtilecfg
       uint8_t palette = 1, reserved[15] = {};
       uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
       uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
@@ -41,7 +43,7 @@ class TileProducts {
     barrier(&shapes);
     _tile_loadconfig(&shapes);
     for (int block = 0; !list.scores && block < blocks_; ++block) {
-      Tile planes{};
+      AmxTile planes{};
       for (int g = 0; g < heads; ++g) {
         split(q + g * list.dim + block * kTileChannels, planes.rows[g], planes.rows[kPassHeads + g]);
       }
@@ -49,10 +51,10 @@ class TileProducts {
     }
   }
 
-  ~TileProducts() { _tile_release(); }
+  ~AmxProducts() { _tile_release(); }
 
-  void dot(const uint8_t* const* rows, int, ChunkScores scores, Lookahead& ahead) const {
-    Tile keys[kMaxBlocks][2], sums[2];
+  void dot(const uint8_t* const* rows, int, ChunkScores scores, RowPrefetcher& ahead) const {
+    AmxTile keys[kMaxBlocks][2], sums[2];
     ahead.start_phase(kChunk / 2);
     for (int i = 0; i < kChunk; ++i) {
       if (i % 2 == 0) ahead.step();
@@ -74,7 +76,7 @@ class TileProducts {
     _tile_stored(1, sums + 1, 64);
     barrier(sums);
     for (int half = 0; half < 2; ++half) {
-      Tile planes;
+      AmxTile planes;
       transpose(sums[half], planes);
       SKV_UNROLL for (int g = 0; g < kPassHeads; ++g) {
         store(scores[g] + half * kLanes, (Vec)planes.rows[g] + (Vec)planes.rows[kPassHeads + g]);
@@ -83,8 +85,8 @@ class TileProducts {
   }
 
   // A tile takes tokens in pairs. Interleaving two rows sends alternate fours of channels to two tiles.
-  void add(const uint8_t* const* rows, int, ChunkScores weights, float* out, Lookahead& ahead) const {
-    Tile planes, values[kMaxBlocks][2], sums[kMaxBlocks][2];
+  void add(const uint8_t* const* rows, int, ChunkScores weights, float* out, RowPrefetcher& ahead) const {
+    AmxTile planes, values[kMaxBlocks][2], sums[kMaxBlocks][2];
     SKV_UNROLL for (int g = 0; g < kPassHeads; ++g) split(weights[g], planes.rows[g], planes.rows[kPassHeads + g]);
     ahead.start_phase(kTileRows + 2 * blocks_);
     for (int i = 0; i < kTileRows; ++i) {
@@ -112,7 +114,7 @@ class TileProducts {
     for (int block = 0; block < blocks_; ++block) {
       ahead.step();
       for (int g = 0; g < heads_; ++g) {
-        const auto total = [&](const Tile& tile) { return (Vec)tile.rows[g] + (Vec)tile.rows[kPassHeads + g]; };
+        const auto total = [&](const AmxTile& tile) { return (Vec)tile.rows[g] + (Vec)tile.rows[kPassHeads + g]; };
         Ints both[2] = {(Ints)total(sums[block][0]), (Ints)total(sums[block][1])};
         unzip(both);
         float* to = out + g * list_.dim + block * kTileChannels;
@@ -126,18 +128,18 @@ class TileProducts {
 
   const RowList& list_;
   int heads_, blocks_;
-  Tile queries_[kMaxBlocks];
+  AmxTile queries_[kMaxBlocks];
 };
 
 }  // namespace
 
 // Both need whole tiles of channels.
 void score_bf16(const RowList& list, const Queries& queries, float* out, int64_t stride) {
-  score<TileProducts>(list, queries, out, stride);
+  score<AmxProducts>(list, queries, out, stride);
 }
 
-void attend_bf16(const RowList& list, const Queries& queries, const State& state) {
-  attend<TileProducts>(list, queries, state);
+void attend_bf16(const RowList& list, const Queries& queries, const SoftmaxState& state) {
+  attend<AmxProducts>(list, queries, state);
 }
 
 }  // namespace skv::amx

@@ -19,7 +19,7 @@ SKV_INLINE void finish_scores(const RowList& list, float softcap, int head, int 
 }
 
 // Turns one head's scores into weights relative to its running peak, rescaling the state if the peak rose.
-SKV_INLINE void soften(float* scores, int count, int dim, float& peak, Vec& total, float* weighted) {
+SKV_INLINE void scores_to_weights(float* scores, int count, int dim, float& peak, Vec& total, float* weighted) {
   for (int i = count; i < kChunk; ++i) scores[i] = -kInfinity;
   Vec top = load(scores);
   SKV_UNROLL for (int i = kLanes; i < kChunk; i += kLanes) top = max(top, load(scores + i));
@@ -42,7 +42,7 @@ static void score(const RowList& list, const Queries& queries, float* out, int64
   alignas(64) float scores[kPassHeads][kChunk] = {};
   for (int head = 0; head < queries.heads; head += kPassHeads) {
     const int heads = lesser(kPassHeads, queries.heads - head);
-    Lookahead ahead(list, 0, row_bytes(list.k_format, list.dim), 1);
+    RowPrefetcher ahead(list, 0, row_bytes(list.k_format, list.dim), 1);
     ahead.start_chunk(list.rows);
     const Products products(list, queries.q + head * list.dim, heads);
     for (int first = 0; first < list.count; first += kChunk) {
@@ -60,12 +60,12 @@ static void score(const RowList& list, const Queries& queries, float* out, int64
 }
 
 template <class Products>
-static void attend(const RowList& list, const Queries& queries, const State& state) {
+static void attend(const RowList& list, const Queries& queries, const SoftmaxState& state) {
   alignas(64) float scores[kPassHeads][kChunk] = {};
   for (int head = 0; head < queries.heads; head += kPassHeads) {
     const int heads = lesser(kPassHeads, queries.heads - head),
               end = list.v_offset + row_bytes(list.v_format, list.dim);
-    Lookahead ahead(list, list.scores ? list.v_offset : 0, end, list.scores ? 1 : 2);
+    RowPrefetcher ahead(list, list.scores ? list.v_offset : 0, end, list.scores ? 1 : 2);
     ahead.start_chunk(list.rows);
     const Products products(list, queries.q + head * list.dim, heads);
     float* weighted = state.weighted + head * list.dim;
@@ -82,7 +82,7 @@ static void attend(const RowList& list, const Queries& queries, const State& sta
         } else {
           finish_scores(list, queries.softcap, head + g, first, count, scores[g]);
         }
-        soften(scores[g], count, list.dim, state.peak[head + g], totals[g], weighted + g * list.dim);
+        scores_to_weights(scores[g], count, list.dim, state.peak[head + g], totals[g], weighted + g * list.dim);
       }
       products.add(list.rows + first, count, scores, weighted, ahead);
     }

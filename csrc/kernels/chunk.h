@@ -13,6 +13,7 @@ constexpr int kPassHeads = 2 * kHeadTile;
 // Scores or weights, per query head of a pass.
 using ChunkScores = float (*)[kChunk];
 
+// Passes a compile-time integer to a generic lambda.
 template <int N>
 struct Count {
   static constexpr int value = N;
@@ -33,10 +34,10 @@ SKV_INLINE void for_head_tiles(int heads, Body body) {
 
 // Prefetches later rows, whole and in order, in step with the arithmetic on the present chunk. A burst would fill
 // the core's queue of misses and stop it, and a pause would leave memory idle: either way the two times would add.
-class Lookahead {
+class RowPrefetcher {
  public:
   // Of each row, the bytes [begin, end). `phases` is how many passes each chunk takes.
-  Lookahead(const RowList& list, int begin, int end, int phases)
+  RowPrefetcher(const RowList& list, int begin, int end, int phases)
       : next_(list.rows),
         scattered_(list.scattered),
         begin_(begin),

@@ -9,6 +9,7 @@ namespace skv::SKV_ISA {
 constexpr int kGroupVecs = kGroup / kLanes;
 constexpr int kHalfVecs = kGroupVecs / 2;
 
+// Passes a compile-time format to a generic lambda.
 template <Format F>
 struct FormatTag {
   static constexpr Format value = F;

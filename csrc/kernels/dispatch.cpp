@@ -25,7 +25,7 @@ SKV_DECLARE(neon)
 
 namespace amx {
 void score_bf16(const RowList& rows, const Queries& queries, float* out, int64_t stride);
-void attend_bf16(const RowList& rows, const Queries& queries, const State& state);
+void attend_bf16(const RowList& rows, const Queries& queries, const SoftmaxState& state);
 }  // namespace amx
 
 namespace {
@@ -49,7 +49,7 @@ const Kernels* amx_kernels() {
     mixed.score = [](const RowList& rows, const Queries& queries, float* out, int64_t stride) {
       (suits_amx(rows, queries) ? amx::score_bf16 : avx512_vnni::kKernels.score)(rows, queries, out, stride);
     };
-    mixed.attend = [](const RowList& rows, const Queries& queries, const State& state) {
+    mixed.attend = [](const RowList& rows, const Queries& queries, const SoftmaxState& state) {
       const bool suits = suits_amx(rows, queries) && rows.v_format == Format::BF16;
       (suits ? amx::attend_bf16 : avx512_vnni::kKernels.attend)(rows, queries, state);
     };

@@ -8,7 +8,7 @@ namespace skv::SKV_ISA {
 // scores[g][i] = q[g] . rows[i]. It may fill the chunk past `count`.
 template <Format F, int Heads>
 __attribute__((noinline)) static void dot_floats(const uint8_t* const* rows, int count, const float* q, int64_t dim,
-                                                 ChunkScores scores, Lookahead& ahead, int tiles) {
+                                                 ChunkScores scores, RowPrefetcher& ahead, int tiles) {
   // As many rows as let one transposing sum finish every head's products.
   constexpr int kFit = kLanes / (Heads == 3 ? 4 : Heads), kRows = kFit < 4 ? kFit : 4;
   ahead.start_phase(tiles * kChunk / kRows);
@@ -37,7 +37,7 @@ __attribute__((noinline)) static void dot_floats(const uint8_t* const* rows, int
 // Adds `Vecs` vectors of channels over the chunk's rows, which it takes eight at a time.
 template <Format F, int Heads, int Vecs>
 SKV_INLINE void add_float_columns(const uint8_t* const* rows, int count, int64_t offset, ChunkScores weights,
-                                  int64_t dim, float* out, Lookahead& ahead) {
+                                  int64_t dim, float* out, RowPrefetcher& ahead) {
   Vec sums[Heads * Vecs];
   clear(sums);
   for (int64_t first = 0; first < count; first += 8) {
@@ -65,7 +65,7 @@ SKV_INLINE void add_float_columns(const uint8_t* const* rows, int count, int64_t
 // out[g] += sum over i of weights[g][i] * the values of rows[i]. Weights past `count` are zero.
 template <Format F, int Heads>
 __attribute__((noinline)) static void add_floats(const uint8_t* const* rows, int count, int offset, ChunkScores weights,
-                                                 int dim, float* out, Lookahead& ahead, int tiles) {
+                                                 int dim, float* out, RowPrefetcher& ahead, int tiles) {
   constexpr int kBytes = value_bits(F) / 8;
   ahead.start_phase(tiles * kChunk / 8 * static_cast<int>(ceil_div(dim, 2 * kLanes)));
   int c = 0;

@@ -16,6 +16,7 @@ constexpr int kRowPadding = 4 * kChunk;
 // Collecting may write this many entries past those that it keeps.
 constexpr int kCollectPadding = 16;
 
+// Pointers to the rows that a kernel scores or attends, and their formats.
 struct RowList {
   const uint8_t* const* rows;  // each points at a key row, with the value row `v_offset` bytes on
   int count;
@@ -28,6 +29,7 @@ struct RowList {
   bool scattered;  // a hint for prefetching
 };
 
+// The query heads that share a KV head.
 struct Queries {
   const float* q;  // [heads][dim], already scaled
   int heads;
@@ -36,11 +38,12 @@ struct Queries {
 
 // Softmax attention so far, per query head: the output is weighted / total, and the lse is peak + log(total).
 // The empty state has a peak of minus infinity and zeros elsewhere.
-struct State {
+struct SoftmaxState {
   float* weighted;  // [heads][dim]
   float *peak, *total;
 };
 
+// Pointers to the tiles of one KV head's sketch that a scan reads.
 struct SketchTiles {
   const uint8_t* const* tiles;
   const int32_t* tokens;  // in each
@@ -56,6 +59,7 @@ struct Estimates {
   uint32_t* levels;  // [tiles][head tiles][width]
 };
 
+// One instruction set's kernels, as function pointers.
 struct Kernels {
   const char* name;
 
@@ -68,7 +72,7 @@ struct Kernels {
   // out[g * stride + i] is query head g's score for row i.
   void (*score)(const RowList& rows, const Queries& queries, float* out, int64_t stride);
   // Adds rows to a state.
-  void (*attend)(const RowList& rows, const Queries& queries, const State& state);
+  void (*attend)(const RowList& rows, const Queries& queries, const SoftmaxState& state);
 
   // log(sum(factors * exp(x))). `factors` may be null.
   float (*log_sum_exp)(const float* x, const float* factors, int64_t count);

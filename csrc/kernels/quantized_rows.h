@@ -34,7 +34,7 @@ SKV_INLINE Shorts code_at(Shorts flipped, int low) {
   return (Shorts)((Unsigned)flipped << (16 - kBits<F> - low)) >> (16 - kBits<F>);
 }
 
-// q[g][c] is unit[g] times the low half of pairs[g][c], whose high half is channel c + 2's.
+// Queries rounded to 16 bits: q[g][c] is unit[g] times the low half of pairs[g][c], whose high half is channel c + 2's.
 struct ShortQueries {
   alignas(64) uint32_t pairs[kPassHeads][kMaxDim];
   float unit[kPassHeads];
@@ -134,7 +134,7 @@ SKV_INLINE void dot_words(const Words* first, const Words* second, const uint32_
 // scores[g][i] = q[g] . rows[i], for the whole chunk.
 template <Format F>
 __attribute__((noinline)) static void dot_quantized(const uint8_t* const* rows, const ShortQueries& q, int heads,
-                                                    int dim, ChunkScores scores, Lookahead& ahead) {
+                                                    int dim, ChunkScores scores, RowPrefetcher& ahead) {
   const Groups<F> groups(rows, 0, dim);
   for (int i = 0; i < heads * kChunk; i += kLanes) store(*scores + i, Vec{});
   ahead.start_phase(groups.count * kChunkVecs);
@@ -168,7 +168,7 @@ constexpr int kApart = F == Format::Q8_0 ? kLanes : kGroup / 2;
 // Adds two vectors of channels, or one if only so many are `left`. Tokens i and i + 16 go together.
 template <Format F, int Heads>
 SKV_INLINE void add_pairs(const uint8_t* const* rows, int64_t offset, const uint32_t (*weights)[kChunk / 2],
-                          const float* unit, int left, int64_t dim, float* out, Lookahead& ahead) {
+                          const float* unit, int left, int64_t dim, float* out, RowPrefetcher& ahead) {
   Ints sums[2 * Heads];
   clear(sums);
   for (int64_t first = 0; first < kChunk / 2; first += 4) {
@@ -203,17 +203,18 @@ SKV_INLINE void add_pairs(const uint8_t* const* rows, int64_t offset, const uint
 // out[g] += sum over i of weights[g][i] * the values of rows[i], for the whole chunk. It overwrites the weights.
 template <Format F>
 __attribute__((noinline)) static void add_quantized(const uint8_t* const* rows, int offset, ChunkScores weights,
-                                                    int heads, int dim, float* out, Lookahead& ahead) {
+                                                    int heads, int dim, float* out, RowPrefetcher& ahead) {
   const Groups<F> groups(rows, offset, dim);
-  Vec reach[kChunkVecs];  // each token's largest scale
-  clear(reach);
+  Vec max_scale[kChunkVecs];  // each token's largest scale
+  clear(max_scale);
   for (int group = 0; group < groups.count; ++group) {
-    SKV_UNROLL for (int v = 0; v < kChunkVecs; ++v) reach[v] = max(reach[v], abs(groups.scales(group, v * kLanes)));
+    SKV_UNROLL for (int v = 0; v < kChunkVecs; ++v) max_scale[v] =
+        max(max_scale[v], abs(groups.scales(group, v * kLanes)));
   }
   float unit[kPassHeads];
   for (int g = 0; g < heads; ++g) {
     Vec top = splat(1e-30f);
-    SKV_UNROLL for (int v = 0; v < kChunkVecs; ++v) top = max(top, load(weights[g] + v * kLanes) * reach[v]);
+    SKV_UNROLL for (int v = 0; v < kChunkVecs; ++v) top = max(top, load(weights[g] + v * kLanes) * max_scale[v]);
     unit[g] = max_lane(top) * (1 / kShortMax);
     SKV_UNROLL for (int i = 0; i < kChunk; i += kLanes) store(weights[g] + i, load(weights[g] + i) * (1 / unit[g]));
   }

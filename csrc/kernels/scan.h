@@ -9,13 +9,13 @@ namespace skv::SKV_ISA {
 constexpr int kMaxChannels = sketch_channels(kMaxDim);
 constexpr int kSlotsPerVec = kLanes / kHeadTile;
 
-// Memory delivers more to several streams than to one, so a scan takes a tile in turn from each quarter of its list.
-// This prefetches the next turn's tiles side by side, in step with the arithmetic.
-class Streams {
+// Prefetches the scan's next tiles side by side, in step with the arithmetic. Memory delivers more to several streams
+// than to one, so a scan takes a tile in turn from each quarter of its list.
+class TilePrefetcher {
  public:
   static constexpr int kCount = 4;
 
-  explicit Streams(const SketchTiles& list)
+  explicit TilePrefetcher(const SketchTiles& list)
       : turns(static_cast<int>(ceil_div(list.count, kCount))), list_(list), end_(sketch_bytes(list.dim, list.width)) {
     if (turns > 0) aim(0);
   }
@@ -99,7 +99,7 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
 // dots[g][token] = weights . codes.
 template <int Heads>
 SKV_INLINE void dot_codes(const uint8_t* tile, int words, int width, const TileQuery& query, int32_t (*dots)[kTile],
-                          Streams& ahead) {
+                          TilePrefetcher& ahead) {
   for (int token = 0; token < width; token += 2 * kLanes) {
     if (token % 32 == 0) ahead.step();
     Ints sums[2 * Heads];
@@ -126,7 +126,7 @@ SKV_INLINE void dot_codes(const uint8_t* tile, int words, int width, const TileQ
 // Writes the tokens' levels, and adds up the weights that they stand for.
 template <int Heads>
 SKV_INLINE void write_levels(const int32_t (*dots)[kTile], int width, const Vec& best, const float* unit,
-                             uint32_t* levels, Vec* totals, Streams& ahead) {
+                             uint32_t* levels, Vec* totals, TilePrefetcher& ahead) {
   Ints top[Heads];
   Vec per_dot[Heads];
   SKV_UNROLL for (int g = 0; g < Heads; ++g) {
@@ -153,12 +153,12 @@ __attribute__((noinline)) static void scan_heads(SketchTiles list, Queries queri
   const float* q = queries.q + head * dim;
   alignas(64) float columns[kMaxDim * kHeadTile];
   alignas(64) int32_t dots[Heads][kTile];
-  Streams ahead(list);
+  TilePrefetcher ahead(list);
   for (int i = 0; i < dim * kHeadTile; ++i) {
     columns[i] = i % kHeadTile < Heads ? q[i % kHeadTile * dim + i / kHeadTile] : 0;
   }
-  for (int taken = 0; taken < ahead.turns * Streams::kCount; ++taken) {
-    const int turn = taken / Streams::kCount, t = taken % Streams::kCount * ahead.turns + turn;
+  for (int taken = 0; taken < ahead.turns * TilePrefetcher::kCount; ++taken) {
+    const int turn = taken / TilePrefetcher::kCount, t = taken % TilePrefetcher::kCount * ahead.turns + turn;
     if (t == turn) ahead.start_turn(turn);
     if (t >= list.count) continue;
     uint32_t* levels = out.levels + (int64_t{t} * head_tiles(queries.heads) + head / kHeadTile) * width;

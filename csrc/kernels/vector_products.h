@@ -6,13 +6,14 @@
 
 namespace skv::SKV_ISA {
 
+// Computes one pass's query-key and weight-value products with vector instructions.
 class VectorProducts {
  public:
   VectorProducts(const RowList& list, const float* q, int heads) : list_(list), q_(q), heads_(heads) {
     if (is_quantized(list.k_format) && !list.scores) short_q_.load_from(q, heads, list.dim);
   }
 
-  void dot(const uint8_t* const* rows, int count, ChunkScores scores, Lookahead& ahead) const {
+  void dot(const uint8_t* const* rows, int count, ChunkScores scores, RowPrefetcher& ahead) const {
     with_format(list_.k_format, [&](auto format) {
       constexpr Format F = format.value;
       if constexpr (is_quantized(F)) {
@@ -25,7 +26,7 @@ class VectorProducts {
     });
   }
 
-  void add(const uint8_t* const* rows, int count, ChunkScores weights, float* out, Lookahead& ahead) const {
+  void add(const uint8_t* const* rows, int count, ChunkScores weights, float* out, RowPrefetcher& ahead) const {
     with_format(list_.v_format, [&](auto format) {
       constexpr Format F = format.value;
       if constexpr (is_quantized(F)) {

@@ -1,10 +1,11 @@
-// Address space that is reserved once and never moves. It reads as zeros, and costs memory only where written.
+// Reserved address space for a layer's blocks.
 #pragma once
 
 #include <cstdint>
 
 namespace skv {
 
+// A range of addresses that is reserved once and never moves. It reads as zeros, and costs memory only where written.
 class Arena {
  public:
   Arena(int64_t bytes, bool huge_pages);

@@ -6,10 +6,10 @@ namespace skv {
 namespace {
 
 template <class Ready>
-void await(Team& team, Bell& bell, Clock::duration patience, Ready ready) {
-  const std::atomic_ref expired(bell.expired);
+void await(Team& team, Doorbell& doorbell, Clock::duration timeout, Ready ready) {
+  const std::atomic_ref expired(doorbell.expired);
   team.stay_awake(true);
-  const bool came = spin_until([&] { return ready() || expired.load(); }, patience);
+  const bool came = spin_until([&] { return ready() || expired.load(); }, timeout);
   team.stay_awake(false);
   if (expired.load()) fail<RuntimeError>("the GPU stopped waiting for the CPU's part of a decode step");
   if (came) return;
@@ -19,21 +19,23 @@ void await(Team& team, Bell& bell, Clock::duration patience, Ready ready) {
 
 }  // namespace
 
-bool has_ordered(Bell& bell) { return static_cast<uint32_t>(std::atomic_ref(bell.order).load()) == bell.rung; }
-
-int latest_order(Bell& bell) { return static_cast<int>(std::atomic_ref(bell.order).load() >> 32); }
-
-int await_order(Team& team, Bell& bell, Clock::duration patience) {
-  await(team, bell, patience, [&] { return has_ordered(bell); });
-  return latest_order(bell);
+bool misses_posted(Doorbell& doorbell) {
+  return static_cast<uint32_t>(std::atomic_ref(doorbell.posted).load()) == doorbell.rung;
 }
 
-void answer(Team& team, Bell& bell, Clock::duration patience, const Work& work) {
-  await(team, bell, patience, [&] { return std::atomic_ref(bell.rung).load() != bell.answered; });
-  const uint32_t ticket = std::atomic_ref(bell.rung).load();
+int latest_miss_count(Doorbell& doorbell) { return static_cast<int>(std::atomic_ref(doorbell.posted).load() >> 32); }
+
+int await_misses(Team& team, Doorbell& doorbell, Clock::duration timeout) {
+  await(team, doorbell, timeout, [&] { return misses_posted(doorbell); });
+  return latest_miss_count(doorbell);
+}
+
+void answer_doorbell(Team& team, Doorbell& doorbell, Clock::duration timeout, const Work& work) {
+  await(team, doorbell, timeout, [&] { return std::atomic_ref(doorbell.rung).load() != doorbell.answered; });
+  const uint32_t ticket = std::atomic_ref(doorbell.rung).load();
   const auto reply = [&](bool failed) {
-    std::atomic_ref(bell.failed).store(failed, std::memory_order_relaxed);
-    std::atomic_ref(bell.answered).store(ticket, std::memory_order_release);
+    std::atomic_ref(doorbell.failed).store(failed, std::memory_order_relaxed);
+    std::atomic_ref(doorbell.answered).store(ticket, std::memory_order_release);
   };
   try {
     work(team);

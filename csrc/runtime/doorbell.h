@@ -8,14 +8,15 @@
 namespace skv {
 
 // Waits for the GPU to ring, runs `work`, and answers, also when `work` throws. Throws RuntimeError if no ring
-// comes within `patience`, or if the GPU has stopped waiting.
-void answer(Team& team, Bell& bell, Clock::duration patience, const Work& work);
+// comes within `timeout`, or if the GPU has stopped waiting.
+void answer_doorbell(Team& team, Doorbell& doorbell, Clock::duration timeout, const Work& work);
 
-// For that work: waits for the order that follows the ring, and returns how many rows it lists.
-int await_order(Team& team, Bell& bell, Clock::duration patience);
+// Waits, inside that work, for the GPU to post this step's misses, and returns how many there are.
+int await_misses(Team& team, Doorbell& doorbell, Clock::duration timeout);
 
-// Without waiting: whether that order has come, and the rows in it, or else in the one before.
-bool has_ordered(Bell& bell);
-int latest_order(Bell& bell);
+// Whether this step's misses have been posted. It does not wait.
+bool misses_posted(Doorbell& doorbell);
+// The number of misses posted last, which may be the previous step's.
+int latest_miss_count(Doorbell& doorbell);
 
 }  // namespace skv

@@ -21,11 +21,12 @@ constexpr auto kLinger = std::chrono::milliseconds(3);
 
 }  // namespace
 
-class Pool::Crew final : public Team {
+// A pool's threads and queue. They are apart from the Pool so that a forked child can replace them.
+class Pool::Workers final : public Team {
  public:
-  explicit Crew(int threads) : threads_(threads), shares_(threads) {}
+  explicit Workers(int threads) : threads_(threads), shares_(threads) {}
 
-  ~Crew() override {
+  ~Workers() override {
     drain();
     {
       std::scoped_lock lock(mutex_, sleep_mutex_);
@@ -108,7 +109,7 @@ class Pool::Crew final : public Team {
     }
   }
 
-  // Each thread is dealt the same stretch of every loop, so that it finds its data in its own cache. It takes
+  // Each thread starts on the same range of every loop, so that it finds its data in its own cache. It takes
   // from the others' shares when its own is done.
   void run(int count, Body body, void* context) override {
     if (std::ssize(helpers_) + 1 < threads_) start_helpers();
@@ -184,11 +185,13 @@ class Pool::Crew final : public Team {
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<Clock::time_point> awake_until_{};
 
+  // The parallel loop that is running.
   alignas(64) struct {
     Body body;
     void* context;
     int count;
   } loop_{};
+  // How many items of one thread's share of the loop are still to be claimed.
   struct alignas(64) Share {
     std::atomic<int> unclaimed{0};
   };
@@ -196,30 +199,30 @@ class Pool::Crew final : public Team {
   alignas(64) std::atomic<int> unfinished_{0};
 };
 
-Pool::Pool(int threads) : threads_(threads), crew_(new Crew(threads)) {}
+Pool::Pool(int threads) : threads_(threads), workers_(new Workers(threads)) {}
 
 Pool::~Pool() {
-  if (!crew_.load()->inherited_by_fork()) delete crew_.load();
+  if (!workers_.load()->inherited_by_fork()) delete workers_.load();
 }
 
 // A forked child has none of the threads, and their locks may be held: it abandons them and starts anew.
-Pool::Crew& Pool::crew() {
-  if (Crew* current = crew_.load(); current->inherited_by_fork()) {
-    auto fresh = std::make_unique<Crew>(threads_);
-    if (crew_.compare_exchange_strong(current, fresh.get())) fresh.release();
+Pool::Workers& Pool::workers() {
+  if (Workers* current = workers_.load(); current->inherited_by_fork()) {
+    auto fresh = std::make_unique<Workers>(threads_);
+    if (workers_.compare_exchange_strong(current, fresh.get())) fresh.release();
   }
-  return *crew_.load();
+  return *workers_.load();
 }
 
-void Pool::submit(std::span<const std::shared_ptr<const Work>> works) { crew().submit(works); }
-void Pool::drain() { crew().drain(); }
-void Pool::check() { crew().check(); }
+void Pool::submit(std::span<const std::shared_ptr<const Work>> works) { workers().submit(works); }
+void Pool::drain() { workers().drain(); }
+void Pool::check() { workers().check(); }
 
 void Pool::sync() {
   drain();
   check();
 }
 
-void Pool::run(const Work& work, Team* team) { crew().run_now(work, team ? *team : crew()); }
+void Pool::run(const Work& work, Team* team) { workers().run_now(work, team ? *team : workers()); }
 
 }  // namespace skv

@@ -12,8 +12,8 @@ namespace skv {
 
 using Work = std::function<void(Team&)>;
 
-// One thread drives a task and `threads - 1` help it. The driver is a caller of `drain` when there is one, and
-// otherwise a background thread, so exactly `threads` run. Threads start when first needed, and sleep when idle.
+// Runs queued tasks on `threads` threads: one drives a task, and the others help it. The driver is a caller of `drain`
+// when there is one, and otherwise a background thread. Threads start when first needed, and sleep when idle.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -35,11 +35,11 @@ class Pool {
   void run(const Work& work, Team* team = nullptr);
 
  private:
-  class Crew;
-  Crew& crew();
+  class Workers;
+  Workers& workers();
 
   const int threads_;
-  std::atomic<Crew*> crew_;
+  std::atomic<Workers*> workers_;
 };
 
 }  // namespace skv

@@ -1,4 +1,4 @@
-// A set of threads that run one parallel loop at a time.
+// Parallel loops, and the kinds of thread team that run them.
 #pragma once
 
 #include <atomic>
@@ -6,6 +6,7 @@
 
 namespace skv {
 
+// A set of threads that run one parallel loop at a time.
 class Team {
  public:
   using Body = void (*)(void* context, int index);
@@ -42,7 +43,7 @@ class Team {
 };
 
 // The calling thread alone, for work inside an item of another team's loop.
-class SoloTeam final : public Team {
+class SerialTeam final : public Team {
  public:
   int size() const override { return 1; }
 
@@ -51,9 +52,9 @@ class SoloTeam final : public Team {
 };
 
 // At most `size` threads of a larger team at a time.
-class PartTeam final : public Team {
+class SubTeam final : public Team {
  public:
-  PartTeam(Team& whole, int size) : whole_(whole), size_(size) {}
+  SubTeam(Team& whole, int size) : whole_(whole), size_(size) {}
   int size() const override { return size_; }
 
  private:

@@ -7,12 +7,13 @@
 
 namespace skv {
 
+// The NUMA nodes and physical cores that a set of CPUs belongs to.
 struct Topology {
   std::vector<int> nodes;
   // Each core's CPUs. The nodes take turns, so that any first few cores are spread evenly over them.
   std::vector<std::vector<int>> cores;
 
-  // Of these CPUs. `root` prefixes /sys, for tests.
+  // Reads the topology of these CPUs. `root` prefixes /sys, for tests.
   static Topology of(const std::vector<int>& cpus, const std::string& root = "");
   static Topology here();  // of the affinity mask
 

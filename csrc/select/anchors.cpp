@@ -48,15 +48,14 @@ void AnchorSelector::summarize_block(const Sequence& sequence, int layer, int he
 }
 
 // Quest's bound is max(q, 0) . highest + min(q, 0) . lowest: one product with the two rows end to end.
-void AnchorSelector::score_summaries(const Request& request, int head, std::span<const int32_t> blocks,
+void AnchorSelector::score_summaries(const SelectorInput& input, int head, std::span<const int32_t> blocks,
                                      float* out) const {
   const int dim = layout_.dim(), group = layout_.group(), count = static_cast<int>(blocks.size());
   const uint8_t* rows[kBlocksPerItem + kRowPadding];
   for (int i = 0; i < count + kRowPadding; ++i) {
-    rows[i] =
-        request.sequence.store().summary(request.layer, request.sequence.table()[blocks[std::min(i, count - 1)]], head);
+    rows[i] = input.sequence.store().summary(input.layer, input.sequence.table()[blocks[std::min(i, count - 1)]], head);
   }
-  Queries queries{request.query.plain(head * group, group).q, group, 0};
+  Queries queries{input.query.plain(head * group, group).q, group, 0};
   if (options_.anchor == Anchor::QUEST) {
     thread_local std::vector<float> split;
     split.resize(2 * group * dim);
@@ -72,7 +71,8 @@ void AnchorSelector::score_summaries(const Request& request, int head, std::span
 }
 
 // A block that has had no importance, such as a generated one, falls back on evenly spaced keys.
-void AnchorSelector::score_keys(const Request& request, int head, std::span<const int32_t> blocks, float* out) const {
+void AnchorSelector::score_keys(const SelectorInput& input, int head, std::span<const int32_t> blocks,
+                                float* out) const {
   const int anchors = options_.anchor_num, group = layout_.group(), block_len = layout_.block_len;
   const bool per_query = options_.anchor == Anchor::DYNAMIC;
   const int total = static_cast<int>(blocks.size()) * anchors;
@@ -80,11 +80,11 @@ void AnchorSelector::score_keys(const Request& request, int head, std::span<cons
   thread_local std::vector<float> scores;
   positions.resize(total);
   scores.resize(group * total);
-  const HeadRows rows(request.sequence, request.layer, head, request.query);
+  const HeadRows rows(input.sequence, input.layer, head, input.query);
   for (int g = 0; g < (per_query ? group : 1); ++g) {
     for (int i = 0; i < std::ssize(blocks); ++i) {
       const uint16_t* chosen =
-          per_query ? request.sequence.importance().anchors(request.layer, request.sequence.importance_key(blocks[i]))
+          per_query ? input.sequence.importance().anchors(input.layer, input.sequence.importance_key(blocks[i]))
                     : nullptr;
       int32_t* mine = &positions[i * anchors];
       for (int a = 0; a < anchors; ++a) {
@@ -122,11 +122,11 @@ void AnchorSelector::rank(int ranking, int count, std::vector<int32_t>& chosen) 
   for (int32_t& pick : chosen) pick = blocks_[pick] * layout_.block_len;
 }
 
-void AnchorSelector::choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>&) {
+void AnchorSelector::choose(Team& team, const SelectorInput& input, Picks& picks, std::vector<Selection>&) {
   const int block_len = layout_.block_len;
-  summarize(team, request.sequence, request.layer, request.pool.back().end);
+  summarize(team, input.sequence, input.layer, input.eligible.back().end);
   blocks_.clear();
-  for (const Run& run : request.pool) {
+  for (const Run& run : input.eligible) {
     for (int block = run.begin / block_len; block < run.end / block_len; ++block) blocks_.push_back(block);
   }
   const int blocks = static_cast<int>(blocks_.size()), items = static_cast<int>(ceil_div(blocks, kBlocksPerItem));
@@ -135,9 +135,9 @@ void AnchorSelector::choose(Team& team, const Request& request, Picks& picks, st
     const int head = i / items, first = i % items * kBlocksPerItem;
     const auto some = std::span(blocks_).subspan(first, std::min(kBlocksPerItem, blocks - first));
     float* out = &scores_[int64_t{head} * layout_.group() * blocks + first];
-    summary_rows() ? score_summaries(request, head, some, out) : score_keys(request, head, some, out);
+    summary_rows() ? score_summaries(input, head, some, out) : score_keys(input, head, some, out);
   });
-  team.for_each(rankings(), [&](int i) { rank(i, request.extent.tokens / block_len, picks.per_head[i]); });
+  team.for_each(rankings(), [&](int i) { rank(i, input.range.tokens / block_len, picks.per_head[i]); });
   for (int head = rankings(); head < layout_.kv_heads; ++head) picks.per_head[head] = picks.per_head[0];
 }
 

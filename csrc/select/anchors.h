@@ -7,13 +7,14 @@
 
 namespace skv {
 
+// Scores each block by its anchors, and chooses the best blocks.
 class AnchorSelector final : public Selector {
  public:
   using Selector::Selector;
 
   int unit() const override { return layout_.block_len; }
   int64_t summary_bytes() const override { return summary_rows() * row_bytes(summary_format(), layout_.dim()); }
-  void choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>& selections) override;
+  void choose(Team& team, const SelectorInput& input, Picks& picks, std::vector<Selection>& selections) override;
 
  private:
   int summary_rows() const;
@@ -22,8 +23,8 @@ class AnchorSelector final : public Selector {
                        uint8_t* summary) const override;
 
   // Each writes one KV head's query group's scores for some blocks to out[g * blocks_.size() + i].
-  void score_summaries(const Request& request, int head, std::span<const int32_t> blocks, float* out) const;
-  void score_keys(const Request& request, int head, std::span<const int32_t> blocks, float* out) const;
+  void score_summaries(const SelectorInput& input, int head, std::span<const int32_t> blocks, float* out) const;
+  void score_keys(const SelectorInput& input, int head, std::span<const int32_t> blocks, float* out) const;
 
   void rank(int ranking, int count, std::vector<int32_t>& chosen) const;
 

@@ -21,17 +21,18 @@ std::unique_ptr<Selector> make_selector(const Layout& layout, const SelectorOpti
 Planner::Planner(const Layout& layout, const SelectorOptions& options)
     : layout_(layout), options_(options), selector_(make_selector(layout, options)), selections_(layout.kv_heads) {}
 
-// Blocks that the prompt did not judge are all attended, unless a budget makes them compete.
-void Planner::fill_pool(const LayerState& state, Extent& extent) {
-  pool_.clear();
+// Lists the positions that the selector may choose from. With a preselection, the blocks that came after it are all
+// attended, unless a budget makes them compete.
+void Planner::find_eligible(const LayerState& state, AttendRange& range) {
+  eligible_.clear();
   const auto offer = [&](int begin, int end) {
-    pool_.add(std::max(begin, extent.sink_end), std::min(end, extent.window_begin));
+    eligible_.add(std::max(begin, range.sink_end), std::min(end, range.window_begin));
   };
   if (!state.preselection) return offer(0, state.length);
-  const int block_len = layout_.block_len, judged = state.preselection->end * block_len;
-  if (!extent.capped) extent.window_begin = std::clamp(judged, extent.sink_end, extent.window_begin);
+  const int block_len = layout_.block_len, scored_end = state.preselection->end * block_len;
+  if (!range.has_budget) range.window_begin = std::clamp(scored_end, range.sink_end, range.window_begin);
   for (int block : state.preselection->blocks) offer(block * block_len, (block + 1) * block_len);
-  offer(judged, state.length);
+  offer(scored_end, state.length);
 }
 
 // The layer whose picks this one uses. Layers before the first leader follow the last, from the step before.
@@ -42,32 +43,33 @@ int Planner::leader_of(int layer) const {
 }
 
 std::vector<Selection>& Planner::select(Team& team, Sequence& sequence, int layer, const Query& query,
-                                        const Reach& reach, int step, const Nominees& nominees) {
+                                        const SelectionParams& params, int step, const GpuCandidates& gpu_candidates) {
   const LayerState& state = sequence.layers[layer];
   const int unit = selector_->unit();
-  Extent extent = extent_of(reach, layout_.block_len, unit, state.length);
-  fill_pool(state, extent);
+  AttendRange range = attend_range(params, layout_.block_len, unit, state.length);
+  find_eligible(state, range);
   for (Selection& selection : selections_) {
     selection.clear();
-    selection.add(0, extent.sink_end);
+    selection.add(0, range.sink_end);
   }
-  if (pool_.size() <= extent.tokens) {
+  if (eligible_.size() <= range.tokens) {
     for (Selection& selection : selections_) {
-      for (const Run& run : pool_.runs) selection.add(run.begin, run.end);
+      for (const Run& run : eligible_.runs) selection.add(run.begin, run.end);
     }
-  } else if (extent.tokens > 0 && !nominees.attended) {
+  } else if (range.tokens > 0 && !gpu_candidates.attended) {
     const int leader = leader_of(layer);
     Picks& picks = sequence.layers[leader].picks;
     // When the leader is a dense layer, the first sparse layer after it stands in.
     const bool due = step % options_.token_step == 0 && (layer == leader || layer == picks.made_by);
-    if (due || picks.made_by < 0 || picks.extent.tokens > extent.tokens ||
-        picks.extent.window_begin > extent.window_begin || picks.extent.sink_end != extent.sink_end) {
+    if (due || picks.made_by < 0 || picks.range.tokens > range.tokens ||
+        picks.range.window_begin > range.window_begin || picks.range.sink_end != range.sink_end) {
       picks.made_by = -1;
       picks.per_head.resize(layout_.kv_heads);
-      const Remainder remainder = state.preselection ? Remainder{} : remainder_of(reach, extent);
-      selector_->choose(team, {sequence, layer, query, extent, pool_.runs, nominees, remainder}, picks, selections_);
+      const Remainder remainder = state.preselection ? Remainder{} : remainder_of(params, range);
+      selector_->choose(team, {sequence, layer, query, range, eligible_.runs, gpu_candidates, remainder}, picks,
+                        selections_);
       picks.made_by = layer;
-      picks.extent = extent;
+      picks.range = range;
     }
     for (int head = 0; head < layout_.kv_heads; ++head) {
       if (unit == 1) {
@@ -77,7 +79,7 @@ std::vector<Selection>& Planner::select(Team& team, Sequence& sequence, int laye
       }
     }
   }
-  for (Selection& selection : selections_) selection.add(extent.window_begin, state.length);
+  for (Selection& selection : selections_) selection.add(range.window_begin, state.length);
   return selections_;
 }
 

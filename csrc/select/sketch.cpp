@@ -19,13 +19,13 @@ void SketchSelector::summarize_block(const Sequence& sequence, int layer, int he
   }
 }
 
-void SketchSelector::list_tiles(const Request& request, int sketched) {
+void SketchSelector::list_tiles(const SelectorInput& input, int sketched) {
   const int block_len = layout_.block_len, tiles_per_block = layout_.tiles();
-  const int32_t* table = request.sequence.table().data();
+  const int32_t* table = input.sequence.table().data();
   tiles_.resize(layout_.tile_index(sketched));
-  Tile* next = tiles_.data();
-  remainder_ = request.remainder;
-  for (const Run& run : request.pool) {
+  EligibleTile* next = tiles_.data();
+  remainder_ = input.remainder;
+  for (const Run& run : input.eligible) {
     int block = run.begin / block_len, token = run.begin % block_len / kTile * kTile;
     for (int position; (position = block * block_len + token) < std::min(run.end, sketched);) {
       const int tokens = std::min(kTile, block_len - token);
@@ -44,7 +44,7 @@ Estimates SketchSelector::estimates(int head, int first_tile) {
   return {&peaks_[at], &totals_[at], tiles, &levels_[(head * tiles + first_tile) * head_tiles(group) * width()]};
 }
 
-void SketchSelector::scan(Team& team, const Request& request) {
+void SketchSelector::scan(Team& team, const SelectorInput& input) {
   const int tiles = static_cast<int>(tiles_.size()), group = layout_.group();
   const int items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
   peaks_.resize(layout_.q_heads * tiles);
@@ -52,18 +52,18 @@ void SketchSelector::scan(Team& team, const Request& request) {
   levels_.resize(int64_t{layout_.kv_heads} * head_tiles(group) * tiles * width());
   team.for_each(layout_.kv_heads * items, [&](int i) {
     const int head = i / items, first = i % items * kTilesPerItem, count = std::min(kTilesPerItem, tiles - first);
-    const uint8_t *sketches = request.sequence.store().summary(request.layer, 0, head), *list[kTilesPerItem];
+    const uint8_t *sketches = input.sequence.store().summary(input.layer, 0, head), *list[kTilesPerItem];
     int32_t tokens[kTilesPerItem];
     for (int t = 0; t < count; ++t) {
       list[t] = sketches + tiles_[first + t].stored * tile_bytes();
       tokens[t] = tiles_[first + t].tokens;
     }
-    kernels().scan({list, tokens, count, layout_.dim(), width()}, request.query.plain(head * group, group),
+    kernels().scan({list, tokens, count, layout_.dim(), width()}, input.query.plain(head * group, group),
                    estimates(head, first));
   });
 }
 
-// Tokens that are not in the pool get -1, and those of the sample outweigh all others.
+// Writes the estimated weights of some tiles' tokens. Ineligible tokens get -1, and the sample outweighs all others.
 void SketchSelector::weigh(int ranking, int first, int count, float* out) {
   const int group = layout_.group(), width = this->width();
   for (int member = 0; member < heads_per_ranking(); ++member) {
@@ -73,7 +73,7 @@ void SketchSelector::weigh(int ranking, int first, int count, float* out) {
   for (int t = 0; t < count; ++t) {
     std::fill_n(out + t * width, tiles_[first + t].eligible.begin, -1.f);
     std::fill(out + t * width + tiles_[first + t].eligible.end, out + (t + 1) * width, -1.f);
-    const Tile& tile = tiles_[first + t];
+    const EligibleTile& tile = tiles_[first + t];
     for (int s = remainder_.stratum(tile.position); s < remainder_.count; ++s) {
       const int token = remainder_.token(s) - tile.position;
       if (token >= tile.tokens) break;
@@ -92,7 +92,8 @@ float SketchSelector::guess_floor(int ranking, int64_t wanted) {
   return reached_by({sample, sample + taken * width()}, wanted * taken / tiles * 5 / 4 + kTile);
 }
 
-// Weights are worked out a few tiles at a time, and only those that reach the floor leave the first-level cache.
+// Lists one work item's tokens whose weights reach `floor`. Weights are worked out a few tiles at a time, so that only
+// those tokens leave the first-level cache.
 void SketchSelector::shortlist(int ranking, int item, float floor) {
   constexpr int kAtOnce = 16;
   const int width = this->width(), end = std::min<int>((item + 1) * kTilesPerItem, tiles_.size());
@@ -101,16 +102,16 @@ void SketchSelector::shortlist(int ranking, int item, float floor) {
   list.positions.reserve(kTilesPerItem * width), list.weights.reserve(kTilesPerItem * width);
   for (int first = item * kTilesPerItem; first < end; first += kAtOnce) {
     float weights[kAtOnce * kTile];
-    int32_t slots[kAtOnce * kTile + kCollectPadding];
+    int32_t indices[kAtOnce * kTile + kCollectPadding];
     const int count = std::min(kAtOnce, end - first);
     weigh(ranking, first, count, weights);
-    const int64_t found = kernels().collect(weights, count * width, floor, slots);
+    const int64_t found = kernels().collect(weights, count * width, floor, indices);
     for (int64_t i = 0; i < found; ++i) {
-      const int slot = slots[i], tile = width == kTile ? slot / kTile : slot / width;
-      weights[i] = weights[slot];
-      slots[i] = slot + tiles_[first + tile].position - tile * width;
+      const int index = indices[i], tile = width == kTile ? index / kTile : index / width;
+      weights[i] = weights[index];
+      indices[i] = index + tiles_[first + tile].position - tile * width;
     }
-    list.add(slots, weights, found);
+    list.add(indices, weights, found);
   }
 }
 
@@ -141,17 +142,17 @@ void SketchSelector::pick_heaviest(Team& team, int64_t wanted) {
       for (int item = 0; item < items; ++item) shortlist(ranking, item, 0);
       own.join();
     }
-    own.entrant.enter(own.all.weights, std::ssize(own.all.weights));
-    SoloTeam solo;
-    own.top_k.run(solo, {&own.entrant, 1}, 1, wanted, [&](int) {
-      const std::span<const int32_t> winners = own.entrant.winners();
+    own.segment.load(own.all.weights, std::ssize(own.all.weights));
+    SerialTeam serial;
+    own.top_k.run(serial, {&own.segment, 1}, 1, wanted, [&](int) {
+      const std::span<const int32_t> winners = own.segment.winners();
       candidates_[ranking].resize(winners.size());
       std::ranges::transform(winners, candidates_[ranking].begin(), [&](int i) { return own.all.positions[i]; });
     });
   });
 }
 
-void SketchSelector::take_nominees(int ranking, const Nominees& given, int length) {
+void SketchSelector::take_gpu_candidates(int ranking, const GpuCandidates& given, int length) {
   const int32_t* first = given.positions + ranking * given.stride;
   candidates_[ranking].assign(first, first + given.count);
   int strays = 0;
@@ -159,22 +160,22 @@ void SketchSelector::take_nominees(int ranking, const Nominees& given, int lengt
   if (strays > 0) fail<RuntimeError>("the GPU nominated ", strays, " tokens that are not stored");
 }
 
-void SketchSelector::nominate(Team& team, const Request& request) {
-  const Nominees& given = request.nominees;
+void SketchSelector::nominate(Team& team, const SelectorInput& input) {
+  const GpuCandidates& given = input.gpu_candidates;
   // The tile that the newest token completes waits a step, as it must on the GPU.
-  const int length = request.sequence.layers[request.layer].length;
+  const int length = input.sequence.layers[input.layer].length;
   const int sketched = given.positions ? given.sketched : layout_.tile_begin(length - 1);
   if (given.positions) {
-    team.for_each(rankings(), [&](int ranking) { take_nominees(ranking, given, length); });
+    team.for_each(rankings(), [&](int ranking) { take_gpu_candidates(ranking, given, length); });
   } else {
-    summarize(team, request.sequence, request.layer, sketched);
-    list_tiles(request, sketched);
-    if (tiles_.empty()) return TokenSelector::nominate(team, request);
-    scan(team, request);
-    pick_heaviest(team, candidates_for(request.extent.tokens));
+    summarize(team, input.sequence, input.layer, sketched);
+    list_tiles(input, sketched);
+    if (tiles_.empty()) return TokenSelector::nominate(team, input);
+    scan(team, input);
+    pick_heaviest(team, candidates_for(input.range.tokens));
   }
   for (std::vector<int32_t>& candidates : candidates_) {
-    for (const Run& run : request.pool) {
+    for (const Run& run : input.eligible) {
       for (int position = std::max(run.begin, sketched); position < run.end; ++position) {
         candidates.push_back(position);
       }

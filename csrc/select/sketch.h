@@ -9,6 +9,7 @@
 
 namespace skv {
 
+// Nominates candidates by scanning the sketch, for TokenSelector to rescore.
 class SketchSelector final : public TokenSelector {
  public:
   using TokenSelector::TokenSelector;
@@ -22,21 +23,21 @@ class SketchSelector final : public TokenSelector {
   void summarize_block(const Sequence& sequence, int layer, int head, int begin, int from, int to,
                        uint8_t* summary) const override;
 
-  void nominate(Team& team, const Request& request) override;
-  void take_nominees(int ranking, const Nominees& given, int length);
-  void list_tiles(const Request& request, int sketched);
+  void nominate(Team& team, const SelectorInput& input) override;
+  void take_gpu_candidates(int ranking, const GpuCandidates& given, int length);
+  void list_tiles(const SelectorInput& input, int sketched);
   Estimates estimates(int head, int first_tile);
-  void scan(Team& team, const Request& request);
+  void scan(Team& team, const SelectorInput& input);
   void weigh(int ranking, int first, int count, float* out);
   float guess_floor(int ranking, int64_t wanted);
   void shortlist(int ranking, int item, float floor);
   void pick_heaviest(Team& team, int64_t wanted);
 
-  // One that meets the pool.
-  struct Tile {
+  // A sketched tile that has eligible tokens.
+  struct EligibleTile {
     int32_t stored;  // its place among the head's sketches
     int32_t position, tokens;
-    Run eligible;  // its tokens that are in the pool
+    Run eligible;  // as offsets in the tile
   };
 
   // The tokens of some tiles that reach a floor.
@@ -51,18 +52,19 @@ class SketchSelector final : public TokenSelector {
     }
   };
 
+  // One ranking's working memory.
   struct Ranking {
     float floor;
     std::vector<Shortlist> shortlists;
     Shortlist all;
-    Entrant entrant;
+    TopKSegment segment;
     TopK top_k;
 
-    int64_t join();  // the shortlists into `all`, and says how many tokens that makes
+    int64_t join();  // concatenates the shortlists into `all`, and returns its size
   };
 
   Remainder remainder_;
-  std::vector<Tile> tiles_;
+  std::vector<EligibleTile> tiles_;
   std::vector<Ranking> rankings_;
   std::vector<float> peaks_, totals_, lse_;
   std::vector<uint32_t> levels_;

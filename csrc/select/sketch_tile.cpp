@@ -14,7 +14,7 @@ namespace {
 void build_sketch(const float* keys, int count, int dim, int width, uint8_t* tile) {
   const int channels = sketch_channels(dim);
   const float half_max = largest_value(Format::FP16);
-  float mean[kMaxDim] = {}, reach[kMaxDim] = {}, step[kMaxDim];
+  float mean[kMaxDim] = {}, deviation[kMaxDim] = {}, step[kMaxDim];
   for (int i = 0; i < count; ++i) {
     for (int c = 0; c < dim; ++c) mean[c] += keys[i * dim + c];
   }
@@ -22,16 +22,16 @@ void build_sketch(const float* keys, int count, int dim, int width, uint8_t* til
   kernels().encode(Format::FP16, mean, dim, tile + sketch_mean_offset(dim, width));
   kernels().decode(Format::FP16, tile + sketch_mean_offset(dim, width), dim, mean);
   for (int i = 0; i < count; ++i) {
-    for (int c = 0; c < dim; ++c) reach[c] = std::max(reach[c], std::abs(keys[i * dim + c] - mean[c]));
+    for (int c = 0; c < dim; ++c) deviation[c] = std::max(deviation[c], std::abs(keys[i * dim + c] - mean[c]));
   }
 
   uint8_t order[kMaxDim];
   std::iota(order, order + dim, 0);
   std::partial_sort(order, order + channels, order + dim,
-                    [&](int a, int b) { return reach[a] != reach[b] ? reach[a] > reach[b] : a < b; });
+                    [&](int a, int b) { return deviation[a] != deviation[b] ? deviation[a] > deviation[b] : a < b; });
   std::copy_n(order, channels, tile + sketch_channel_offset(dim, width));
   for (int slot = 0; slot < channels; ++slot) {
-    step[slot] = sketch_step(reach[order[slot]]);
+    step[slot] = sketch_step(deviation[order[slot]]);
   }
   kernels().encode(Format::BF16, step, channels, tile + sketch_step_offset(dim, width));
 

@@ -7,10 +7,10 @@
 namespace skv {
 namespace {
 
-constexpr int kLeastPerItem = 256;
+constexpr int kMinPerItem = 256;
 
 int parts_of(const std::vector<int32_t>& candidates) {
-  return static_cast<int>(std::clamp<int64_t>(std::ssize(candidates) / kLeastPerItem, 1, 8));
+  return static_cast<int>(std::clamp<int64_t>(std::ssize(candidates) / kMinPerItem, 1, 8));
 }
 
 // Part `parts`, one past the last, is empty.
@@ -31,22 +31,23 @@ TokenSelector::TokenSelector(const Layout& layout, const SelectorOptions& option
       heads_(layout.kv_heads),
       weights_(rankings()),
       halves_(2 * rankings()),
-      entrants_(rankings()) {}
+      segments_(rankings()) {}
 
-void TokenSelector::nominate(Team&, const Request& request) {
+void TokenSelector::nominate(Team&, const SelectorInput& input) {
   for (std::vector<int32_t>& positions : candidates_) {
     positions.clear();
-    for (const Run& run : request.pool) append(positions, run.begin, run.end);
+    for (const Run& run : input.eligible) append(positions, run.begin, run.end);
   }
 }
 
-// The split does not depend on the team, so that neither do the weights' last bits, nor the choice.
-void TokenSelector::rescore(Team& team, const Request& request) {
+// Scores the candidates with their stored keys. The split into work items does not depend on the number of threads, so
+// that neither do the weights' last bits, nor the choice.
+void TokenSelector::rescore(Team& team, const SelectorInput& input) {
   const int group = layout_.group();
   always_.clear();
-  const int length = request.sequence.layers[request.layer].length;
-  append(always_, 0, std::min(request.extent.sink_end, kSinkTokens));
-  append(always_, std::max(request.extent.window_begin, length - kTile), length);
+  const int length = input.sequence.layers[input.layer].length;
+  append(always_, 0, std::min(input.range.sink_end, kSinkTokens));
+  append(always_, std::max(input.range.window_begin, length - kTile), length);
   const int parts = parts_of(candidates_[0]);
   items_ = parts + 1;
   for (int head = 0; head < layout_.kv_heads; ++head) {
@@ -60,7 +61,7 @@ void TokenSelector::rescore(Team& team, const Request& request) {
     const std::span<const int32_t> part = part_of(candidates, item, parts), positions = item < parts ? part : always_;
     const int64_t first = part.data() - candidates.data();
     Head& scored = heads_[head];
-    HeadRows(request.sequence, request.layer, head, request.query)
+    HeadRows(input.sequence, input.layer, head, input.query)
         .score(positions, scored.scores.data() + first, scored.stride);
     for (int g = 0; g < group; ++g) {
       scored.lse[g * items_ + item] =
@@ -69,7 +70,7 @@ void TokenSelector::rescore(Team& team, const Request& request) {
   });
 }
 
-void TokenSelector::weigh(int ranking, int64_t rivals) {
+void TokenSelector::weigh(int ranking, int64_t scope_size) {
   std::vector<float>& weights = weights_[ranking];
   weights.assign(candidates_[ranking].size(), 0);
   for (int head = ranking * heads_per_ranking(); head < (ranking + 1) * heads_per_ranking(); ++head) {
@@ -79,52 +80,52 @@ void TokenSelector::weigh(int ranking, int64_t rivals) {
       kernels().add_weights(scored.scores.data() + g * scored.stride, std::ssize(weights), lse, weights.data());
     }
   }
-  entrants_[ranking].enter(weights, rivals);
+  segments_[ranking].load(weights, scope_size);
 }
 
-// The sampled tokens that did not win.
+// Lists the sampled tokens that are not in the top-k.
 void TokenSelector::find_sample(int ranking, const Remainder& remainder) {
-  const std::span<const int32_t> winners = entrants_[ranking].winners(), candidates = candidates_[ranking];
+  const std::span<const int32_t> winners = segments_[ranking].winners(), candidates = candidates_[ranking];
   const std::span halves(&halves_[2 * ranking], 2);
-  for (Half& half : halves) {
-    for (std::vector<int32_t>* list : {&half.tokens, &half.slots}) list->clear(), list->reserve(remainder.count);
+  for (SampleHalf& half : halves) {
+    for (std::vector<int32_t>* list : {&half.tokens, &half.indices}) list->clear(), list->reserve(remainder.count);
   }
   auto winner = winners.begin();
-  for (int stratum = 0, slot = 0; stratum < remainder.count; ++stratum) {
+  for (int stratum = 0, index = 0; stratum < remainder.count; ++stratum) {
     const int token = remainder.token(stratum);
-    while (slot + 1 < std::ssize(candidates) && candidates[slot] < token) ++slot;
-    while (winner != winners.end() && *winner < slot) ++winner;
-    if (candidates[slot] != token || (winner != winners.end() && *winner == slot)) continue;
+    while (index + 1 < std::ssize(candidates) && candidates[index] < token) ++index;
+    while (winner != winners.end() && *winner < index) ++winner;
+    if (candidates[index] != token || (winner != winners.end() && *winner == index)) continue;
     halves[stratum % 2].tokens.push_back(token);
-    halves[stratum % 2].slots.push_back(slot);
+    halves[stratum % 2].indices.push_back(index);
   }
 }
 
-void TokenSelector::choose(Team& team, const Request& request, Picks& picks, std::vector<Selection>& selections) {
-  nominate(team, request);
-  rescore(team, request);
+void TokenSelector::choose(Team& team, const SelectorInput& input, Picks& picks, std::vector<Selection>& selections) {
+  nominate(team, input);
+  rescore(team, input);
   int64_t total = 0;
-  const int contests = request.extent.capped ? 1 : rankings();
-  for (int ranking = 0; ranking < rankings() / contests; ++ranking) total += std::ssize(candidates_[ranking]);
+  const int scopes = input.range.has_budget ? 1 : rankings();
+  for (int ranking = 0; ranking < rankings() / scopes; ++ranking) total += std::ssize(candidates_[ranking]);
   team.for_each(rankings(), [&](int ranking) { weigh(ranking, total); });
-  const int64_t heaviest = request.extent.tokens - request.remainder.count;
-  top_k_.run(team, entrants_, contests, heaviest * rankings() / contests, [&](int ranking) {
-    const std::span<const int32_t> slots = entrants_[ranking].winners();
+  const int64_t heaviest = input.range.tokens - input.remainder.count;
+  top_k_.run(team, segments_, scopes, heaviest * rankings() / scopes, [&](int ranking) {
+    const std::span<const int32_t> indices = segments_[ranking].winners();
     const int32_t* candidates = candidates_[ranking].data();
-    find_sample(ranking, request.remainder);
+    find_sample(ranking, input.remainder);
     for (int head = ranking * heads_per_ranking(); head < (ranking + 1) * heads_per_ranking(); ++head) {
-      selections[head].picked.slots = slots;
+      selections[head].picked.indices = indices;
       selections[head].scores = heads_[head].scores.data();
       selections[head].score_stride = heads_[head].stride;
-      selections[head].sample_weight = request.remainder.weight;
-      selections[head].repeats = request.remainder.count;
+      selections[head].sample_weight = input.remainder.weight;
+      selections[head].repeats = input.remainder.count;
       for (int i = 0; i < 2; ++i) {
-        const Half& half = halves_[2 * ranking + i];
-        selections[head].sample[i] = {half.tokens, half.slots};
+        const SampleHalf& half = halves_[2 * ranking + i];
+        selections[head].sample[i] = {half.tokens, half.indices};
         selections[head].repeats -= std::ssize(half.tokens);
       }
-      picks.per_head[head].resize(slots.size());
-      std::ranges::transform(slots, picks.per_head[head].begin(), [=](int slot) { return candidates[slot]; });
+      picks.per_head[head].resize(indices.size());
+      std::ranges::transform(indices, picks.per_head[head].begin(), [=](int index) { return candidates[index]; });
     }
   });
 }

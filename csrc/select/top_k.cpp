@@ -32,7 +32,7 @@ float bisect(std::span<const float> x, int64_t k, float low, float high) {
 
 // Grows without shrinking, so that a steady decode loop neither allocates nor clears.
 template <class T>
-T* room_for(std::vector<T>& buffer, size_t count) {
+T* grow_to(std::vector<T>& buffer, size_t count) {
   if (buffer.size() < count + kCollectPadding) buffer.resize(count + count / 8 + kCollectPadding);
   return buffer.data();
 }
@@ -41,20 +41,20 @@ T* room_for(std::vector<T>& buffer, size_t count) {
 
 float reached_by(std::span<const float> weights, int64_t k) { return bisect(weights, k, 0, INFINITY); }
 
-void Entrant::enter(std::span<const float> weights, int64_t total) {
+void TopKSegment::load(std::span<const float> weights, int64_t total) {
   weights_ = weights;
   const size_t stride = total / kSampleSize | 1;  // odd, so that it does not keep step with tiles
   sample_.resize(weights.size() / stride);
   for (size_t i = 0; i < sample_.size(); ++i) sample_[i] = weights[i * stride + stride / 2];
 }
 
-void Entrant::split(float low, float high) {
-  float* kept = room_for(borderline_, weights_.size());
+void TopKSegment::split(float low, float high) {
+  float* kept = grow_to(borderline_, weights_.size());
   borderline_count_ = kernels().collect_values(weights_.data(), std::ssize(weights_), low, high, kept, &above_);
 }
 
-void Entrant::take(float cut) {
-  int32_t* indices = room_for(indices_, weights_.size());
+void TopKSegment::take(float cut) {
+  int32_t* indices = grow_to(indices_, weights_.size());
   won_ = kernels().collect(weights_.data(), std::ssize(weights_), cut, indices);
   for (size_t i = won_; surplus_ > 0;) {
     if (weights_[indices[--i]] == cut) indices[i] = -1, --surplus_;
@@ -62,41 +62,41 @@ void Entrant::take(float cut) {
   }
 }
 
-TopK::Bracket TopK::bracket(std::span<Entrant> contest, int64_t k) {
+TopK::Bracket TopK::bracket(std::span<TopKSegment> scope, int64_t k) {
   thread_local std::vector<float> sample;
   sample.clear();
   double total = 1;
-  for (const Entrant& entrant : contest) {
-    sample.insert(sample.end(), entrant.sample_.begin(), entrant.sample_.end());
-    total += entrant.weights_.size();
+  for (const TopKSegment& segment : scope) {
+    sample.insert(sample.end(), segment.sample_.begin(), segment.sample_.end());
+    total += segment.weights_.size();
   }
   const double rank = k * sample.size() / total, margin = 3.5 * std::sqrt(rank * std::max(0.0, 1 - k / total)) + 2;
   const float low = bisect(sample, std::llround(rank + margin), 0, INFINITY);
   return {low, rank < margin + 1 ? INFINITY : next_above(bisect(sample, std::llround(rank - margin), low, INFINITY))};
 }
 
-float TopK::cut(std::span<Entrant> contest, int64_t k, Bracket bracket) {
+float TopK::cut(std::span<TopKSegment> scope, int64_t k, Bracket bracket) {
   thread_local std::vector<float> borderline;
   borderline.clear();
   int64_t wanted = k;
-  for (Entrant& entrant : contest) {
-    borderline.insert(borderline.end(), entrant.borderline_.data(),
-                      entrant.borderline_.data() + entrant.borderline_count_);
-    wanted -= entrant.above_;
-    entrant.surplus_ = 0;
+  for (TopKSegment& segment : scope) {
+    borderline.insert(borderline.end(), segment.borderline_.data(),
+                      segment.borderline_.data() + segment.borderline_count_);
+    wanted -= segment.above_;
+    segment.surplus_ = 0;
   }
   const bool too_low =
       wanted < 0 && bracket.high<INFINITY, too_high = wanted> std::ssize(borderline) && bracket.low > 0;
   if (too_low || too_high) {  // the sample misled
-    for (Entrant& entrant : contest) entrant.split(0, INFINITY);
-    return cut(contest, k, {0, INFINITY});
+    for (TopKSegment& segment : scope) segment.split(0, INFINITY);
+    return cut(scope, k, {0, INFINITY});
   }
   if (wanted <= 0) return bracket.high;
   const float threshold = bisect(borderline, wanted, bracket.low, bracket.high);
   int64_t surplus = count_from(borderline, threshold) - wanted;
-  for (auto entrant = contest.rbegin(); surplus > 0; ++entrant) {
-    const std::span own(entrant->borderline_.data(), entrant->borderline_count_);
-    surplus -= entrant->surplus_ =
+  for (auto segment = scope.rbegin(); surplus > 0; ++segment) {
+    const std::span own(segment->borderline_.data(), segment->borderline_count_);
+    surplus -= segment->surplus_ =
         std::min(surplus, count_from(own, threshold) - count_from(own, next_above(threshold)));
   }
   return threshold;

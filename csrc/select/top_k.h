@@ -14,13 +14,14 @@ namespace skv {
 // A threshold that at least k of the weights reach, and as few more as ties allow; or 0 if there is none.
 float reached_by(std::span<const float> weights, int64_t k);
 
-// One stretch of a contest's weights.
-class Entrant {
+// One ranking's weights in a top-k, and its winners. A scope is the consecutive segments that share one top-k.
+class TopKSegment {
  public:
-  // Negative weights never win. `total` is the length of the whole contest. Call it where the weights were made.
-  void enter(std::span<const float> weights, int64_t total);
+  // Takes the weights, of which negative ones never win, and samples them. `total` is the length of the whole scope.
+  // Call it on the thread that made the weights.
+  void load(std::span<const float> weights, int64_t total);
 
-  // Ascending indices into this stretch.
+  // Ascending indices into this segment.
   std::span<int32_t> winners() { return {indices_.data(), won_}; }
 
  private:
@@ -37,30 +38,32 @@ class Entrant {
   int64_t surplus_ = 0;  // weights at the threshold that lose
 };
 
+// Finds the k largest weights of each scope, on a team of threads.
 class TopK {
  public:
-  // The entrants form `contests` contests of equal numbers, and each finds its own k largest.
-  // `then(i)` runs on the thread that has just found entrant i's winners.
+  // Splits the segments evenly into `scopes` scopes, and finds the k largest of each.
+  // `then(i)` runs on the thread that has just found segment i's winners.
   template <class Then>
-  void run(Team& team, std::span<Entrant> entrants, int contests, int64_t k, Then then) {
-    const int count = static_cast<int>(entrants.size()), each = count / contests;
-    brackets_.resize(contests);
-    team.for_each(contests, [&](int c) { brackets_[c] = bracket(entrants.subspan(c * each, each), k); });
-    team.for_each(count, [&](int i) { entrants[i].split(brackets_[i / each].low, brackets_[i / each].high); });
-    team.for_each(contests, [&](int c) { brackets_[c].low = cut(entrants.subspan(c * each, each), k, brackets_[c]); });
+  void run(Team& team, std::span<TopKSegment> segments, int scopes, int64_t k, Then then) {
+    const int count = static_cast<int>(segments.size()), each = count / scopes;
+    brackets_.resize(scopes);
+    team.for_each(scopes, [&](int c) { brackets_[c] = bracket(segments.subspan(c * each, each), k); });
+    team.for_each(count, [&](int i) { segments[i].split(brackets_[i / each].low, brackets_[i / each].high); });
+    team.for_each(scopes, [&](int c) { brackets_[c].low = cut(segments.subspan(c * each, each), k, brackets_[c]); });
     team.for_each(count, [&](int i) {
-      entrants[i].take(brackets_[i / each].low);
+      segments[i].take(brackets_[i / each].low);
       then(i);
     });
   }
 
  private:
+  // Bounds on a scope's threshold.
   struct Bracket {
     float low, high;  // the threshold is in [low, high)
   };
 
-  static Bracket bracket(std::span<Entrant> contest, int64_t k);
-  static float cut(std::span<Entrant> contest, int64_t k, Bracket bracket);
+  static Bracket bracket(std::span<TopKSegment> scope, int64_t k);
+  static float cut(std::span<TopKSegment> scope, int64_t k, Bracket bracket);
 
   std::vector<Bracket> brackets_;
 };

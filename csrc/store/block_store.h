@@ -1,4 +1,4 @@
-// The blocks of one cache. A block owns what sequences can share: rows, and summaries made from its keys.
+// The blocks of one cache.
 #pragma once
 
 #include <memory>
@@ -12,6 +12,8 @@
 
 namespace skv {
 
+// Allocates blocks and counts their references. A block holds what sequences can share: rows, and summaries of its
+// keys.
 class BlockStore {
  public:
   // `summary_bytes` is per block and KV head. A `capacity` of 0 means as many blocks as the machine could hold.
@@ -58,11 +60,13 @@ class BlockStore {
   int64_t bytes() const;
 
  private:
+  // Whether a block has been written in one layer, and how many of its tokens are summarized.
   struct BlockState {
     bool touched = false;
     int32_t summarized = 0;
   };
 
+  // One layer's memory, and the state of its blocks.
   struct Layer {
     Layer(int64_t row_bytes, int64_t summary_bytes) : rows(row_bytes, true), summaries(summary_bytes, false) {}
     Arena rows, summaries;

@@ -9,10 +9,11 @@
 #include <vector>
 
 #include "base/layout.h"
-#include "base/reach.h"
+#include "base/selection_params.h"
 
 namespace skv {
 
+// Holds the sink's rows, and a ring buffer of the latest tile's worth.
 class ExactRows {
  public:
   // Positions [0, sink_end()) and [recent_begin(), length) are held.

@@ -1,5 +1,4 @@
-// A mutex that `fork` waits for, so that the child finds it free and what it guards whole.
-// No thread may hold two at once, or wait for the GIL while it holds one.
+// Locking that survives `fork`.
 #pragma once
 
 #include <pthread.h>
@@ -9,6 +8,8 @@
 
 namespace skv {
 
+// A mutex that `fork` waits for, so that the child finds it free and what it guards whole. No thread may hold two at
+// once, or wait for the GIL while it holds one.
 class ForkSafeMutex : public std::mutex {
  public:
   ForkSafeMutex() {
@@ -22,6 +23,7 @@ class ForkSafeMutex : public std::mutex {
   }
 
  private:
+  // Every live ForkSafeMutex, for the fork handlers to lock.
   struct All {
     All() { pthread_atfork(lock_all, unlock_all, unlock_all); }
     std::mutex mutex;

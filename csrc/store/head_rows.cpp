@@ -121,7 +121,7 @@ void HeadRows::score(Positions positions, float* out, int64_t stride) const {
   }
 }
 
-void HeadRows::attend(Positions positions, const float* scores, const State& state) const {
+void HeadRows::attend(Positions positions, const float* scores, const SoftmaxState& state) const {
   const auto rotate_state = [&] {
     for (int g = 0; g < queries_; ++g) kernels().rotate(state.weighted + g * layout_.dim(), layout_.dim());
   };

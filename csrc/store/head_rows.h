@@ -9,6 +9,7 @@
 
 namespace skv {
 
+// Runs the kernels on given positions of one KV head, for the query heads that share it.
 class HeadRows {
  public:
   static constexpr int kMaxPositions = 2048;   // per call
@@ -23,9 +24,10 @@ class HeadRows {
   void score(Positions positions, float* out, int64_t stride) const;
 
   // Adds positions to `state`. `scores`, if not null, holds their scores as [heads][positions.size()].
-  void attend(Positions positions, const float* scores, const State& state) const;
+  void attend(Positions positions, const float* scores, const SoftmaxState& state) const;
 
  private:
+  // What the visited rows are for.
   enum class Use { kScore, kAttend, kAttendScored };
 
   template <class Visit>

@@ -10,6 +10,7 @@
 
 namespace skv {
 
+// Keeps each block's importance and anchors per layer, under a key from `Sequence::importance_key`.
 class Importance {
  public:
   Importance(const Layout& layout, int anchor_num);
@@ -20,7 +21,7 @@ class Importance {
   // Zeroes a block's totals, and keeps its anchors.
   void clear(int layer, int key);
 
-  // The block's tokens from `token` on are being replaced.
+  // Drops the importance of a block's tokens from `token` on, which are being replaced.
   void forget(int layer, int key, int token);
 
   // The block's anchors, [q_heads][anchor_num] offsets in it. Null while it has had no importance.
@@ -36,6 +37,7 @@ class Importance {
   int64_t bytes() const;
 
  private:
+  // One block's importance and anchors in one layer.
   struct Block {
     std::vector<float> totals;  // [block_len][q_heads], or empty for zeros
     std::vector<uint16_t> anchors;

@@ -8,6 +8,7 @@
 
 namespace skv {
 
+// Holds one token's queries scaled and padded, and with the key transform, also rotated.
 class Query {
  public:
   // `q` is [q_heads, head_dim].

@@ -1,5 +1,4 @@
-// One sequence of tokens in a store. It owns what cannot be shared: its block table, lengths, importance,
-// preselection and latest selections. Callers hold the store's mutex, except to destroy one.
+// One sequence of tokens in a store.
 #pragma once
 
 #include <memory>
@@ -16,16 +15,18 @@ namespace skv {
 // What a selector chose, kept for later steps and layers.
 struct Picks {
   int made_by = -1;                            // a layer, or -1 for nothing chosen
-  Extent extent{};                             // that they were chosen for
+  AttendRange range{};                         // that they were chosen for
   std::vector<std::vector<int32_t>> per_head;  // the first position of each chosen block, or each chosen token
 };
 
-// Decoding chooses among `blocks` (ascending) and those from `end` on, which the prompt did not judge.
+// The blocks that decoding may choose among: `blocks` (ascending), and all from `end` on, which the prompt did not
+// score.
 struct Preselection {
   std::vector<int32_t> blocks;
   int end;
 };
 
+// What a sequence keeps for one layer, apart from blocks.
 struct LayerState {
   int length = 0;
   int steps = 0;  // decode steps since the last prompt or rewind
@@ -34,26 +35,28 @@ struct LayerState {
   std::optional<Preselection> preselection;
 };
 
-// Totals over decode steps and layers, in tokens per KV head.
+// How many tokens per KV head were attended and available, summed over decode steps and layers.
 struct Usage {
   double attended = 0, available = 0;
-  double most = 0, latest = 0;  // attended by one layer in one step
+  double largest = 0, latest = 0;  // attended by one layer in one step
 
   void add(double tokens, int length) {
     attended += tokens;
     available += length;
-    most = std::max(most, tokens);
+    largest = std::max(largest, tokens);
     latest = tokens;
   }
 };
 
+// Owns what sequences cannot share: the block table, lengths, importance, preselection and latest selections. Callers
+// hold the store's mutex, except to destroy a sequence.
 class Sequence {
  public:
   // With `own_blocks` the sequence takes blocks from the store as it grows. Otherwise callers set its table,
   // and its importance is kept by physical block, so that several such sequences can share it.
   Sequence(std::shared_ptr<BlockStore> store, std::shared_ptr<Importance> importance, bool own_blocks);
 
-  // Shares every block, until one of the two writes to it.
+  // Forks a sequence. The two share every block, until one of them writes to it.
   Sequence(const Sequence& other);
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence();
@@ -75,7 +78,7 @@ class Sequence {
   // Records that those positions are being written, and that the layer ends there.
   void advance(int layer, int begin, int end);
 
-  // Prompt tokens have arrived: decode steps count from zero, and select afresh.
+  // Records that prompt tokens have arrived: decode steps count from zero, and select afresh.
   void start_prompt(int layer);
 
   // Forgets the tokens from `length` on, in one layer or in all.

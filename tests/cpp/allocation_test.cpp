@@ -33,9 +33,9 @@ TEST(Decode, AllocatesNothing) {
         reinterpret_cast<uint8_t*>(x.data()), Format::FP32, {1, kTokens + kSteps, 2, kDim}, {0, 8 * kDim, 4 * kDim, 4}};
   };
   for (const Anchor anchor : {Anchor::SKETCH, Anchor::QUEST, Anchor::FIXED}) {
-    for (const int budget : {Reach::kUnlimited, 600}) {
-      const Reach reach{.budget = budget, .sampled = anchor == Anchor::SKETCH};
-      SoloTeam team;
+    for (const int budget : {SelectionParams::kUnlimited, 600}) {
+      const SelectionParams params{.budget = budget, .sampled = anchor == Anchor::SKETCH};
+      SerialTeam team;
       Cache cache({1, 2, 2, kDim, 128, Format::Q4_0, Format::Q8_0, true}, {anchor, 2, false, 1, 1, 0}, 64);
       Batch batch{{cache.new_sequence(true)}};
       cache.write(team, batch, 0, view(rows), view(rows), kTokens, false);
@@ -44,7 +44,7 @@ TEST(Decode, AllocatesNothing) {
         before = allocations;
         for (batch.length = kTokens; batch.length < kTokens + kSteps; ++batch.length) {
           const View token = view(rows)[0].slice(batch.length, batch.length + 1);
-          cache.decode(team, batch, {.q = token, .k = token, .v = token, .out = view(out)[0], .reach = reach});
+          cache.decode(team, batch, {.q = token, .k = token, .v = token, .out = view(out)[0], .params = params});
         }
       }
       EXPECT_EQ(allocations - before, 0) << static_cast<int>(anchor) << " " << budget;

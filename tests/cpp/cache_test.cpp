@@ -14,6 +14,7 @@
 namespace skv {
 namespace {
 
+// A random layout and selector, and the calls that fill and decode a cache of that kind.
 struct Case {
   explicit Case(int seed) : random(seed) {
     const int kv_heads = pick({1, 2, 3}), anchor = seed % 7;
@@ -27,7 +28,7 @@ struct Case {
               Format{pick({0, 3, 4})},
               is_quantized(format) && pick({0, 1}) == 1};
     options = {Anchor{anchor}, anchor < 2 ? 1 : 2, pick({0, 1}) == 1, 1, pick({1, 3}), 0};
-    reach.top_blocks = 1;
+    params.top_blocks = 1;
   }
 
   int pick(std::initializer_list<int> choices) { return choices.begin()[random() % choices.size()]; }
@@ -57,7 +58,7 @@ struct Case {
     for (int i = 0; i < 5; ++i) {
       const Floats q(source, {1, layout.q_heads, layout.head_dim}), out(source, {1, layout.q_heads, layout.head_dim});
       const Floats row(source, {1, layout.kv_heads, layout.head_dim});
-      const Step step{.q = q.view, .k = row.view, .v = row.view, .out = out.view, .reach = reach};
+      const DecodeArguments step{.q = q.view, .k = row.view, .v = row.view, .out = out.view, .params = params};
       run(pool, cache, [&](Team& team) { cache.decode(team, batch, step); });
       outputs.insert(outputs.end(), out.values.begin(), out.values.end());
     }
@@ -67,7 +68,7 @@ struct Case {
   std::mt19937 random;
   Layout layout;
   SelectorOptions options;
-  Reach reach;
+  SelectionParams params;
 };
 
 void restore(const Sequence& source, Cache& cache, const Batch& batch) {

@@ -15,6 +15,7 @@ namespace {
 
 constexpr Format kFormats[] = {Format::FP16, Format::BF16, Format::FP32, Format::Q8_0, Format::Q4_0};
 
+// Runs a test with each instruction set.
 class Isa : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override { use_isa(GetParam()); }

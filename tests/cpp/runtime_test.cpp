@@ -63,31 +63,31 @@ TEST(Pool, FinishesItsQueueWhenDestroyed) {
   EXPECT_EQ(done, 100);
 }
 
-TEST(Team, APartUsesNoMoreThanItsThreads) {
-  std::atomic<int> running{0}, most{0}, items{0};
+TEST(Team, ASubTeamUsesNoMoreThanItsThreads) {
+  std::atomic<int> running{0}, largest{0}, items{0};
   Pool(6).run([&](Team& team) {
-    PartTeam(team, 2).for_each(40, [&](int) {
-      most = std::max<int>(most, ++running);
+    SubTeam(team, 2).for_each(40, [&](int) {
+      largest = std::max<int>(largest, ++running);
       std::this_thread::sleep_for(200us);
       --running, ++items;
     });
   });
-  EXPECT_LE(most, 2);
+  EXPECT_LE(largest, 2);
   EXPECT_EQ(items, 40);
 }
 
 TEST(Doorbell, AnswersAlsoWhenTheWorkFails) {
-  SoloTeam team;
-  Bell bell{};
-  std::thread gpu([&] { std::atomic_ref(bell.rung).store(1); });
-  answer(team, bell, 10s, [](Team&) {});
+  SerialTeam team;
+  Doorbell doorbell{};
+  std::thread gpu([&] { std::atomic_ref(doorbell.rung).store(1); });
+  answer_doorbell(team, doorbell, 10s, [](Team&) {});
   gpu.join();
-  EXPECT_EQ(std::pair(bell.answered, bell.failed), std::pair(1u, 0u));
-  bell.rung = 2;
-  EXPECT_THROW(answer(team, bell, 10s, [](Team&) { fail<ValueError>("bad"); }), ValueError);
-  EXPECT_EQ(std::pair(bell.answered, bell.failed), std::pair(2u, 1u));
-  EXPECT_THROW(answer(team, bell, 1ms, [](Team&) { ADD_FAILURE(); }), RuntimeError);
-  EXPECT_EQ(bell.expired, 1u);
+  EXPECT_EQ(std::pair(doorbell.answered, doorbell.failed), std::pair(1u, 0u));
+  doorbell.rung = 2;
+  EXPECT_THROW(answer_doorbell(team, doorbell, 10s, [](Team&) { fail<ValueError>("bad"); }), ValueError);
+  EXPECT_EQ(std::pair(doorbell.answered, doorbell.failed), std::pair(2u, 1u));
+  EXPECT_THROW(answer_doorbell(team, doorbell, 1ms, [](Team&) { ADD_FAILURE(); }), RuntimeError);
+  EXPECT_EQ(doorbell.expired, 1u);
 }
 
 TEST(Arena, DiscardZeroesExactlyItsRange) {
@@ -98,6 +98,7 @@ TEST(Arena, DiscardZeroesExactlyItsRange) {
   EXPECT_EQ(std::accumulate(arena.data(), arena.data() + (1 << 20), 0), (1 << 20) - 100200);
 }
 
+// Gives a test a folder that stands in for /proc and /sys.
 class Machine : public testing::Test {
  protected:
   void write(const std::string& path, const std::string& text) {

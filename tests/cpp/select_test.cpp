@@ -6,7 +6,7 @@
 #include <numeric>
 #include <random>
 
-#include "base/reach.h"
+#include "base/selection_params.h"
 #include "kernels/dispatch.h"
 #include "runtime/pool.h"
 #include "select/top_k.h"
@@ -31,41 +31,42 @@ std::vector<int32_t> by_sorting(const std::vector<float>& values, size_t k) {
   return order;
 }
 
-TEST(TopK, EqualsSortingEachContest) {
+TEST(TopK, EqualsSortingEachScope) {
   std::mt19937 random(1);
   Pool pool(3);
   TopK top_k;
-  std::vector<Entrant> entrants(6);
+  std::vector<TopKSegment> segments(6);
   const int rounds = std::getenv("EXPECTED_ISA") ? 24 : 300;  // emulated CPUs are slow
   for (int round = 0; round < rounds; ++round) {
     use_isa(available_isas()[round % available_isas().size()]);
-    const int size = 1 + random() % 3000, contests = 1 + round / 7 % 3, each = 6 / contests;
+    const int size = 1 + random() % 3000, scopes = 1 + round / 7 % 3, each = 6 / scopes;
     const int k = random() % (round % 5 ? size : 8 * size),
               period = round % 2 ? 1 + round % 50 : each * size / 1024 | 1;
     std::vector<float> values = weights(random, 6 * size, 1 << round % 16);
     for (size_t i = period / 2; i < values.size(); i += period) values[i] = round % 3 ? -1 : 2;  // some fool the sample
-    for (int i = 0; i < 6; ++i) entrants[i].enter(std::span(values).subspan(i * size, size), each * size);
-    pool.run([&](Team& team) { top_k.run(team, entrants, contests, k, [](int) {}); });
-    for (int contest = 0; contest < contests; ++contest) {
+    for (int i = 0; i < 6; ++i) segments[i].load(std::span(values).subspan(i * size, size), each * size);
+    pool.run([&](Team& team) { top_k.run(team, segments, scopes, k, [](int) {}); });
+    for (int scope = 0; scope < scopes; ++scope) {
       std::vector<int32_t> winners;
       for (int i = 0; i < each; ++i) {
-        for (int index : entrants[contest * each + i].winners()) winners.push_back(i * size + index);
+        for (int index : segments[scope * each + i].winners()) winners.push_back(i * size + index);
       }
-      const auto first = values.begin() + contest * each * size;
+      const auto first = values.begin() + scope * each * size;
       ASSERT_EQ(winners, by_sorting({first, first + each * size}, k)) << round;
     }
   }
 }
 
-TEST(Reach, ABudgetIsNeverExceededAndTheNewestTokenIsAlwaysIn) {
+TEST(SelectionParams, ABudgetIsNeverExceededAndTheNewestTokenIsAlwaysIn) {
   for (const int unit : {1, 16, 100, 256}) {
     for (const int window : {0, 1, 70}) {
-      for (const int extra : {0, 1, 50, 1000, Reach::kByLength}) {
-        const Reach reach{.budget = extra < 0 ? extra : smallest_budget(unit, window) + extra, .window = window};
+      for (const int extra : {0, 1, 50, 1000, SelectionParams::kByLength}) {
+        const SelectionParams params{.budget = extra < 0 ? extra : smallest_budget(unit, window) + extra,
+                                     .window = window};
         for (int length = 1; length < 3000; ++length) {
-          const Extent extent = extent_of(reach, unit == 1 ? 128 : unit, unit, length);
-          ASSERT_LT(extent.window_begin, length);
-          ASSERT_LE(extent.sink_end + extent.tokens + length - extent.window_begin, budget_of(reach, unit, length));
+          const AttendRange range = attend_range(params, unit == 1 ? 128 : unit, unit, length);
+          ASSERT_LT(range.window_begin, length);
+          ASSERT_LE(range.sink_end + range.tokens + length - range.window_begin, budget_of(params, unit, length));
         }
       }
     }

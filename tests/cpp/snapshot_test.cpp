@@ -32,7 +32,7 @@ struct Filled {
   void summarize() { cache.summarize(team, batch); }
   void claim(int count) { cache.claim(batch, 0, count, true); }
 
-  SoloTeam team;
+  SerialTeam team;
   Cache cache;
   Batch batch;
 };

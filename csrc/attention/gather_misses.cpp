@@ -1,4 +1,4 @@
-#include "attention/supply.h"
+#include "attention/gather_misses.h"
 
 #include <algorithm>
 #include <cstring>
@@ -14,10 +14,11 @@ namespace {
 // Rows between the one being prefetched and the one being copied.
 constexpr int kAhead = 12;
 
-// A row takes a few dozen nanoseconds, so all that the layout implies is worked out once.
-class Packer {
+// Copies stored rows into the GPU's row format (base/hot_row.h). A row takes a few dozen nanoseconds, so all that the
+// layout implies is worked out once.
+class RowGatherer {
  public:
-  Packer(const Batch& batch, int layer)
+  RowGatherer(const Batch& batch, int layer)
       : batch_(batch),
         layout_(batch.sequences[0]->layout()),
         parts_(hot_row(layout_)),
@@ -29,11 +30,11 @@ class Packer {
 
   int64_t row_bytes() const { return parts_.bytes; }
 
-  // Every row's first line is asked for at once, so that the walks of the page tables overlap.
-  void fill(const Wanted* wanted, int count, uint8_t* out) const {
-    Source sources[kCrate];
-    prefetch<Level::kFirst>(wanted, count * sizeof(Wanted));
-    for (int i = 0; i < count; ++i) prefetch((sources[i] = locate(wanted[i])).pair);
+  // Copies one gather chunk. Every row's first line is prefetched at once, so that the page-table walks overlap.
+  void fill(const MissedRow* missed, int count, uint8_t* out) const {
+    Source sources[kGatherChunk];
+    prefetch<Level::kFirst>(missed, count * sizeof(MissedRow));
+    for (int i = 0; i < count; ++i) prefetch((sources[i] = locate(missed[i])).pair);
     for (int next = 0; next < count + kAhead; ++next) {
       if (next < count) {
         prefetch<Level::kFirst>(sources[next].pair, pair_bytes_);
@@ -44,17 +45,18 @@ class Packer {
   }
 
  private:
+  // Where a row and its key mean lie in the store.
   struct Source {
     const uint8_t *pair, *mean;
     bool exact;  // `mean` is the key itself, in float16
   };
 
-  Source locate(Wanted wanted) const {
-    const uint32_t row = wanted.head, position = wanted.position, block_len = layout_.block_len;
+  Source locate(MissedRow missed) const {
+    const uint32_t row = missed.head, position = missed.position, block_len = layout_.block_len;
     const uint32_t b = batch_.size() == 1 ? 0 : row / layout_.kv_heads, head = row - b * layout_.kv_heads;
     if (b >= batch_.sequences.size() || head >= static_cast<uint32_t>(layout_.kv_heads) ||
         position >= static_cast<uint32_t>(batch_.sequences[b]->layers[layer_].length)) {
-      fail<RuntimeError>("the GPU asked for token ", wanted.position, ", which is not stored");
+      fail<RuntimeError>("the GPU asked for token ", missed.position, ", which is not stored");
     }
     const Sequence& sequence = *batch_.sequences[b];
     const uint8_t* block = blocks_ + sequence.table()[position / block_len] * block_bytes_;
@@ -86,32 +88,32 @@ class Packer {
   const uint8_t* const blocks_;
 };
 
-// Thread t is dealt crates t, t + threads, and so on, the same at every step.
+// Calls body(chunk) for each gather chunk. Thread t starts with chunks t, t + threads, and so on, at every step.
 template <class Body>
-void for_crates(Team& team, int rows, Body body) {
-  const int crates = static_cast<int>(ceil_div(rows, kCrate)), threads = team.size();
-  const int each = static_cast<int>(ceil_div(crates, threads));
+void for_gather_chunks(Team& team, int rows, Body body) {
+  const int chunks = static_cast<int>(ceil_div(rows, kGatherChunk)), threads = team.size();
+  const int each = static_cast<int>(ceil_div(chunks, threads));
   team.for_each(threads * each, [=](int i) {
-    if (const int crate = i % each * threads + i / each; crate < crates) body(crate);
+    if (const int chunk = i % each * threads + i / each; chunk < chunks) body(chunk);
   });
 }
 
 }  // namespace
 
-void supply(Team& team, const Batch& batch, int layer, Bell& bell, Clock::duration patience) {
-  const Packer packer(batch, layer);
-  const Dock dock = bell.dock;
-  const int64_t crate_bytes = kCrate * packer.row_bytes();
+void gather_misses(Team& team, const Batch& batch, int layer, Doorbell& doorbell, Clock::duration timeout) {
+  const RowGatherer gatherer(batch, layer);
+  const StagingBuffer staging = doorbell.staging;
+  const int64_t chunk_bytes = kGatherChunk * gatherer.row_bytes();
   // A core has only so many misses in flight, and a write to a line that it does not own is one. So while the GPU
-  // selects, each thread takes back the crates that it is likely to fill.
-  for_crates(team, latest_order(bell), [&](int crate) {
-    if (!has_ordered(bell)) prefetch_to_write(dock.rows + crate * crate_bytes, crate_bytes);
+  // selects, each thread takes ownership of the chunks that it is likely to fill.
+  for_gather_chunks(team, latest_miss_count(doorbell), [&](int chunk) {
+    if (!misses_posted(doorbell)) prefetch_to_write(staging.rows + chunk * chunk_bytes, chunk_bytes);
   });
-  const int count = await_order(team, bell, patience);
-  for_crates(team, count, [&](int crate) {
-    const int first = crate * kCrate;
-    packer.fill(dock.wanted + first, std::min(kCrate, count - first), dock.rows + crate * crate_bytes);
-    std::atomic_ref(dock.receipts[crate].full).store(1, std::memory_order_release);
+  const int count = await_misses(team, doorbell, timeout);
+  for_gather_chunks(team, count, [&](int chunk) {
+    const int first = chunk * kGatherChunk;
+    gatherer.fill(staging.missed + first, std::min(kGatherChunk, count - first), staging.rows + chunk * chunk_bytes);
+    std::atomic_ref(staging.ready_flags[chunk].ready).store(1, std::memory_order_release);
   });
 }
 

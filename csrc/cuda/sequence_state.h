@@ -1,12 +1,12 @@
-// What a sequence keeps on the device for one layer. python/sparse_kv/gpu/resident.py owns the memory.
+// What a sequence keeps on the device for one layer. GpuSequenceState (python/sparse_kv/gpu/state.py) owns the memory.
 #pragma once
 
 #include <cstdint>
 
 namespace skv::cuda {
 
-// All are positions. The device holds the rows of [0, sink_end) and [recent_begin, length), and the sketch of
-// the full tiles below `sketched`. The CPU holds everything, so any of these may fall short.
+// Which of a sequence's tokens the device holds: the rows of [0, sink_end) and [recent_begin, length), and the sketch
+// of the full tiles below `sketched`. All are positions. The CPU holds everything, so any of these may fall short.
 struct Progress {
   int32_t length, recent_begin, sink_end, sketched;
 };
@@ -19,10 +19,11 @@ struct Progress {
 //   the rows, in the same order (base/hot_row.h)
 constexpr int kHotWays = 16, kHotHeader = 16;
 
-// Kernels find buffers through this, so that a captured graph survives their growth.
-struct Slot {
+// The addresses of one sequence's buffers for one layer. Kernels read them from the device, so that a captured graph
+// survives the buffers' growth, and can serve another sequence.
+struct GraphSlot {
   Progress* progress;
-  void* rows;       // [2][sink + recent][kv_heads][head_dim], in the model's type; the recent ones form a ring
+  void* rows;       // [2][sink + recent][kv_heads][head_dim], in the model's type; the recent ones form a ring buffer
   uint8_t* sketch;  // [tiles][kv_heads][bytes]
   int64_t tiles;
   int32_t* hot;

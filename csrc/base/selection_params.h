@@ -1,5 +1,5 @@
-// How far a decode step looks: the sink, the recent window, and how many tokens to choose between them.
-// The CPU and the GPU each work this out from the length, so that a captured step holds as the sequence grows.
+// Which tokens a decode step attends: the sink, the recent window, and how many to choose between them. The CPU and the
+// GPU each work this out from the length, so that a captured step stays valid as the sequence grows.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,8 @@ namespace skv {
 // The first tokens, on which models park the attention that they do not need.
 constexpr int kSinkTokens = 4;
 
-struct Reach {
+// The settings that decide a layer's AttendRange. python/sparse_kv/core/config.py has its twin.
+struct SelectionParams {
   static constexpr int kUnlimited = -1, kByLength = -2;
 
   // In blocks, as ktransformers counts. With neither `top_blocks` nor a budget, attention is dense.
@@ -28,10 +29,10 @@ struct Reach {
   bool sampled = false;
 };
 
-// Attend [0, sink_end), [window_begin, length), and up to `tokens` chosen between them.
-struct Extent {
+// What a step attends at one length: [0, sink_end), [window_begin, length), and up to `tokens` chosen between them.
+struct AttendRange {
   int sink_end, window_begin, tokens;
-  bool capped;  // by a budget, which holds for the mean over KV heads
+  bool has_budget;  // `tokens` comes from a budget, which holds for the mean over KV heads
 };
 
 // Below, `unit` is what the selector chooses at a time: a block's length, or 1.
@@ -51,37 +52,38 @@ SKV_SHARED int default_budget(int unit, int length) {
   return std::max(512, unit == 1 ? root + 1 : length / 4);
 }
 
-SKV_SHARED int budget_of(const Reach& reach, int unit, int length) {
-  if (reach.budget != Reach::kByLength) return reach.budget;
-  return default_budget(unit, length) + (reach.window > 0 || unit > 128 ? smallest_budget(unit, reach.window) : 0);
+SKV_SHARED int budget_of(const SelectionParams& params, int unit, int length) {
+  if (params.budget != SelectionParams::kByLength) return params.budget;
+  return default_budget(unit, length) + (params.window > 0 || unit > 128 ? smallest_budget(unit, params.window) : 0);
 }
 
-SKV_SHARED Extent extent_of(const Reach& reach, int block_len, int unit, int length) {
+SKV_SHARED AttendRange attend_range(const SelectionParams& params, int block_len, int unit, int length) {
   constexpr int kWindow = 64;
-  constexpr Extent kDense{0, 0, 0, false};
-  if (reach.sliding > 0) return {0, std::max(0, length - reach.sliding), 0, false};
+  constexpr AttendRange kDense{0, 0, 0, false};
+  if (params.sliding > 0) return {0, std::max(0, length - params.sliding), 0, false};
   const auto tokens_in = [&](int64_t blocks) {
     return static_cast<int>(std::min<int64_t>(blocks * block_len, length));
   };
-  Extent extent{};
-  if (reach.budget == Reach::kUnlimited) {
-    if (reach.top_blocks == Reach::kUnlimited || length == 0) return kDense;
+  AttendRange range{};
+  if (params.budget == SelectionParams::kUnlimited) {
+    if (params.top_blocks == SelectionParams::kUnlimited || length == 0) return kDense;
     // Even with no local blocks, the newest token's block is attended.
     const int before = (length - 1) / block_len;
-    if (before <= reach.threshold_blocks) return kDense;
-    const int counted = reach.threshold_blocks >= 0 ? before : length / block_len;
-    const int first_local = std::min(counted - reach.local_blocks, before);
-    extent = {tokens_in(reach.sink_blocks), tokens_in(std::max(0, first_local)), tokens_in(reach.top_blocks), false};
+    if (before <= params.threshold_blocks) return kDense;
+    const int counted = params.threshold_blocks >= 0 ? before : length / block_len;
+    const int first_local = std::min(counted - params.local_blocks, before);
+    range = {tokens_in(params.sink_blocks), tokens_in(std::max(0, first_local)), tokens_in(params.top_blocks), false};
   } else {
-    const int budget = budget_of(reach, unit, length);
-    if (length <= budget && reach.top_blocks == Reach::kUnlimited) return kDense;
+    const int budget = budget_of(params, unit, length);
+    if (length <= budget && params.top_blocks == SelectionParams::kUnlimited) return kDense;
     const int sink = sink_tokens(unit), room = budget - smallest_budget(unit, 1) + 1;
-    const int window = reach.window > 0 ? reach.window : std::max(1, std::min({kWindow, budget / 4, room}));
+    const int window = params.window > 0 ? params.window : std::max(1, std::min({kWindow, budget / 4, room}));
     const int window_begin = std::max(0, length - window) / unit * unit;
-    extent = {sink, window_begin, std::max(0, budget - sink - (length - window_begin)) / unit * unit, true};
-    if (reach.top_blocks != Reach::kUnlimited) extent.tokens = std::min(extent.tokens, tokens_in(reach.top_blocks));
+    range = {sink, window_begin, std::max(0, budget - sink - (length - window_begin)) / unit * unit, true};
+    if (params.top_blocks != SelectionParams::kUnlimited)
+      range.tokens = std::min(range.tokens, tokens_in(params.top_blocks));
   }
-  return extent.window_begin <= extent.sink_end ? kDense : extent;
+  return range.window_begin <= range.sink_end ? kDense : range;
 }
 
 }  // namespace skv

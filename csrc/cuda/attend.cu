@@ -9,18 +9,19 @@ namespace {
 constexpr int kRowsAtOnce = 8;
 constexpr int kAttendWarps = 8;
 
+// A rescored token: its ranking key, position, row and scores.
 struct Candidate {
   int key, position;
   const uint8_t* row;
   Scores scores;
 };
 
-// One head tile's.
+// Reads one head tile's candidates from the scratch memory.
 struct Candidates {
-  __device__ Candidates(const Context& c, const HeadTile& heads)
+  __device__ Candidates(const StepContext& c, const HeadTile& heads)
       : scratch(*c.step.scratch),
-        head(heads.b * c.plan.layout.kv_heads + heads.kv_head),
-        ranking(head / (c.plan.layout.kv_heads / c.plan.rankings)),
+        head(heads.b * c.config.layout.kv_heads + heads.kv_head),
+        ranking(head / (c.config.layout.kv_heads / c.config.rankings)),
         tile(heads.index) {}
 
   __device__ int64_t ranked(int i) const { return ranking * scratch.capacity + i; }
@@ -35,7 +36,7 @@ struct Candidates {
 
 // A warp's running softmax, for four heads. A lane holds four channels of each round.
 template <Format F, int Rounds>
-class Running {
+class RunningSoftmax {
  public:
   // Attends the candidates of the lanes that have `won`.
   __device__ void attend(const Layout& layout, const Candidate& candidate, bool won) {
@@ -44,7 +45,7 @@ class Running {
     const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
     const uint32_t winners = __ballot_sync(kAllLanes, won);
     const int turn = __popc(winners & ((1u << lane) - 1));
-    const Scores weight = soften(candidate.scores, won);
+    const Scores weight = scores_to_weights(candidate.scores, won);
     if (won) rows[warp][turn] = candidate.row + hot_row(layout).value, weights[warp][turn] = weight;
     __syncwarp();
 #pragma unroll
@@ -67,10 +68,10 @@ class Running {
   }
 
   // Merges the thread block's warps into one partial result per head.
-  __device__ void hand_in(const Context& c, const HeadTile& heads) const {
+  __device__ void store_partials(const StepContext& c, const HeadTile& heads) const {
     __shared__ float4 sums[kAttendWarps][kHeadTile][Rounds * kWarp];
     __shared__ float2 masses[kAttendWarps][kHeadTile];
-    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, dim = c.plan.layout.dim();
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, dim = c.config.layout.dim();
 #pragma unroll
     for (int g = 0; g < kHeadTile; ++g) {
       const float all = warp_sum(total_[g]);
@@ -96,7 +97,7 @@ class Running {
 
  private:
   // Turns the lanes' scores into weights, and rescales what it has if a peak rose.
-  __device__ Scores soften(Scores x, bool won) {
+  __device__ Scores scores_to_weights(Scores x, bool won) {
 #pragma unroll
     for (int g = 0; g < kHeadTile; ++g) {
       const float top = fmaxf(peak_[g], warp_max(won ? x.of[g] : kNoPeak)), shrink = exp2f(peak_[g] - top);
@@ -123,65 +124,65 @@ class Running {
   float total_[kHeadTile] = {};  // of this lane's own rows
 };
 
-// A sampled token at the threshold has a place either way. It is attended here, and counts once.
-template <class Running>
-__device__ void attend_heaviest(const Context& c, const Frame& frame, const HeadTile& heads, Running& running) {
+// Attends this thread block's share of the top-k candidates. A sampled token at the threshold is attended either way,
+// so it is attended here, and counts once.
+template <class Softmax>
+__device__ void attend_heaviest(const StepContext& c, const StepPlan& plan, const HeadTile& heads, Softmax& running) {
   const Candidates candidates(c, heads);
-  const int2 fours = own_fours(frame);
-  const int begin = 4 * fours.x, end = min(4 * fours.y, frame.note.rescored), last = frame.note.rescored - 1;
+  const int2 fours = own_fours(plan);
+  const int begin = 4 * fours.x, end = min(4 * fours.y, plan.info.rescored), last = plan.info.rescored - 1;
   Candidate candidate = candidates[min(begin + static_cast<int>(threadIdx.x), last)];  // while the threshold is found
-  const Threshold threshold =
-      find_threshold(c, contest_of(c, frame, candidates.ranking), candidates.ranking, blockIdx.x);
+  const Threshold threshold = find_threshold(c, scope_of(c, plan, candidates.ranking), candidates.ranking, blockIdx.x);
   for (int first = begin, tied = threshold.tied_before;;) {
     const int i = first + threadIdx.x;
     const bool mine = i < end, tie = mine && candidate.key == threshold.key;
     const uint32_t ties = __ballot_sync(kAllLanes, tie);
     const int2 all_ties = over_warps<kAttendWarps>(__popc(ties));
     const bool in_time = tied + all_ties.x + __popc(ties & ((1u << threadIdx.x % kWarp) - 1)) < threshold.ties;
-    const bool sampled = frame.remainder.holds(candidate.position);
+    const bool sampled = plan.remainder.holds(candidate.position);
     const bool won = tie ? in_time || sampled : mine && candidate.key > threshold.key;
     tied += all_ties.y;
-    if (mine && heads.first % (c.plan.layout.q_heads / c.plan.rankings) == 0) {
+    if (mine && heads.first % (c.config.layout.q_heads / c.config.rankings) == 0) {
       candidates.scratch.chosen[candidates.ranked(i)] = won || sampled ? candidate.position : -1;
     }
-    running.attend(c.plan.layout, candidate, won);
+    running.attend(c.config.layout, candidate, won);
     if ((first += blockDim.x) >= end) return;
     candidate = candidates[min(first + static_cast<int>(threadIdx.x), last)];
   }
 }
 
-// The tokens below the threshold, of every kSampleParts-th stratum. They are spread over the warps.
-template <class Running>
-__device__ void attend_sample(const Context& c, const Frame& frame, const HeadTile& heads, Running& running) {
-  static_assert(kMostSample <= kSampleParts * kAttendWarps * kWarp);
+// Attends the sampled tokens below the threshold, of every kSampleParts-th stratum. They are spread over the warps.
+template <class Softmax>
+__device__ void attend_sample(const StepContext& c, const StepPlan& plan, const HeadTile& heads, Softmax& running) {
+  static_assert(kMaxSample <= kSampleParts * kAttendWarps * kWarp);
   const Candidates candidates(c, heads);
   const int stratum = (threadIdx.x % kWarp * kAttendWarps + threadIdx.x / kWarp) * kSampleParts + blockIdx.x - kParts;
-  const bool mine = stratum < frame.remainder.count;
+  const bool mine = stratum < plan.remainder.count;
   const uint32_t i = mine ? candidates.scratch.sampled[candidates.ranked(stratum)] : 0;
   const Candidate candidate =
-      candidates[std::min<uint32_t>(i, frame.note.rescored - 1)];  // `i` is void if a step failed
-  running.attend(c.plan.layout, candidate,
-                 candidate.key < find_cut(c, contest_of(c, frame, candidates.ranking)).key && mine);
+      candidates[std::min<uint32_t>(i, plan.info.rescored - 1)];  // `i` is garbage if a step failed
+  running.attend(c.config.layout, candidate,
+                 candidate.key < find_cut(c, scope_of(c, plan, candidates.ranking)).key && mine);
 }
 
 template <Format F, int Rounds>
 __global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1 ? 3 : 1)
-    gather_kernel(const __grid_constant__ Context c) {
-  const Frame frame = c.work.frames[blockIdx.z];
-  if (frame.note.chosen == 0) return;
+    attend_kernel(const __grid_constant__ StepContext c) {
+  const StepPlan plan = c.work.plans[blockIdx.z];
+  if (plan.info.chosen == 0) return;
   const HeadTile heads(c);
-  Running<F, Rounds> running;
-  blockIdx.x < kParts ? attend_heaviest(c, frame, heads, running) : attend_sample(c, frame, heads, running);
-  running.hand_in(c, heads);
+  RunningSoftmax<F, Rounds> running;
+  blockIdx.x < kParts ? attend_heaviest(c, plan, heads, running) : attend_sample(c, plan, heads, running);
+  running.store_partials(c, heads);
 }
 
 }  // namespace
 
-void attend_chosen(cudaStream_t stream, const Context& c) {
-  const auto kernel = for_format(c.plan.layout.v_format, [&]<Format F>() {
-    return c.plan.layout.dim() <= kRound ? gather_kernel<F, 1> : gather_kernel<F, kMaxDim / kRound>;
+void attend_chosen(cudaStream_t stream, const StepContext& c) {
+  const auto kernel = for_format(c.config.layout.v_format, [&]<Format F>() {
+    return c.config.layout.dim() <= kRound ? attend_kernel<F, 1> : attend_kernel<F, kMaxDim / kRound>;
   });
-  kernel<<<head_tile_grid(c.plan, kParts + kSampleParts), kAttendWarps * kWarp, 0, stream>>>(c);
+  kernel<<<head_tile_grid(c.config, kParts + kSampleParts), kAttendWarps * kWarp, 0, stream>>>(c);
 }
 
 }  // namespace skv::cuda
