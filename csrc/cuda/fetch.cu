@@ -35,25 +35,39 @@ __device__ uint64_t nanoseconds() {
   return now;
 }
 
+// These read a flag that the CPU sets with a release store. What the CPU wrote before is then visible to this thread,
+// and after a barrier to its thread block. A fence after the wait would do too, but it also waits for earlier writes.
+__device__ uint32_t load_acquire(const uint32_t* flag) {
+  uint32_t value;
+  asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+__device__ uint64_t load_acquire(const uint64_t* flag) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 // Waits for the CPU to answer, or with a `flag`, to fill that gather chunk. Returns false on a failure or a timeout.
 // After one timeout no step waits, so a graph ends promptly.
-__device__ bool await_cpu(const StepContext& c, const volatile ReadyFlag* flag = nullptr) {
+__device__ bool await_cpu(const StepContext& c, const ReadyFlag* flag = nullptr) {
   constexpr int kPollsPerCheck = 64;
-  volatile Doorbell& doorbell = *c.config.mailbox.doorbell;
+  Doorbell& doorbell = *c.config.mailbox.doorbell;
   volatile Counters& counters = *c.work.counters;
   const uint32_t ticket = counters.ticket;
   const uint64_t deadline = nanoseconds() + static_cast<uint64_t>(c.step.timeout * 1e9);
   while (!counters.gave_up) {
     for (int i = 0; flag && i < kPollsPerCheck; ++i) {
-      if (flag->ready) return true;
+      if (load_acquire(&flag->ready)) return true;
       __nanosleep(kPollNanoseconds);
     }
     // `answered` and `failed` in one read of the bus.
-    const uint64_t reply = *reinterpret_cast<volatile uint64_t*>(&doorbell.answered);
+    const uint64_t reply = load_acquire(reinterpret_cast<const uint64_t*>(&doorbell.answered));
     if (static_cast<uint32_t>(reply) == ticket) return reply >> 32 == 0;
     if (nanoseconds() < deadline) continue;
     counters.gave_up = 1;
-    doorbell.expired = 1;
+    *static_cast<volatile uint32_t*>(&doorbell.expired) = 1;
   }
   return false;
 }

@@ -77,7 +77,8 @@ __device__ inline bool last_to_arrive(const StepContext& c) {
   Counters& counters = *c.work.counters;
   if (atomicAdd(&counters.arrivals, 1) + 1 < gridDim.x * gridDim.y * gridDim.z) return false;
   counters.arrivals = 0;
-  __threadfence();
+  // Acquires the other thread blocks' writes, and releases them to the CPU ahead of the caller's store to the doorbell.
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
   return true;
 }
 
