@@ -14,10 +14,11 @@ import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import harness
-from sparse_kv import SparseCache
-from sparse_kv.ops.prefill import Scoring
-from sparse_kv.tools.model import DEFAULT_MODEL, Model
-from sparse_kv.tools.text import filler
+from sparse_kv.attention.batch import Mode
+from sparse_kv.bench.rig import Rig
+from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.text import filler
+from sparse_kv.evaluation.forcing import ForcedCache
 
 LENGTH, STEPS = 7400, 256
 
@@ -39,12 +40,12 @@ def capture(path: Path, layers: list[int]) -> None:
 def generate(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> tuple[torch.Tensor, list[set[Any]]]:
     """Each step's output, and the rows that it chose between the sink and the window."""
     sizes = {"num_attention_heads": q.shape[1], "num_key_value_heads": k.shape[1], "hidden_size": q[0].numel()}
-    attention = SparseCache(SimpleNamespace(num_hidden_layers=1, **sizes), **options)._session.open(q[None], k[None])
-    attention.write(0, 0, 0, k[:-STEPS], v[:-STEPS])
+    rig = Rig(*ForcedCache(SimpleNamespace(num_hidden_layers=1, **sizes), **options).open(q))
+    rig.write(0, 0, k[:-STEPS], v[:-STEPS])
     outputs, chosen = [], []
     for length, token in enumerate(zip(q, k[-STEPS:], v[-STEPS:], strict=True), len(k) - STEPS + 1):
-        outputs.append(attention.decode(0, -1, *(x[None] for x in token), Scoring(q.shape[2] ** -0.5)))
-        chosen.append({(head, i) for head, i in harness.selected(attention) if 4 <= i < length - 64})
+        outputs.append(rig.attend(Mode.DECODE, -1, *(x[None] for x in token)))
+        chosen.append({(head, i) for head, i in harness.selected(rig) if 4 <= i < length - 64})
     return torch.cat(outputs).double().cpu(), chosen
 
 

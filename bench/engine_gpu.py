@@ -1,23 +1,28 @@
 """The engine on a GPU, with a random-weight Llama-8B and sequences of 128K tokens that are filled with random rows.
 
+`capture` times one sequence beside SparseCache's captured step.
 `batch` times one sequence and eight under SKETCH. `full` times exact attention with offload, beside a plain copy.
 """
 
 import argparse
-import functools
 import gc
+import statistics
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import harness
-from harness import LAYERS, K
+from harness import K
 from sparse_kv import LLM, SamplingParams
-from sparse_kv.tools.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
+from sparse_kv.bench.rig import Rig
+from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, median_seconds
+from sparse_kv.evaluation.forcing import ForcedCache
 
-MOST_STEPS = 1000
+MAX_STEPS = 1000
+PARTS = ["capture", "full", "batch"]
 
 
 def engine(length: int, sequences: int, **fields: Any) -> LLM:
@@ -29,7 +34,7 @@ def engine(length: int, sequences: int, **fields: Any) -> LLM:
             dtype="bfloat16",
             max_model_len=length + 2 * K,
             max_num_seqs=sequences,
-            num_kvcache_blocks=sequences * (length // K + 2),
+            num_kvcache_blocks=sequences * (length + 2 * K) // fields.get("kvcache_block_size", K),
             enable_cpu_offload=True,
             **fields,
         )
@@ -37,40 +42,46 @@ def engine(length: int, sequences: int, **fields: Any) -> LLM:
 
 def add_filled(llm: LLM, length: int) -> int:
     """Starts a request whose prompt counts as read."""
-    params = SamplingParams(temperature=0, max_tokens=MOST_STEPS, ignore_eos=True)
+    params = SamplingParams(temperature=0, max_tokens=MAX_STEPS, ignore_eos=True)
     number = llm.add_request(torch.randint(1000, (length,)), params)
-    scheduler, runner = llm._scheduler, llm._ranks.runner
-    scheduler.schedule()
-    llm._edit()
-    runner.attention.rows = [runner.rows[number]]
-    for past in range(0, length, 32 * K):
-        for layer in range(LAYERS):
-            runner.attention.write(layer, 0, past, *harness.random_rows(2, min(32 * K, length - past), KV_HEADS))
-    runner.attention.settle()
-    scheduler.running[number].stored = length
-    scheduler.running[number].append(0)
+    scheduler, worker = llm._engine.scheduler, llm._engine.executor.worker
+    llm._engine._admit()
+    request = scheduler.running[number]
+    harness.write_random(Rig(worker.backend, worker.sequences[request.prefix.id]), length)
+    scheduler.update(request, length, ())
+    request.append(0)
     return number
 
 
+def step_seconds(step: Callable[[], Any], walk: harness.WalkingQueries, steps: int = 30) -> float:
+    for _ in range(10):
+        step(), walk.advance()
+    return median_seconds(lambda: (step(), walk.advance()), steps)
+
+
+def against_capture(report: harness.Report, length: int, correlation: float) -> None:
+    """Times `LLM.step` and SparseCache's captured step in turns, on one model and the same queries."""
+    llm = engine(length, 1, kv_type="Q8_0", sparse_policy="SKETCH", num_gpu_blocks=0, kvcache_block_size=256)
+    walk, cache, token = harness.WalkingQueries(llm.model), ForcedCache(llm.model.config), harness.random_ids(1).cpu()
+    add_filled(llm, length)
+    harness.fill(cache, length)
+    walk.correlation, captured = correlation, cache.capture(llm.model)
+    steps = llm.step, lambda: token.copy_(captured(token).argmax(-1, keepdim=True))
+    turns = [[1e3 * step_seconds(step, walk) for step in steps] for _ in range(5)]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))
+    report.add(setting="LLM beside capture", tokens=length, llm_ms=ours, capture_ms=theirs, ratio=ours / theirs)
+
+
 def batch(report: harness.Report, length: int, sequences: int, correlations: list[float]) -> None:
-    """Random weights do not select as a real model does, so the queries are a random walk, as in gpu_decode.py."""
     llm = engine(length, sequences, kv_type="Q8_0", sparse_policy="SKETCH", num_gpu_blocks=0)
-    attention, queries = llm._ranks.runner.attention, harness.random_rows(LAYERS, sequences, Q_HEADS)
-    decode = attention.decode
-    attention.decode = lambda layer, past, q, *rest: decode(layer, past, queries[layer, : len(q)], *rest)
-
-    def step(correlation: float) -> None:
-        llm.step()
-        queries.mul_(correlation).add_(torch.randn_like(queries), alpha=(1 - correlation**2) ** 0.5)
-
+    walk = harness.WalkingQueries(llm.model, sequences)
     requests, seconds = [add_filled(llm, length) for _ in range(sequences)], {}
     for count in (sequences, 1):
         for number in requests[count:]:
             llm.abort(number)
         for correlation in correlations:
-            for _ in range(10):
-                step(correlation)
-            seconds[count, correlation] = median_seconds(functools.partial(step, correlation), 30)
+            walk.correlation = correlation
+            seconds[count, correlation] = step_seconds(llm.step, walk)
     for (count, correlation), each in seconds.items():
         report.add(
             setting="SKETCH, Q8_0",
@@ -81,7 +92,7 @@ def batch(report: harness.Report, length: int, sequences: int, correlations: lis
             tokens_per_s=count / each,
             times_one=count * seconds[1, correlation] / each,
         )
-    report.add(host_gb=attention.store.native.bytes() / 1e9, gpu_gb=torch.cuda.max_memory_allocated() / 1e9)
+    report.add(host_gb=llm._engine.cache_bytes() / 1e9, gpu_gb=torch.cuda.max_memory_allocated() / 1e9)
 
 
 def bus_bytes_per_second() -> float:
@@ -93,7 +104,7 @@ def full(report: harness.Report, length: int, kept: int) -> None:
     llm = engine(length, 1, num_gpu_blocks=kept)
     add_filled(llm, length)
     llm.step()
-    blocks, bus, steps = llm._ranks.runner.attention.blocks, bus_bytes_per_second(), 5
+    blocks, bus, steps = llm._engine.executor.worker.blocks, bus_bytes_per_second(), 5
     before = blocks.loaded_tokens
     seconds = median_seconds(llm.step, steps)
     moved = (blocks.loaded_tokens - before) / (steps + 1) * 4 * KV_HEADS * HEAD_DIM
@@ -110,7 +121,7 @@ def full(report: harness.Report, length: int, kept: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=["full", "batch"], default=["full", "batch"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--length", type=int, default=128, help="in units of 1,024")
     parser.add_argument("--sequences", type=int, default=8)
     parser.add_argument("--gpu-blocks", type=int, nargs="+", default=[0, 128])
@@ -118,6 +129,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     report = harness.Report(args.output, "engine_gpu")
+    if "capture" in args.parts:
+        against_capture(report, args.length * K, args.correlations[0])
+        gc.collect()
     for kept in args.gpu_blocks if "full" in args.parts else ():
         full(report, args.length * K, kept)
         gc.collect()

@@ -21,32 +21,28 @@ import torch
 
 import harness
 from harness import LAYERS, K
-from sparse_kv import SparseCache
+from sparse_kv.bench import plots
+from sparse_kv.bench.workloads import KV_HEADS
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import BY_LENGTH
-from sparse_kv.gpu import resident
-from sparse_kv.hf.attention import attention
-from sparse_kv.tools import plots
-from sparse_kv.tools.bench.workloads import KV_HEADS, Q_HEADS
+from sparse_kv.evaluation.forcing import ForcedCache
+from sparse_kv.gpu import state
 
 SMALL_CARD = 23.5 * 2**30  # what a 24 GB card leaves beside the CUDA context
 CHANGE = 0.30  # of the chosen rows at each step: bench/captured.py
-HOT = resident.HOT_PER_CANDIDATE
+HOT = state.HOT_PER_CANDIDATE
 
 
-class Walk:
+class Walk(harness.WalkingQueries):
     """Decode steps whose queries have a set correlation with those of the step before."""
 
-    def __init__(self, model: Any, cache: SparseCache) -> None:
-        self.queries, self.correlation, self._cache = harness.random_rows(LAYERS, 1, Q_HEADS, 1), 0.0, cache
-        harness.use_attention(
-            model, lambda module, _, *rest, **more: attention(module, self.queries[module.layer_idx], *rest, **more)
-        )
-        self._step = cache.capture(model)
+    def __init__(self, model: Any, cache: ForcedCache) -> None:
+        super().__init__(model)
+        self._cache, self._step = cache, cache.capture(model)
 
     def __call__(self, token: torch.Tensor) -> torch.Tensor:
         logits = self._step(token)
-        self.queries.mul_(self.correlation).add_(torch.randn_like(self.queries), alpha=(1 - self.correlation**2) ** 0.5)
+        self.advance()
         return logits
 
     def change(self, steps: int = 6) -> float:
@@ -54,16 +50,17 @@ class Walk:
         chosen = []
         for _ in range(steps + 1):
             self(harness.random_ids(1))
-            chosen.append(harness.selected(self._cache._session.attention))
+            chosen.append(harness.selected(harness.rig_of(self._cache)))
         return sum(len(new - old) / len(new) for old, new in itertools.pairwise(chosen)) / steps
 
     def fetched(self) -> float:
         """The share of the last layer's candidates that were not hot at the latest step."""
-        attention = self._cache._session.attention
-        (device,) = attention._devices.values()
-        device.settle()
+        (device,) = harness.rig_of(self._cache).backend.devices.values()
+        device.synchronize()
         mailbox = device._decoders[1]
-        return int(mailbox._bell.view(torch.int32)[3]) / (KV_HEADS * int(mailbox._notes[0, 6]))
+        return int(mailbox._bell.view(torch.int32)[3]) / (
+            KV_HEADS * int(mailbox._step_info[0, cpu.STEP_INFO_FIELDS.index("rescored")])
+        )
 
     def tune(self, change: float) -> None:
         """The change goes about as the square root of what the correlation lacks of 1."""
@@ -72,10 +69,12 @@ class Walk:
             self.correlation = max(0.0, 1 - (1 - self.correlation) * (change / self.change()) ** 2)
 
 
-def configure(cache: SparseCache, budget: int, hot: int) -> None:
+def configure(cache: ForcedCache, budget: int, hot: int) -> None:
     """Changes the settings of a filled cache, which saves filling another."""
-    cache._session.options.budget, resident.HOT_PER_CANDIDATE = budget, hot
-    for kept in cache._session.attention.residents(torch.device("cuda", 0)):
+    backend, sequence = harness.rig_of(cache)
+    object.__setattr__(backend.options, "budget", budget)
+    state.HOT_PER_CANDIDATE = hot
+    for kept in sequence.gpu.values():
         kept._hot.clear()
         kept._provided.clear()
 
@@ -127,7 +126,7 @@ def main() -> None:
 
     torch.cuda.set_per_process_memory_fraction(SMALL_CARD / torch.cuda.mem_get_info()[1])
     model = harness.llama_8b()
-    cache, correlations = SparseCache(model.config, kv_type=args.kv_type, threads_num=args.threads), {}
+    cache, correlations = ForcedCache(model.config, kv_type=args.kv_type, threads_num=args.threads), {}
 
     def measure(name: str, walk: Walk, tokens: int, steps: int) -> None:
         ms = 1e3 * harness.token_seconds(walk, steps)

@@ -13,8 +13,8 @@ from transformers import DynamicCache
 import harness
 from harness import K
 from sparse_kv import SparseCache
-from sparse_kv.hf.forward import last_logits
-from sparse_kv.tools.model import CHUNKS
+from sparse_kv.documents.model import CHUNKS
+from sparse_kv.models.forward import last_logits
 
 
 def seconds(work: Callable[[], torch.Tensor]) -> float:

@@ -10,9 +10,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
 
-import sparse_kv
-from sparse_kv.tools import machine
-from sparse_kv.tools.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
+from sparse_kv.bench import machine
+from sparse_kv.bench.rig import Rig
+from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
+from sparse_kv.evaluation.forcing import ForcedCache
+from sparse_kv.models import hook
 
 LAYERS = 32
 K = 1024
@@ -32,7 +34,7 @@ def llama_8b() -> Any:
 
 
 def use_attention(model: Any, attention: Callable[..., Any] | str) -> None:
-    """A function registered under a new name gets no mask."""
+    """Sets a model's attention. A function registered under a new name gets no mask."""
     if callable(attention):
         AttentionInterface.register("bench", attention)
     model.config._attn_implementation = "bench" if callable(attention) else attention
@@ -46,25 +48,40 @@ def random_ids(count: int) -> torch.Tensor:
     return torch.randint(1000, (1, count), device="cuda")
 
 
-def fill(cache: sparse_kv.SparseCache, length: int) -> None:
-    """Extends a cache with random rows, through the path that prefill stores them by."""
-    session = cache._session
-    attention = session.open(random_rows(1, 0, Q_HEADS), random_rows(1, 0, KV_HEADS))
-    while session.seen < length:
-        count = min(32 * K, length - session.seen)
+def write_random(rig: Rig, length: int) -> None:
+    """Extends a sequence with random rows, through the path that prefill stores them by."""
+    while (count := min(32 * K, length - rig.sequence.length)) > 0:
         for layer in range(LAYERS):
-            attention.write(layer, 0, session.seen, *random_rows(2, count, KV_HEADS))
-        session.seen += count
+            rig.write(layer, rig.sequence.length, *random_rows(2, count, KV_HEADS))
+        rig.sequence.advance(count, {})
+    rig.backend.synchronize()
 
 
-def selected(attention: Any) -> set[tuple[int, int]]:
-    """The KV heads and positions that either processor attended at the latest step, for the last sequence."""
-    attention.settle()
-    parts = [
-        attention.store.native.selected(),
-        *(gpu.attended(len(attention.rows)) for gpu in attention._devices.values()),
-    ]
-    return {(head, position) for heads in parts for head, positions in enumerate(heads) for position in positions}
+def rig_of(cache: ForcedCache) -> Rig:
+    return Rig(*cache.open(random_rows(0)))
+
+
+def fill(cache: ForcedCache, length: int) -> None:
+    write_random(rig_of(cache), length)
+
+
+def selected(rig: Rig) -> set[tuple[int, int]]:
+    """The KV heads and positions that either processor attended at the latest step."""
+    return {(head, position) for head, positions in enumerate(rig.selected()) for position in positions}
+
+
+class WalkingQueries:
+    """Replaces a model's decode queries by a random walk, since random weights do not select as a real model does."""
+
+    def __init__(self, model: Any, sequences: int = 1) -> None:
+        self.queries, self.correlation = random_rows(LAYERS, 1, Q_HEADS, sequences), 0.0
+        use_attention(model, self._attend)
+
+    def _attend(self, module: Any, q: torch.Tensor, *rest: Any, **more: Any) -> Any:
+        return hook.attention(module, self.queries[module.layer_idx, :, :, : q.shape[2]], *rest, **more)
+
+    def advance(self) -> None:
+        self.queries.mul_(self.correlation).add_(torch.randn_like(self.queries), alpha=(1 - self.correlation**2) ** 0.5)
 
 
 def token_seconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 40) -> float:

@@ -13,9 +13,11 @@ import torch
 
 import harness
 from harness import K
-from sparse_kv import SparseCache
-from sparse_kv.ops.prefill import Scoring
-from sparse_kv.tools.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS
+from sparse_kv.attention.batch import Mode
+from sparse_kv.bench.rig import Rig
+from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS
+from sparse_kv.evaluation.forcing import ForcedCache
+from sparse_kv.ops.prefill import AttentionParams
 
 DEPTHS = 32
 HALF, GROUP = HEAD_DIM // 2, Q_HEADS // KV_HEADS
@@ -37,7 +39,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[128, 1024], help="in units of 1,024")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
-    report, scoring = harness.Report(args.output, "planted_keys"), Scoring(HEAD_DIM**-0.5)
+    report, params = harness.Report(args.output, "planted_keys"), AttentionParams(HEAD_DIM**-0.5)
     devices = ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
     config = SimpleNamespace(
         num_hidden_layers=1, num_attention_heads=Q_HEADS, num_key_value_heads=KV_HEADS, hidden_size=4096
@@ -49,16 +51,16 @@ def main() -> None:
         queries[..., SLOWEST] *= 0.01  # or the offsets alone would decide every score
         places = [int((i + 0.5) / DEPTHS * length) + 7 * i for i in range(DEPTHS)]
         for q, place in zip(queries[:, ::GROUP], places, strict=True):
-            scores = torch.einsum("hd,khd->kh", q, k) * scoring.scale
+            scores = torch.einsum("hd,khd->kh", q, k) * params.scale
             lift = scores.logsumexp(0) + math.log(2) - scores[place]
-            k[place] += q * (lift / scoring.scale / q.square().sum(-1))[:, None]
+            k[place] += q * (lift / params.scale / q.square().sum(-1))[:, None]
         for device, kv_type in ((device, kv_type) for device in devices for kv_type in ("Q8_0", "Q4_0")):
             keys, found = k.to(device), []
-            attention = SparseCache(config, kv_type=kv_type)._session.open(queries[:1, None].to(device), keys[None])
-            attention.write(0, 0, 0, keys[:-1], keys[:-1])
+            rig = Rig(*ForcedCache(config, kv_type=kv_type).open(keys))
+            rig.write(0, 0, keys[:-1], keys[:-1])
             for q, place in zip(queries.to(device), places, strict=True):
-                attention.decode(0, length - 1, q[None], keys[-1:], keys[-1:], scoring)
-                found.append(sum(position == place for _, position in harness.selected(attention)))
+                rig.attend(Mode.DECODE, length - 1, q[None], keys[-1:], keys[-1:])
+                found.append(sum(position == place for _, position in harness.selected(rig)))
             heads = f"{sum(found)} of {DEPTHS * KV_HEADS}"
             report.add(
                 tokens=length, device=device, kv_type=kv_type, found=heads, worst_depth=f"{min(found)} of {KV_HEADS}"

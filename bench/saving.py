@@ -14,9 +14,11 @@ import torch
 
 import harness
 from sparse_kv import DynamicScaledDotProductAttention, SparseCache
-from sparse_kv.hf.forward import last_logits
-from sparse_kv.tools.model import DEFAULT_MODEL, Model
-from sparse_kv.tools.text import filler
+from sparse_kv.bench.rig import Rig
+from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.text import filler
+from sparse_kv.evaluation.run import prefill
+from sparse_kv.models.forward import last_logits
 
 LLAMA_8B = SimpleNamespace(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8, hidden_size=4096)
 CHUNK = 1024
@@ -44,7 +46,7 @@ def against_copying(folder: Path, tokens: int, rounds: int, report: harness.Repo
     source, rows = operator(), torch.randn(CHUNK, 8, 128)
     for layer in range(LLAMA_8B.num_hidden_layers):
         for past in range(0, tokens, CHUNK):
-            source._attention.write(layer, 0, past, rows, rows)
+            Rig(source._backend, source._sequences[0]).write(layer, past, rows, rows)
     source.calc_anchor(tokens)
     path, copy = folder / "cache.skv", folder / "copy.skv"
     times: dict[str, list[float]] = {"save": [], "copy": [], "copy and sync": [], "load": []}
@@ -74,7 +76,7 @@ def against_copying(folder: Path, tokens: int, rounds: int, report: harness.Repo
 def against_reading(folder: Path, tokens: int, rounds: int, report: harness.Report) -> None:
     model, path = Model(DEFAULT_MODEL, "cpu"), folder / "document.skv"
     ids, cache, weights = model.chat.document(filler())[:tokens], SparseCache(model.config), model.weights
-    reading = seconds(lambda: model.read(cache, ids))
+    reading = seconds(lambda: prefill(model, cache, ids))
     saving = seconds(lambda: cache.save(path))
     loading = statistics.median(seconds(lambda: SparseCache.load(path, weights)) for _ in range(rounds))
     token = model.tensor(ids[:1])

@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 
 import harness
-from sparse_kv.tools.compare import make_quiz, take_quiz
-from sparse_kv.tools.evaluation.tasks import NEEDLES
-from sparse_kv.tools.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.answering import Document
+from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.evaluation.quiz import make_quiz, take_quiz, take_quiz_stock
+from sparse_kv.evaluation.tasks import NEEDLES
 
 
 def main() -> None:
@@ -17,7 +18,8 @@ def main() -> None:
     args = parser.parse_args()
     model, report = Model(DEFAULT_MODEL, "cpu"), harness.Report(args.output, "smollm2")
     quiz = make_quiz(model, args.length, len(NEEDLES), args.seed)
-    stock, ours = (take_quiz(model, quiz, ours, lambda _: None) for ours in (False, True))
+    document = Document(model, model.engine(args.length + 100))
+    stock, ours = (take(document, quiz, lambda _: None) for take in (take_quiz_stock, take_quiz))
     for name, outcome in {"transformers": stock, "sparse_kv": ours}.items():
         report.add(
             setting=name,

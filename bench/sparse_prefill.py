@@ -18,16 +18,16 @@ import torch
 import harness
 from harness import K
 from sparse_kv import MInferencePolicy, SparseCache, XAttentionPolicy
-from sparse_kv.hf.attention import attention
-from sparse_kv.hf.forward import last_logits
+from sparse_kv.bench import plots
+from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS
+from sparse_kv.models.forward import last_logits
+from sparse_kv.models.hook import attention
 from sparse_kv.ops import prefill
 from sparse_kv.ops.history import History
-from sparse_kv.ops.prefill import Scoring
+from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.policies.pattern import PatternPolicy
-from sparse_kv.tools import plots
-from sparse_kv.tools.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS
 
-SCORING = Scoring(HEAD_DIM**-0.5)
+PARAMS = AttentionParams(HEAD_DIM**-0.5)
 WAVES, PEAK, COLUMNS = 48, 8.0, 32
 # Each takes a setting from 0 to 1, with which its density grows. `norm` undoes the estimate's temperature.
 POLICIES: dict[str, Callable[[float], PatternPolicy]] = {
@@ -58,8 +58,8 @@ def planted(length: int, device: str) -> list[torch.Tensor]:
         k[torch.randint(4, length, (COLUMNS,)), head, -1] = math.log(length) - 4
         for member in range(head * group, (head + 1) * group):
             far = int(torch.randint(length // 16, length // 2, ()))
-            q[:, member, : 2 * WAVES] += (code(0) + code(far)) * (PEAK / WAVES / SCORING.scale)
-    q[:, :, -1] = 1 / SCORING.scale
+            q[:, member, : 2 * WAVES] += (code(0) + code(far)) * (PEAK / WAVES / PARAMS.scale)
+    q[:, :, -1] = 1 / PARAMS.scale
     return [q, k, v]
 
 
@@ -76,7 +76,7 @@ def seconds(work: Callable[[], torch.Tensor], repeats: int) -> tuple[float, torc
 
 
 def density(policy: PatternPolicy, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> float:
-    pattern = policy._pattern(q, 0, History.of(k, v), SCORING)
+    pattern = policy._pattern(q, 0, History.of(k, v), PARAMS)
     return 1.0 if pattern is None else 1 - pattern.left_out() / (len(q) * (len(q) + 1) / 2)
 
 
@@ -96,14 +96,14 @@ def setting_for(name: str, target: float, tensors: list[torch.Tensor], guess: fl
 def layers(report: harness.Report, length: int, targets: list[float], device: str, settings: dict[str, float]) -> None:
     """One layer, with everything on the device. `settings` are guesses, and become those of the last target."""
     tensors, repeats = planted(length, device), 2 if length > 256 * K or device == "cpu" else 5
-    dense, want = seconds(lambda: prefill.attend(*tensors, 0, SCORING)[0], repeats)
+    dense, want = seconds(lambda: prefill.attend(*tensors, 0, PARAMS)[0], repeats)
     report.add(policy="dense", tokens=length, ms=1e3 * dense)
     for name, target in itertools.product(POLICIES, targets):
         settings[name], reached = setting_for(name, target, tensors, settings.get(name, 0.5))
         policy, history = POLICIES[name](settings[name]), History.of(*tensors[1:])
         took, got = seconds(lambda p=policy: p.sparse_prefill_attention(*tensors, 0), repeats)
         estimate, _ = seconds(
-            lambda p=policy, h=history: getattr(p._pattern(tensors[0], 0, h, SCORING), "blocks", h.k), 1
+            lambda p=policy, h=history: getattr(p._pattern(tensors[0], 0, h, PARAMS), "blocks", h.k), 1
         )
         error = ((got[::16] - want[::16]).float().norm() / want[::16].float().norm()).item()
         row = {

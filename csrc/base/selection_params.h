@@ -11,7 +11,7 @@ namespace skv {
 // The first tokens, on which models park the attention that they do not need.
 constexpr int kSinkTokens = 4;
 
-// The settings that decide a layer's AttendRange. python/sparse_kv/core/config.py has its twin.
+// The settings that decide a layer's AttendRange. python/sparse_kv/core/options.py has its twin.
 struct SelectionParams {
   static constexpr int kUnlimited = -1, kByLength = -2;
 

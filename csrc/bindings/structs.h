@@ -67,7 +67,7 @@ struct type_caster<skv::Layout> {
   }
 };
 
-// Reads a sparse_kv.core.config.SelectionParams.
+// Reads a sparse_kv.core.options.SelectionParams.
 template <>
 struct type_caster<skv::SelectionParams> {
   PYBIND11_TYPE_CASTER(skv::SelectionParams, const_name("SelectionParams"));

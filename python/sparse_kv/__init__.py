@@ -10,13 +10,13 @@ from sparse_kv.engine.context import Context, get_context, reset_context, set_co
 from sparse_kv.engine.eviction import EvictionPolicy
 from sparse_kv.engine.llm import LLM
 from sparse_kv.engine.sampling import SamplingParams
-from sparse_kv.hf.attention import register as _register
-from sparse_kv.hf.cache import SparseCache
-from sparse_kv.ops.convolution import (
+from sparse_kv.engine.short_conv import (
     ShortConvAttentionBackend,
     ShortConvAttentionMetadata,
     ShortConvAttentionMetadataBuilder,
 )
+from sparse_kv.hf.cache import SparseCache
+from sparse_kv.models.hook import register as _register
 from sparse_kv.policies.base import FullAttentionPolicy, PolicyContext, SparsePolicy
 from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy

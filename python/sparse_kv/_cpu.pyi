@@ -2,7 +2,7 @@ from collections.abc import Sequence as Many
 
 from torch import Tensor
 
-from sparse_kv.core.config import SelectionParams
+from sparse_kv.core.options import SelectionParams
 from sparse_kv.core.store import Layout, NativeBatch
 
 _Picks = tuple[int, int, int, int, bool, list[list[int]]]

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from sparse_kv.core import checks, native, saved
+from sparse_kv.cache.io import blocks as saved
+from sparse_kv.cache.io.file_task import FileTask
+from sparse_kv.cache.io.tensor_file import Reader
+from sparse_kv.core import checks, native
 from sparse_kv.core.checks import INT32
-from sparse_kv.core.file_task import FileTask
 from sparse_kv.core.native import cpu
-from sparse_kv.core.options import ANCHOR_COUNTS, ANCHORS, UNLIMITED, Options, Reach, Shape
+from sparse_kv.core.options import ANCHOR_COUNTS, ANCHORS, UNLIMITED, CacheOptions, SelectionParams, Shape
 from sparse_kv.core.pool import new_pool
-from sparse_kv.core.store import Batch, Store
-from sparse_kv.core.tensor_file import Reader
+from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu import streams
 
 FLOAT32 = (torch.float32,)
@@ -83,6 +84,8 @@ def _checked_stream(stream: Any) -> int:
 
 @dataclass(frozen=True)
 class KVCacheConfig:
+    """The arguments that a CPUInferKVCache was made with."""
+
     layer_num: int
     kv_head_num: int
     q_head_num: int
@@ -130,7 +133,7 @@ class CPUInferKVCache:
         shape = Shape.checked(layer_num=layer_num, kv_head_num=kv_head_num, q_head_num=q_head_num, head_dim=head_dim)
         anchor_num = checks.integer("anchor_num", anchor_num)
         usable = max(1, min(anchor_num, checks.integer("block_len", block_len, 1)))
-        options = Options(
+        options = CacheOptions(
             block_size=block_len,
             kv_type=kv_type,
             v_type=v_type,
@@ -144,9 +147,11 @@ class CPUInferKVCache:
             aliases={"block_size": "block_len", "block_selection_mode": "retrieval_type"},
         )
         max_block_num = checks.integer("max_block_num", max_block_num, 1)
-        self._attach(Store(shape, options, max_block_num), anchor_num, max_thread_num, max_batch_size, max_block_num)
+        self._attach(
+            BlockStore(shape, options, max_block_num), anchor_num, max_thread_num, max_batch_size, max_block_num
+        )
 
-    def _attach(self, store: Store, anchor_num: int, max_threads: int, max_batch_size: int, blocks: int) -> None:
+    def _attach(self, store: BlockStore, anchor_num: int, max_threads: int, max_batch_size: int, blocks: int) -> None:
         shape, options = store.shape, store.options
         self.config = KVCacheConfig(
             shape.layers,
@@ -202,8 +207,8 @@ class CPUInferKVCache:
         size = (len(block_table), 1, self.config.kv_head_num, self.config.head_dim)
         k, v = checks.tensor("k_in", k_in, size)[:, 0], checks.tensor("v_in", v_in, size)[:, 0]
         results = self._results(batch, output, attn_lse)
-        reach = _reach(topk=topk, local=local)
-        return self._decode(batch, layer_idx, q_in, generate_token_idx, reach, k=k, v=v, **results)
+        selection = _selection(topk=topk, local=local)
+        return self._decode(batch, layer_idx, q_in, generate_token_idx, selection, k=k, v=v, **results)
 
     def attn(
         self,
@@ -223,10 +228,12 @@ class CPUInferKVCache:
         if block_table is None:
             block_table = self._in_order(size)
         batch = self._batch(block_table, self._total.expand(size) if cache_seqlens is None else cache_seqlens)
-        reach = _reach(pick_block_num=pick_block_num, local_block_num=local_block_num)
+        selection = _selection(pick_block_num=pick_block_num, local_block_num=local_block_num)
         if init_block_num is not None and (sink := checks.integer("init_block_num", init_block_num, -1)) >= 0:
-            reach = reach._replace(sink_blocks=sink)
-        return self._decode(batch, layer_idx, q_in, generate_token_idx, reach, **self._results(batch, output, attn_lse))
+            selection = selection._replace(sink_blocks=sink)
+        return self._decode(
+            batch, layer_idx, q_in, generate_token_idx, selection, **self._results(batch, output, attn_lse)
+        )
 
     def get_attn_sparsity(
         self,
@@ -248,9 +255,9 @@ class CPUInferKVCache:
         flat = isinstance(attn_sparsity, torch.Tensor) and attn_sparsity.dim() == 2
         size = (len(block_table), *(() if flat else (1,)), self.config.q_head_num)
         mass = checks.tensor("attn_sparsity", attn_sparsity, size, FLOAT32, written=True)
-        reach = _reach(topk=topk, local=local)
+        selection = _selection(topk=topk, local=local)
         return self._decode(
-            batch, layer_idx, q_in, generate_token_idx, reach, mass=mass if flat else mass[:, 0], origin=origin
+            batch, layer_idx, q_in, generate_token_idx, selection, mass=mass if flat else mass[:, 0], origin=origin
         )
 
     def get_and_update_kvcache_fp16(
@@ -328,7 +335,7 @@ class CPUInferKVCache:
 
         def load() -> None:
             with Reader(path) as reader:
-                sequences = saved.SavedSequences(reader, self._store)
+                sequences = saved.SavedBlocks(reader, self._store)
                 (length, *others), room = sequences.lengths, self.config.max_block_num * self.config.block_len
                 if others:
                     raise reader.refusal(f"holds {1 + len(others)} sequences, and load_kvcache takes one")
@@ -354,13 +361,13 @@ class CPUInferKVCache:
     def _span(self, max_block_num: int) -> int:
         return checks.integer("max_block_num", max_block_num) * self.config.block_len
 
-    def _spans(self, batch: Batch, max_block_num: int, **tensors: torch.Tensor) -> list[torch.Tensor]:
-        size = (len(batch.sequences), self._span(max_block_num), self.config.kv_head_num, self.config.head_dim)
+    def _spans(self, batch: NativeBatch, max_block_num: int, **tensors: torch.Tensor) -> list[torch.Tensor]:
+        size = (len(batch.listed), self._span(max_block_num), self.config.kv_head_num, self.config.head_dim)
         return [checks.tensor(name, rows, size, written=True) for name, rows in tensors.items()]
 
     def _batch(
         self, table: torch.Tensor, lengths: torch.Tensor, name: str = "cache_seqlens", origin: bool = False
-    ) -> Batch:
+    ) -> NativeBatch:
         size = len(checks.tensor("block_table", table, (None, None), INT32))
         if not 1 <= size <= self.config.max_batch_size:
             raise ValueError(
@@ -370,34 +377,34 @@ class CPUInferKVCache:
             raise ValueError("block_table has no columns, and needs at least one block")
         rows = self._rows[origin]
         rows.extend(self._native.new_sequence(False) for _ in range(size - len(rows)))
-        return Batch(rows[:size], checks.tensor(name, lengths, (size,), INT32), table, name, trusted=True)
+        return NativeBatch(rows[:size], checks.tensor(name, lengths, (size,), INT32), table, name, trusted=True)
 
-    def _results(self, batch: Batch, output: torch.Tensor, attn_lse: torch.Tensor) -> dict[str, torch.Tensor]:
-        size = (len(batch.sequences), 1, self.config.q_head_num)
+    def _results(self, batch: NativeBatch, output: torch.Tensor, attn_lse: torch.Tensor) -> dict[str, torch.Tensor]:
+        size = (len(batch.listed), 1, self.config.q_head_num)
         return {
             "out": checks.tensor("output", output, (*size, self.config.head_dim), written=True)[:, 0],
             "lse": checks.tensor("attn_lse", attn_lse, size, FLOAT32, written=True)[:, 0],
         }
 
     def _decode(
-        self, batch: Batch, layer: int, q_in: torch.Tensor, index: int, reach: Reach, **tensors: Any
+        self, batch: NativeBatch, layer: int, q_in: torch.Tensor, index: int, selection: SelectionParams, **tensors: Any
     ) -> cpu.Task:
-        q = checks.tensor("q_in", q_in, (len(batch.sequences), 1, self.config.q_head_num, self.config.head_dim))[:, 0]
+        q = checks.tensor("q_in", q_in, (len(batch.listed), 1, self.config.q_head_num, self.config.head_dim))[:, 0]
         index = checks.integer("generate_token_idx", index)
         return self._native.decode(
-            batch, self._layer(layer), q, reach, self.config.head_dim**-0.5, index=index, **tensors
+            batch, self._layer(layer), q, selection, self.config.head_dim**-0.5, index=index, **tensors
         )
 
 
-def _reach(**counts: int | None) -> Reach:
-    """From the top and window counts, under the caller's names. Dense if either is None or -1."""
+def _selection(**counts: int | None) -> SelectionParams:
+    """Checks the top and window counts, under the caller's names. Attention is dense if either is None or -1."""
     top, local = (
         UNLIMITED if count is None else checks.integer(name, count, UNLIMITED) for name, count in counts.items()
     )
-    return Reach() if UNLIMITED in (top, local) else Reach(local_blocks=local, top_blocks=top)
+    return SelectionParams() if UNLIMITED in (top, local) else SelectionParams(local_blocks=local, top_blocks=top)
 
 
-def blocks_of(store: Store, anchor_num: int, threads: int, max_batch_size: int, blocks: int) -> CPUInferKVCache:
+def blocks_of(store: BlockStore, anchor_num: int, threads: int, max_batch_size: int, blocks: int) -> CPUInferKVCache:
     """The same interface over a store that exists."""
     cache = CPUInferKVCache.__new__(CPUInferKVCache)
     cache._attach(store, anchor_num, threads, max_batch_size, blocks)

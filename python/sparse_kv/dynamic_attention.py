@@ -1,21 +1,31 @@
 """DynamicScaledDotProductAttention: ktransformers' long-context operator."""
 
+import contextlib
 import functools
+import itertools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from sparse_kv import saved_rows
-from sparse_kv.attention import Attention
-from sparse_kv.core import checks, memory, pool, sparsity_log
+from sparse_kv.attention import sparsity_log
+from sparse_kv.attention.backend import AttentionBackend
+from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
+from sparse_kv.attention.importance import add_importance, apply_importance, compute_importance
+from sparse_kv.cache.io import identity
+from sparse_kv.cache.io import sequences as sequence_io
+from sparse_kv.cache.io.tensor_file import Reader
+from sparse_kv.cache.kv_cache import KVCache, RowReader
+from sparse_kv.cache.sequence import Sequence, native_batch
+from sparse_kv.core import checks, memory
 from sparse_kv.core.checks import INT32
-from sparse_kv.core.options import Options, Shape
-from sparse_kv.core.store import Batch, Store
+from sparse_kv.core.options import CacheOptions, Shape
+from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.cpu_infer import CPUInfer, blocks_of
 from sparse_kv.gpu import streams
 from sparse_kv.ops import importance, prefill
-from sparse_kv.ops.prefill import Scoring
+from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.policies.base import SparsePolicy
 from sparse_kv.policies.translate import with_policy
 
@@ -66,7 +76,7 @@ class DynamicScaledDotProductAttention:
 
         self._device = checks.device("device", device)
         self._shape = Shape.of(config)
-        options = Options(
+        options = CacheOptions(
             block_size=block_size,
             kv_type=kv_type,
             v_type=v_type,
@@ -86,12 +96,13 @@ class DynamicScaledDotProductAttention:
         )
         self._blocks = -(-options.max_seq_len // options.block_size)
         capacity = checks.integer("max_batch_size * max_seq_len / block_size", self.max_batch_size * self._blocks)
-        store = Store(self._shape, with_policy(options, policy), capacity)
+        store = BlockStore(self._shape, with_policy(options, policy), capacity)
         threads = checks.integer("threads_num", threads_num, 1)
         self.cpu_infer = CPUInfer(threads)
         self.local_thread = blocks_of(store, anchor_num, threads, self.max_batch_size, capacity)
-        self._attention = Attention(store, self.cpu_infer._pool)
-        self._scoring = Scoring(self._shape.head_dim**-0.5)
+        self._cache = KVCache(store, self.cpu_infer._pool)
+        self._backend, self._sequences = AttentionBackend(self._cache), list[Sequence]()
+        self._params = AttentionParams(self._shape.head_dim**-0.5)
         self._scratch = torch.empty(0)
         self._steps = [0] * self._shape.layers
         # What each layer has stored, so that a wrong past_len is refused without waiting for the GPU.
@@ -104,7 +115,7 @@ class DynamicScaledDotProductAttention:
     def preselect_block_table(self) -> torch.Tensor:
         """The first sequence's blocks, int32 [layers, preselect_block_count], best first. -1 fills unused places."""
         table = torch.full((self._shape.layers, self.preselect_block_count), -1, dtype=torch.int32)
-        for layer, (_, blocks) in self._attention.rows[0].preselected.items():
+        for layer, (_, blocks) in self._sequences[0].preselected.items():
             table[layer, : len(blocks)] = torch.tensor(blocks, dtype=torch.int32)
         return table
 
@@ -149,15 +160,30 @@ class DynamicScaledDotProductAttention:
 
     def _prefill(self, layer: int, past: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         remaining = checks.integer("remaining_length", self.remaining_length, -checks.MAX_TOKENS)
-        self._attention.check(layer, [past] * len(q), k, v)
-        later = max(0, remaining - q.shape[1])
-        rows = [self._attention.prefill(layer, b, past, q[b], k[b], v[b], self._scoring, later) for b in range(len(q))]
+        later, sequences = max(0, remaining - q.shape[1]), self._sequences[: len(q)]
+        batch = ForwardBatch(tuple(BatchEntry(each, past, q.shape[1], Mode.PREFILL, later) for each in sequences))
+        with self._writing(layer, [past] * len(q), k, v):
+            out = self._backend.forward(layer, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), self._params, batch)
         self._lengths[layer], self._steps[layer] = past + q.shape[1], 0
         # A single token left over will arrive as "generate", so this is the last chance then too.
-        if self._attention.options.needs_importance and remaining <= max(self.prefill_chunk_size, q.shape[1] + 1):
-            for b in range(len(q)):
-                self._attention.judge(layer, b, self._attention.prompt_importance(layer, b, self._scoring))
-        return rows[0][None] if len(rows) == 1 else torch.stack(rows)
+        if self._cache.options.needs_importance and remaining <= max(self.prefill_chunk_size, q.shape[1] + 1):
+            for sequence in sequences:
+                compute_importance(self._cache, sequence, layer)
+        return out.unflatten(0, q.shape[:2])
+
+    @contextlib.contextmanager
+    def _writing(self, layer: int, pasts: list[int], k: torch.Tensor, v: torch.Tensor) -> Iterator[None]:
+        """Refuses a batch of chunks as a whole, before any is written. Afterwards the layer can be captured."""
+        if len(pasts) > 1:
+            self._backend.synchronize()
+            self._cache.store.check_values(k, v)
+            batch = native_batch(self._sequences[: len(pasts)], torch.tensor(pasts, dtype=torch.int32, device="cpu"))
+            self._cache.run(self._cache.store.native.claim(batch, layer, k.shape[1], False))
+        try:
+            yield
+        finally:
+            if k.is_cuda and not streams.capturing(k.device):
+                self._backend.prepare_capture(layer, self._sequences, k)
 
     def _generate(
         self, layer: int, past: Length, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, index: int
@@ -170,32 +196,32 @@ class DynamicScaledDotProductAttention:
         else:
             past = checks.integer("past_len", past)
             length, known = past + 1, None if self._replayed or q.is_cpu else self._lengths[layer]
-            self._attention.options.check_length(length)
+            self._cache.options.check_length(length)
             if known is not None and past > known:
                 raise ValueError(f"past_len is {past}, and layer {layer} has stored only {known} tokens")
-        mass = torch.empty(q.shape[:2], dtype=torch.float32, device="cpu") if self.use_attn_sparsity else None
-        out = self._attention.decode(layer, past, q, k, v, self._scoring, index, mass)
         step = self._steps[layer] if index < 0 else index
+        log = functools.partial(sparsity_log.append, self.attn_sparsity_path, step) if self.use_attn_sparsity else None
+        entries = tuple(BatchEntry(sequence, -1, 1, Mode.DECODE) for sequence in self._sequences[: len(q)])
+        out = self._backend.forward(layer, q, k, v, self._params, ForwardBatch(entries, log, past, index))
         self._lengths[layer], self._steps[layer] = length, step + 1
-        if mass is not None:
-            sparsity_log.append(self.attn_sparsity_path, step, layer, mass)
         return out
 
     def calc_anchor(self, cache_seqlens: Length) -> None:
         """Brings the anchors up to date now. Generation would otherwise do it."""
-        self._run(self._attention.store.native.summarize(self._all_rows(cache_seqlens)))
+        self._run(self._cache.store.native.summarize(self._all_rows(cache_seqlens)))
 
     def clear_importance(self, cache_seqlens: Length) -> None:
         """Zeroes importance, and keeps the anchors made from it."""
-        self._run(self._attention.store.native.clear_importance(self._all_rows(cache_seqlens)))
+        self._run(self._cache.store.native.clear_importance(self._all_rows(cache_seqlens)))
 
     def clear_kvcache(self, cache_seqlens: Length) -> None:
         """Forgets the blocks that hold the first tokens. The sequences then start again from nothing."""
         batch = self._all_rows(cache_seqlens)
-        self._run(self._attention.store.native.clear_blocks(batch))
+        self._run(self._cache.store.native.clear_blocks(batch))
         if batch.lengths:
-            self._attention.truncate([0] * len(batch.sequences))
-            self._attention.reset_policy()
+            for sequence in self._sequences:
+                sequence.truncate(0)
+            self._cache.reset_policy()
             self._lengths = [0] * self._shape.layers
 
     @memory.reported
@@ -208,13 +234,13 @@ class DynamicScaledDotProductAttention:
         size = (len(pasts), checks.integer("q_len", q_len, 1), self._shape.kv_heads, self._shape.head_dim)
         checks.tensor("key", key, size, device=self._device)
         checks.tensor("value", value, size, (key.dtype,), self._device)
-        self._attention.check(layer, pasts, key, value)
         tokens = -(-(max(pasts) + size[1]) // self.block_size) * self.block_size
         whole = key.new_zeros(2, size[0], tokens, *size[2:])
-        for b, past in enumerate(pasts):
-            self._attention.write(layer, b, past, key[b], value[b])
-            pieces = self._attention.pieces(layer, b, 0, past, key)
-            whole[:, b, : past + size[1]] = torch.cat([*pieces, torch.stack([key[b], value[b]])], 1)
+        with self._writing(layer, pasts, key, value):
+            for b, past in enumerate(pasts):
+                self._backend.write(layer, self._sequences[b], past, key[b], value[b])
+                pieces = RowReader(self._cache, self._sequences[b]).pieces(layer, 0, past, key)
+                whole[:, b, : past + size[1]] = torch.cat([*pieces, torch.stack([key[b], value[b]])], 1)
         self._lengths[layer] = None
         return whole[0], whole[1]
 
@@ -241,7 +267,7 @@ class DynamicScaledDotProductAttention:
         checks.tensor("key", key, (width, self._shape.kv_heads, self._shape.head_dim), device=self._device)
         self._use_rows("batch_idx", b + 1)
         visible = prefill.band(len(query), width, width if mask_mode is None else width - len(query), 0, key.device)
-        scale = self._scoring.scale if use_softmax else None
+        scale = self._params.scale if use_softmax else None
         totals = importance.received(query, key, ~visible if mask_mode == "triu" else visible, scale)
         self._scratch_of(b)[offset : offset + width] += totals
 
@@ -254,7 +280,7 @@ class DynamicScaledDotProductAttention:
         for b, (q, k) in enumerate(self._chunks(batch_size, offset, width, query, key)):
             totals = importance.windowed(q, k, self.local_windows_len)
             self._scratch_of(b).zero_()[: len(k)] = totals
-            self._attention.add_importance(layer, b, totals)
+            add_importance(self._cache, self._sequences[b], layer, totals)
 
     @torch.no_grad()
     def get_preselect_block_table_and_attn_score(
@@ -270,9 +296,9 @@ class DynamicScaledDotProductAttention:
         """What `apply` does on a prompt's last chunk: importance from the last 128 queries, then preselection."""
         layer = self._layer(layer_idx)
         for b, (q, k) in enumerate(self._chunks(batch_size, offset, width, query, key)):
-            totals = importance.importance(q[-importance.LAST_QUERIES :], [k].copy, len(k), self._scoring)
+            totals = importance.importance(q[-importance.LAST_QUERIES :], [k].copy, len(k), self._params)
             self._scratch_of(b).zero_()[: len(k)] = totals
-            self._attention.judge(layer, b, totals, union_with_last_layer)
+            apply_importance(self._cache, self._sequences[b], layer, totals, union_with_last_layer)
 
     def get_attn_sparsity(
         self,
@@ -295,38 +321,63 @@ class DynamicScaledDotProductAttention:
         self._run(self.local_thread.get_attn_sparsity(q, mass, layer_idx, *on_host, generate_token_idx, topk, local))  # type: ignore[call-arg, arg-type]
         sparsity_log.append(output_path, int(generate_token_idx), int(layer_idx), mass)
 
+    @memory.reported
     def save(self, path: str | os.PathLike[str], length: Length) -> None:
         """Saves the first `length` tokens of every layer, for the first sequences that have as many."""
-        saved_rows.save_first(path, self._attention, length, self.config)
+        path, length = checks.path("path", path), checks.integer("length", length)
+        self._backend.synchronize()
+        if length > (stored := self._sequences[0].stored_length()):
+            raise ValueError(f"length is {length}, and some layer has stored only {stored} tokens")
+        sequences = list(itertools.takewhile(lambda each: each.stored_length() >= length, self._sequences))
+        sequence_io.save(path, self._cache, sequences, {"settings": identity.settings(self.config)}, {}, length=length)
 
+    @memory.reported
     def load(self, path: str | os.PathLike[str], length: Length) -> None:
         """Replaces the sequences with a file's first `length` tokens. A file that is refused changes nothing."""
-        add_rows = functools.partial(self._use_rows, "the file")
-        self._steps = saved_rows.load_first(path, self._attention, length, self.config, self._device, add_rows)
-        self._lengths = [None] * self._shape.layers
+        path, length = checks.path("path", path), checks.integer("length", length)
+        with Reader(path) as reader:
+            identity.check_settings(reader, identity.settings(self.config))
+            saved = sequence_io.SavedSequences(reader, self._cache, self._device, length)
+            saved.blocks.check()
+            count = self._use_rows("the file", len(saved.blocks.lengths))
+            sequences = self._sequences[:count]
+            self._backend.synchronize()
+            self._cache.reset_policy()
+            saved.fill(sequences)
+        self._steps, self._lengths = [layer.steps for layer in saved.blocks.layers[0]], [None] * self._shape.layers
+        # A graph that was captured before the load may be replayed without another call.
+        for device in self._backend.devices.values():
+            for layer, dtype in list(device.dtypes.items()):
+                for sequence in sequences:
+                    self._backend.restore_gpu_state(sequence, layer, self._device, dtype)
+                self._backend.prepare_capture(layer, self._sequences, torch.empty(0, dtype=dtype, device=self._device))
 
     def _layer(self, layer_idx: int) -> int:
         return checks.integer("layer_idx", layer_idx, 0, self._shape.layers - 1)
 
     def _use_rows(self, name: str, count: int) -> int:
-        """Row b's blocks are the b-th stretch of the store."""
+        """Makes sure of `count` sequences. The blocks of sequence b are the b-th stretch of the store."""
         count, rows = checks.integer(name, count, 1), len(self.prefix_block_table)
         if count > self.max_batch_size:
             raise ValueError(f"{name} needs {count} sequences, and max_batch_size is {self.max_batch_size}")
         if count > rows:
             more = torch.arange(rows * self._blocks, count * self._blocks, dtype=torch.int32, device="cpu")
             self.prefix_block_table = torch.cat([self.prefix_block_table, more.view(-1, self._blocks)])
-        self._attention.table = self.prefix_block_table
-        self._attention.add_rows(count)
+            for b, table in enumerate(self.prefix_block_table):
+                if b == len(self._sequences):
+                    self._sequences.append(Sequence(self._cache.store, table))
+                self._sequences[b].table = table
+            if self._cache.policy is not None:
+                self._cache.policy.block_limit = self.prefix_block_table.numel()
         return count
 
-    def _all_rows(self, cache_seqlens: Length) -> Batch:
+    def _all_rows(self, cache_seqlens: Length) -> NativeBatch:
         length = min(checks.integer("cache_seqlens", cache_seqlens), self.max_seq_len)
-        return self._attention.batch(0, len(self._attention.rows), length)
+        return native_batch(self._sequences, length)
 
     def _run(self, task: Any) -> None:
-        self._attention.settle()
-        pool.run(self._attention.workers, task)
+        self._backend.synchronize()
+        self._cache.run(task)
 
     def _queries(self, name: str, q: Any, size: int | None, tokens: int | None, anywhere: bool = False) -> torch.Tensor:
         shape = (size, tokens, self._shape.q_heads, self._shape.head_dim)
@@ -347,7 +398,7 @@ class DynamicScaledDotProductAttention:
         checks.tensor("key", key, (len(offsets), None, self._shape.kv_heads, self._shape.head_dim), device=self._device)
         if key.shape[1] < max(offsets) + width:
             raise ValueError(f"key has {key.shape[1]} tokens, and offset + width needs {max(offsets) + width}")
-        self._attention.settle()
+        self._backend.synchronize()
         return [(query[b], key[b, : start + width]) for b, start in enumerate(offsets)]
 
     def _scratch_of(self, b: int) -> torch.Tensor:

@@ -16,6 +16,9 @@ from sparse_kv import LLM, EvictionPolicy, SamplingParams, get_context
 FAMILIES = models.FAMILIES | {
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True},
     "mixtral": {"num_local_experts": 4},
+    "qwen3_5_text": models.HYBRIDS["qwen3_5_text"],
+    "qwen3_5_moe_text": models.HYBRIDS["qwen3_5_moe_text"],
+    "qwen3_moe": models.EXPERTS,
 }
 SMALL = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.15, "tie_word_embeddings": False}
 
@@ -101,8 +104,8 @@ def tokens_read(contexts):
     return sum(int(context.cu_seqlens_q[-1]) for context in contexts)
 
 
-def runner(llm):
-    return llm._ranks.runner
+def worker(llm):
+    return llm._engine.executor.worker
 
 
 class Newest(EvictionPolicy):

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from sparse_kv import SparseCache
-from sparse_kv.hf.forward import cache_keyword
+from sparse_kv.models.forward import cache_keyword
 
 SIZES = {
     "vocab_size": 256,

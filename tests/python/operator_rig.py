@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sparse_kv import DynamicScaledDotProductAttention
+from sparse_kv.bench.rig import Rig
 from sparse_kv.gpu import decoder
 
 
@@ -38,19 +39,19 @@ def feed(attention, tensors, begin, end, mode="prefill", layer=0):
     return attention.apply(layer, len(tensors[0]), begin, *(x[:, begin:end] for x in tensors), mode).transpose(1, 2)
 
 
+def rig(attention, b=0):
+    return Rig(attention._backend, attention._sequences[b])
+
+
 def selected(attention):
     """The CPU's positions at the latest step, per KV head, and those that a GPU attended itself."""
-    attention._attention.settle()
-    heads = attention._attention.store.native.selected()
-    for device in attention._attention._devices.values():
-        heads = [sorted(a + b) for a, b in zip(heads, device.attended(len(attention._attention.rows)), strict=True)]
-    return heads
+    return rig(attention).selected(len(attention._sequences))
 
 
 def fail_with_a_dead_worker(attention, tensors, past):
     """A GPU's step that no thread answers gives NaN, and the next call raises."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoder, "PATIENCE_SECONDS", 0.2)
+        patch.setattr(decoder, "TIMEOUT_SECONDS", 0.2)
         patch.setattr(decoder.Decoder, "_arm", lambda *_: 0)
         assert feed(attention, tensors, past, past + 1, "generate").isnan().all()
     with pytest.raises(RuntimeError, match="stopped waiting"):

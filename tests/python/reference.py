@@ -19,9 +19,9 @@ def weights(q, k, visible=None, scale=None, softcap=None):
     return scores.masked_fill(~visible.to(q.device), -torch.inf)
 
 
-def attention(q, k, v, visible=None, **scoring):
+def attention(q, k, v, visible=None, **params):
     """The output [queries, q_heads, dim] and the lse [queries, q_heads]."""
-    scores = weights(q, k, visible, **scoring)
+    scores = weights(q, k, visible, **params)
     v = v.double().repeat_interleave(q.shape[1] // v.shape[1], 1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v), scores.logsumexp(-1).T
 

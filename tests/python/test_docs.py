@@ -44,6 +44,6 @@ def test_the_saving_examples_continue_and_open_the_file(tmp_path, monkeypatch):
 def test_the_migration_examples_attend_what_they_say():
     exec("\n".join(examples("migrating.md")), names := {})
     q, k, v = (names[name][0] for name in "qkv")
-    assert [len(head) for head in names["attention"]._attention.store.native.selected()] == [128 + 512 + 209] * 2
+    assert [len(head) for head in names["attention"]._cache.store.native.selected()] == [128 + 512 + 209] * 2
     visible = (torch.arange(2001) // 128 % 2 == 0) | (torch.arange(2001) >= 1920)
     reference.close(names["half"][0, :, 0], reference.attention(q[2000:], k, v, visible[None])[0][0], 1e-3)

@@ -8,7 +8,7 @@ import torch
 
 import reference
 from blocks import i32
-from operator_rig import feed, operator, qkv, selected
+from operator_rig import feed, operator, qkv, rig, selected
 from reference import ANCHORS, close
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -214,7 +214,7 @@ def test_memory_follows_the_tokens_stored(kv_type, bits):
     assert resident().rss - start < 4e6
     for past in range(0, 16000, 1000):
         for layer in range(8):
-            attention._attention.write(layer, 0, past, k, k)
+            rig(attention).write(layer, past, k, k)
     size = 16000 * 8 * 2048 * bits / 8
     assert 0.95 * size < resident().rss - start < 1.1 * size
     del attention

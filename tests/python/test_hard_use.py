@@ -128,7 +128,7 @@ def test_what_cannot_fit_in_host_memory_is_refused_before_it_starts(monkeypatch,
     logits(model, ids, cache := exact_cache(model))
     cache.save(tmp_path / "a.skv")
     cache.truncate(10)
-    monkeypatch.setattr(memory, "LEAST_CHECKED", 2**20)
+    monkeypatch.setattr(memory, "MIN_CHECKED", 2**20)
     monkeypatch.setattr(cpu, "available_memory", lambda: 0)
     with pytest.raises(MemoryError, match="storing 2,990 tokens as FP32 needs 1 MiB more host memory, and 0 MiB"):
         logits(model, ids[:, 10:], cache)
@@ -141,7 +141,7 @@ def test_an_allocation_that_fails_says_its_size_and_the_cache_goes_on(monkeypatc
     attention, rows = operator(), qkv(100)
     expected = feed(attention, rows, 0, 100)
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match=f"{2**60:,} bytes"):
-        patch.setattr(attention._attention.store, "read", lambda *_: torch.empty(2**58))
+        patch.setattr(attention._cache.store, "read", lambda *_: torch.empty(2**58))
         feed(attention, rows, 50, 100)
     close(feed(attention, rows, 50, 100), expected[:, 50:])
 
@@ -153,11 +153,11 @@ def test_pinned_memory_that_is_refused_is_named_or_done_without(monkeypatch):
         return torch.zeros(*size, **options)
 
     feed(whole := operator(), rows := qkv(40), 0, 40)
-    attention = whole._attention
+    cache, batch = whole._cache, whole._sequences[0].as_batch()
     monkeypatch.setattr(torch, "empty", empty)
     with pytest.raises(MemoryError, match="4,000 more bytes of pinned host memory"):
         memory.pinned([10, 100], torch.float32)
-    keys, _ = attention.store.read(attention.workers, attention.batch(0, 1), 0, 0, 40, torch.float32, pin=True)
+    keys, _ = cache.store.read(cache.workers, batch, 0, 0, 40, torch.float32, pin=True)
     assert torch.equal(keys, rows[1][0])
 
 

@@ -5,18 +5,16 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
+from sparse_kv.cache.io.tensor_file import is_saved_cache
 from sparse_kv.cli import options
 from sparse_kv.cli.output import note, progress_bar
-from sparse_kv.core.tensor_file import is_saved_cache
-from sparse_kv.hf.cache import SparseCache
-from sparse_kv.tools.ask import Answer, Conversation, answer, tokens_per_second
-from sparse_kv.tools.document import Document, indexed, reading_policy
-from sparse_kv.tools.model import DEFAULT_MODEL, Model
-from sparse_kv.tools.text import read_document
+from sparse_kv.documents.answering import Answer, Document, Index, tokens_per_second
+from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.text import read_document
 
 
 def ask(
@@ -36,6 +34,7 @@ def ask(
     device: options.Device = "auto",
     threads: options.Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
+    dtype: options.Dtype = "auto",
 ) -> None:
     """Read a document once, or load it, then answer questions about it."""
     questions = questions or []
@@ -43,28 +42,30 @@ def ask(
         raise ValueError("a question is empty")
     if file == "-" and not questions:
         raise ValueError("a conversation needs standard input for its questions; give the document as a file")
-    settings = {"budget": _budget(budget), "threads_num": threads, "policy": reading_policy(prefill)}
-    if kv_type is not None:
-        settings["kv_type"] = kv_type
-    saved = file != "-" and is_saved_cache(file)
-    if saved:
-        name, tokens = indexed(file)
-        if model_name is None and os.path.isabs(name) and not os.path.isdir(name):
-            raise OSError(f"{file} was made with the model in {name}, which is gone; give its new place with --model")
-    else:
-        name, text = DEFAULT_MODEL, read_document(file)
-    model = Model(name if model_name is None else model_name, device, threads)
-    cache = SparseCache(model.config, **settings)  # bad options fail before the weights load
-    if not saved:
-        tokens = len(ids := model.chat.document(text))
+    index = Index.of(file) if file != "-" and is_saved_cache(file) else None
+    if index is None:
+        text = read_document(file)
+    elif model_name is None and os.path.isabs(index.model) and not os.path.isdir(index.model):
+        raise OSError(
+            f"{file} was made with the model in {index.model}, which is gone; give its new place with --model"
+        )
+    name, own_type = (index.model, index.kv_type) if index else (DEFAULT_MODEL, "Q8_0")
+    flags = {"budget": budget, "kv_type": own_type if kv_type is None else kv_type, "prefill": prefill, "dtype": dtype}
+    model = Model(name if model_name is None else model_name, device, threads, **flags)
+    tokens = index.tokens if index else len(ids := model.chat.document(text))
     model.check_fits("the document has", tokens)
+    # LongRoPE's short table serves what fits within it, and a file that was made with it.
+    switch, needed = model.spec.rope_switch, _needed(model, tokens, questions or ["?"], max_new_tokens)
+    if switch is not None and (not index.long_rope if index else needed <= switch):
+        model.context = switch
     _check_fits(model, tokens, questions or ["?"], max_new_tokens)
-
-    if saved:
-        document = Document.load(model, file, **settings)
+    document = Document(model, model.engine(needed if questions else switch if model.context == switch else None))
+    model.context = document.engine.config.context_length
+    if index:
+        document.load(file)
     else:
         with progress_bar("Reading", tokens) as progress:
-            document = Document.read(model, cache, ids, progress)
+            document.read(ids, progress)
     if questions:
         answers = list(_answer_each(document, questions, max_new_tokens, as_json))
     else:
@@ -72,15 +73,12 @@ def ask(
     _report(document, answers, as_json)
 
 
-def _budget(text: str) -> Any:
-    if text not in ("auto", "dense") and not text.isdecimal():
-        raise ValueError(f"budget is {text!r}, and needs a number of tokens, auto or dense")
-    return int(text) if text.isdecimal() else None if text == "dense" else text
+def _needed(model: Model, tokens: int, questions: list[str], limit: int) -> int:
+    return tokens + max(len(model.chat.question(question)) for question in questions) + limit
 
 
 def _check_fits(model: Model, tokens: int, questions: list[str], limit: int) -> None:
-    longest = max(len(model.chat.question(question)) for question in questions)
-    model.check_fits("the document, a question and --max-new-tokens take", tokens + longest + limit)
+    model.check_fits("the document, a question and --max-new-tokens take", _needed(model, tokens, questions, limit))
 
 
 def _show(text: str) -> None:
@@ -88,7 +86,7 @@ def _show(text: str) -> None:
 
 
 def _hide(text: str) -> None:
-    """With --json, nothing is streamed."""
+    """Shows nothing, for --json."""
 
 
 def _end(reply: Answer, limit: int, quiet: bool) -> Answer:
@@ -100,30 +98,28 @@ def _end(reply: Answer, limit: int, quiet: bool) -> Answer:
 
 
 def _answer_each(document: Document, questions: list[str], limit: int, quiet: bool) -> Iterator[Answer]:
-    model, cache, write = document.model, document.cache, _hide if quiet else _show
-    step = cache.capture(model.weights)
+    write = _hide if quiet else _show
     for i, question in enumerate(questions):
         if len(questions) > 1:
             write(f"{chr(10) * bool(i)}> {question}\n")
-        yield _end(answer(model, cache, step, question, limit, write), limit, quiet)
+        yield _end(document.answer(question, limit, write), limit, quiet)
 
 
 def _converse(document: Document, limit: int, quiet: bool) -> Iterator[Answer]:
-    model, cache = document.model, document.cache
-    conversation = Conversation(model, cache, cache.capture(model.weights), limit)
+    model, history = document.model, list[int]()
     for question in _typed_questions():
         try:
-            _check_fits(model, document.tokens, [question], limit)
+            _check_fits(model, len(document.ids), [question], limit)
         except ValueError as error:
             if not sys.stdin.isatty():
                 raise
             note(f"Not answered: {error}.")
             continue
-        if not conversation.has_room(question):
+        if history and len(document.ids) + len(history) + len(model.chat.follow_up(question)) + limit > model.context:
             note("The context is full, so the earlier questions and answers are forgotten. The document is kept.")
-            conversation.forget()
+            history.clear()
         try:
-            yield _end(conversation.ask(question, _hide if quiet else _show), limit, quiet)
+            yield _end(document.answer(question, limit, _hide if quiet else _show, history), limit, quiet)
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
@@ -131,7 +127,7 @@ def _converse(document: Document, limit: int, quiet: bool) -> Iterator[Answer]:
 
 
 def _typed_questions() -> Iterator[str]:
-    """One a line, until the input ends."""
+    """Yields a question for each line, until the input ends."""
     typing = sys.stdin.isatty()
     if typing:
         note("Ask about the document. Ctrl-C stops an answer, and Ctrl-D ends the conversation.")
@@ -149,21 +145,20 @@ def _typed_questions() -> Iterator[str]:
 
 
 def _report(document: Document, answers: list[Answer], as_json: bool) -> None:
-    stats, speed = document.cache.stats(), tokens_per_second(answers)
+    usage, size, speed = document.usage, document.engine.cache_bytes(), tokens_per_second(answers)
     if as_json:
         report = {
             "model": document.model.name,
-            "document_tokens": document.tokens,
+            "document_tokens": len(document.ids),
             "answers": [
-                {"question": a.question, "answer": a.text, "tokens": a.tokens, "finished": a.finished} for a in answers
+                {"question": a.question, "answer": a.text, "tokens": len(a.token_ids), "finished": a.finished}
+                for a in answers
             ],
             "reading_seconds": document.seconds,
             "tokens_per_second": speed,
-            "cache_bytes": stats["bytes"],
-            "attended_share": stats["attended_share"],
-            "prefill_density": stats["prefill_density"],
+            "cache_bytes": size,
+            "attended_share": usage.attended_share,
+            "prefill_density": usage.prefill_density,
         }
         print(json.dumps(report))
-    note(
-        f"{speed:.1f} tokens/s, cache {stats['bytes'] / 1e6:,.1f} MB, {stats['attended_share']:.1%} of tokens attended"
-    )
+    note(f"{speed:.1f} tokens/s, cache {size / 1e6:,.1f} MB, {usage.attended_share:.1%} of tokens attended")

@@ -5,10 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
+from sparse_kv.bench import machine, run
 from sparse_kv.cli import options
 from sparse_kv.cli.output import can_plot, note, write_json
-from sparse_kv.tools import machine
-from sparse_kv.tools.bench import run
 
 
 def bench(

@@ -2,23 +2,28 @@
 
 from sparse_kv.cli import options
 from sparse_kv.cli.output import progress_bar
-from sparse_kv.tools.compare import make_quiz, take_quiz
-from sparse_kv.tools.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.answering import Document
+from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.evaluation.quiz import make_quiz, take_quiz, take_quiz_stock
 
 LENGTH = 3500  # about a minute on two cores
 FACTS = 3
 
 
 def demo(
-    model_name: options.ModelName = DEFAULT_MODEL, device: options.Device = "auto", threads: options.Threads = None
+    model_name: options.ModelName = DEFAULT_MODEL,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    dtype: options.Dtype = "auto",
 ) -> None:
     """Plant facts in a long document, and ask for them with sparse_kv and with stock transformers."""
-    model = Model(model_name, device, threads)
+    model = Model(model_name, device, threads, dtype=dtype)
     model.check_fits("the demo takes", LENGTH + 100)
     quiz, outcomes = make_quiz(model, LENGTH, FACTS), {}
-    for name in ("sparse_kv", "transformers"):
+    document = Document(model, model.engine(LENGTH + 100))
+    for name, take in (("sparse_kv", take_quiz), ("transformers", take_quiz_stock)):
         with progress_bar(f"{name:<12}", LENGTH) as progress:
-            outcomes[name] = take_quiz(model, quiz, name == "sparse_kv", progress)
+            outcomes[name] = take(document, quiz, progress)
     for i, (question, value) in enumerate(quiz.questions.items()):
         print(f"\n{question} (planted: {value})")
         for name, outcome in outcomes.items():

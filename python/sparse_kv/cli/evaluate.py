@@ -5,14 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
+from sparse_kv.bench import machine
 from sparse_kv.cli import options
 from sparse_kv.cli.output import can_plot, note, progress_bar, write_json
+from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.text import filler, read_document
+from sparse_kv.evaluation import report, run, tasks
+from sparse_kv.evaluation.settings import PLAIN_Q4, policy_settings, settings_for
 from sparse_kv.hf.cache import SparseCache
-from sparse_kv.tools import machine
-from sparse_kv.tools.evaluation import report, run, tasks
-from sparse_kv.tools.evaluation.settings import PLAIN_Q4, policy_settings, settings_for
-from sparse_kv.tools.model import DEFAULT_MODEL, Model
-from sparse_kv.tools.text import filler, read_document
 
 LONGEST_EXCHANGE = 200  # tokens of a task's question and answer
 BUDGETS, SELECTORS, FORMATS = "auto,1/64", "SKETCH,EXACT,QUEST,WINDOW", f"Q8_0,Q4_0,{PLAIN_Q4}"
@@ -41,6 +41,7 @@ def evaluate(
     output: Annotated[Path, Option("--output", "-o", help="A folder for the table, JSON and plots.")] = Path("eval"),
     device: options.Device = "auto",
     threads: options.Threads = None,
+    dtype: options.Dtype = "auto",
 ) -> None:
     """Compare sparse settings with dense attention on your model."""
     if not _list(lengths) or not all(part.isdecimal() and int(part) >= tasks.SHORTEST for part in _list(lengths)):
@@ -56,7 +57,7 @@ def evaluate(
     if not all(plans.values()):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
     source = filler() if text is None else read_document(text)
-    model = Model(model_name, device, threads)
+    model = Model(model_name, device, threads, dtype=dtype)
     model.check_fits(
         "the longest document and what follows it take", max(plans) + max(generate + 32, text_tokens, LONGEST_EXCHANGE)
     )

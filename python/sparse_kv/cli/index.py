@@ -6,13 +6,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from sparse_kv.cache.io import atomic
 from sparse_kv.cli import options
 from sparse_kv.cli.output import note, progress_bar
-from sparse_kv.core import atomic, checks
-from sparse_kv.hf.cache import SparseCache
-from sparse_kv.tools.document import Document, reading_policy
-from sparse_kv.tools.model import DEFAULT_MODEL, Model
-from sparse_kv.tools.text import read_document
+from sparse_kv.core import checks
+from sparse_kv.documents.answering import Document
+from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.text import read_document
 
 
 def index(
@@ -25,6 +25,7 @@ def index(
     prefill: options.Prefill = "dense",
     device: options.Device = "auto",
     threads: options.Threads = None,
+    dtype: options.Dtype = "auto",
 ) -> None:
     """Read a document once, and save its cache for later questions."""
     if output is None and file == "-":
@@ -34,12 +35,12 @@ def index(
     if file != "-" and os.path.exists(output) and os.path.samefile(file, output):
         raise ValueError(f"{output} is the document itself; give another file to write with -o")
     atomic.check_target(output)
-    model = Model(model_name, device, threads)
-    cache = SparseCache(model.config, kv_type=kv_type, threads_num=threads, policy=reading_policy(prefill))
+    model = Model(model_name, device, threads, kv_type=kv_type, prefill=prefill, dtype=dtype)
     ids = model.chat.document(text)
     model.check_fits("the document has", len(ids))
     model.check_fits("the document and the shortest question take", len(ids) + len(model.chat.question("?")) + 1)
+    document = Document(model, model.engine(len(ids) + 1))
     with progress_bar("Reading", len(ids)) as progress:
-        document = Document.read(model, cache, ids, progress)
-    document.save(output, ids)
+        document.read(ids, progress)
+    document.save(output)
     note(f"Saved {len(ids):,} tokens in {output}, {os.path.getsize(output) / 1e6:,.1f} MB")

@@ -7,13 +7,13 @@ import sys
 import transformers
 import typer
 
+from sparse_kv.bench import machine
 from sparse_kv.cli.ask import ask
 from sparse_kv.cli.bench import bench
 from sparse_kv.cli.demo import demo
 from sparse_kv.cli.evaluate import evaluate
 from sparse_kv.cli.index import index
 from sparse_kv.cli.output import note
-from sparse_kv.tools import machine
 
 app = typer.Typer(
     help="Long-context decoding from a quantized KV cache in host RAM.",

@@ -4,9 +4,14 @@ from typing import Annotated
 
 from typer import Option
 
+from sparse_kv.documents.model import engine_fields as engine_fields
+
 ModelName = Annotated[str, Option("--model", help="A Hugging Face name or a folder.")]
 Device = Annotated[str, Option(help="Where the model runs: auto, cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the usable cores")]
 KV_TYPE_HELP = "The cache's format: FP16, BF16, FP32, Q8_0 or Q4_0."
 KvType = Annotated[str, Option(help=KV_TYPE_HELP)]
 Prefill = Annotated[str, Option(help="The attention that reads a text: dense, minference or xattn.")]
+Dtype = Annotated[
+    str, Option(help="The model's dtype: float32, bfloat16, float16, or auto: float32 on a CPU, and its own on a GPU.")
+]

@@ -10,8 +10,8 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from sparse_kv.tools import plots
-from sparse_kv.tools.model import Progress
+from sparse_kv.bench import plots
+from sparse_kv.documents.answering import Progress
 
 
 def note(text: str) -> None:

@@ -3,7 +3,9 @@
 import functools
 import math
 import re
+import resource
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -11,7 +13,7 @@ import torch
 from sparse_kv.core.native import cpu
 
 # Asking the system takes as long as a decode step of a small model, so less than this goes unasked.
-LEAST_CHECKED = 32 << 20
+MIN_CHECKED = 32 << 20
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -22,11 +24,19 @@ class GpuMemoryError(MemoryError, torch.OutOfMemoryError):
 
 
 def require(size: int, what: str) -> None:
-    """Overcommit kills without raising, so large needs are checked before they are allocated."""
-    if size >= LEAST_CHECKED and size > (available := cpu.available_memory()):
+    """Raises MemoryError if `size` more bytes do not fit. Overcommit would kill the process instead."""
+    if size >= MIN_CHECKED and size > (available := cpu.available_memory()):
         raise MemoryError(
             f"{what} needs {size >> 20:,} MiB more host memory, and {available >> 20:,} MiB are available"
         )
+
+
+def address_space() -> int | None:
+    """The bytes of address space that `ulimit -v` leaves, or None if there is no limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    return limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 
 def pinned(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

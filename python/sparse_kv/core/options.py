@@ -1,8 +1,10 @@
-"""What every door translates its arguments into: a model's shape, and validated options."""
+"""What every front end translates its arguments into: a model's shape, and validated options."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from sparse_kv.core import checks
 from sparse_kv.core.native import cpu
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 FORMATS = ("FP16", "BF16", "FP32", "Q8_0", "Q4_0")
 ANCHORS = ("BLOCK_MEAN", "BLOCK_MAX", "QUEST", "FIXED", "DYNAMIC", "SKETCH", "EXACT")
 
+QUANTIZED = ("Q8_0", "Q4_0")
+FORMAT_OF = {torch.float16: "FP16", torch.bfloat16: "BF16", torch.float32: "FP32"}
 ANCHOR_COUNTS = {"BLOCK_MEAN": 1, "BLOCK_MAX": 1, "QUEST": 2}
 TOKEN_ANCHORS = ("SKETCH", "EXACT")
 MAX_BLOCK_SIZE = 1 << 16
@@ -21,8 +25,8 @@ UNLIMITED = -1
 BY_LENGTH = -2
 
 
-class Reach(NamedTuple):
-    """How far one decode step looks: csrc/base/reach.h."""
+class SelectionParams(NamedTuple):
+    """The sink, window and budget of one decode step. The C++ struct of this name explains each field."""
 
     sink_blocks: int = 1
     local_blocks: int = 0
@@ -36,6 +40,8 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a cache: its layers, and their heads."""
+
     layers: int
     kv_heads: int
     q_heads: int
@@ -68,9 +74,9 @@ class Shape:
         )
 
 
-@dataclass
-class Options:
-    """Validated when made. `aliases` gives a door's own names for these fields, for its errors."""
+@dataclass(frozen=True)
+class CacheOptions:
+    """How a cache stores and selects, validated when made. `aliases` has a front end's own names, for its errors."""
 
     block_size: int
     kv_type: str
@@ -99,9 +105,9 @@ class Options:
     def __post_init__(self) -> None:
         self._check("block_size", checks.integer, 1, MAX_BLOCK_SIZE)
         self._check("kv_type", checks.choice, FORMATS)
-        self.v_type = self.kv_type if self.v_type is None else checks.choice("v_type", self.v_type, FORMATS)
-        if self.key_transform is None:
-            self.key_transform = "Q4_0" in (self.kv_type, self.v_type) and self.kv_type in ("Q4_0", "Q8_0")
+        self._default("v_type", self.kv_type)
+        self._check("v_type", checks.choice, FORMATS)
+        self._default("key_transform", "Q4_0" in (self.kv_type, self.v_type) and self.kv_type in QUANTIZED)
         self._check("key_transform", checks.flag)
         self._check("anchor_type", checks.choice, ANCHORS)
         self._check("block_selection_mode", checks.choice, ("SHARED", "SEPARATE"))
@@ -119,12 +125,15 @@ class Options:
             raise ValueError(f"budget is {self.budget}, and needs at least {least} to hold the sink and the window")
 
     def _check(self, name: str, check: Any, *limits: Any) -> None:
-        setattr(self, name, check(self.aliases.get(name, name), getattr(self, name), *limits))
+        object.__setattr__(self, name, check(self.aliases.get(name, name), getattr(self, name), *limits))
+
+    def _default(self, name: str, value: Any) -> None:
+        if getattr(self, name) is None:
+            object.__setattr__(self, name, value)
 
     def _check_anchor_num(self) -> None:
         needed = ANCHOR_COUNTS.get(self.anchor_type)
-        if self.anchor_num is None:
-            self.anchor_num = needed or 1
+        self._default("anchor_num", needed or 1)
         self._check("anchor_num", checks.integer, 1, max(self.block_size, needed or 0))
         if needed not in (None, self.anchor_num):
             raise ValueError(f"anchor_num is {self.anchor_num}, and anchor_type {self.anchor_type} needs {needed}")
@@ -133,6 +142,15 @@ class Options:
     def unit(self) -> int:
         """Tokens that the selector chooses at a time."""
         return 1 if self.anchor_type in TOKEN_ANCHORS else self.block_size
+
+    @property
+    def quantized(self) -> bool:
+        return self.kv_type in QUANTIZED or self.v_type in QUANTIZED
+
+    @property
+    def file_block_size(self) -> int:
+        """The smallest run of tokens that can be copied out of a block by itself."""
+        return self.block_size if self.block_size % cpu.TILE else cpu.TILE
 
     @property
     def sparse(self) -> bool:
@@ -157,12 +175,13 @@ class Options:
             name = self.aliases.get("max_seq_len", "max_seq_len")
             raise ValueError(f"the sequence would reach {length} tokens, and {name} is {self.max_seq_len}")
 
-    def reach(self, layer: int, sliding: int = 0) -> Reach:
+    def selection(self, layer: int, sliding: int = 0) -> SelectionParams:
+        """What a decode step of this layer attends."""
         if sliding or layer < self.dense_layer_num:
-            return Reach(sliding=sliding)
+            return SelectionParams(sliding=sliding)
         if self.budget == UNLIMITED:
             local = (self.local_windows_len or 0) // self.block_size
-            return Reach(self.sink_blocks, local, self.topk, threshold_blocks=self.threshold_blocks)
+            return SelectionParams(self.sink_blocks, local, self.topk, threshold_blocks=self.threshold_blocks)
         window = 0 if self.local_windows_len is None else max(1, self.local_windows_len)
         # A sample's weights hold for one step, and only where every token could have been drawn.
-        return Reach(top_blocks=self.topk, budget=self.budget, window=window, sampled=self.scans_afresh)
+        return SelectionParams(top_blocks=self.topk, budget=self.budget, window=window, sampled=self.scans_afresh)

@@ -1,43 +1,75 @@
-"""The one cache behind every API, and the batches that address it."""
+"""The native block store, and the structs that address it."""
 
 import contextlib
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 
 from sparse_kv.core import checks, memory, pool
 from sparse_kv.core.native import cpu
-from sparse_kv.core.options import ANCHORS, FORMATS, Options, Shape
+from sparse_kv.core.options import ANCHORS, FORMATS, CacheOptions, Shape
+
+# Sequences of max_seq_len that a store has room for, where the address space is limited.
+MAX_LIMITED_SEQUENCES = 256
 
 
-class Batch(NamedTuple):
-    """The sequences of one call, and where each stands: csrc/attention/batch.h."""
+class Layout(NamedTuple):
+    """Where things lie in a block: csrc/base/layout.h."""
 
-    sequences: Sequence[cpu.Sequence]
+    layers: int
+    kv_heads: int
+    q_heads: int
+    head_dim: int
+    block_len: int
+    k_format: int
+    v_format: int
+    transform: bool
+
+    @classmethod
+    def of(cls, shape: Shape, options: CacheOptions) -> "Layout":
+        formats = FORMATS.index(options.kv_type), FORMATS.index(options.v_type or options.kv_type)
+        heads = shape.kv_heads, shape.q_heads, shape.head_dim
+        return cls(shape.layers, *heads, options.block_size, *formats, bool(options.key_transform))
+
+
+class BlockPart(IntEnum):
+    """What a block has in one layer: csrc/store/snapshot.h. Files use these names, in lower case."""
+
+    ROWS = 0
+    SUMMARIES = 1
+    IMPORTANCE = 2
+    ANCHORS = 3
+
+
+class NativeBatch(NamedTuple):
+    """The sequences of one native call, and where each stands: csrc/attention/batch.h."""
+
+    sequences: Sequence[cpu.Sequence] | cpu.SequenceSlots
     lengths: torch.Tensor | int = -1  # -1: what each has stored
     table: torch.Tensor | None = None
     length_name: str = "past_len"
     trusted: bool = False
     max_length: int = checks.MAX_TOKENS
 
+    @property
+    def listed(self) -> Sequence[cpu.Sequence]:
+        """The sequences. Only a decode step's can be slots instead."""
+        assert not isinstance(self.sequences, cpu.SequenceSlots)
+        return self.sequences
 
-class Store:
+
+class BlockStore:
     """Blocks in host memory, with their selector. `blocks=0` lets it grow as far as the machine allows."""
 
-    def __init__(self, shape: Shape, options: Options, blocks: int = 0) -> None:
-        self.shape, self.options, self.capacity = shape, options, blocks
-        self.layout = (
-            shape.layers,
-            shape.kv_heads,
-            shape.q_heads,
-            shape.head_dim,
-            options.block_size,
-            FORMATS.index(options.kv_type),
-            FORMATS.index(options.v_type or options.kv_type),
-            bool(options.key_transform),
-        )
+    def __init__(self, shape: Shape, options: CacheOptions, blocks: int = 0) -> None:
+        self.shape, self.options, self.capacity, self.layout = shape, options, blocks, Layout.of(shape, options)
         self._block_bytes = cpu.block_bytes(self.layout)
+        if not blocks and (space := memory.address_space()) is not None:
+            # A store reserves its addresses at once. Under a limit it leaves half, and takes no more than it may use.
+            usable = MAX_LIMITED_SEQUENCES * -(-options.max_seq_len // options.block_size)
+            blocks = max(1, min(space // 2 // (self._block_bytes * shape.layers), usable))
         self.native = cpu.Cache(
             self.layout,
             ANCHORS.index(options.anchor_type),
@@ -68,7 +100,14 @@ class Store:
         cpu.check_magnitudes(self.layout, *peaks)
 
     def read(
-        self, workers: cpu.Pool, row: Batch, layer: int, begin: int, end: int, dtype: torch.dtype, pin: bool = False
+        self,
+        workers: cpu.Pool,
+        row: NativeBatch,
+        layer: int,
+        begin: int,
+        end: int,
+        dtype: torch.dtype,
+        pin: bool = False,
     ) -> torch.Tensor:
         """One sequence's keys and values as [2, tokens, kv_heads, head_dim], with each head's rows together."""
         size = (2, self.shape.kv_heads, end - begin, self.shape.head_dim)

@@ -27,12 +27,12 @@ COMPUTED = -1
 
 @dataclass
 class Config:
-    """`model` is a folder or a hub name. docs/engine.md explains the rest. `LLM` fills in the counts that are -1."""
+    """The engine's settings, which docs/engine.md explains. `LLM` fills in the counts that are -1 or None."""
 
     model: str
     max_num_batched_tokens: int = 16384
     max_num_seqs: int = 512
-    max_model_len: int = 4096
+    max_model_len: int | None = 4096
     gpu_memory_utilization: float = 0.9
     tensor_parallel_size: int = 1
     enforce_eager: bool = False
@@ -71,21 +71,29 @@ class Config:
     _: KW_ONLY
     device: torch.device | str | int | None = None
     load_format: str = "auto"
+    num_threads: int | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_dir_gb: float = 50.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
             raise TypeError(f"model is a {type(self.model).__name__}, and needs a folder or a hub name")
         self.model = os.path.expanduser(self.model)
+        self.fits_max_model_len = self.max_model_len is None
         self._check_sizes()
         self._check_choices()
+        self._check_cache_dir()
         self._read_model()
 
     def _check(self, name: str, check: Any, *limits: Any) -> None:
         setattr(self, name, check(name, getattr(self, name), *limits))
 
     def _check_sizes(self) -> None:
-        for name in ("max_num_batched_tokens", "max_num_seqs", "max_model_len"):
+        for name in ("max_num_batched_tokens", "max_num_seqs"):
             self._check(name, checks.integer, 1)
+        for name in ("max_model_len", "num_threads"):
+            if getattr(self, name) is not None:
+                self._check(name, checks.integer, 1)
         for name, most in (("tensor_parallel_size", 8), ("num_transfer_streams", 32), ("num_kv_buffers", 64)):
             self._check(name, checks.integer, 1, most)
         self.gpu_memory_utilization = checks.number(
@@ -128,6 +136,19 @@ class Config:
         if self.dtype is not None:
             checks.choice("dtype", str(self.dtype).removeprefix("torch."), DTYPES)
 
+    def _check_cache_dir(self) -> None:
+        self.cache_dir_gb = checks.number("cache_dir_gb", self.cache_dir_gb, 0, above=True)
+        if self.cache_dir is None:
+            return
+        self.cache_dir = os.path.expanduser(checks.path("cache_dir", self.cache_dir))
+        if self.tensor_parallel_size > 1:
+            raise ValueError("cache_dir is given, and needs a tensor_parallel_size of 1")
+        for part in self.policy._parts() if self.policy else ():
+            if vars(part) and type(part).__repr__ is SparsePolicy.__repr__:
+                raise ValueError(
+                    f"cache_dir is given, and needs {type(part).__name__} to show its settings in __repr__"
+                )
+
     def _read_model(self) -> None:
         if self.hf_config is None:
             try:
@@ -137,7 +158,7 @@ class Config:
         if not isinstance(self.hf_config, transformers.PreTrainedConfig):
             raise TypeError(f"hf_config is a {type(self.hf_config).__name__}, and needs a transformers config")
         text = self.text_config
-        self.max_model_len = min(self.max_model_len, getattr(text, "max_position_embeddings", 0) or checks.MAX_TOKENS)
+        self.max_model_len = min(self.context_length, getattr(text, "max_position_embeddings", 0) or checks.MAX_TOKENS)
         self._check("eos", checks.integer, -1, text.vocab_size - 1)
         kv_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
         if kv_heads % self.tensor_parallel_size:
@@ -148,12 +169,17 @@ class Config:
             )
 
     @property
+    def context_length(self) -> int:
+        """`max_model_len` as a number."""
+        return self.max_model_len or checks.MAX_TOKENS
+
+    @property
     def text_config(self) -> Any:
         return self.hf_config.get_text_config(decoder=True)
 
     @property
     def torch_dtype(self) -> torch.dtype | None:
-        """None for the model's own."""
+        """The dtype, or None for the model's own."""
         return None if self.dtype is None else DTYPES[str(self.dtype).removeprefix("torch.").upper()]
 
     def with_prefix(self, prefix: str) -> dict[str, Any]:

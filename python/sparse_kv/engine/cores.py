@@ -9,7 +9,7 @@ from sparse_kv.core.native import cpu
 
 
 class Cores:
-    """What this thread could use when this was made."""
+    """The cores and torch threads that this thread had, to restore them."""
 
     def __init__(self) -> None:
         self._threads, self._cpus = torch.get_num_threads(), os.sched_getaffinity(0)
@@ -20,7 +20,7 @@ class Cores:
 
 
 def take_share(rank: int, ranks: int) -> None:
-    """Pools place their threads from the first core that they may use, so ranks need distinct ones."""
+    """Keeps this process to its share of the cores. Pools place threads from the first core that they may use."""
     torch.set_num_threads(max(1, min(torch.get_num_threads(), cpu.usable_cores() // ranks)))
     cpus = sorted(os.sched_getaffinity(0), key=_place)
     if len(cpus) >= ranks:

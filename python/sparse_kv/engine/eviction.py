@@ -7,7 +7,10 @@ from typing import Any
 
 
 class EvictionPolicy(abc.ABC):
-    """A `block_id` names one of the GPU's blocks, from 0 up. `step` counts the engine's steps."""
+    """Chooses which of the GPU's blocks to evict.
+
+    A `block_id` names one of the GPU's blocks, from 0 up. `step` counts the engine's steps.
+    """
 
     def on_block_allocated(self, block_id: int, step: int) -> None:  # noqa: B027
         """The block has been given new contents."""
@@ -24,6 +27,8 @@ class EvictionPolicy(abc.ABC):
 
 
 class _Fifo(EvictionPolicy):
+    """Evicts the block that was filled first."""
+
     def __init__(self) -> None:
         self._queue: dict[int, None] = {}
 
@@ -38,6 +43,8 @@ class _Fifo(EvictionPolicy):
 
 
 class _Lru(_Fifo):
+    """Evicts the block that was read longest ago."""
+
     def on_block_access(self, block_id: int, step: int) -> None:
         self.on_block_evicted(block_id)
         self.on_block_allocated(block_id, step)

@@ -1,49 +1,45 @@
-"""LLM: the engine's door, with nano-vllm's names."""
+"""LLM: the engine's front end for programs, with nano-vllm's names."""
 
-import dataclasses
-import itertools
+import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from sparse_kv.core.memory import reported
-from sparse_kv.engine import ranks
-from sparse_kv.engine.blocks import Blocks
+from sparse_kv.core import interrupts
 from sparse_kv.engine.config import Config
-from sparse_kv.engine.model import check_supported
+from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.sampling import SamplingParams
-from sparse_kv.engine.scheduler import Scheduler
-from sparse_kv.engine.selection import options_of
-from sparse_kv.engine.short_conv import SNAPSHOT_TOKENS
-from sparse_kv.engine.text import Text
 
 Prompt = str | Sequence[int]
+
+
+@dataclass
+class _Listener:
+    """Who is told of a request that `add_request` started, and its tokens so far."""
+
+    on_token: Callable[[int], Any] | None
+    on_output: Callable[[RequestOutput], Any] | None
+    token_ids: list[int] = field(default_factory=list)
 
 
 class LLM:
     """Generates for many prompts at once. The keywords are the fields of `Config`. Use it from one thread at a time."""
 
-    @reported
     def __init__(self, model: str, **config_fields: Any) -> None:
-        self.config = config = Config(model, **config_fields)
-        check_supported(config)
-        options_of(config, torch.float32)  # to refuse bad settings before the weights are read
-        self._text = Text(config)
-        self.tokenizer = self._text.tokenizer
-        self._ranks = ranks.start(config)
-        self._close = weakref.finalize(self, self._ranks.close)
-        room, hybrid = self._ranks.runner.room, self._ranks.runner.model.convolutions.count
-        config.eos = next(iter(self._text.ends), -1)
-        config.num_kvcache_blocks = config.num_cpu_kvcache_blocks = room.host_blocks
-        config.num_gpu_blocks = config.num_gpu_kvcache_blocks = room.device_blocks
-        blocks = Blocks(room.host_blocks, config.kvcache_block_size, SNAPSHOT_TOKENS if hybrid else 1)
-        self._scheduler = Scheduler(blocks, room.sequences, config.max_num_batched_tokens)
-        self._numbers = itertools.count()
-        self._unreported: list[tuple[int, list[int]]] = []
+        self.config = Config(model, **config_fields)
+        self._engine = Engine(self.config)
+        self._close = weakref.finalize(self, self._engine.close)
+        self.tokenizer = self._engine.tokenizer
+        self._listeners: dict[int, _Listener] = {}
+        self._finished: list[tuple[int, list[int]]] = []  # that `step` has yet to return
+        self._errors: deque[Exception] = deque()  # and to raise
 
     def __enter__(self) -> "LLM":
         return self
@@ -53,9 +49,8 @@ class LLM:
 
     @property
     def model(self) -> torch.nn.Module:
-        """For registering hooks. Under tensor parallelism it is this rank's share."""
-        self._check_open()
-        return self._ranks.runner.model.module
+        """The transformers model, for registering hooks. Under tensor parallelism it is this rank's share."""
+        return self._engine.model
 
     def generate(
         self,
@@ -63,34 +58,16 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
     ) -> list[dict[str, Any]]:
-        """A {"text", "token_ids"} for each prompt. If any is refused, none is run."""
-        self._check_open()
+        """Returns a {"text", "token_ids"} for each prompt, with "logprobs" if asked. If any is refused, none is run."""
+        self._engine.check_open()
         prompts = [prompts] if isinstance(prompts, str) else prompts
         if not isinstance(prompts, list | tuple):
             raise TypeError(
                 f"prompts is a {type(prompts).__name__}, and needs a list of strings or of lists of token ids"
             )
-        each: Any = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(
-                f"sampling_params has {len(each)} entries, and needs one for each of {len(prompts)} prompts"
-            )
-        requests = [self._request(prompt, params) for prompt, params in zip(prompts, each, strict=True)]
-        ours = {request.id for request in requests}
-        left = set(ours)
-        try:
-            self._scheduler.waiting.update((request.id, request) for request in requests)
-            with tqdm(total=len(requests), desc="Generating", disable=not use_tqdm) as bar:
-                while left:
-                    self._advance()
-                    done = {number for number in left if not self._scheduler.has(number)}
-                    left -= done
-                    bar.update(len(done))
-        finally:
-            for number in left:
-                self._scheduler.remove(number)
-            self._unreported = [output for output in self._unreported if output[0] not in ours]
-        return [{"text": self._text.of(request), "token_ids": request.completion} for request in requests]
+        each = _for_each(sampling_params, len(prompts))
+        requests = [self._engine.new_request(prompt, params) for prompt, params in zip(prompts, each, strict=True)]
+        return [_joined(outputs) for outputs in self._run(requests, use_tqdm)]
 
     def add_request(
         self,
@@ -98,87 +75,128 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         on_token: Callable[[int], Any] | None = None,
+        on_output: Callable[[RequestOutput], Any] | None = None,
     ) -> int:
-        """Returns the request's id. `on_token` is called with each token id, at the end of the step that made it."""
-        self._check_open()
-        if on_token is not None and not callable(on_token):
-            raise TypeError(f"on_token is {on_token!r}, and needs a function")
-        request = self._request(prompt, sampling_params)
-        request.on_token = on_token
-        self._scheduler.waiting[request.id] = request
+        """Queues a request, and returns its id.
+
+        At the end of each step, `on_token` is called with the request's new token, and `on_output` with its output.
+        """
+        self._engine.check_open()
+        for name, callback in (("on_token", on_token), ("on_output", on_output)):
+            if callback is not None and not callable(callback):
+                raise TypeError(f"{name} is {callback!r}, and needs a function")
+        request = self._engine.new_request(prompt, sampling_params)
+        self._listeners[request.id] = _Listener(on_token, on_output)
+        self._engine.add(request)
         return request.id
 
     def step(self) -> tuple[list[tuple[int, list[int]]], int]:
-        """One forward pass. Returns the id and the new token ids of each request that finished, and a count.
+        """Runs one forward pass. Returns the id and the new token ids of each request that finished, and a count.
 
-        That is the prompt tokens that were read or, if there were none, minus the tokens that were decoded.
+        That is the prompt tokens that were read or, if there were none, minus the tokens that were decoded. An error
+        that one request caused has its `request_id`. That request is dropped, and the others lose nothing.
         """
-        count = self._advance()
-        finished, self._unreported = self._unreported, []
+        count = 0 if self._errors else self._advance()
+        if self._errors:
+            raise self._errors.popleft()
+        finished, self._finished = self._finished, []
         return finished, count
 
     def abort(self, request_id: int) -> None:
-        """Drops a request, if it has not finished."""
+        """Drops a request, if it has not finished. What was read of its prompt stays as a prefix."""
         if isinstance(request_id, bool) or not isinstance(request_id, int):
             raise TypeError(f"request_id is {request_id!r}, and needs what add_request returned")
-        self._scheduler.remove(request_id)
+        self._engine.abort(request_id)
+        self._listeners.pop(request_id, None)
 
     def is_finished(self) -> bool:
-        """Whether `step` has nothing left to do or to return."""
-        return not (self._scheduler.waiting or self._scheduler.running or self._unreported)
+        """Whether `step` has nothing left to do, to return or to raise."""
+        return not (self._engine.has_work or self._engine.outputs or self._finished or self._errors)
+
+    def load_prefix(self, path: str | os.PathLike[str]) -> list[int]:
+        """Keeps a saved cache that has its token ids as a prefix, and returns those."""
+        return self._engine.load_prefix(path).tolist()
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets every prefix in memory, apart from those of running requests."""
+        self._engine.reset_prefix_cache()
 
     def exit(self) -> None:
-        """Frees the model and the cache, and ends the other ranks."""
+        """Frees the model and the cache, and ends the other ranks. It waits for the disk tier's writes."""
         self._close()
 
-    def _check_open(self) -> None:
-        if not self._close.alive:
-            raise RuntimeError("this LLM has exited; make a new one")
+    def _run(self, requests: list[Request], use_tqdm: bool) -> list[list[RequestOutput]]:
+        """Runs requests to their ends, and returns each one's outputs. If one fails, the others are dropped."""
+        outputs: dict[int, list[RequestOutput]] = {request.id: [] for request in requests}
+        left = set(outputs)
 
-    def _request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
-        if not isinstance(params, SamplingParams | None):
-            raise TypeError(f"sampling_params is a {type(params).__name__}, and needs a SamplingParams")
-        params = dataclasses.replace(params or SamplingParams())  # checked again, and safe from later changes
-        if params.stops:
-            self._text.require_tokenizer("stop is given")
-        tokens, config, blocks = self._text.encode(prompt), self.config, self._scheduler.blocks
-        asked = f"the prompt has {len(tokens)} tokens and max_tokens is {params.max_tokens}"
-        if len(tokens) + params.max_tokens > config.max_model_len:
-            raise ValueError(f"{asked}, and together they need to fit in max_model_len ({config.max_model_len})")
-        request = Request(next(self._numbers), tokens, params)
-        if (needed := blocks.needed(request.most_stored)) > blocks.count:
-            raise ValueError(
-                f"{asked}, which needs {needed} blocks of {blocks.size}, and num_kvcache_blocks is {blocks.count}; "
-                "more fit with enable_cpu_offload=True and a smaller kv_type"
-            )
-        return request
+        def collect(output: RequestOutput) -> None:
+            outputs[output.request_id].append(output)
+            if output.error is not None:
+                raise output.error
+            if output.finish_reason:
+                left.remove(output.request_id)
+                bar.update()
 
-    @reported
-    def _advance(self) -> int:
-        self._check_open()
-        chunks = self._scheduler.schedule()
-        self._edit()
-        if not chunks:
-            return 0
-        tokens, calls = self._ranks.run(chunks), []
-        for chunk in chunks:
-            request = self._scheduler.running[chunk.request_id]
-            request.stored = chunk.end
-            if request.id not in tokens:
-                continue
-            request.append(tokens[request.id])
-            if request.on_token:
-                calls.append((request.on_token, tokens[request.id]))
-            if self._text.finished(request):
-                self._scheduler.remove(request.id)
-                self._unreported.append((request.id, request.completion))
-        self._edit()
-        for on_token, token in calls:
-            on_token(token)
-        return sum(len(chunk.token_ids) for chunk in chunks if not chunk.is_decode) or -len(chunks)
+        try:
+            for request in requests:
+                self._engine.add(request)
+            with tqdm(total=len(requests), desc="Generating", disable=not use_tqdm) as bar:
+                while left:
+                    self._advance(collect, outputs)
+        finally:
+            for request_id in left:
+                self._engine.abort(request_id)
+        return list(outputs.values())
 
-    def _edit(self) -> None:
-        edits = self._scheduler.blocks.edits
-        while edits:
-            self._ranks.edit(edits[0])
-            edits.popleft()
+    def _advance(self, collect: Callable[[RequestOutput], None] | None = None, own: Container[int] = ()) -> int:
+        """Takes a step, and hands out its outputs: those of the `own` requests to `collect`, the rest to listeners."""
+        with interrupts.deferred():
+            count, outputs = self._engine.step(), self._engine.outputs
+            while outputs:
+                output = outputs.popleft()
+                if collect is not None and output.request_id in own:
+                    collect(output)
+                elif output.request_id in self._listeners:
+                    self._deliver(output, self._listeners[output.request_id])
+        return count
+
+    def _deliver(self, output: RequestOutput, listener: _Listener) -> None:
+        error = output.error
+        listener.token_ids += output.token_ids
+        try:
+            for token in output.token_ids:
+                if listener.on_token is not None:
+                    listener.on_token(token)
+            if listener.on_output is not None:
+                listener.on_output(output)
+        except Exception as raised:
+            error = raised
+        finally:
+            if error is not None:
+                error.request_id = output.request_id  # type: ignore[attr-defined]
+                self._errors.append(error)
+                self.abort(output.request_id)
+            elif output.finish_reason:
+                self._finished.append((output.request_id, listener.token_ids))
+                self._listeners.pop(output.request_id, None)
+
+
+def _for_each(sampling_params: Any, count: int) -> list[Any]:
+    each = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * count
+    if len(each) != count:
+        raise ValueError(f"sampling_params has {len(each)} entries, and needs one for each of {count} prompts")
+    return list(each)
+
+
+def _joined(outputs: list[RequestOutput]) -> dict[str, Any]:
+    """Joins a request's outputs into its result."""
+    result: dict[str, Any] = {
+        "text": "".join(output.text for output in outputs),
+        "token_ids": [token for output in outputs for token in output.token_ids],
+    }
+    if outputs[-1].logprobs is not None:
+        result["logprobs"] = [
+            {**dict(each.top), each.token_id: each.logprob} for output in outputs for each in output.logprobs or ()
+        ]
+    return result

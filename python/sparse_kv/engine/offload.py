@@ -1,19 +1,21 @@
 """The bounded set of blocks that the model's device keeps, in front of the host's store."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from collections.abc import Sequence as Many
 
 import torch
 
-from sparse_kv.attention import Attention
+from sparse_kv.cache.kv_cache import KVCache, RowReader
+from sparse_kv.cache.sequence import Sequence
 from sparse_kv.core import checks
 from sparse_kv.core.native import cpu
-from sparse_kv.core.store import Store
-from sparse_kv.engine.context import get_context
+from sparse_kv.engine import context
+from sparse_kv.engine.commands import ScheduledChunk
 from sparse_kv.engine.eviction import EvictionPolicy
 from sparse_kv.gpu.transfer import PIECE_TOKENS
 from sparse_kv.ops.pattern import Pattern
-from sparse_kv.ops.prefill import Scoring
 
 
 class DeviceBlocks:
@@ -59,8 +61,8 @@ class DeviceBlocks:
     def holds(self, layer: int, slot: int | None) -> bool:
         return slot is not None and layer in self._filled[slot]
 
-    def read(self, layer: int, slots: Sequence[int]) -> torch.Tensor:
-        """Without a copy, where the slots are adjacent."""
+    def read(self, layer: int, slots: Many[int]) -> torch.Tensor:
+        """Returns the rows of these slots, without a copy where they are adjacent."""
         runs = [[slot for _, slot in run] for _, run in itertools.groupby(enumerate(slots), lambda at: at[1] - at[0])]
         parts = [self._rows[layer][:, run[0] * self.size : (run[-1] + 1) * self.size] for run in runs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
@@ -80,35 +82,35 @@ class DeviceBlocks:
                 self._filled[slot].add(layer)
 
 
-class OffloadedAttention(Attention):
-    """Reads earlier tokens from the device's blocks where it can, and otherwise from the host."""
+class OffloadReader(RowReader):
+    """Reads a chunk's earlier tokens from the device's blocks where it can, and keeps the Context up to date."""
 
-    def __init__(self, store: Store, workers: cpu.Pool, blocks: DeviceBlocks) -> None:
-        super().__init__(store, workers)
-        self.blocks = blocks
-        self.names: Sequence[int] = ()  # of the final blocks of the row that is being attended
+    def __init__(self, cache: KVCache, sequence: Sequence, blocks: DeviceBlocks, chunk: ScheduledChunk) -> None:
+        super().__init__(cache, sequence)
+        self.blocks, self._chunk = blocks, chunk
+        # The blocks that will always read the same. Under the key transform the latest rows come from exact copies.
+        self.names = chunk.blocks[: max(0, chunk.past - cpu.TILE * bool(cache.options.key_transform)) // blocks.size]
 
-    def final_blocks(self, names: Sequence[int], length: int) -> Sequence[int]:
-        """Those that will always read the same. Under the key transform the latest rows are read from exact copies."""
-        return names[: max(0, length - cpu.TILE * bool(self.options.key_transform)) // self.blocks.size]
+    def prefilling(
+        self, layer: int, past: int, like: torch.Tensor, dense: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        context.describe_chunk(self._chunk)
+        return super().prefilling(layer, past, like, dense and not self.blocks.slots)
 
-    def pieces(self, layer: int, b: int, begin: int, end: int, like: torch.Tensor) -> Iterator[torch.Tensor]:
-        for piece in self._pieces(layer, b, begin, end, like):
-            get_context().prev_kv_chunks = [(piece[0], piece[1])]
+    def pieces(self, layer: int, begin: int, end: int, like: torch.Tensor) -> Iterator[torch.Tensor]:
+        for piece in self._pieces(layer, begin, end, like):
+            context.get_context().prev_kv_chunks = [(piece[0], piece[1])]
             yield piece
 
     def partial_pieces(
-        self, layer: int, b: int, end: int, pattern: Pattern | None, like: torch.Tensor
+        self, layer: int, end: int, pattern: Pattern | None, like: torch.Tensor
     ) -> Iterator[torch.Tensor]:
-        """Parts of blocks cannot be kept, so they are worth fetching only where the whole ones have no room."""
+        """Fetches parts of blocks, which cannot be kept, only where the whole ones have no room."""
         if self.names and all(name in self.blocks.slots for name in self.names):
-            return self.pieces(layer, b, 0, end, like)
-        return super().partial_pieces(layer, b, end, pattern, like)
+            return self.pieces(layer, 0, end, like)
+        return super().partial_pieces(layer, end, pattern, like)
 
-    def _streams_all(self, layer: int, scoring: Scoring) -> bool:
-        return not self.blocks.slots and super()._streams_all(layer, scoring)
-
-    def _pieces(self, layer: int, b: int, begin: int, end: int, like: torch.Tensor) -> Iterator[torch.Tensor]:
+    def _pieces(self, layer: int, begin: int, end: int, like: torch.Tensor) -> Iterator[torch.Tensor]:
         blocks, size = self.blocks, self.blocks.size
         whole = range(-(-begin // size), min(end // size, len(self.names)))
         slots = {index: blocks.slots[self.names[index]] for index in whole if self.names[index] in blocks.slots}
@@ -118,12 +120,12 @@ class OffloadedAttention(Attention):
         ]
         for held, run in runs:
             if held:
-                most = max(1, PIECE_TOKENS // size)
-                for first in range(0, len(run), most):
-                    yield blocks.read(layer, [slots[index] for index in run[first : first + most]])
+                step = max(1, PIECE_TOKENS // size)
+                for first in range(0, len(run), step):
+                    yield blocks.read(layer, [slots[index] for index in run[first : first + step]])
                 continue
             position = max(begin, run[0] * size)
-            for piece in super().pieces(layer, b, position, min(end, (run[-1] + 1) * size), like):
+            for piece in super().pieces(layer, position, min(end, (run[-1] + 1) * size), like):
                 blocks.fill(layer, slots, position, piece)
                 position += piece.shape[1]
                 yield piece

@@ -1,52 +1,99 @@
 """One prompt on its way through the engine."""
 
 import random
-from array import array
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
 import torch
 
-from sparse_kv.engine.orders import Chunk
-from sparse_kv.engine.sampling import Draw, SamplingParams
+from sparse_kv.engine.detokenizer import Detokenizer
+from sparse_kv.engine.sampling import SamplingMetadata, SamplingParams
+
+if TYPE_CHECKING:
+    from sparse_kv.engine.prefix_cache import Prefix
+
+
+class ContextLengthError(ValueError):
+    """A prompt that does not fit in the context, with the answer that it asks for."""
+
+    def __init__(self, message: str, prompt_tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.prompt_tokens, self.limit = prompt_tokens, limit
+
+
+class Constraint(Protocol):
+    """Restricts what a request may generate. An exception from it fails that request alone."""
+
+    def allowed(self) -> np.ndarray | None:
+        """The tokens that may come next, bool [vocabulary], or None for any. A retried step asks again."""
+
+    def advance(self, token_id: int) -> None:
+        """Takes the token that was chosen."""
 
 
 class Request:
-    def __init__(self, number: int, prompt: Sequence[int], params: SamplingParams) -> None:
-        self.id, self.params = number, params
-        self.tokens, self.prompt_length = array("i", prompt), len(prompt)
-        self.stored = 0  # tokens in the cache
-        self.blocks: list[int] = []
-        self.on_token: Callable[[int], Any] | None = None
+    """A prompt, the tokens generated after it, and how far the engine has come with them."""
+
+    def __init__(
+        self,
+        request_id: int,
+        prompt: np.ndarray,
+        params: SamplingParams,
+        max_tokens: int,
+        *,
+        reserve: bool = True,
+        boundaries: Iterable[int] = (),
+        max_cached: int | None = None,
+        constraint: Constraint | None = None,
+        detokenizer: Detokenizer | None = None,
+    ) -> None:
+        self.id, self.params, self.prompt, self.output = request_id, params, prompt, list[int]()
+        self.max_tokens = max_tokens  # 0 only computes the prompt, and keeps it as a document
+        self.reserve = reserve  # it starts only with the blocks for all its tokens
+        self.boundaries = set(boundaries)  # lengths at which a hybrid model takes a checkpoint
+        self.max_cached = max_cached  # the most tokens to reuse
+        self.constraint, self.detokenizer = constraint, detokenizer
+        self.prefix: Prefix | None = None  # while it runs
+        self.computed = 0  # tokens in its sequence
+        self.cached_tokens = self.matched_tokens = 0
         seed = int(torch.randint(2**62, ())) if params.seed is None and params.temperature else params.seed
         self._random = random.Random((seed or 0) % 2**64)
         self._uniform = self._random.random()
+        self._counts = Counter[int]()
+        self._prompt_set = np.unique(prompt) if params.repetition_penalty != 1 else None
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.output)
 
     @property
-    def completion(self) -> list[int]:
-        return self.tokens[self.prompt_length :].tolist()
+    def is_decoding(self) -> bool:
+        """Whether all but its latest generated token have been computed."""
+        return bool(self.output) and self.computed == len(self) - 1
 
     @property
-    def most_stored(self) -> int:
-        """The last token generated never goes through the model."""
-        return self.prompt_length + self.params.max_tokens - 1
+    def reserved_tokens(self) -> int:
+        """The tokens that it needs blocks for, to start. The last one generated never goes through the model."""
+        return len(self.prompt) + max(0, self.max_tokens - 1) if self.reserve else len(self)
 
-    def chunk(self, most: int) -> Chunk:
-        end = min(len(self.tokens), self.stored + most)
-        draw = Draw(self.params.temperature, self.params.top_p, self._uniform) if end == len(self.tokens) else None
-        return Chunk(
-            self.id, self.tokens[self.stored : end].tolist(), self.stored, self.prompt_length, self.blocks, draw
-        )
+    @property
+    def reusable(self) -> np.ndarray:
+        """The tokens that may come from a prefix. The last one goes through the model, if its logits are needed."""
+        end = len(self) - bool(self.max_tokens)
+        return self.tokens(0, end if self.max_cached is None or self.computed else min(end, self.max_cached))
 
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
+    def tokens(self, begin: int, end: int) -> np.ndarray:
+        if end <= (size := len(self.prompt)):
+            return self.prompt[begin:end]
+        return np.concatenate([self.prompt[begin:], np.array(self.output[max(0, begin - size) : end - size], np.int32)])
+
+    def sampling_metadata(self) -> SamplingMetadata:
+        allowed = None if self.constraint is None else self.constraint.allowed()
+        return SamplingMetadata(self.params, self._uniform, self._counts, self._prompt_set, allowed)
+
+    def append(self, token_id: int) -> None:
+        self.output.append(token_id)
         self._uniform = self._random.random()
-
-    def common_prefix(self, other: "Request", most: int) -> int:
-        """By bisection, since slices compare far faster than a loop over tokens."""
-        low, high = 0, min(most, len(self.tokens), len(other.tokens))
-        while low < high:
-            middle = min((low + high + 1) // 2, 2 * low + 64)
-            same = self.tokens[low:middle] == other.tokens[low:middle]
-            low, high = (middle, high) if same else (low, middle - 1)
-        return low
+        if self.params.penalizes:
+            self._counts[token_id] += 1

@@ -1,40 +1,150 @@
-"""Which tokens go through the model in the next step."""
+"""Which requests run, and which of their tokens go through the model in the next step."""
 
-from sparse_kv.engine.blocks import Blocks
-from sparse_kv.engine.orders import Chunk
+import heapq
+
+from sparse_kv.engine.commands import ScheduledChunk
+from sparse_kv.engine.prefix_cache import MIN_SHARED, PrefixCache
+from sparse_kv.engine.radix_tree import common_prefix
 from sparse_kv.engine.request import Request
+
+# A recurrent layer is called once more for each checkpoint inside a chunk, so a long chunk takes them more sparsely.
+MAX_GRID_CHECKPOINTS_PER_CHUNK = 8
 
 
 class Scheduler:
-    """Decodes go first, then the prompts that have begun, then new ones in the order that they came."""
+    """Starts requests in the order that they came, and fills each step: decodes first, then chunks of prompts."""
 
-    def __init__(self, blocks: Blocks, most_sequences: int, most_tokens: int) -> None:
-        self.blocks, self._most_sequences, self._most_tokens = blocks, most_sequences, most_tokens
+    def __init__(self, cache: PrefixCache, max_tokens: int) -> None:
+        self.cache, self.max_tokens = cache, max_tokens
         self.waiting: dict[int, Request] = {}
         self.running: dict[int, Request] = {}
+        self._queue: list[int] = []  # a heap of the waiting ids, apart from followers
+        self._full = False  # the first of those has to wait until a running request ends
+        # A waiting request whose next tokens are about to be computed for a running one follows that, its leader.
+        self._followers: dict[int, list[tuple[int, int]]] = {}  # by leader, a heap of the shared lengths and ids
+        self._leaders: dict[tuple[int, bytes], Request] = {}  # by where a prompt stands, and its next tokens
+        self._leader_keys: dict[int, tuple[int, bytes]] = {}
+        self._begun: set[int] = set()  # prompts of which some chunk has been computed
 
-    def schedule(self) -> list[Chunk]:
-        chunks, left = [], self._most_tokens
-        for request in sorted(self.running.values(), key=lambda request: request.stored < request.prompt_length):
-            if left:
-                chunks.append(request.chunk(left))
-                left -= len(chunks[-1].token_ids)
-        for request in list(self.waiting.values()):
-            if not left or len(self.running) == self._most_sequences:
-                break
-            if self.blocks.coming(request):
-                continue
-            if not self.blocks.open(request):
-                break
-            self.running[request.id] = self.waiting.pop(request.id)
-            chunks.append(request.chunk(left))
-            left -= len(chunks[-1].token_ids)
-        return chunks
+    def add(self, request: Request) -> None:
+        self.waiting[request.id] = request
+        heapq.heappush(self._queue, request.id)
 
     def remove(self, request_id: int) -> None:
+        """Drops a request. What has been computed for it stays in the prefix cache."""
         self.waiting.pop(request_id, None)
-        if request := self.running.pop(request_id, None):
-            self.blocks.close(request)
+        self._full = False
+        if (request := self.running.pop(request_id, None)) is not None and request.prefix is not None:
+            prefix, request.prefix = request.prefix, None
+            self._begun.discard(request_id)
+            self._lead(request, None)
+            prefix.explicit = not request.max_tokens and request.computed == len(request)
+            self.cache.extend(prefix, request.tokens(prefix.length, request.computed))
+            self.cache.retire(prefix)
 
-    def has(self, request_id: int) -> bool:
-        return request_id in self.waiting or request_id in self.running
+    def admit(self) -> list[Request]:
+        """Starts the waiting requests that fit, each from the longest prefix that is cached. Returns them."""
+        started = []
+        while self._queue and not self._full and len(self.running) < self.cache.capacity.sequences:
+            if (request := self.waiting.get(self._queue[0])) is not None:
+                tokens = request.reusable
+                match, matched = self.cache.match(tokens)
+                if not self._follow(request, matched):
+                    if (prefix := self.cache.open(match, request.reserved_tokens)) is None:
+                        self._full = True
+                        break
+                    if not request.output:
+                        request.cached_tokens, request.matched_tokens = match.length, matched
+                    if matched >= match.length + MIN_SHARED:  # others may part ways with a prefix here too
+                        request.boundaries.add(matched)
+                    request.prefix, request.computed = prefix, match.length
+                    self.running[request.id] = self.waiting.pop(request.id)
+                    self._lead(request, matched)
+                    started.append(request)
+            heapq.heappop(self._queue)
+        return started
+
+    def schedule(self, decode_only: bool = False) -> list[ScheduledChunk]:
+        """Chooses a step's tokens. Prompts that are short enough go ahead of one that has taken a step already."""
+        chunks, left = [], self.max_tokens
+        for request in [request for request in self.running.values() if request.is_decoding][:left]:
+            if self._make_room(request):
+                chunks.append(self._chunk(request, 1))
+        chunks = [chunk for chunk in chunks if chunk.request_id in self.running]
+        left -= len(chunks)
+        prompts = [] if decode_only else [request for request in self.running.values() if not request.is_decoding]
+        share, ahead = left // 2 if self._begun else 0, []
+        for request in prompts:
+            if len(request) - request.computed <= share:
+                share -= len(request) - request.computed
+                ahead.append(request)
+        for request in dict.fromkeys([*ahead, *prompts]):
+            if left and (count := min(left, len(request) - request.computed)):
+                chunks.append(self._chunk(request, count))
+                left -= count
+        return chunks
+
+    def update(self, request: Request, computed: int, checkpoints: tuple[int, ...]) -> None:
+        """Records that a request's sequence has reached `computed` tokens. Call it before appending a new token."""
+        assert request.prefix is not None
+        decoded, request.computed = request.is_decoding, computed
+        if decoded and not checkpoints:  # the index hears of generated tokens in one go
+            return
+        self.cache.extend(request.prefix, request.tokens(request.prefix.length, computed), checkpoints)
+        if computed < len(request):
+            self._begun.add(request.id)
+        else:
+            self._begun.discard(request.id)
+        self._lead(request, max(computed, request.matched_tokens))
+
+    def _chunk(self, request: Request, count: int) -> ScheduledChunk:
+        assert request.prefix is not None
+        past, end, checkpoints = request.computed, request.computed + count, set()
+        if step := self.cache.capacity.checkpoint_interval:
+            while count > step * MAX_GRID_CHECKPOINTS_PER_CHUNK:
+                step *= 2
+            checkpoints = {*range(past - past % step + step, end + 1, step)}
+            checkpoints.update(at for at in request.boundaries if max(past, MIN_SHARED - 1) < at <= end)
+        ids, prefix = request.tokens(past, end).tolist(), request.prefix
+        return ScheduledChunk(
+            request.id,
+            prefix.id,
+            ids,
+            past,
+            len(request.prompt),
+            request.is_decoding,
+            prefix.blocks,
+            (*sorted(checkpoints),),
+        )
+
+    def _make_room(self, request: Request) -> bool:
+        """Gets a decode its block, preempting the latest requests that reserved none. The oldest always goes on."""
+        while request.prefix is not None and not self.cache.grow(request.prefix, len(request)):
+            victim = self.running[max(number for number, each in self.running.items() if not each.reserve)]
+            self.remove(victim.id)
+            self.add(victim)
+        return request.prefix is not None
+
+    def _follow(self, request: Request, matched: int) -> bool:
+        """Makes a request wait for a running prompt that is about to give it more to share."""
+        tokens = request.reusable
+        leader = self._leaders.get((matched, tokens[matched : matched + MIN_SHARED].tobytes()))
+        if leader is None or (shared := common_prefix(tokens, leader.prompt)) < matched + MIN_SHARED:
+            return False
+        leader.boundaries.add(shared)
+        heapq.heappush(self._followers.setdefault(leader.id, []), (shared, request.id))
+        return True
+
+    def _lead(self, request: Request, position: int | None) -> None:
+        """Lists a prompt's next tokens from `position` for others to follow, and lets those go that have theirs."""
+        if self._leaders.get(key := self._leader_keys.pop(request.id, (0, b""))) is request:
+            del self._leaders[key]
+        if position is not None and position + MIN_SHARED <= len(request.prompt):
+            key = self._leader_keys[request.id] = (position, request.prompt[position : position + MIN_SHARED].tobytes())
+            self._leaders[key] = request
+        followers = self._followers.pop(request.id, [])
+        while followers and (position is None or followers[0][0] <= request.computed):
+            heapq.heappush(self._queue, heapq.heappop(followers)[1])
+            self._full = False
+        if followers:
+            self._followers[request.id] = followers

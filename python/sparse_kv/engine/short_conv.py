@@ -1,113 +1,77 @@
-"""LFM2's convolution layers over a packed batch. Its own module knows only one sequence a row."""
+"""vLLM's description of a batch for short convolutions, for code that was written against it."""
 
-import itertools
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 
-from sparse_kv.engine.orders import Chunk
-from sparse_kv.ops.convolution import ShortConvAttentionBackend, ShortConvAttentionMetadata, causal_convolution
+from sparse_kv.core import checks
 
-# A state cannot be rewound, so it is saved this often, and prefixes are shared in multiples of this.
-SNAPSHOT_TOKENS = 256
+INDICES = (torch.int32, torch.int64)
 
 
-class ConvStates:
-    """Every convolution layer's state for each running sequence, and snapshots on the host. Slot 0 is for padding."""
+@dataclass
+class ShortConvAttentionMetadata:
+    """A packed batch, whose decodes come first. vLLM's Triton kernel fills the last four fields itself."""
 
-    def __init__(self, model: Any) -> None:
-        layers = [
-            layer for layer in model.modules() if type(getattr(layer, "conv", None)).__name__.endswith("ShortConv")
-        ]
-        for index, layer in enumerate(layers):
-            layer.conv = _ShortConv(layer.conv, self, index)
-        self.count = len(layers)
-        channels, _, width = layers[0].conv.conv.weight.shape if layers else (0, 1, 1)
-        self.states = torch.zeros(self.count, 1, width - 1, channels, dtype=model.dtype, device=model.device)
-        self._builder = ShortConvAttentionBackend.get_builder_cls()(None, [], None, model.device)
-        self._slots: dict[int, int] = {}  # by request
-        self._snapshots: dict[int, dict[int, torch.Tensor]] = {}  # by request and length
-        self._chunks: Sequence[Chunk] = ()
-        self._before = self.states
-        self.batch = self._describe([1], [0], torch.zeros(1, dtype=torch.int64, device=model.device))
+    num_prefills: int
+    num_prefill_tokens: int
+    num_decodes: int
+    num_decode_tokens: int
+    query_start_loc: torch.Tensor
+    has_initial_states: torch.Tensor | None  # per prefill
+    state_indices_tensor: torch.Tensor
+    nums_dict: dict[Any, Any] | None = None
+    cu_seqlen: int | None = None
+    batch_ptr: torch.Tensor | None = None
+    token_chunk_offset_ptr: torch.Tensor | None = None
 
-    def make_room(self, sequences: int) -> None:
-        self.states = self.states.new_zeros(self.count, sequences + 1, *self.states.shape[2:])
 
-    def open(self, request: int, source: int | None, length: int) -> None:
-        taken = set(self._slots.values())
-        slot = self._slots.setdefault(request, next(slot for slot in itertools.count(1) if slot not in taken))
-        self._snapshots[request] = {} if source is None else self._snapshots_up_to(source, length)
-        self.states[:, slot] = self._snapshots[request][length].to(self.states.device) if length else 0
+class ShortConvAttentionMetadataBuilder:
+    """Makes that description from vLLM's common attention metadata."""
 
-    def keep(self, request: int, length: int) -> None:
-        self._slots.pop(request, None)
-        if length:
-            self._snapshots[request] = self._snapshots_up_to(request, length)
-        else:
-            self._snapshots.pop(request, None)
+    reorder_batch_threshold: ClassVar[int] = 1
 
-    def slots(self, chunks: Sequence[Chunk]) -> list[int]:
-        return [self._slots.get(chunk.request_id, 0) for chunk in chunks]
+    def __init__(self, kv_cache_spec: Any, layer_names: Sequence[str], vllm_config: Any, device: Any) -> None:
+        self.kv_cache_spec, self.layer_names = kv_cache_spec, layer_names
+        self.vllm_config, self.device = vllm_config, device
 
-    def begin(self, chunks: Sequence[Chunk], slots: torch.Tensor) -> None:
-        """`slots` is on the model's device."""
-        self.batch = self._describe([len(chunk.token_ids) for chunk in chunks], [chunk.past for chunk in chunks], slots)
-        self._chunks, self._before = chunks, self.states[:, slots]
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> ShortConvAttentionMetadata:
+        """Splits a batch into decodes and prefills. Everything from the first request of several tokens on is a
+        prefill.
 
-    def snapshot_within(self, layer: int, x: torch.Tensor) -> None:
-        """Saves a layer's state at the multiples that chunks pass over. Call it before the convolution."""
-        begin = 0
-        for chunk in self._chunks:
-            if lengths := range(
-                chunk.past - chunk.past % SNAPSHOT_TOKENS + SNAPSHOT_TOKENS, chunk.end, SNAPSHOT_TOKENS
-            ):
-                state = self.states[layer, self._slots[chunk.request_id]]
-                inputs = torch.cat([state, x[begin : begin + len(chunk.token_ids)]])
-                found = torch.stack([inputs[length - chunk.past :][: len(state)] for length in lengths]).cpu()
-                for length, rows in zip(lengths, found, strict=True):
-                    if layer == 0:
-                        self._snapshots[chunk.request_id][length] = rows.new_empty(self.count, *rows.shape)
-                    self._snapshots[chunk.request_id][length][layer] = rows
-            begin += len(chunk.token_ids)
-
-    def finish(self) -> None:
-        for chunk in self._chunks:
-            if chunk.end % SNAPSHOT_TOKENS == 0:
-                state = self.states[:, self._slots[chunk.request_id]]
-                self._snapshots[chunk.request_id][chunk.end] = state.to("cpu", copy=True)
-        self._chunks = ()
-
-    def undo(self) -> None:
-        if self._chunks:
-            self.states[:, self.batch.state_indices_tensor] = self._before
-        self._chunks = ()
-
-    def _snapshots_up_to(self, request: int, length: int) -> dict[int, torch.Tensor]:
-        return {at: state for at, state in self._snapshots[request].items() if at <= length}
-
-    def _describe(self, counts: list[int], pasts: list[int], slots: torch.Tensor) -> ShortConvAttentionMetadata:
-        batch = SimpleNamespace(
-            num_reqs=len(counts),
-            num_actual_tokens=sum(counts),
-            query_start_loc=torch.tensor([0, *itertools.accumulate(counts)], device="cpu"),
-            num_computed_tokens_cpu=torch.tensor(pasts, device="cpu"),
-            block_table_tensor=slots[:, None],
+        A state holds no shared prefix and there is only one way to build, so the other arguments change nothing.
+        """
+        batch = common_attn_metadata
+        requests = checks.integer("num_reqs", batch.num_reqs)
+        tokens = checks.integer("num_actual_tokens", batch.num_actual_tokens)
+        starts = checks.tensor("query_start_loc", batch.query_start_loc, (requests + 1,), INDICES, None)
+        table = checks.tensor("block_table_tensor", batch.block_table_tensor, (None, None), INDICES, None)
+        if len(table) < requests or not table.shape[1]:
+            raise ValueError(f"block_table_tensor has shape {list(table.shape)}, and needs a block for each request")
+        edges = starts.tolist()
+        if edges[0] or edges != sorted(edges) or edges[-1] > tokens:
+            raise ValueError(f"query_start_loc is {edges}, and needs to rise from 0 to num_actual_tokens ({tokens})")
+        longer = (i for i in range(requests) if edges[i + 1] - edges[i] > self.reorder_batch_threshold)
+        decodes = next(longer, requests)
+        begun = None
+        if decodes < requests:
+            computed = checks.tensor("num_computed_tokens_cpu", batch.num_computed_tokens_cpu, (None,), INDICES, None)
+            if len(computed) < requests:
+                raise ValueError(f"num_computed_tokens_cpu has {len(computed)} entries, and num_reqs is {requests}")
+            begun = (computed[decodes:requests] > 0).to(starts.device)
+        decode_tokens = edges[decodes] if decodes < requests else tokens
+        return ShortConvAttentionMetadata(
+            requests - decodes, tokens - decode_tokens, decodes, decode_tokens, starts, begun, table[:, 0]
         )
-        return self._builder.build(0, batch)
 
 
-class _ShortConv(torch.nn.Module):
-    def __init__(self, original: Any, states: ConvStates, index: int) -> None:
-        super().__init__()
-        self.in_proj, self.conv, self.out_proj = original.in_proj, original.conv, original.out_proj
-        self._states, self._index = states, index
+class ShortConvAttentionBackend:
+    """Names the builder, as vLLM's backends do."""
 
-    def forward(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
-        gate_in, gate_out, x = self.in_proj(hidden_states[0]).chunk(3, -1)
-        x, states = gate_in * x, self._states
-        states.snapshot_within(self._index, x)
-        mixed = causal_convolution(x, self.conv.weight[:, 0], self.conv.bias, states.states[self._index], states.batch)
-        return self.out_proj(gate_out * mixed)[None]
+    @staticmethod
+    def get_builder_cls() -> type[ShortConvAttentionMetadataBuilder]:
+        return ShortConvAttentionMetadataBuilder

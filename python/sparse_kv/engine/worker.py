@@ -1,40 +1,178 @@
-"""A rank that rank 0 has started. It reads orders from its standard input, and ends when that does."""
+"""One rank's model and sequences, which carry out the scheduler's commands."""
 
-import os
-import pickle
-import select
-import signal
-import sys
-import threading
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Sequence as Many
 
-from sparse_kv.engine import ranks
+import torch
+
+from sparse_kv.attention.backend import AttentionBackend
+from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
+from sparse_kv.cache.kv_cache import KVCache
+from sparse_kv.cache.sequence import Sequence
+from sparse_kv.core import pool
+from sparse_kv.core.store import BlockStore
+from sparse_kv.engine import context
+from sparse_kv.engine.cache_options import options_of
+from sparse_kv.engine.capacity import Capacity, plan_capacity
+from sparse_kv.engine.commands import Command, DropCheckpoint, Fork, MoveGpuState, Retire, ScheduledChunk, Trim
+from sparse_kv.engine.config import COMPUTED, Config
+from sparse_kv.engine.eviction import eviction_class
+from sparse_kv.engine.offload import DeviceBlocks, OffloadReader
+from sparse_kv.engine.sampler import Sample, sample
+from sparse_kv.gpu.state import recent_rows
+from sparse_kv.models.graphs import GraphRunner
+from sparse_kv.models.loader import load_model, probe
+from sparse_kv.models.runner import ModelRunner, StepResult, pack_recurrent_layers
+from sparse_kv.models.spec import ModelSpec
+
+# A dense decode of fewer tokens stays in the batch's one step, where the CPU attends what the GPU's window lacks.
+# Reading blocks on the GPU takes dozens of calls from Python for each sequence and layer.
+STREAMS_FROM = 8192
 
 
-def main(rank: int, address: str, answer: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to handle
-    threading.Thread(target=_end_with_input, daemon=True).start()
-    orders = os.fdopen(sys.stdin.fileno(), "rb")
-    config = pickle.load(orders)
-    os.write(answer, ranks.READY)
-    size = config.tensor_parallel_size
-    runner = ranks.join(config, rank, size, init_method=address, rank=rank, world_size=size)
-    while orders.peek(1):
-        method, argument = pickle.load(orders)
-        getattr(runner, method)(argument)
+def padded_size(count: int) -> int:
+    """Rounds a batch size up: all to 8, then four for each doubling. The GPU keeps buffers for each size it has run."""
+    step = 1 << max(0, count.bit_length() - 3)
+    return -(-count // step) * step
 
 
-def _end_with_input() -> None:
-    """Rank 0 may die while this one is waiting for it elsewhere."""
-    poll = select.poll()
-    poll.register(sys.stdin, select.POLLHUP)
-    poll.poll()
-    os._exit(0)
+class Worker:
+    """Loads a rank's share of the model, holds its sequences by id, and runs steps on them."""
+
+    def __init__(self, config: Config, device: torch.device, local_ranks: int = 1) -> None:
+        spec, ranks = ModelSpec.of(config.hf_config), config.tensor_parallel_size
+        self.device, self._offload = device, config.enable_cpu_offload
+        # Keys are stored for good, so they cannot follow LongRoPE from one table to the other.
+        self.long_rope = spec.rope_switch is not None and config.context_length > spec.rope_switch
+        how = {"long_rope": self.long_rope, "dummy": config.load_format == "dummy", "ranks": ranks}
+        self.model = load_model(config.model, config.hf_config, device, config.torch_dtype, **how)  # type: ignore[arg-type]
+        found, options = probe(self.model, spec), options_of(config, self.model.dtype)
+        self.spec, self.vocab_size, on_gpu = found.spec, found.vocab_size, device.type == "cuda"
+        pack_recurrent_layers(self.model, spec)
+        capacity = plan_capacity(config, found, options, device, self.model.dtype, local_ranks)
+        self.capacity = capacity = capacity if ranks == 1 else _least_of_ranks(capacity, device)
+        # Sequences of padding take a block each.
+        blocks = capacity.host_blocks + (padded_size(capacity.sequences) // 4 if on_gpu else 0)
+        store = BlockStore(self.spec.shape, dataclasses.replace(options, max_seq_len=capacity.max_model_len), blocks)
+        workers = pool.new_pool("num_threads", config.num_threads, beside_gpu=on_gpu)
+        self.cache = KVCache(store, workers, [layer.cache_index for layer in spec.layers])
+        self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
+        self.blocks = DeviceBlocks(capacity.device_blocks, options.block_size, eviction_class(config.offload_policy)())
+        self.sequences: dict[int, Sequence] = {}
+        self._padding: list[Sequence] = []
+        self._runner = ModelRunner(self.model, self.spec, self.backend, packed=True)
+        self._pads = on_gpu and self.backend.capturable
+        self._replays = self._pads and not (config.enforce_eager or spec.rope_reads_positions or ranks > 1)
+        self.reset_graphs()
+        if on_gpu:
+            self.cache.transfer(device).resize(config.num_kv_buffers, config.num_transfer_streams)
+        # Blocks that the user has asked for are used as soon as a sequence outgrows its latest rows. With none, the
+        # CPU attends quantized rows sooner than the bus could carry them.
+        asked = self._offload and max(config.num_gpu_blocks, config.num_gpu_kvcache_blocks) != COMPUTED
+        streams = (
+            not options.sparse and self.backend.capturable and (self.blocks.count or (on_gpu and not options.quantized))
+        )
+        self._streams_from = (recent_rows(options) if asked else STREAMS_FROM) if streams else None
+
+    def reset_graphs(self) -> None:
+        """Drops the CUDA graphs, which hold the addresses of the weights."""
+        self._graphs = GraphRunner(self._runner, self.device) if self._replays else None
+
+    @torch.no_grad()
+    def apply(self, command: Command) -> None:
+        sequences = self.sequences
+        match command:
+            case Fork(key, None, _):
+                sequences[key] = Sequence(self.cache.store)
+            case Fork(key, int(source), length):
+                sequences[key] = fork = sequences[source].fork(gpu=False)
+                fork.truncate(length)
+                fork.reset_usage()
+                fork.recurrent = {name: x.to(self.device) for name, x in fork.recurrent.items()}
+            case Retire(key, rows):
+                if rows or sequences[key].length not in sequences[key].checkpoints:
+                    sequences[key].save_checkpoint(rows=rows)
+                sequences[key].move_to_host()
+            case Trim(key, length, freed):
+                if not length:  # a graph's slots may go on holding the sequence, so it is emptied
+                    sequences[key].gpu.clear()
+                    sequences.pop(key).truncate(0)
+                elif length < sequences[key].length or freed:
+                    sequences[key].truncate(length)
+                self.blocks.release(freed)
+            case DropCheckpoint(key, length):
+                sequences[key].checkpoints.pop(length, None)
+            case MoveGpuState(source, target, length):
+                (Sequence(self.cache.store) if target is None else sequences[target]).take_gpu_state(
+                    sequences[source], length
+                )
+
+    @torch.no_grad()
+    def execute(self, chunks: Many[ScheduledChunk]) -> dict[int, Sample]:
+        """Runs a step, and returns each request's new token. A step that fails leaves every sequence as it was."""
+        chunks = sorted(chunks, key=lambda x: (self._mode(x) is not Mode.DECODE, len(x.token_ids) > 1, not x.is_decode))
+        sampled = [(i, chunk.sampling) for i, chunk in enumerate(chunks) if chunk.sampling]
+        try:
+            with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+                result = self._forward(chunks, [i for i, _ in sampled])
+                samples = sample(result.logits, [metadata for _, metadata in sampled]) if sampled else []
+                self.backend.synchronize()
+                result.commit()
+                for chunk in chunks:
+                    if chunk.end in chunk.checkpoints:
+                        self.sequences[chunk.sequence_id].save_checkpoint(rows=False)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.backend.synchronize()
+            for chunk in chunks:
+                self.sequences[chunk.sequence_id].truncate(chunk.past)
+            raise
+        finally:
+            context.reset_context()
+        return {chunks[i].request_id: each for (i, _), each in zip(sampled, samples, strict=True)}
+
+    def _mode(self, chunk: ScheduledChunk) -> Mode:
+        if not chunk.is_decode:
+            return Mode.PREFILL
+        return Mode.DECODE if self._streams_from is None or chunk.past < self._streams_from else Mode.STREAMED_DECODE
+
+    def _forward(self, chunks: list[ScheduledChunk], wanted: list[int]) -> StepResult:
+        """Runs the model. The logits are those after the wanted chunks' last tokens."""
+        entries = [self._entry(chunk) for chunk in chunks]
+        self.blocks.plan(name for x in entries if isinstance(x.reader, OffloadReader) for name in x.reader.names)
+        count = sum(entry.mode is Mode.DECODE for entry in entries)
+        padding = self._padding_entries(padded_size(count) - count if self._pads else 0)
+        batch = ForwardBatch((*entries[:count], *padding, *entries[count:]))
+        ids = [token for chunk in chunks for token in chunk.token_ids]
+        token_ids = torch.tensor([*ids[:count], *[0] * len(padding), *ids[count:]], device="cpu")
+        graphs = self._graphs if count == len(chunks) else None
+        if graphs is None or not graphs.replays(len(batch.entries)):
+            context.describe(self.cache, chunks, entries, self.device, self.blocks if self._offload else None)
+        if graphs is not None:
+            result = graphs.run(batch, token_ids)
+            return result._replace(logits=result.logits[:count])
+        ends = list(itertools.accumulate(entry.query_len for entry in batch.entries))
+        last = [ends[i if i < count else i + len(padding)] - 1 for i in wanted or [0]]
+        return self._runner.run(batch, token_ids.to(self.device), last)
+
+    def _entry(self, chunk: ScheduledChunk) -> BatchEntry:
+        sequence, mode = self.sequences[chunk.sequence_id], self._mode(chunk)
+        reader = None if mode is Mode.DECODE else OffloadReader(self.cache, sequence, self.blocks, chunk)
+        remaining, inside = max(0, chunk.num_prompt_tokens - chunk.end), (x for x in chunk.checkpoints if x < chunk.end)
+        return BatchEntry(sequence, chunk.past, len(chunk.token_ids), mode, remaining, tuple(inside), reader)
+
+    def _padding_entries(self, count: int) -> list[BatchEntry]:
+        self._padding += [Sequence(self.cache.store) for _ in range(count - len(self._padding))]
+        for sequence in self._padding[:count]:
+            sequence.truncate(0)
+        return [BatchEntry(sequence, 0, 1, Mode.DECODE) for sequence in self._padding[:count]]
 
 
-if __name__ == "__main__":
-    try:
-        main(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
-        os._exit(1)  # an orderly exit could wait for the other ranks, which are waiting for this one
-    os._exit(0)
+def _least_of_ranks(capacity: Capacity, device: torch.device) -> Capacity:
+    """Lowers each count to the smallest among the ranks, which all follow one schedule."""
+    counts = {name: value for name, value in vars(capacity).items() if isinstance(value, int)}
+    least = torch.tensor(list(counts.values()), device=device)
+    torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+    return dataclasses.replace(capacity, **dict(zip(counts, least.tolist(), strict=True)))

@@ -14,17 +14,15 @@ import torch
 
 from sparse_kv.core import memory, native
 from sparse_kv.core.native import cpu
-from sparse_kv.core.options import Reach
-from sparse_kv.core.store import Batch, Store
-from sparse_kv.gpu.resident import Resident, candidates, recent_rows
+from sparse_kv.core.options import SelectionParams
+from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu.scratch import Scratch
+from sparse_kv.gpu.state import GpuSequenceState, candidates, recent_rows
 from sparse_kv.gpu.transfer import describe
-from sparse_kv.ops.prefill import Scoring
+from sparse_kv.ops.prefill import AttentionParams
 
 # How long either side waits for the other before it gives up and reports an error.
-PATIENCE_SECONDS = 30.0
-NOTE_WORDS = 8
-SLOT_WORDS = 6
+TIMEOUT_SECONDS = 30.0
 
 
 class Step(NamedTuple):
@@ -35,28 +33,28 @@ class Step(NamedTuple):
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    reach: Reach
-    scoring: Scoring
+    selection: SelectionParams
+    params: AttentionParams
     token_index: int
     mass: torch.Tensor | None
 
 
 class Decoder:
-    """For batches of one size."""
+    """The mailbox and the workspace of decode steps over batches of one size."""
 
-    def __init__(self, store: Store, workers: cpu.Pool, scratch: Scratch, size: int) -> None:
+    def __init__(self, store: BlockStore, workers: cpu.Pool, scratch: Scratch, size: int) -> None:
         self._store, self._workers, self._scratch, self._device = store, workers, scratch, scratch.device
         self._cuda = native.cuda()
         shape, options, device = store.shape, store.options, scratch.device
         self._scans = store.options.scans_all
-        room = candidates(store, options.max_seq_len)
+        room = candidates(options, options.max_seq_len)
 
         def mapped(*sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
             count = math.prod(sizes)  # the GPU reads in whole vectors, which may reach past the end
             return memory.pinned([count + 4], dtype).zero_()[:count].view(sizes)
 
         self._bell = mapped(cpu.BELL_BYTES, dtype=torch.uint8)
-        self._notes = mapped(size, NOTE_WORDS, dtype=torch.int32)
+        self._step_info = mapped(size, len(cpu.STEP_INFO_FIELDS), dtype=torch.int32)
         self._token = mapped(size, shape.q_heads + 2 * shape.kv_heads, shape.head_dim)
         self._out, self._lse = mapped(size, shape.q_heads, shape.head_dim), mapped(size, shape.q_heads)
         self._candidates = mapped(size, scratch.rankings, max(1, room), dtype=torch.int32)
@@ -64,36 +62,36 @@ class Decoder:
         self._past = mapped(8, dtype=torch.uint8)
 
         # Per layer and sequence, csrc/cuda/resident.h's Slot. Graphs find buffers that grow through these.
-        self._slots = torch.zeros(shape.layers, size, SLOT_WORDS, dtype=torch.int64, device=device)
+        self._slots = torch.zeros(shape.layers, size, self._cuda.SLOT_WORDS, dtype=torch.int64, device=device)
         self._pointed: list[dict[int, tuple[int, ...]]] = [{} for _ in range(size)]
-        mailbox = (self._bell, self._notes, self._token, self._out, self._lse, self._candidates, self._new_sketch)
+        mailbox = (self._bell, self._step_info, self._token, self._out, self._lse, self._candidates, self._new_sketch)
         self._native = self._cuda.Decoder(
             store.layout,
             options.unit,
             size,
             scratch.rankings,
-            recent_rows(store),
+            recent_rows(options),
             room,
             [x.data_ptr() for x in mailbox],
         )
         self._workspace = torch.zeros(self._native.workspace_bytes(), dtype=torch.uint8, device=device)
-        self._capture: tuple[int, cpu.Errand] | None = None
+        self._capture: tuple[int, cpu.TaskGroup] | None = None
 
     def bytes(self) -> int:
         return self._workspace.nbytes
 
-    def points_at(self, layer: int, residents: Sequence[Resident]) -> bool:
-        slots = [resident.slots.get(layer) for resident in residents]
+    def points_at(self, layer: int, states: Sequence[GpuSequenceState]) -> bool:
+        slots = [state.slots.get(layer) for state in states]
         return all(slots) and slots == [pointed.get(layer) for pointed in self._pointed]
 
-    def points_at_all(self, residents: Sequence[Resident]) -> bool:
-        return self._pointed == [resident.slots for resident in residents]
+    def points_at_all(self, states: Sequence[GpuSequenceState]) -> bool:
+        return self._pointed == [state.slots for state in states]
 
-    def point(self, layer: int, residents: Sequence[Resident]) -> None:
+    def point(self, layer: int, states: Sequence[GpuSequenceState]) -> None:
         """Tells the kernels where the sequences' buffers for a layer now lie."""
-        if self.points_at(layer, residents):
+        if self.points_at(layer, states):
             return
-        slots = [resident.slots[layer] for resident in residents]
+        slots = [state.slots[layer] for state in states]
         self._slots[layer].copy_(torch.tensor(slots), non_blocking=True)
         for pointed, slot in zip(self._pointed, slots, strict=True):
             pointed[layer] = slot
@@ -107,10 +105,10 @@ class Decoder:
         """Makes the doorbell usable again. Nothing may be in flight."""
         self._bell.zero_()
         self._workspace.zero_()
-        self._scratch.forget_receipts()
+        self._scratch.clear_ready_flags()
 
-    def step(self, batch: Batch, step: Step) -> torch.Tensor:
-        layer, past, q, k, v, reach, scoring, index, mass = step
+    def step(self, batch: NativeBatch, step: Step) -> torch.Tensor:
+        layer, past, q, k, v, selection, params, index, mass = step
         shape = self._store.shape
         stream = torch.cuda.current_stream(self._device).cuda_stream
         out = q.new_empty(q.shape)
@@ -119,28 +117,28 @@ class Decoder:
         posted_q, posted_k, posted_v = self._token.split([shape.q_heads, shape.kv_heads, shape.kv_heads], 1)
         new_sketch = self._new_sketch if self._scans else None
         task = self._store.native.decode(
-            batch._replace(lengths=self._notes[:, 0]),
+            batch._replace(lengths=self._step_info[:, 0]),
             layer,
             posted_q,
-            reach,
-            scoring.scale,
-            scoring.softcap,
+            selection,
+            params.scale,
+            params.softcap,
             index,
             k=posted_k,
             v=posted_v,
             out=self._out,
             lse=self._lse,
             mass=mass,
-            gpu=(self._bell, self._notes, self._candidates, new_sketch, PATIENCE_SECONDS),
+            gpu=(self._bell, self._step_info, self._candidates, new_sketch, TIMEOUT_SECONDS),
         )
         arguments = (
             (self._workspace.data_ptr(), self._slots[layer].data_ptr(), self._scratch.description.data_ptr()),
             *map(describe, (q, k, v, out)),
             (past, 0, 0) if isinstance(past, int) else (0, past.data_ptr(), past.element_size()),
-            reach,
-            scoring.scale,
-            scoring.softcap,
-            PATIENCE_SECONDS,
+            selection,
+            params.scale,
+            params.softcap,
+            TIMEOUT_SECONDS,
             self._store.options.scans_afresh and mass is None,
         )
         # One native call queues the listener and the kernels, so that Ctrl-C cannot leave one without the other.
@@ -149,10 +147,11 @@ class Decoder:
 
     def attended(self, b: int) -> list[list[int]]:
         """The positions that the GPU attended at the latest step, per KV head. Nothing may be in flight."""
-        past, sink_end, recent_begin, _, _, chosen, rescored, _ = self._notes[b].tolist()
-        rankings = self._scratch.chosen(b, rescored) if chosen else [[]]
+        info = dict(zip(cpu.STEP_INFO_FIELDS, self._step_info[b].tolist(), strict=True))
+        rankings = self._scratch.chosen(b, info["rescored"]) if info["chosen"] else [[]]
+        sink, recent = range(info["sink_end"]), range(info["recent_begin"], info["past"] + 1)
         heads = range(self._store.shape.kv_heads)
-        return [[*range(sink_end), *rankings[head % len(rankings)], *range(recent_begin, past + 1)] for head in heads]
+        return [[*sink, *rankings[head % len(rankings)], *recent] for head in heads]
 
     def _reachable(self, stream: int, past: torch.Tensor) -> torch.Tensor:
         """A tensor that this GPU can read, holding what `past` holds when the step runs."""
@@ -168,7 +167,7 @@ class Decoder:
         if capture and self._capture and self._capture[0] == capture:
             self._capture[1].add(task)
             return 0
-        errand = cpu.Errand()
-        errand.add(task)
-        self._capture = (capture, errand) if capture else None
-        return self._workers.host_call(errand)
+        group = cpu.TaskGroup()
+        group.add(task)
+        self._capture = (capture, group) if capture else None
+        return self._workers.host_call(group)

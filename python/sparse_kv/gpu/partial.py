@@ -6,15 +6,15 @@ import itertools
 import torch
 
 from sparse_kv.core.native import cpu
-from sparse_kv.core.store import Store
-from sparse_kv.gpu.transfer import Carrier, Runs, Transfer
+from sparse_kv.core.store import BlockStore, Layout
+from sparse_kv.gpu.transfer import Copier, Runs, Transfer
 
 
-def chosen_blocks(transfer: Transfer, store: Store, wanted: list[bool]) -> Carrier:
-    """`wanted` has a flag for each block of the sequence."""
+def chosen_blocks(transfer: Transfer, store: BlockStore, wanted: list[bool]) -> Copier:
+    """Copies only the wanted blocks. `wanted` has a flag for each block of the sequence."""
     size = cpu.block_bytes(store.layout)
 
-    def carry(stream: torch.cuda.Stream, first: int, runs: Runs, image: torch.Tensor) -> None:
+    def copier(stream: torch.cuda.Stream, first: int, runs: Runs, image: torch.Tensor) -> None:
         done = 0
         for address, length in runs:
             for taken, blocks in itertools.groupby(wanted[first + done : first + done + length // size]):
@@ -23,14 +23,17 @@ def chosen_blocks(transfer: Transfer, store: Store, wanted: list[bool]) -> Carri
                     transfer._copy(stream, [(address, count * size)], image[done * size :], to_device=True)
                 address, done = address + count * size, done + count
 
-    return carry
+    return copier
 
 
-def keys_only(transfer: Transfer, store: Store) -> Carrier:
-    """Key rows lie between value rows, too finely for DMA, so the CPU packs them first."""
+def keys_only(transfer: Transfer, store: BlockStore) -> Copier:
+    """Copies only the keys. They lie between the values, too finely for DMA, so the CPU packs them first."""
     size, rows = cpu.block_bytes(store.layout), store.shape.kv_heads * store.options.block_size
-    _, _, _, dim, _, k_format, v_format, _ = store.layout
-    key, value = (cpu.block_bytes((1, 1, 1, dim, 32, each, each, False)) // 64 for each in (k_format, v_format))
+    layout = store.layout
+    key, value = (
+        cpu.block_bytes(Layout(1, 1, 1, layout.head_dim, 32, each, each, False)) // 64
+        for each in (layout.k_format, layout.v_format)
+    )
     word = torch.int64 if key % 8 == value % 8 == 0 else torch.int16
 
     def parts(blocks: torch.Tensor) -> list[torch.Tensor]:
@@ -39,7 +42,7 @@ def keys_only(transfer: Transfer, store: Store) -> Carrier:
         found = [pairs.unflatten(1, (rows, -1))[:, :, :key].view(word)]
         return [*found, rest] if store.options.key_transform else found
 
-    def carry(stream: torch.cuda.Stream, first: int, runs: Runs, image: torch.Tensor) -> None:
+    def copier(stream: torch.cuda.Stream, first: int, runs: Runs, image: torch.Tensor) -> None:
         transfer.finish()
         sources = [parts(_host_bytes(*run)) for run in runs]
         with torch.cuda.stream(stream), torch.inference_mode():
@@ -49,7 +52,7 @@ def keys_only(transfer: Transfer, store: Store) -> Carrier:
                     some.copy_(source[i])
                 target.copy_(packed.to(image.device, non_blocking=True))
 
-    return carry
+    return copier
 
 
 def _host_bytes(address: int, length: int) -> torch.Tensor:

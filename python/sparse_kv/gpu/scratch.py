@@ -7,42 +7,44 @@ import torch
 
 from sparse_kv.core import memory, native
 from sparse_kv.core.native import cpu
-from sparse_kv.core.store import Store
-from sparse_kv.gpu.resident import Resident, candidates
+from sparse_kv.core.store import BlockStore
+from sparse_kv.gpu.state import GpuSequenceState, candidates
 
 
 class Scratch:
-    def __init__(self, store: Store, device: torch.device) -> None:
+    """Buffers on the device and in pinned memory, which grow with the batch and the longest sketch."""
+
+    def __init__(self, store: BlockStore, device: torch.device) -> None:
         self._store, self.device = store, device
         self.rankings = 1 if store.options.block_selection_mode == "SHARED" else store.shape.kv_heads
         self._sizes = (0, 0, 0)  # sequences, tiles, candidates
-        self._receipt_bytes = 0  # they come first on the host
+        self._flag_bytes = 0  # they come first on the host
         self._on_device = self._on_host = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.description = torch.zeros(len(self._carve(0, 0)[0]), dtype=torch.uint8, device=device)
 
     def bytes(self) -> int:
         return self._on_device.nbytes
 
-    def provide(self, layer: int, residents: Sequence[Resident]) -> None:
+    def provide(self, layer: int, states: Sequence[GpuSequenceState]) -> None:
         """Makes room for a step over these sequences, at any length that their sketches can reach."""
-        tiles = max(len(resident.sketches.get(layer, ())) for resident in residents)
-        wanted = (len(residents), tiles, candidates(self._store, tiles * cpu.TILE))
+        tiles = max(len(state.sketches.get(layer, ())) for state in states)
+        wanted = (len(states), tiles, candidates(self._store.options, tiles * cpu.TILE))
         sizes = tuple(map(max, self._sizes, wanted))
         if not tiles or sizes == self._sizes:
             return
         torch.cuda.synchronize(self.device)  # torch does not know who is using the pinned memory
-        _, device_bytes, host_bytes, receipt_bytes = self._carve(0, 0, sizes)
+        _, device_bytes, host_bytes, flag_bytes = self._carve(0, 0, sizes)
         on_device = torch.empty(device_bytes, dtype=torch.uint8, device=self.device)
         if host_bytes > len(self._on_host):
             self._on_host = memory.pinned([host_bytes], torch.uint8)
-        self._on_device, self._sizes, self._receipt_bytes = on_device, (sizes[0], sizes[1], sizes[2]), receipt_bytes
-        self.forget_receipts()
+        self._on_device, self._sizes, self._flag_bytes = on_device, (sizes[0], sizes[1], sizes[2]), flag_bytes
+        self.clear_ready_flags()
         fields = self._carve(on_device.data_ptr(), self._on_host.data_ptr(), sizes)[0]
         self.description.copy_(torch.frombuffer(bytearray(fields), dtype=torch.uint8))
 
-    def forget_receipts(self) -> None:
-        """Nothing may be in flight."""
-        self._on_host[: self._receipt_bytes].zero_()
+    def clear_ready_flags(self) -> None:
+        """Marks every gather chunk as empty. Nothing may be in flight."""
+        self._on_host[: self._flag_bytes].zero_()
 
     def chosen(self, b: int, count: int) -> list[list[int]]:
         """Per ranking, the winners among a sequence's `count` candidates at the latest step."""

@@ -11,7 +11,7 @@ from sparse_kv.core.native import cpu
 
 @contextlib.contextmanager
 def scope(device: torch.device) -> Iterator[None]:
-    """Our buffers outlive calls, so they must be writable whether or not the next one is in inference mode."""
+    """Selects a device, in inference mode. Our buffers outlive calls, and must be writable in any later mode."""
     with torch.cuda.device(device), torch.inference_mode():
         yield
 
@@ -21,11 +21,16 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and native.cuda().capture_id(torch.cuda.current_stream(device).cuda_stream) != 0
 
 
+def refuse_capture(device: torch.device, what: str) -> None:
+    if capturing(device):
+        raise RuntimeError(f"{what} cannot be captured in a CUDA graph; run it before the capture")
+
+
 def submit(pool: cpu.Pool, stream: int, task: cpu.Task) -> None:
     """Submits the task when the stream gets here."""
-    errand = cpu.Errand()
-    errand.add(task)
-    native.cuda().launch_host(stream, pool.host_call(errand))
+    group = cpu.TaskGroup()
+    group.add(task)
+    native.cuda().launch_host(stream, pool.host_call(group))
 
 
 def wait(pool: cpu.Pool, stream: int) -> None:

@@ -15,21 +15,21 @@ import torch
 
 from sparse_kv.core import native, pool
 from sparse_kv.core.native import cpu
-from sparse_kv.core.store import Batch, Store
+from sparse_kv.core.store import BlockStore, NativeBatch
 
 logger = logging.getLogger("sparse_kv")
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of the C++ formats
 RING_SLOTS = 2
 PIECE_TOKENS = 32768
-MOST_PINNED_BYTES = 2**62
+MAX_PINNED_BYTES = 2**62
 
 Runs = list[tuple[int, int]]  # the address and size of each stretch of adjacent blocks
 # Fills a ring buffer in place of a plain copy, given the stream, the piece's first block, its runs and the buffer.
-Carrier = Callable[[torch.cuda.Stream, int, Runs, torch.Tensor], None]
+Copier = Callable[[torch.cuda.Stream, int, Runs, torch.Tensor], None]
 
 # Copies of a cache share a store, and a page can be pinned only once.
-_pins: "weakref.WeakKeyDictionary[Store, Any]" = weakref.WeakKeyDictionary()
+_pins: "weakref.WeakKeyDictionary[BlockStore, Any]" = weakref.WeakKeyDictionary()
 
 
 def describe(rows: torch.Tensor) -> tuple[int, int, int, int, int]:
@@ -39,18 +39,22 @@ def describe(rows: torch.Tensor) -> tuple[int, int, int, int, int]:
 
 @dataclass
 class _Slot:
+    """One buffer of the ring."""
+
     buffer: torch.Tensor
     filled: torch.cuda.Event = field(default_factory=torch.cuda.Event)
     emptied: torch.cuda.Event = field(default_factory=torch.cuda.Event)
 
 
 class Transfer:
-    def __init__(self, store: Store, workers: cpu.Pool, device: torch.device) -> None:
+    """Copies between the store and one GPU, through a ring of buffers on streams of its own."""
+
+    def __init__(self, store: BlockStore, workers: cpu.Pool, device: torch.device) -> None:
         self._store, self._workers, self._device = store, workers, device
         self._cuda = native.cuda()
         if store not in _pins:
             store.native.keep_pages()
-            _pins[store] = self._cuda.PinnedMemory(store.native, MOST_PINNED_BYTES)
+            _pins[store] = self._cuda.PinnedMemory(store.native, MAX_PINNED_BYTES)
         self._pinned = _pins[store]
         self._block = store.options.block_size
         self._block_bytes = cpu.block_bytes(store.layout)
@@ -75,7 +79,7 @@ class Transfer:
         """Sets the ring's depth and the number of copy streams, before the first piece."""
         self._depth, self.copy_streams = buffers, [torch.cuda.Stream(self._device) for _ in range(streams)]
 
-    def write(self, row: Batch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
+    def write(self, row: NativeBatch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
         """Stores a chunk. It waits once for the stream, to check the values before anything changes."""
         cache, end, block = self._store.native, past + len(k), self._block
         first = -(-max(past, cpu.SINK_TOKENS if self._exact else 0) // block)
@@ -98,7 +102,7 @@ class Transfer:
         self._written.record(stream)
 
     def pieces(
-        self, row: Batch, layer: int, begin: int, end: int, dtype: torch.dtype, carry: Carrier | None = None
+        self, row: NativeBatch, layer: int, begin: int, end: int, dtype: torch.dtype, copier: Copier | None = None
     ) -> Iterator[torch.Tensor]:
         """Consecutive [2, tokens, kv_heads, head_dim]. The next piece's copy overlaps the caller's work on this one."""
         shape, block = self._store.shape, self._block
@@ -106,7 +110,7 @@ class Transfer:
             start, stop = first * block, min((first + self.piece_blocks) * block, end)
             rows = torch.empty(2, stop - start, shape.kv_heads, shape.head_dim, dtype=dtype, device=self._device)
             if first < last:
-                self._fetch(self._runs(row, layer, first, last), first, last - first, rows, carry)
+                self._fetch(self._runs(row, layer, first, last), first, last - first, rows, copier)
             sink = min(cpu.SINK_TOKENS, stop) if self._exact else 0
             for low, high in ((start, sink), (last * block, stop)):
                 if low < high:
@@ -115,7 +119,7 @@ class Transfer:
             yield rows[:, max(0, begin - start) :]
 
     @contextlib.contextmanager
-    def reading_ahead(self, row: Batch, layer: int, end: int) -> Iterator[None]:
+    def reading_ahead(self, row: NativeBatch, layer: int, end: int) -> Iterator[None]:
         """Starts the first of the pieces up to `end`, whose rows must not change within the block.
 
         A write waits for the layer before, and the bus would stand idle through that and the write itself.
@@ -136,16 +140,16 @@ class Transfer:
     def bytes(self) -> int:
         return sum(len(slot.buffer) for slot in self._ring)
 
-    def _write_on_host(self, row: Batch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
+    def _write_on_host(self, row: NativeBatch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
         if len(k):
             rows = torch.stack([k, v]).cpu()
             pool.run(self._workers, self._store.native.write(row._replace(lengths=past), layer, rows[:1], rows[1:]))
 
-    def _runs(self, row: Batch, layer: int, first: int, last: int) -> Runs:
-        """They are pinned where the system allows."""
+    def _runs(self, row: NativeBatch, layer: int, first: int, last: int) -> Runs:
+        """Finds where a range of the sequence's blocks lies, and pins it where the system allows."""
         base = self._store.native.address(layer)
-        stretches = row.sequences[0].stretches(first, last) if first < last else []
-        runs = [(base + block * self._block_bytes, count * self._block_bytes) for block, count in stretches]
+        adjacent = row.listed[0].block_runs(first, last) if first < last else []
+        runs = [(base + block * self._block_bytes, count * self._block_bytes) for block, count in adjacent]
         for address, size in runs:
             if refusal := self._pinned.pin(address, size):
                 logger.warning("Cannot pin more host memory (%s). Copies go through the driver's buffers.", refusal)
@@ -163,7 +167,7 @@ class Transfer:
         firsts = range(begin // self._block, -(-end // self._block) if begin < end else 0, self.piece_blocks)
         return [(first, max(first, min(first + self.piece_blocks, whole))) for first in firsts]
 
-    def _send(self, runs: Runs, first: int, blocks: int, carry: Carrier | None) -> _Slot:
+    def _send(self, runs: Runs, first: int, blocks: int, copier: Copier | None) -> _Slot:
         if not self._ring or len(self._ring[0].buffer) < blocks * self._block_bytes:
             size = min(self.piece_blocks, 2 * blocks) * self._block_bytes
             self._ring = [_Slot(torch.empty(size, dtype=torch.uint8, device=self._device)) for _ in range(self._depth)]
@@ -173,10 +177,10 @@ class Transfer:
         self._ring.append(slot)
         self.copy_stream.wait_event(self._written)
         self.copy_stream.wait_event(slot.emptied)
-        if carry is None:
+        if copier is None:
             self._copy(self.copy_stream, runs, slot.buffer, to_device=True)
         else:
-            carry(self.copy_stream, first, runs, slot.buffer)
+            copier(self.copy_stream, first, runs, slot.buffer)
         slot.filled.record(self.copy_stream)
         self.copy_streams.append(self.copy_streams.pop(0))
         return slot
@@ -187,12 +191,12 @@ class Transfer:
             self._stream.wait_event(slot.filled)
             slot.emptied.record(self._stream)
 
-    def _fetch(self, runs: Runs, first: int, blocks: int, rows: torch.Tensor, carry: Carrier | None) -> None:
-        if self._ahead and self._ahead[0][0] == runs and carry is None:
+    def _fetch(self, runs: Runs, first: int, blocks: int, rows: torch.Tensor, copier: Copier | None) -> None:
+        if self._ahead and self._ahead[0][0] == runs and copier is None:
             _, slot = self._ahead.pop(0)
         else:
             self._drop_ahead()
-            slot = self._send(runs, first, blocks, carry)
+            slot = self._send(runs, first, blocks, copier)
         stream = self._stream
         stream.wait_event(slot.filled)
         self._cuda.decode_blocks(

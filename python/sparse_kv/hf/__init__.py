@@ -1,1 +1,1 @@
-"""The door for transformers."""
+"""The front end for transformers."""

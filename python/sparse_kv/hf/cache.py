@@ -2,27 +2,32 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache
 
-from sparse_kv.core import checks, sparsity_log
-from sparse_kv.core.options import ANCHORS, BY_LENGTH, TOKEN_ANCHORS, UNLIMITED, Options, Shape
-from sparse_kv.hf import saved
-from sparse_kv.hf.attention import OUR_OFFSET, Handoff
-from sparse_kv.hf.graph import DecodeStep
-from sparse_kv.hf.saved_origin import Origin
-from sparse_kv.hf.session import Session
-from sparse_kv.hf.state_layer import StateLayer
-from sparse_kv.hf.support import Traits
+from sparse_kv.attention import sparsity_log
+from sparse_kv.cache.io import identity, model_file
+from sparse_kv.cache.io.blocks import STORAGE
+from sparse_kv.cache.io.identity import ModelIdentity, WeightsStamp
+from sparse_kv.cache.io.model_file import CacheInfo, ModelFile
+from sparse_kv.cache.io.sequences import SavedSequences
+from sparse_kv.cache.io.tensor_file import Reader
+from sparse_kv.cache.usage import AttentionUsage
+from sparse_kv.core import checks, memory
+from sparse_kv.core.options import ANCHORS, BY_LENGTH, TOKEN_ANCHORS, UNLIMITED, CacheOptions, Shape
+from sparse_kv.hf.decode_step import DecodeStep
+from sparse_kv.hf.session import RETURNED_TO, Session
+from sparse_kv.models.hook import cache_layers
+from sparse_kv.models.spec import ModelSpec
 from sparse_kv.policies.base import SparsePolicy, checked_policy
 from sparse_kv.policies.hybrid import HybridPolicy
 from sparse_kv.policies.translate import with_policy
 
 
 class _LeftOut(str):
-    pass
+    """A default that can be told from the same string given by the user."""
 
 
 # Equal to "auto", but beside a policy it differs from an "auto" that the user wrote.
@@ -30,7 +35,7 @@ BUDGET_LEFT_OUT: Any = _LeftOut("auto")
 
 
 def _beside(policy: SparsePolicy, given: list[str]) -> SparsePolicy:
-    """The policy, where the user also gave these settings of the cache's own selector."""
+    """Fits a policy to the settings of the cache's own selector that the user also gave."""
     half = checked_policy("policy", policy)._half(is_prefill=False)
     if not given or half is None:
         return policy
@@ -39,38 +44,8 @@ def _beside(policy: SparsePolicy, given: list[str]) -> SparsePolicy:
     raise ValueError(f"{given[0]} was given, and the policy {policy!r} decides what is decoded; leave one of them out")
 
 
-class _Layer(CacheLayerMixin):
-    is_croppable = True
-    is_sliding = False  # every layer keeps all its tokens, so that it can rewind
-    supports_early_init = False
-
-    def __init__(self, session: Session, index: int) -> None:
-        super().__init__()
-        self._session, self._index = session, index
-
-    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        """Blocks are taken as tokens arrive, so there is nothing to set up."""
-
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Any, Any]:
-        handoff = Handoff(self._session, self._index, key_states, value_states)
-        return handoff, handoff
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        self._session.expect(query_length)
-        return self._session.seen + query_length, OUR_OFFSET
-
-    def get_seq_length(self) -> int:
-        return self._session.seen
-
-    def get_max_length(self) -> int:
-        limit = self._session.options.max_seq_len
-        return -1 if limit == checks.MAX_TOKENS else limit
-
-
 class SparseCache(Cache):
-    """For models loaded with ``attn_implementation="sparse_kv"``. It needs only `config`, and grows as needed.
+    """A cache for models loaded with ``attn_implementation="sparse_kv"``. It needs only `config`, and grows as needed.
 
     `budget` caps the tokens attended at a decode step, sink and window included, as a mean over a layer's KV heads.
     None is dense; "auto" grows with the length. docs/settings.md explains the others.
@@ -105,8 +80,23 @@ class SparseCache(Cache):
         attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
         policy: SparsePolicy | None = None,
     ) -> None:
-        origin = Origin.of(locals(), BUDGET_LEFT_OUT)
-        traits = Traits.of(config)
+        spec = ModelSpec.of(config)
+        # A saved file keeps the arguments that decide results. The others belong to a process.
+        self._arguments = {
+            "budget": budget,
+            "anchor_type": anchor_type,
+            "anchor_num": anchor_num,
+            "block_selection_mode": block_selection_mode,
+            "local_windows_len": local_windows_len,
+            "topk": topk,
+            "dense_layer_num": dense_layer_num,
+            "layer_step": layer_step,
+            "token_step": token_step,
+            "preselect_block": preselect_block,
+            "preselect_block_count": preselect_block_count,
+            "prefill_chunk_size": prefill_chunk_size,
+            "max_seq_len": max_seq_len,
+        }
         if budget is None and topk is not None:
             raise ValueError(f"topk is {topk!r}, and budget=None means dense attention; leave one of them out")
         if budget == "auto":
@@ -114,7 +104,7 @@ class SparseCache(Cache):
         else:
             tokens = UNLIMITED if budget is None else checks.integer("budget", budget, 1)
         by_token = checks.choice("anchor_type", anchor_type, ANCHORS) in TOKEN_ANCHORS
-        options = Options(
+        options = CacheOptions(
             block_size=(128 if by_token else 16) if block_size is None else block_size,
             kv_type=kv_type,
             v_type=v_type,
@@ -145,64 +135,63 @@ class SparseCache(Cache):
             options = with_policy(options, _beside(policy, [name for name in given if given[name]]))
         self._use(
             self._session_type(
-                Shape.of(config),
-                traits,
+                spec,
                 options,
                 None if threads_num is None else checks.integer("threads_num", threads_num, 1),
                 None if device is None else checks.device("device", device),
                 attn_sparsity_path if checks.flag("use_attn_sparsity", use_attn_sparsity) else None,
-                origin,
             )
         )
 
     def _use(self, session: Session) -> None:
         self._session = session
-        layers = {
-            at: _Layer(session, index) for index, at in enumerate(session.attention_layers)
-        } | session.states.layers
-        super().__init__(layers=[layers[at] if at in layers else StateLayer(1) for at in range(session.model_layers)])
+        super().__init__(layers=cache_layers(session, session.buffers))
 
     def __bool__(self) -> bool:
         # Phi-3's generate silently swaps a true cache for its own on crossing its original length. A false one is
         # kept, and the session then either continues correctly or says why it cannot.
-        return not self._session.traits.drops_cache
+        return not self._session.spec.drops_cache
 
     def __repr__(self) -> str:
-        options = self._session.options
-        return f"SparseCache(tokens={self._session.seen}, kv_type={options.kv_type}, anchor_type={options.anchor_type})"
+        options, tokens = self._session.options, self._session.position()
+        return f"SparseCache(tokens={tokens}, kv_type={options.kv_type}, anchor_type={options.anchor_type})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a SparseCache cannot be pickled; write it to a file with its save method")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SparseCache":
         other = type(self).__new__(type(self))
-        other._use(self._session.select(range(len(self._session.pads))))
+        other._arguments = self._arguments
+        other._use(self._session.fork())
         return other
 
     def __copy__(self) -> "SparseCache":
         return self.__deepcopy__({})
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._session.seen
+        return self._session.position()
 
     @property
     def batch_size(self) -> int:
-        return len(self._session.pads) or -1
+        return len(self._session.sequences) or -1
 
     @property
     def is_initialized(self) -> bool:
-        return self._session.seen > 0
+        return self._session.position() > 0
 
     def truncate(self, length: int) -> None:
         """Rewinds to the first `length` tokens, counted as `get_seq_length` does, padding included.
 
         A hybrid model can rewind only to where a call of several tokens began or ended.
         """
-        self._session.truncate(checks.integer("length", length, 0, self._session.seen))
-        if not length and self._session.attention is not None:
-            self._session.attention.reset_policy()
+        self._session.truncate(checks.integer("length", length, 0, self._session.position()))
+        if not length and self._session.backend is not None:
+            self._session.backend.cache.reset_policy()
 
     def crop(self, tokens_to_remove: int) -> None:
-        """transformers' form: minus the number of tokens to remove."""
+        """Removes the latest tokens. As in transformers, their number is given as a negative one."""
         count = -checks.integer("tokens_to_remove", tokens_to_remove, -checks.MAX_TOKENS, 0)
-        if count and count >= self._session.seen:
+        if count and count >= self._session.position():
             self.reset()
         else:
             self._session.crop(count)
@@ -214,52 +203,99 @@ class SparseCache(Cache):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        rows = torch.arange(len(self._session.pads))
+        rows = torch.arange(len(self._session.sequences))
         self.batch_select_indices(rows.repeat_interleave(checks.integer("repeats", repeats, 1)))
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
-        if self._session.seen:
-            rows = torch.arange(len(self._session.pads))[torch.as_tensor(indices).cpu()]
-            self._use(self._session.select(rows.tolist()))
+        if self._session.position():
+            rows = torch.arange(len(self._session.sequences))[torch.as_tensor(indices).cpu()]
+            self._session.select(rows.tolist())
 
     def capture(self, model: torch.nn.Module) -> DecodeStep:
-        """A function from the next token ids, [batch, 1], to their logits, [batch, vocabulary].
+        """Returns a function from the next token ids, [batch, 1], to their logits, [batch, vocabulary].
 
         On a GPU each call replays one CUDA graph, with the CPU's attention in it. On the CPU it calls the model.
         """
-        return DecodeStep(model, self)
+        return DecodeStep(model, self, self._session)
 
+    @memory.reported
     def save(self, path: str | os.PathLike[str], *, model: Any = None, token_ids: torch.Tensor | None = None) -> None:
         """Writes the cache to a file. `model` is needed only if the one that filled it has been deleted."""
-        saved.save(self._session, path, model, token_ids)
+        path, session = checks.path("path", path), self._session
+        session.conclude()
+        if session.backend is None or not session.position():
+            raise RuntimeError("the cache is empty; run a prompt through the model before saving it")
+        if model is None and (model := session.filled_by and session.filled_by.model()) is None:
+            raise RuntimeError(
+                "the model that filled this cache is gone, and a file must identify it; pass it as model="
+            )
+        if session.filled_by and not session.filled_by.matches(model):
+            raise RuntimeError(
+                "the model's weights are not those that filled this cache; reset the cache, and read the prompt again"
+            )
+        if token_ids is not None:
+            size = (len(session.sequences), session.position())
+            checks.tensor("token_ids", token_ids, size, (torch.int64, torch.int32), None)
+        arguments = {name: value for name, value in self._arguments.items() if value is not BUDGET_LEFT_OUT}
+        ids = self.token_ids if token_ids is None else token_ids
+        info = CacheInfo(arguments, session.steps, session.inputs.long_rope, ids)
+        session.backend.synchronize()
+        model_file.save(path, session.backend.cache, session.sequences, ModelIdentity(model), info)
 
     @classmethod
+    @memory.reported
     def load(cls, path: str | os.PathLike[str], model: Any, **options: Any) -> "SparseCache":
-        """The cache that was saved, if `model` made it. `options` replace the constructor's that it had."""
-        return saved.load(cls, path, model, options)
+        """Returns the cache that was saved, if `model` made it. `options` replace the constructor's that it had."""
+        decoder = identity.decoder_of(model)
+        with Reader(checks.path("path", path)) as reader:
+            file = ModelFile(reader)
+            ModelIdentity(decoder).check(reader)
+            kept = cls(model.config)._arguments  # a model that is not supported is not blamed on the file
+            with reader.parsing():
+                arguments = {name: value for name, value in file.info.arguments.items() if name in kept}
+                arguments |= {name: file.storage[name] for name in STORAGE}
+                cls(model.config, **arguments)
+                shape = Shape.checked(**{name: file.storage[name] for name in Shape.__annotations__})
+            if file.policy is not None and "policy" not in options:
+                raise reader.refusal(f"was saved with the policy {file.policy}; pass it, or None, as policy=")
+            cache = cls(model.config, **{**arguments, **options})
+            session, weight = cache._session, next(x for x in decoder.parameters() if x.is_floating_point())
+            device = checks.device("the model's device", weight.device)
+            heads = (shape.kv_heads, session.spec.shape.q_heads, shape.head_dim)
+            kv_cache = session.open(file.count, heads, device.type == "cuda").cache
+            file.load(
+                SavedSequences(reader, kv_cache, device), session.sequences, session.spec.recurrent_layers, device
+            )
+        kv_cache.params, session.filled_by, session.steps = (
+            dict(enumerate(file.params)),
+            WeightsStamp(decoder),
+            file.info.steps,
+        )
+        session.inputs.long_rope, session.inputs.token_ids = file.info.long_rope, file.info.token_ids
+        session.save_checkpoint(RETURNED_TO)
+        return cache
 
     @property
     def token_ids(self) -> torch.Tensor | None:
         """The first tokens, [batch, tokens], if the file that this cache came from named them."""
-        return self._session.origin.token_ids
+        return self._session.inputs.token_ids
 
     def stats(self) -> dict[str, int | float]:
-        """Bytes held, and tokens attended by decode steps, per KV head. docs/api.md lists the keys."""
-        attention, states = self._session.attention, self._session.states
-        if attention is not None:
-            attention.settle()
-        sequences = [row.sequence for row in attention.rows] if attention else []
-        attended, available, most, latest = zip((0.0,) * 4, *(sequence.usage() for sequence in sequences), strict=True)
-        left_out, pairs = (
-            map(sum, zip((0, 0), *(row.pairs for row in attention.rows), strict=True)) if attention else (0, 0)
-        )
-        own_bytes = sum(sequence.bytes() for sequence in sequences)
+        """Reports the bytes held, and the tokens attended by decode steps, per KV head. docs/api.md lists the keys."""
+        backend, sequences = self._session.backend, self._session.sequences
+        usage = AttentionUsage()
+        sizes = {"cpu": 0, "cuda": 0}
+        if backend is not None:
+            backend.synchronize()
+            usage = sum((sequence.usage() for sequence in sequences), usage)
+            sizes["cpu"] = backend.cache.store.native.bytes() + sum(x.bytes("cpu") for x in sequences)
+            sizes["cuda"] = sum(x.bytes() for x in backend.devices.values()) + sum(x.bytes("cuda") for x in sequences)
         return {
-            "tokens": self._session.seen,
-            "bytes": attention.store.native.bytes() + own_bytes + states.bytes("cpu") if attention else 0,
-            "gpu_bytes": attention.gpu_bytes() + states.bytes("cuda") if attention else 0,
-            "tokens_attended": max(latest),
-            "max_tokens_attended": max(most),
-            "attended_share": sum(attended) / sum(available) if sum(available) else 1.0,
-            "prefill_density": 1 - left_out / pairs if pairs else 1.0,
+            "tokens": self._session.position(),
+            "bytes": sizes["cpu"],
+            "gpu_bytes": sizes["cuda"],
+            "tokens_attended": usage.latest,
+            "max_tokens_attended": usage.most,
+            "attended_share": usage.attended_share,
+            "prefill_density": usage.prefill_density,
         }

@@ -5,22 +5,41 @@ from collections.abc import Sequence
 import torch
 
 from sparse_kv.core import checks
+from sparse_kv.hf import caller
 
 
 class Inputs:
+    """The padding of the running call, and what later calls must agree with."""
+
     def __init__(self, rope_switch: int | None) -> None:
         self._rope_switch = rope_switch
         self.long_rope = False  # the cached keys used LongRoPE's long table
+        self.token_ids: torch.Tensor | None = None  # [batch, tokens]: the first ones, if a file has named them
         self.real: torch.Tensor | None = None  # which of the current call's tokens are not padding, if any are
         self._unscanned: torch.Tensor | None = None  # the whole mask, until it has been checked for gaps
 
     def clear(self) -> None:
         self.real = self._unscanned = None
 
+    def truncate(self, position: int) -> None:
+        self.token_ids = None if self.token_ids is None else self.token_ids[:, :position]
+
+    def select(self, rows: Sequence[int]) -> None:
+        self.token_ids = None if self.token_ids is None else self.token_ids[list(rows)]
+
+    def counts(self, tokens: int, sequences: int) -> list[int]:
+        """How many of the call's tokens each sequence stores."""
+        return [tokens] * sequences if self.real is None else self.real.sum(1).tolist()
+
+    def kept(self, device: torch.device) -> torch.Tensor | None:
+        """The places of those tokens in the flattened batch, or None for all."""
+        return None if self.real is None else self.real.flatten().nonzero()[:, 0].to(device)
+
     def read(
         self, mask: torch.Tensor | None, positions: torch.Tensor | None, tokens: int, seen: int, lengths: Sequence[int]
     ) -> None:
-        """For a call of `tokens` after `seen`, of which each row has stored `lengths`."""
+        """Checks a call of `tokens` after `seen`, of which each sequence has stored `lengths`."""
+        self._check_prompt(seen + tokens)
         if positions is not None:
             self._check_positions(positions, mask, seen, lengths)
         if mask is None:
@@ -33,17 +52,31 @@ class Inputs:
         self._unscanned = None if self.real is None and min(lengths) == seen else mask
 
     def check_window(self, sliding: int) -> None:
-        """A sliding window counts padding, and the store has none."""
+        """Refuses padding inside a sliding window, which counts it while the store has none."""
         mask = self._unscanned
         if mask is not None and 0 < sliding < mask.shape[1]:
             if (mask[:, 1:] & ~mask[:, :-1] & (mask.cumsum(1)[:, :-1] > 0)).any():
                 raise ValueError("attention_mask has padding between tokens, and a sliding window needs it at the ends")
             self._unscanned = None
 
+    def _check_prompt(self, end: int) -> None:
+        """Refuses a prompt that differs from the known tokens, which `generate` would skip without a look."""
+        known = self.token_ids
+        prompt = None if known is None else caller.calling_prompt()
+        # Only the call that ends where the prompt does continues it. Another prompt may hold only the new tokens.
+        if known is None or prompt is None or len(prompt) != len(known) or prompt.shape[1] != end:
+            return
+        if len(differences := (prompt[:, : known.shape[1]].cpu() != known).any(0).nonzero()):
+            first = int(differences[0])
+            raise ValueError(
+                f"the prompt differs from the cache's token_ids at token {first}; call the cache's "
+                f"truncate({first}) to keep what they share, or start a new cache"
+            )
+
     def _check_positions(
         self, positions: torch.Tensor, mask: torch.Tensor | None, seen: int, lengths: Sequence[int]
     ) -> None:
-        """Positions may jump ahead, as they do past padding, but must not go back over stored tokens."""
+        """Refuses positions that go back over stored tokens. They may jump ahead, as they do past padding."""
         positions = positions.reshape(-1, positions.shape[-1])[-len(lengths) :].cpu().expand(len(lengths), -1)
         counted = (
             positions if mask is None else positions.where(mask[:, -positions.shape[1] :].cpu(), checks.MAX_TOKENS)
@@ -52,15 +85,15 @@ class Inputs:
             if first < length:
                 raise ValueError(
                     f"position_ids start at {first}, and the cache already holds {length} tokens. The input must "
-                    "continue them: truncate the cache first, or leave out prefill_chunk_size, which transformers "
-                    "5.17 applies from the first token"
+                    "continue them: truncate the cache first; pass use_cache=True if the model's config turns it "
+                    "off; or leave out prefill_chunk_size, which transformers 5.17 applies from the first token"
                 )
         self._check_rope(int(positions.max()) + 1, seen)
 
-    def _check_rope(self, reach: int, seen: int) -> None:
-        """Keys rotated with one of LongRoPE's tables mean nothing to queries rotated with the other."""
+    def _check_rope(self, end: int, seen: int) -> None:
+        """Refuses a change of LongRoPE's table: keys rotated with one mean nothing to the other's queries."""
         switch = self._rope_switch
-        long_rope = switch is not None and reach > switch
+        long_rope = switch is not None and end > switch
         if seen and long_rope != self.long_rope:
             raise ValueError(
                 f"this model's LongRoPE changes its table after {switch} positions, and the cached keys used the other "

@@ -1,273 +1,299 @@
-"""What a SparseCache holds: the sequences, and the bookkeeping between transformers' positions and theirs.
+"""Follows transformers' calls of a model, and turns each into a ForwardBatch over a SparseCache's sequences.
 
-transformers counts padding in its lengths. We store no padding, and remember where it was.
-Layers are numbered among the attention layers alone, which are all that the store holds.
+transformers counts padding in its lengths, and says neither when a call begins nor when it has ended.
 """
 
 import copy
-import dataclasses
+import functools
 import os
-from bisect import bisect_left
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable
+from collections.abc import Sequence as Many
+from dataclasses import dataclass
 
 import torch
 
-from sparse_kv.attention import Attention
-from sparse_kv.core import checks, memory, sparsity_log
-from sparse_kv.core.options import Options, Shape
+from sparse_kv.attention import sparsity_log
+from sparse_kv.attention.backend import AttentionBackend
+from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
+from sparse_kv.cache.io.identity import WeightsStamp
+from sparse_kv.cache.kv_cache import KVCache
+from sparse_kv.cache.sequence import RecurrentState, Sequence
+from sparse_kv.core import checks, memory
+from sparse_kv.core.options import CacheOptions
 from sparse_kv.core.pool import new_pool
-from sparse_kv.core.store import Store
+from sparse_kv.core.store import BlockStore
 from sparse_kv.gpu import streams
+from sparse_kv.hf import caller
 from sparse_kv.hf.inputs import Inputs
-from sparse_kv.hf.saved_origin import Origin
-from sparse_kv.hf.states import States
-from sparse_kv.hf.support import LAYER_TYPES, STATE_TYPES, Traits
-from sparse_kv.ops.prefill import Scoring
+from sparse_kv.hf.last_layer import LastLayerWatch
+from sparse_kv.models.hook import AttentionCall
+from sparse_kv.models.recurrent import StateBuffers
+from sparse_kv.models.spec import ModelSpec
+
+MAX_CHECKPOINTS = 16
+# Checkpoints go in this order, oldest first, when there are too many.
+BETWEEN_CHUNKS, BETWEEN_TURNS, RETURNED_TO = range(3)
+
+
+@dataclass
+class _Call:
+    """A call of the model that has not been counted yet."""
+
+    position: int
+    tokens: int = 0
+    batch: ForwardBatch | None = None  # from its first attention layer on
+    next_layer: int = 0
+    untouched: bool = False  # no layer can have written to the state buffers yet
 
 
 class Session:
+    """A SparseCache's sequences, and the call that is running on them."""
+
     def __init__(
         self,
-        shape: Shape,
-        traits: Traits,
-        options: Options,
-        threads: int | None,
-        device: torch.device | None,
-        sparsity_path: str | os.PathLike[str] | None,
-        origin: Origin,
+        spec: ModelSpec,
+        options: CacheOptions,
+        threads: int | None = None,
+        device: torch.device | None = None,
+        sparsity_path: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.model_layers = shape.layers
-        self.attention_layers = traits.layers(LAYER_TYPES) or list(range(shape.layers))  # the model's numbers for ours
-        self.shape = dataclasses.replace(shape, layers=len(self.attention_layers))
-        self.traits, self.options, self.origin = traits, options, origin
-        self._threads, self.device, self._sparsity_path = threads, device, sparsity_path
-        self.attention: Attention | None = None  # made for the first tensors, whose heads may be one rank's share
-        self._seen = 0
-        self.pads: list[list[int]] = []  # per row, ascending
-        self.inputs = Inputs(traits.rope_switch)
-        self.states = States({i: traits.kinds[i] for i in traits.layers(STATE_TYPES)}, traits.states_per_layer)
-        self.scorings: dict[int, Scoring] = {}
-        self._next_layer = 0
-        self.steps = 0
-        self.judged = True
+        self.spec, self.options = spec, options
+        self._threads, self._device, self._sparsity_path = threads, device, sparsity_path
+        self.backend: AttentionBackend | None = None  # made for the first tensors, whose heads may be one rank's share
+        self.sequences: list[Sequence] = []
+        self.inputs = Inputs(spec.rope_switch)
+        self.filled_by: WeightsStamp | None = None
+        self.steps = 0  # decode steps since the last prompt
+        self._call: _Call | None = None
+        self._last_tokens = 0  # of the latest call
+        self._ranks: dict[int, int] = {}  # of the checkpoints, by position
+        self._recorded = 0  # tokens that transformers' own record of the past covers
+        self._new_buffers()
 
-    @property
-    def seen(self) -> int:
-        """Tokens, padding included. It advances when the last layer has finished."""
-        if not self._next_layer and self.states.left_unwritten():
-            self.truncate(self._seen - 1)
-        return self._seen
+    def _new_buffers(self) -> None:
+        self.buffers = StateBuffers(self.spec)
+        self._watch = LastLayerWatch(self.spec, self.buffers)
+        if 0 in self.buffers.layers:  # it runs before anything can refuse the call, even one that was not announced
+            reference = weakref.ref(self)  # so that a dropped cache is freed at once
+            self.buffers.layers[0].on_read = lambda: (session := reference()) and session._first_layer_read()  # type: ignore[assignment, func-returns-value]
 
-    @seen.setter
-    def seen(self, count: int) -> None:
-        self._seen = count
+    def position(self) -> int:
+        """The tokens of all finished calls, padding included."""
+        if (call := self._call) is not None:
+            return call.position + call.tokens * self._has_ended(call)
+        return self.sequences[0].position if self.sequences else 0
 
-    def lengths(self, seen: int | None = None) -> list[int]:
-        """Each row's real tokens among the first `seen`."""
-        seen = self.seen if seen is None else seen
-        return [seen - bisect_left(pads, seen) for pads in self.pads]
+    def max_length(self) -> int:
+        return -1 if self.options.max_seq_len == checks.MAX_TOKENS else self.options.max_seq_len
 
     def expect(self, tokens: int) -> None:
-        """Before a call's first layer, which in a hybrid model need not be attention."""
-        if self.states.layers:
-            self.recover()
-            self.states.begin(self.seen, tokens)
+        """Begins a call, whose first layer need not be attention."""
+        if self._call is not None and self._call.untouched:
+            return  # the model makes a second mask
+        self.conclude()
+        self._call = _Call(self.position(), untouched=self.spec.attention_layers[0] == 0 or 0 in self.buffers.layers)
+        if not self.buffers.load([sequence.recurrent for sequence in self.sequences]):
+            self._recorded = 0
 
-    def recover(self) -> None:
-        """Undoes the last call, if it stopped part way."""
-        if self._next_layer or self.states.moved:
-            self.truncate(self.seen)
+    def _first_layer_read(self) -> None:
+        if self._call is None or self._call.next_layer == self.spec.shape.layers:
+            self.expect(0)
+        if self._call is not None:
+            self._call.untouched = False
+
+    def _has_ended(self, call: _Call) -> bool:
+        return call.next_layer == self.spec.shape.layers and self._watch.has_written()
+
+    def conclude(self) -> None:
+        """Counts the latest call if it reached its end, and otherwise undoes it."""
+        if (call := self._call) is None:
+            return
+        if self._has_ended(call):
+            self._watch.learn(call.tokens)
+            self.finish(self.buffers.read(len(self.sequences)))
+            return
+        if call.batch is not None:
+            self._rewind(call.position)
+        self._call = None
 
     @memory.reported
     @torch.no_grad()
-    def attend(
-        self,
-        layer: int,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        scoring: Scoring,
-        real: torch.Tensor | None,
-        positions: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """Takes and returns [batch, tokens, heads, head_dim]."""
-        if layer == 0:
-            self._begin(q, k, v, real, positions)
-        if layer != self._next_layer or self.attention is None:
-            raise RuntimeError(f"layer {layer} ran when SparseCache expected layer {self._next_layer}")
-        self._next_layer += 1
-        self.scorings[layer] = scoring
-        self.inputs.check_window(scoring.sliding)
-        if k.dtype != q.dtype or v.dtype != q.dtype:  # as under autocast
-            k, v = k.to(q.dtype), v.to(q.dtype)
-        decoding = self._decodes(q.shape[1]) and self.inputs.real is None and self.seen > 0
-        out = (self._decode if decoding else self._prefill)(self.attention, layer, q, k, v, scoring)
-        if self._next_layer == self.shape.layers:
-            tokens = q.shape[1]
-            self.states.after_last(self.attention_layers[-1], tokens, lambda: self._finish(tokens, decoding))
-        return out
-
-    def open(self, q: torch.Tensor, k: torch.Tensor) -> Attention:
-        """The attention for tensors like these, with a row for each of their sequences."""
-        if self.attention is None:
-            shape = Shape.checked(
-                layers=self.shape.layers, kv_heads=k.shape[2], q_heads=q.shape[2], head_dim=q.shape[3]
-            )
-            workers = new_pool("threads_num", self._threads, beside_gpu=q.is_cuda)
-            self.attention = Attention(Store(shape, self.options), workers)
-        if len(q) != len(self.pads):
-            if self.seen:
-                raise ValueError(
-                    f"the input has {len(q)} sequences, and the cache holds {len(self.pads)}; before using num_beams "
-                    "or num_return_sequences on a filled cache, call its batch_repeat_interleave"
-                )
-            (attention := self.attention.select([])).add_rows(len(q))
-            self.attention, self.pads = attention, [[] for _ in range(len(q))]
-        return self.attention
-
-    def _begin(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        real: torch.Tensor | None,
-        positions: torch.Tensor | None,
-    ) -> None:
-        if self._next_layer:  # the last call stopped part way
-            self.truncate(self.seen)
-        checks.tensor("the model's queries", q, (None,) * 4, device=self.device)
-        checks.device("the model's device", q.device)
-        attention = self.open(q, k)
-        shape = attention.store.shape
-        checks.tensor("the model's queries", q, (None, None, shape.q_heads, shape.head_dim), device=None)
-        checks.tensor("the model's values", v, (None, None, shape.kv_heads, shape.head_dim), device=None)
-        self.inputs.clear()
-        if streams.capturing(q.device):
-            return
-        if not self.seen:
-            self.origin = self.origin.with_caller()
-        self.inputs.read(real, positions, q.shape[1], self.seen, self.lengths())
-        if self.inputs.real is None:
-            self._check_room(q.shape[1])
-        attention.store.require_room(len(q) * q.shape[1])
-        self._check_steps(attention)
-
-    def _decodes(self, tokens: int) -> bool:
-        return tokens == 1
-
-    def _prefill(
-        self, attention: Attention, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
-    ) -> torch.Tensor:
-        if self.inputs.real is None:
-            rows = [
-                attention.prefill(layer, b, past, q[b], k[b], v[b], scoring) for b, past in enumerate(self.lengths())
-            ]
-            return rows[0][None] if len(rows) == 1 else torch.stack(rows)
-        out = q.new_zeros(q.shape)
-        for b, past in enumerate(self.lengths()):
-            kept = self.inputs.real[b].nonzero()[:, 0].to(q.device)
+    def attend(self, call: AttentionCall) -> torch.Tensor:
+        """Stores and attends one layer of the running call."""
+        if call.layer == 0:
+            self._begin(call)
+        running, backend = self._call, self.backend
+        if running is None or running.batch is None or backend is None or call.layer != running.next_layer:
+            expected = running.next_layer if running else 0
+            raise RuntimeError(f"layer {call.layer} ran when SparseCache expected layer {expected}")
+        self.inputs.check_window(call.params.sliding)
+        q, k, v = (x.flatten(0, 1) for x in (call.q, call.k, call.v))
+        if (kept := self.inputs.kept(q.device)) is None:
+            out = backend.forward(call.layer, q, k, v, call.params, running.batch)
+        else:
+            out = torch.zeros_like(q)
             if len(kept):
-                out[b, kept] = attention.prefill(layer, b, past, q[b, kept], k[b, kept], v[b, kept], scoring)
-        return out
+                out[kept] = backend.forward(call.layer, q[kept], k[kept], v[kept], call.params, running.batch)
+        if call.layer + 1 == self.spec.shape.layers:
+            self._watch.arm()
+        running.next_layer += 1
+        if running.next_layer == self.spec.shape.layers and not self._watch.needed:
+            self.conclude()
+        return out.unflatten(0, call.q.shape[:2])
 
-    def _decode(
-        self, attention: Attention, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
-    ) -> torch.Tensor:
-        self.judge()
-        logged = self._sparsity_path is not None
-        mass = torch.empty(len(q), q.shape[2], dtype=torch.float32, device="cpu") if logged else None
-        out = attention.decode(layer, -1, q[:, 0], k[:, 0], v[:, 0], scoring, mass=mass)
-        if mass is not None and self._sparsity_path is not None:
-            sparsity_log.append(self._sparsity_path, self.steps, layer, mass)
-        return out.unsqueeze(1)
+    def open(self, count: int, heads: tuple[int, int, int], on_gpu: bool) -> AttentionBackend:
+        """Makes sure of a backend for these KV heads, query heads and head size, and of `count` sequences."""
+        if self.backend is None:
+            spec = self.spec.with_heads([heads] * len(self.spec.attention_layers))
+            workers = new_pool("threads_num", self._threads, beside_gpu=on_gpu)
+            self.backend, self.spec = AttentionBackend(KVCache(BlockStore(spec.shape, self.options), workers)), spec
+        if count != len(self.sequences):
+            if self.position():
+                raise ValueError(
+                    f"the input has {count} sequences, and the cache holds {len(self.sequences)}; before using "
+                    "num_beams or num_return_sequences on a filled cache, call its batch_repeat_interleave"
+                )
+            self.sequences = [Sequence(self.backend.cache.store) for _ in range(count)]
+        return self.backend
 
-    def judge(self) -> None:
-        """Nothing marks a prompt's last chunk, so importance is worked out when the first decode step comes."""
-        if self.judged or self.attention is None:
-            return
-        for b, row in enumerate(self.attention.rows):
-            for layer in sorted(row.last_queries):
-                if not self.scorings[layer].sliding:
-                    self.attention.judge(layer, b, self.attention.prompt_importance(layer, b, self.scorings[layer]))
-                    row.sequence.clear_importance(layer)
-        self.judged = True
+    def _begin(self, call: AttentionCall) -> None:
+        q, tokens = call.q, call.q.shape[1]
+        if self._call is None or self._call.batch is not None:
+            self.expect(tokens)
+        checks.tensor("the model's queries", q, (None,) * 4, device=self._device)
+        checks.device("the model's device", q.device)
+        backend = self.open(len(q), (call.k.shape[2], q.shape[2], q.shape[3]), q.is_cuda)
+        shape, position = backend.cache.shape, self.position()
+        checks.tensor("the model's queries", q, (None, None, shape.q_heads, shape.head_dim), device=None)
+        checks.tensor("the model's values", call.v, (None, None, shape.kv_heads, shape.head_dim), device=None)
+        self.inputs.clear()
+        if not streams.capturing(q.device):
+            if not position and (model := caller.calling_model()) is not None:
+                self.filled_by = WeightsStamp(model)
+            self.inputs.read(call.mask, call.positions, tokens, position, [each.length for each in self.sequences])
+            backend.cache.store.require_room(len(q) * tokens)
+            self._prepare(backend, tokens)
+        backend.plan(self._plan(tokens, self._mode(tokens) if self.inputs.real is None and position else Mode.PREFILL))
 
-    def _finish(self, tokens: int, decoding: bool) -> None:
-        if self.inputs.real is not None:
-            for pads, real in zip(self.pads, self.inputs.real, strict=True):
-                pads += ((~real).nonzero()[:, 0] + self.seen).tolist()
-        self.seen += tokens
-        self._next_layer = 0
-        self.steps = self.steps + tokens if decoding else 0
-        self.judged &= decoding
-        self.states.finish(self._seen, tokens)
+    def begin_decode(self) -> ForwardBatch:
+        """Begins a decode step that the caller runs, and then ends with `finish`."""
+        assert self.backend is not None
+        self.inputs.clear()
+        self._prepare(self.backend, 1)
+        return self._plan(1, Mode.DECODE)
+
+    def _mode(self, tokens: int) -> Mode:
+        return Mode.DECODE if tokens == 1 else Mode.PREFILL
+
+    def _on_mass(self) -> Callable[[int, torch.Tensor], None] | None:
+        path = self._sparsity_path
+        return None if path is None else functools.partial(sparsity_log.append, path, self.steps)
+
+    def _plan(self, tokens: int, mode: Mode) -> ForwardBatch:
+        counts = self.inputs.counts(tokens, len(self.sequences))
+        entries = (BatchEntry(x, x.length, count, mode) for x, count in zip(self.sequences, counts, strict=True))
+        batch = ForwardBatch(tuple(entry for entry in entries if entry.query_len), self._on_mass())
+        self._call = _Call(self.position(), tokens, batch)
+        return batch
+
+    def _prepare(self, backend: AttentionBackend, tokens: int) -> None:
+        """Checks that a call can run, and takes a checkpoint where a call of several tokens begins or has ended."""
+        if self.inputs.real is None:
+            self.options.check_length(max(sequence.length for sequence in self.sequences) + tokens)
+        position = self.position()
+        lossy = bool(self.spec.recurrent_layers) or self.options.quantized  # a plain rewind would lose something
+        wanted = lossy and position > 0 and position not in self._ranks and max(tokens, self._last_tokens) > 1
+        try:
+            backend.synchronize() if wanted else backend.check()
+        except Exception:
+            # A GPU's step fails after its call has returned. This call says so, and rewinds to before it.
+            sound = position - max(each.length - each.stored_length() for each in self.sequences)
+            points = self.sequences[0].restore_points() if self.spec.recurrent_layers else [sound]
+            self._rewind(max(at for at in points if at <= sound))
+            raise
+        if wanted:
+            self.save_checkpoint(BETWEEN_CHUNKS if tokens == self._last_tokens else BETWEEN_TURNS)
+
+    def save_checkpoint(self, rank: int) -> None:
+        """Takes a checkpoint of every sequence, and drops the lowest in rank if there are too many."""
+        if len(self._ranks) >= MAX_CHECKPOINTS:
+            del self._ranks[dropped := min(self._ranks, key=lambda at: (self._ranks[at], at))]
+            for sequence in self.sequences:
+                sequence.checkpoints.pop(dropped, None)
+        for sequence in self.sequences:
+            sequence.save_checkpoint()
+        self._ranks[self.position()] = rank
+
+    def finish(self, states: Many[RecurrentState]) -> None:
+        """Counts the running call's tokens."""
+        call, real = self._call, self.inputs.real
+        assert call is not None and call.batch is not None
+        call.next_layer = 0  # if Ctrl-C comes before the end of this, the call is undone
+        for b, (sequence, state) in enumerate(zip(self.sequences, states, strict=True)):
+            padding = [] if real is None else ((~real[b]).nonzero()[:, 0] + call.position).tolist()
+            sequence.advance(call.tokens - len(padding), state, padding)
+        decoded = any(entry.mode is Mode.DECODE for entry in call.batch.entries)
+        self.steps, self._last_tokens = self.steps + call.tokens if decoded else 0, call.tokens
+        self._recorded = self._recorded + call.tokens if self.buffers.recording else 0
+        self._call = None
 
     @property
     def replayable(self) -> bool:
-        """Whether a decode step can run without the host thread."""
-        if self.traits.rope_reads_positions or self._sparsity_path is not None or self.states.recording:
+        """Whether a decode step can run without Python."""
+        if self.spec.rope_reads_positions or self._sparsity_path is not None or self.buffers.recording:
             return False
-        return self.attention is None or self.attention.capturable
+        return self.backend is None or self.backend.capturable
 
-    def before_replay(self) -> None:
-        """What a decode step does on the host, apart from the model's own code."""
-        self.recover()
-        self._check_room(1)
-        self.judge()
-        if self.attention is not None:
-            self._check_steps(self.attention)
-            self.attention.expect_step()
-        self.states.begin(self.seen, 1)
-        self.inputs.clear()
-
-    def replay(self, graph: torch.cuda.CUDAGraph) -> None:
-        self._next_layer = self.shape.layers  # if Ctrl-C comes before the step is counted, the next call rewinds it
-        graph.replay()
-        self._finish(1, decoding=True)
-
-    def _check_room(self, tokens: int) -> None:
-        self.options.check_length(max(self.lengths()) + tokens)
-
-    def _check_steps(self, attention: Attention) -> None:
-        """A GPU's step fails after its call has returned. The next call says so, and rewinds to before it."""
-        try:
-            attention.raise_failed_step()
-        except Exception:
-            stored = [min(map(row.sequence.length, range(self.shape.layers))) for row in attention.rows]
-            sound = self.seen - max(want - got for want, got in zip(self.lengths(), stored, strict=True))
-            self.truncate(
-                max(at for at in self.states.places(self.seen) if at <= sound) if self.states.layers else sound
+    def truncate(self, position: int) -> None:
+        """Rewinds to a position, which for a hybrid model must be one at which its state is known."""
+        self.conclude()
+        points = self.sequences[0].restore_points() if self.sequences and self.spec.recurrent_layers else [position]
+        if position not in points:
+            raise ValueError(
+                f"length is {position}, and this model's recurrent layers can rewind only to where a call of several "
+                f"tokens began or ended: {', '.join(map(str, points))}"
             )
-            raise
-
-    def truncate(self, seen: int) -> None:
-        self.states.check(self.seen, seen)
-        if self.attention is not None:
-            self.attention.settle()  # which can raise, and must do so before anything has changed
-        self.states.rewind(self.seen, seen, unfinished=bool(self._next_layer) or self.states.moved)
-        self._cut(seen)
+        if position < self.position():
+            self._last_tokens = 0
+            if position in self._ranks:
+                self._ranks[position] = RETURNED_TO
+        self._rewind(position)
 
     def crop(self, count: int) -> None:
-        """As `truncate`, but a hybrid model may have recorded its latest tokens, for assisted decoding."""
-        self.recover()
-        if self.states.crop(self.seen, count):
-            self._cut(self.seen - count)
+        """Removes the latest tokens. For assisted decoding, transformers records a hybrid's states, and undoes them."""
+        self.conclude()
+        layers, position = self.buffers.layers.values(), self.position()
+        if layers and position and count <= self._recorded and all(layer.can_crop(count) for layer in layers):
+            for layer in layers:
+                layer.crop(-count)
+            self._recorded = 0
+            self._rewind(position - count, self.buffers.read(len(self.sequences)))
         elif count:
-            self.truncate(self.seen - count)
+            self.truncate(position - count)
 
-    def _cut(self, seen: int) -> None:
-        if self.attention is not None:
-            self.attention.truncate(self.lengths(seen))
-        self.pads = [pads[: bisect_left(pads, seen)] for pads in self.pads]
-        self.seen, self._next_layer, self.origin = seen, 0, self.origin.truncate(seen)
+    def _rewind(self, position: int, states: Many[RecurrentState] | None = None) -> None:
+        if self.backend is not None:
+            self.backend.synchronize()  # which can raise, and must do so before anything has changed
+        for b, sequence in enumerate(self.sequences):
+            sequence.truncate(position, states[b] if states else None)
+        self._call, self._ranks = None, {at: rank for at, rank in self._ranks.items() if at <= position}
+        self.inputs.truncate(position)
 
-    def select(self, rows: Sequence[int]) -> "Session":
-        """A copy with these rows, which shares their blocks."""
-        self.recover()
+    def select(self, rows: Many[int]) -> None:
+        """Replaces the sequences with forks of these."""
+        self.conclude()
+        if self.backend is not None:
+            self.backend.synchronize()
+        self.sequences = [self.sequences[b].fork() for b in rows]
+        self.inputs.select(rows)
+
+    def fork(self) -> "Session":
+        """A copy that shares the KV cache, and has a backend of its own."""
+        self.conclude()
         other = copy.copy(self)
-        other.inputs, other.states = copy.copy(self.inputs), self.states.select(rows, self.seen)
-        other.attention = self.attention.select(rows) if self.attention else None
-        other.pads = [list(self.pads[b]) for b in rows]
-        other.origin = self.origin.select(rows)
-        other.scorings = dict(self.scorings)
+        other.inputs, other._ranks = copy.copy(self.inputs), dict(self._ranks)
+        other.select(range(len(self.sequences)))
+        other.backend = self.backend and AttentionBackend(self.backend.cache)
+        other._new_buffers()
         return other

@@ -8,7 +8,7 @@ import torch
 
 from sparse_kv.ops import prefill
 from sparse_kv.ops.pattern import BLOCK, Pattern
-from sparse_kv.ops.prefill import Scoring
+from sparse_kv.ops.prefill import AttentionParams
 
 Rows = tuple[torch.Tensor, torch.Tensor]  # keys and values, [tokens, kv_heads, head_dim]
 Span = tuple[int, int]
@@ -61,19 +61,19 @@ class History:
         return ((keys, values) for keys, values in _whole_blocks(itertools.chain(stored, [own]), end))
 
     def attend(
-        self, q: torch.Tensor, position: int, scoring: Scoring, size: int, spans: Iterable[Span] | None = None
+        self, q: torch.Tensor, position: int, params: AttentionParams, size: int, spans: Iterable[Span] | None = None
     ) -> torch.Tensor:
         """Causal attention of queries from `position` on. Of the tokens before them they see `spans`, or all."""
         own = slice(position - self.past, position - self.past + len(q))
-        total = prefill.attend(q, self.k[own], self.v[own], 0, scoring)
+        total = prefill.attend(q, self.k[own], self.v[own], 0, params)
         if spans is None:
-            begin = max(0, position - scoring.sliding + 1) if scoring.sliding else 0
+            begin = max(0, position - params.sliding + 1) if params.sliding else 0
             for keys, values in self.rows(begin, position, size):
-                total = prefill.merge(total, prefill.attend(q, keys, values, position - begin, scoring))
+                total = prefill.merge(total, prefill.attend(q, keys, values, position - begin, params))
                 begin += len(keys)
         else:
             for keys, values in _joined(rows for span in spans for rows in self.rows(*span, size)):
-                total = prefill.merge(total, prefill.attend(q, keys, values, len(keys), scoring))
+                total = prefill.merge(total, prefill.attend(q, keys, values, len(keys), params))
         return total[0].to(q.dtype)
 
 

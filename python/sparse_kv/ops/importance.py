@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from sparse_kv.ops.prefill import PLAIN_SCORES, Scoring, band, scores
+from sparse_kv.ops.prefill import PLAIN_SCORES, AttentionParams, band, scores
 
 LAST_QUERIES = 128
 BLOCKS_FROM_LAST_LAYER = 5
 
 
 def importance(
-    q: torch.Tensor, keys: Callable[[], Iterable[torch.Tensor]], length: int, scoring: Scoring
+    q: torch.Tensor, keys: Callable[[], Iterable[torch.Tensor]], length: int, params: AttentionParams
 ) -> torch.Tensor:
     """Causal softmax attention from the last tokens' queries, summed over them: float32 [length, q_heads].
 
@@ -22,8 +22,8 @@ def importance(
         offset = length - len(q)
         for piece in keys():
             for k in piece.split(max(1, PLAIN_SCORES // (len(q) * q.shape[1]))):
-                visible = band(len(q), len(k), offset, scoring.sliding, q.device)
-                yield scores(q, k, scoring).masked_fill_(~visible, -torch.inf)
+                visible = band(len(q), len(k), offset, params.sliding, q.device)
+                yield scores(q, k, params).masked_fill_(~visible, -torch.inf)
                 offset -= len(k)
 
     lse = torch.stack([part.logsumexp(-1, keepdim=True) for part in logits()]).logsumexp(0)
@@ -56,7 +56,7 @@ def received(q: torch.Tensor, k: torch.Tensor, visible: torch.Tensor, scale: flo
     totals = q.new_zeros(len(k), q.shape[1], dtype=torch.float32)
     step = max(1, PLAIN_SCORES // (len(k) * q.shape[1]))
     for some, seen in zip(q.split(step), visible.split(step), strict=True):
-        logits = scores(some, k, Scoring(scale or 1.0))
+        logits = scores(some, k, AttentionParams(scale or 1.0))
         if scale is not None:
             logits = logits.masked_fill_(~seen, -torch.inf).softmax(-1)
         totals += logits.masked_fill_(~seen, 0).sum(1).T

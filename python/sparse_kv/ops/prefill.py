@@ -18,7 +18,7 @@ CUDNN_MULTIPLE = 1024
 PLAIN_SCORES = 1 << 24
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     """A layer's rule for scores."""
 
     scale: float
@@ -26,14 +26,14 @@ class Scoring(NamedTuple):
     sliding: int = 0  # a query sees this many keys, its own included; 0 for all
 
 
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, scoring: Scoring) -> Partial:
+def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:
     """Causal attention, where the first query stands `offset` positions after the first key."""
-    if not scoring.softcap and not 0 < scoring.sliding < offset + len(q):
+    if not params.softcap and not 0 < params.sliding < offset + len(q):
         if offset >= len(k) - 1:
-            return _fused(q, k, v, False, scoring.scale)
+            return _fused(q, k, v, False, params.scale)
         if offset == 0 and len(q) == len(k):  # the one case where torch's top-left alignment is right
-            return _fused(q, k, v, True, scoring.scale)
-    return _banded(q, k, v, offset, scoring)
+            return _fused(q, k, v, True, params.scale)
+    return _banded(q, k, v, offset, params)
 
 
 def merge(total: Partial, part: Partial) -> Partial:
@@ -43,11 +43,11 @@ def merge(total: Partial, part: Partial) -> Partial:
     return total[0].float().mul_(1 - share).addcmul_(part[0], share), lse
 
 
-def scores(q: torch.Tensor, k: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+def scores(q: torch.Tensor, k: torch.Tensor, params: AttentionParams) -> torch.Tensor:
     """Float32 [q_heads, queries, keys]."""
-    folded = q.transpose(0, 1).float().reshape(k.shape[1], -1, q.shape[2]) * scoring.scale
+    folded = q.transpose(0, 1).float().reshape(k.shape[1], -1, q.shape[2]) * params.scale
     product = (folded @ k.permute(1, 2, 0).float()).view(q.shape[1], len(q), len(k))
-    return product.div_(scoring.softcap).tanh_().mul_(scoring.softcap) if scoring.softcap else product
+    return product.div_(params.softcap).tanh_().mul_(params.softcap) if params.softcap else product
 
 
 def band(queries: int, keys: int, offset: int, sliding: int, device: torch.device) -> torch.Tensor:
@@ -56,26 +56,28 @@ def band(queries: int, keys: int, offset: int, sliding: int, device: torch.devic
     return visible.triu_(offset - sliding + 1) if sliding else visible
 
 
-def masked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scoring: Scoring) -> Partial:
+def masked(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, params: AttentionParams
+) -> Partial:
     """The plain path: any mask, and soft-capping."""
-    logits = scores(q, k, scoring).masked_fill_(~visible, -torch.inf)
+    logits = scores(q, k, params).masked_fill_(~visible, -torch.inf)
     lse = logits.logsumexp(-1, keepdim=True)
     weights = logits.sub_(lse.nan_to_num(neginf=0.0)).exp_()
     out = weights.view(k.shape[1], -1, len(k)) @ v.transpose(0, 1).float()
     return out.view(q.shape[1], len(q), -1).transpose(0, 1), lse.squeeze(-1).T
 
 
-def _banded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, scoring: Scoring) -> Partial:
+def _banded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:
     out = q.new_zeros(q.shape, dtype=torch.float32)
     lse = out.new_full(q.shape[:2], -torch.inf)
-    step = max(1, min(256, PLAIN_SCORES // (q.shape[1] * min(len(k), scoring.sliding or len(k)))))
+    step = max(1, min(256, PLAIN_SCORES // (q.shape[1] * min(len(k), params.sliding or len(k)))))
     for first in range(0, len(q), step):
         some = slice(first, min(first + step, len(q)))
-        begin = max(0, offset + first - scoring.sliding + 1) if scoring.sliding else 0
+        begin = max(0, offset + first - params.sliding + 1) if params.sliding else 0
         end = min(len(k), offset + some.stop)
         if begin < end:
-            visible = band(some.stop - first, end - begin, offset + first - begin, scoring.sliding, q.device)
-            out[some], lse[some] = masked(q[some], k[begin:end], v[begin:end], visible, scoring)
+            visible = band(some.stop - first, end - begin, offset + first - begin, params.sliding, q.device)
+            out[some], lse[some] = masked(q[some], k[begin:end], v[begin:end], visible, params)
     return out, lse
 
 
@@ -83,7 +85,7 @@ def _fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scal
     if q.is_cpu:
         return _grouped(aten._scaled_dot_product_flash_attention_for_cpu, q, k, v, causal, scale)
     if q.shape[2] % 8:
-        return _banded(q, k, v, 0 if causal else len(k), Scoring(scale))
+        return _banded(q, k, v, 0 if causal else len(k), AttentionParams(scale))
     if q.dtype == torch.float32:
         return _grouped(_efficient, q, k, v, causal, scale)
     heads_first = [x.contiguous().transpose(0, 1)[None] for x in (q, k, v)]

@@ -12,7 +12,7 @@ import triton.language as tl
 from sparse_kv.ops import triton_tiles
 from sparse_kv.ops.history import Rows
 from sparse_kv.ops.pattern import BLOCK, Pattern
-from sparse_kv.ops.prefill import Scoring
+from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.ops.triton_tiles import LOG2_E, described, load_rows
 
 # Blocks of queries per launch, which bounds the lists.
@@ -130,7 +130,7 @@ def _attend(
         tl.store(lse + own, tl.where(total > 0, peak + tl.log2(tl.maximum(total, 1e-30)), -1e30), real)
 
 
-def attend(q: torch.Tensor, pattern: Pattern, pieces: Iterable[Rows], scoring: Scoring) -> torch.Tensor:
+def attend(q: torch.Tensor, pattern: Pattern, pieces: Iterable[Rows], params: AttentionParams) -> torch.Tensor:
     q, (tokens, heads, dim) = q.contiguous(), q.shape
     out, padded, tiles = torch.empty_like(q), triton_tiles.padded(dim), triton_tiles.for_attention(q)
     partial = lse = q.new_empty(1, dtype=torch.float32)
@@ -153,9 +153,9 @@ def attend(q: torch.Tensor, pattern: Pattern, pieces: Iterable[Rows], scoring: S
                 ranges = torch.searchsorted(pattern.columns, edges.repeat(heads, 1), out_int32=True)
             _attend[rows * BLOCK // tiles["QUERIES"] * group, k.shape[1]](
                 q, k, v, *descriptors, out, partial, lse, lists, chosen, pattern.columns, ranges,
-                scoring.scale * LOG2_E, pattern.position, tokens, first, begin, end, width, *chosen.stride()[:2],
+                params.scale * LOG2_E, pattern.position, tokens, first, begin, end, width, *chosen.stride()[:2],
                 0 if pattern.columns is None else pattern.columns.shape[1], int(end == length),
-                heads, group, dim, padded, scoring.softcap, BLOCK, **tiles,
+                heads, group, dim, padded, params.softcap, BLOCK, **tiles,
             )  # fmt: skip
         begin = end
     return out

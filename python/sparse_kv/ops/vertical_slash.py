@@ -7,7 +7,7 @@ from sparse_kv.ops.prefill import band
 
 LAST_QUERIES = 64
 # Scores held at once.
-MOST_SCORES = 1 << 27
+MAX_SCORES = 1 << 27
 
 
 def sums(q: torch.Tensor, k: torch.Tensor, scale: float, softcap: float) -> tuple[torch.Tensor, torch.Tensor]:
@@ -18,7 +18,7 @@ def sums(q: torch.Tensor, k: torch.Tensor, scale: float, softcap: float) -> tupl
     count, length, group = len(q), len(k), q.shape[1] // k.shape[1]
     columns, diagonals = q.new_zeros(2, q.shape[1], length, dtype=torch.float32)
     future, reach = ~band(count, count, 0, 0, q.device), length - count + 1
-    step = group if group * count * length <= MOST_SCORES else 1
+    step = group if group * count * length <= MAX_SCORES else 1
     for head in range(0, q.shape[1], step):
         some, keys = q[:, head : head + step].transpose(0, 1).flatten(0, 1), k[:, head // group].T
         if q.is_cuda and q.dtype != torch.float32:

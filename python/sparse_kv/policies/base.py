@@ -1,13 +1,23 @@
 """The class that users extend, and what it is told."""
 
 from dataclasses import dataclass
-from typing import Any
+from types import FunctionType
+from typing import Any, TypeVar
 
 import torch
 
 from sparse_kv.core.options import UNLIMITED
 
 HOOKS = ("on_block_offloaded", "on_prefill_offload", "on_decode_offload")
+
+Policy = TypeVar("Policy", bound=type)
+_built_in_methods: set[FunctionType] = set()
+
+
+def built_in(policy: Policy) -> Policy:
+    """Marks a class's methods as ours. Only a policy that still has those can run natively."""
+    _built_in_methods.update(method for method in vars(policy).values() if isinstance(method, FunctionType))
+    return policy
 
 
 @dataclass
@@ -24,6 +34,7 @@ class PolicyContext:
     scale: float | None = None  # of the scores; None for head_dim ** -0.5
 
 
+@built_in
 class SparsePolicy:
     """Decides which blocks are attended. docs/policies.md has an example.
 
@@ -89,10 +100,10 @@ class SparsePolicy:
 
     def _overrides(self, *methods: str) -> bool:
         """Whether any of these methods is a user's."""
-        modules = (getattr(getattr(self, name), "__module__", None) or "" for name in methods)
-        return not all(module.startswith("sparse_kv.policies.") for module in modules)
+        return any(getattr(getattr(self, name), "__func__", None) not in _built_in_methods for name in methods)
 
 
+@built_in
 class FullAttentionPolicy(SparsePolicy):
     """Attends everything."""
 

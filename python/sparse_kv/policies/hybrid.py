@@ -2,9 +2,10 @@
 
 import torch
 
-from sparse_kv.policies.base import PolicyContext, SparsePolicy, checked_policy
+from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in, checked_policy
 
 
+@built_in
 class HybridPolicy(SparsePolicy):
     """Every hook reaches both. A half that is None leaves its phase as the cache would have it without a policy."""
 

@@ -8,10 +8,12 @@ from sparse_kv.core import checks
 from sparse_kv.ops import vertical_slash
 from sparse_kv.ops.history import History
 from sparse_kv.ops.pattern import Pattern
-from sparse_kv.ops.prefill import Scoring
+from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.policies.base import built_in
 from sparse_kv.policies.pattern import PatternPolicy
 
 
+@built_in
 class MInferencePolicy(PatternPolicy):
     """For prefill. `adaptive_budget` is a share of the length, a fifth of it for columns; None uses the two sizes."""
 
@@ -37,7 +39,7 @@ class MInferencePolicy(PatternPolicy):
         self.num_recent_diags = checks.integer("num_recent_diags", num_recent_diags)
         super().__init__(min_length, use_bsa)
 
-    def _pattern(self, q: torch.Tensor, position: int, history: History, scoring: Scoring) -> Pattern | None:
+    def _pattern(self, q: torch.Tensor, position: int, history: History, params: AttentionParams) -> Pattern | None:
         end, columns, diagonals = position + len(q), self.vertical_size, self.slash_size
         if self.adaptive_budget is not None:
             budget = round(self.adaptive_budget * end)
@@ -45,7 +47,7 @@ class MInferencePolicy(PatternPolicy):
         if self.adaptive_budget == 1 or max(columns, diagonals) >= end:
             return None
         last = q[-vertical_slash.LAST_QUERIES :]
-        by_key, by_distance = vertical_slash.sums(last, history.all_keys(end), scoring.scale, scoring.softcap)
+        by_key, by_distance = vertical_slash.sums(last, history.all_keys(end), params.scale, params.softcap)
         return vertical_slash.pattern_of(
             vertical_slash.best(by_key, columns, self.num_sink_tokens),
             vertical_slash.best(by_distance, diagonals, self.num_recent_diags),

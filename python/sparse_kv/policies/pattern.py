@@ -8,10 +8,11 @@ from sparse_kv.core import checks
 from sparse_kv.ops import block_sparse
 from sparse_kv.ops.history import History
 from sparse_kv.ops.pattern import BLOCK, Pattern
-from sparse_kv.ops.prefill import Scoring
-from sparse_kv.policies.base import PolicyContext, SparsePolicy
+from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in
 
 
+@built_in
 class PatternPolicy(SparsePolicy):
     """A chunk is dense if it ends before `min_length`, or has less than a block of queries."""
 
@@ -44,22 +45,22 @@ class PatternPolicy(SparsePolicy):
                 f"q has shape {list(q.shape)}, and needs 1 to {len(k)} tokens and a multiple of {k.shape[1]} heads"
             )
         history = History.of(k, v)
-        return self._attend(q, len(k) - len(q), history, Scoring(q.shape[2] ** -0.5), len(k))[0]
+        return self._attend(q, len(k) - len(q), history, AttentionParams(q.shape[2] ** -0.5), len(k))[0]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
     def _attend(
-        self, q: torch.Tensor, position: int, history: History, scoring: Scoring, size: int
+        self, q: torch.Tensor, position: int, history: History, params: AttentionParams, size: int
     ) -> tuple[torch.Tensor, Pattern | None]:
         end = position + len(q)
         least = self._min_lengths[q.device.type] if self.min_length is None else self.min_length
         with torch.cuda.device(q.device if q.is_cuda else -1):
-            pattern = self._pattern(q, position, history, scoring) if end >= least and len(q) >= BLOCK else None
+            pattern = self._pattern(q, position, history, params) if end >= least and len(q) >= BLOCK else None
             if pattern is None:
-                return history.attend(q, position, scoring, size), None
-            return block_sparse.attend(q, pattern, history.needed_rows(pattern), scoring, self.use_bsa), pattern
+                return history.attend(q, position, params, size), None
+            return block_sparse.attend(q, pattern, history.needed_rows(pattern), params, self.use_bsa), pattern
 
-    def _pattern(self, q: torch.Tensor, position: int, history: History, scoring: Scoring) -> Pattern | None:
+    def _pattern(self, q: torch.Tensor, position: int, history: History, params: AttentionParams) -> Pattern | None:
         """None for everything."""
         raise NotImplementedError

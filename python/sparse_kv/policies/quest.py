@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sparse_kv.core import checks
-from sparse_kv.policies.base import PolicyContext, SparsePolicy, checked_config
+from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in, checked_config
 from sparse_kv.policies.metadata import BlockMetadataManager
 from sparse_kv.policies.window import BlockCounts, window_options
 
@@ -21,6 +21,7 @@ class QuestConfig(BlockCounts):
     include_recent_blocks: int = 0
 
 
+@built_in
 class QuestPolicy(SparsePolicy):
     """For decoding. The included blocks count toward the top.
 

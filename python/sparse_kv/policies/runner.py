@@ -2,15 +2,15 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from sparse_kv.core.native import cpu
-from sparse_kv.core.store import Store
+from sparse_kv.core.store import BlockStore
 from sparse_kv.ops.history import History, Span
-from sparse_kv.ops.prefill import Scoring
+from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.policies.base import PolicyContext, SparsePolicy
 from sparse_kv.policies.pattern import PatternPolicy
 from sparse_kv.policies.translate import native_options
@@ -19,11 +19,10 @@ from sparse_kv.policies.translate import native_options
 FIRST_BLOCKS = 1024
 
 # Ids mean something only within a store, so a policy that has served another since is initialized again.
-_latest: "weakref.WeakValueDictionary[int, Runner]" = weakref.WeakValueDictionary()
-_runners: "weakref.WeakKeyDictionary[Store, Runner]" = weakref.WeakKeyDictionary()
+_latest: "weakref.WeakValueDictionary[int, PolicyRunner]" = weakref.WeakValueDictionary()
 
 
-class Heard(NamedTuple):
+class NotifiedBlocks(NamedTuple):
     """What the policy has been told of one layer of one sequence."""
 
     epoch: int = 0
@@ -31,60 +30,68 @@ class Heard(NamedTuple):
     end: int = 0  # of the latest prefill chunk
     chunks: int = 0  # of the prompt that it belongs to
 
-    def cut(self, blocks: int) -> "Heard":
+    def cut(self, blocks: int) -> "NotifiedBlocks":
         return self._replace(blocks=self.blocks[:blocks])
 
 
-class Runner:
-    """`prefill` and `decode` are the policies that Python must ask, or None."""
+class PolicyRunner:
+    """Calls one store's policy. `prefill` and `decode` are the halves that Python must ask, or None."""
 
-    def __init__(self, policy: SparsePolicy, store: Store) -> None:
-        self._policy, self._shape, self._options = policy, store.shape, store.options
-        self._size = store.options.block_size
+    def __init__(self, policy: SparsePolicy, store: BlockStore, layers: Sequence[int | None] | None) -> None:
+        self._policy, self._store, self._size = policy, store, store.options.block_size
         self.prefill, decode = policy._half(True) if policy._prefills() else None, policy._half(False)
         self.decode = decode if decode is not None and native_options(decode, self._size) is None else None
         self.listens = policy._listens()
+        layers = layers or range(store.shape.layers)
+        self._layer_count, self._layer_ids = len(layers), [i for i, index in enumerate(layers) if index is not None]
+        self.block_limit = store.capacity  # block ids stay below this; 0 in a store that grows
         self._room = 0
         self._epoch = 0  # advances whenever the policy may have forgotten what it was told
 
-    @classmethod
-    def of(cls, store: Store) -> "Runner | None":
-        if store.options.policy is not None and store not in _runners:
-            _runners[store] = cls(store.options.policy, store)
-        return _runners.get(store)
+    def context(
+        self, layer: int, q: torch.Tensor, position: int, params: AttentionParams, chunk: tuple[int, int] | None = None
+    ) -> PolicyContext:
+        """Describes queries from `position` on. In prefill, `chunk` is their index and the prompt's count of chunks."""
+        layer_id, length = self._layer_ids[layer], position + len(q)
+        return PolicyContext(*(chunk or (0, 1)), layer_id, q, chunk is not None, self._size, length, params.scale)
 
-    def blocks(self, sequence: cpu.Sequence, length: int, capacity: int, like: torch.Tensor) -> list[int]:
-        """The ids of the full blocks, with the policy initialized for them. `capacity` is 0 in a store that grows."""
-        stretches = sequence.stretches(0, length // self._size)
-        blocks = [block for first, count in stretches for block in range(first, first + count)]
-        needed, shape = max(blocks, default=0) + 1, self._shape
+    def blocks(self, sequence: cpu.Sequence, length: int, like: torch.Tensor) -> list[int]:
+        """Returns the ids of a sequence's full blocks, having initialized the policy for them."""
+        runs = sequence.block_runs(0, length // self._size)
+        blocks = [block for first, count in runs for block in range(first, first + count)]
+        needed, shape = max(blocks, default=0) + 1, self._store.shape
         if needed > self._room or not self._serving():
-            room = max(self._room, capacity or max(FIRST_BLOCKS, 2 * needed))
+            room = max(self._room, self.block_limit or max(FIRST_BLOCKS, 2 * needed))
             self._room, self._epoch = 0, self._epoch + 1
             _latest.update({id(part): self for part in self._policy._parts()})
-            self._policy.initialize(shape.layers, shape.kv_heads, shape.head_dim, room, like.dtype, like.device)
+            self._policy.initialize(self._layer_count, shape.kv_heads, shape.head_dim, room, like.dtype, like.device)
             self._room = room
         return blocks
 
-    def announce(
+    def notify(
         self,
-        heard: Heard,
+        notified: NotifiedBlocks,
         layer: int,
         blocks: list[int],
         stored: Callable[[int, int], Iterable[torch.Tensor]],
         is_prefill: bool,
-    ) -> Heard:
+    ) -> NotifiedBlocks:
         """Tells the policy of those blocks that it does not know. `stored` gives pieces of rows."""
-        known, size, left = heard.blocks if heard.epoch == self._epoch else (), self._size, None
+        known, size, left = notified.blocks if notified.epoch == self._epoch else (), self._size, None
         done = next((i for i, (old, new) in enumerate(zip(known, blocks, strict=False)) if old != new), len(known))
         hook = self._policy.on_prefill_offload if is_prefill else self._policy.on_decode_offload
         for rows in stored(done * size, len(blocks) * size) if done < len(blocks) else ():
             keys = rows[0] if left is None or not len(left) else torch.cat([left, rows[0]])
             for first in range(0, len(keys) - size + 1, size):
-                hook(blocks[done], layer, keys[first : first + size].clone(memory_format=torch.contiguous_format), size)
+                hook(
+                    blocks[done],
+                    self._layer_ids[layer],
+                    keys[first : first + size].clone(memory_format=torch.contiguous_format),
+                    size,
+                )
                 done += 1
             left = keys[len(keys) // size * size :]
-        return heard._replace(epoch=self._epoch, blocks=tuple(blocks))
+        return notified._replace(epoch=self._epoch, blocks=tuple(blocks))
 
     def reset(self) -> None:
         if self._room and self._serving():
@@ -92,40 +99,36 @@ class Runner:
             self._policy.reset()
 
     def attend(
-        self,
-        policy: SparsePolicy,
-        q: torch.Tensor,
-        history: History,
-        blocks: list[int],
-        context: PolicyContext,
-        scoring: Scoring,
+        self, history: History, blocks: list[int], context: PolicyContext, params: AttentionParams
     ) -> tuple[torch.Tensor, float]:
-        """A prefill chunk's attention, and how many pairs of a query and a key each head left out, as a mean."""
-        position, size = context.total_kv_len - len(q), self._size
+        """Attends a prefill chunk. Also returns how many pairs of a query and a key each head left out, as a mean."""
+        q, policy, size, piece = context.query, self.prefill, self._size, self._store.options.prefill_chunk_size
+        assert q is not None
+        position = context.total_kv_len - len(q)
         if isinstance(policy, PatternPolicy) and not policy._overrides("select_blocks"):
-            out, pattern = policy._attend(q, position, history, scoring, self._options.prefill_chunk_size)
+            out, pattern = policy._attend(q, position, history, params, piece)
             return out, 0 if pattern is None else pattern.left_out()
         offered = blocks[: position // size]
-        places = choose(policy, offered, context)
+        places = self.choose(offered, context)
         spans: list[Span] = []
         for begin, end in [*((i * size, (i + 1) * size) for i in places), (len(offered) * size, position)]:
             spans.append((spans.pop()[0] if spans and spans[-1][1] == begin else begin, end))
-        out = history.attend(q, position, scoring, self._options.prefill_chunk_size, spans)
+        out = history.attend(q, position, params, piece, spans)
         return out, (len(offered) - len(places)) * size * len(q)
+
+    def choose(self, blocks: list[int], context: PolicyContext) -> list[int]:
+        """Asks the policy to select among blocks, and returns their ascending places in the sequence."""
+        policy = self.prefill if context.is_prefill else self.decode
+        if not blocks or policy is None:
+            return []
+        name, answer = f"{type(policy).__name__}.select_blocks", policy.select_blocks(list(blocks), context)
+        try:
+            chosen = set(map(operator.index, answer.tolist() if isinstance(answer, torch.Tensor) else answer))
+        except TypeError:
+            raise TypeError(f"{name} returned {answer!r}, and needs to return a list of block ids") from None
+        if unknown := chosen.difference(blocks):
+            raise ValueError(f"{name} returned block {min(unknown)}, and needs to choose among available_blocks")
+        return [place for place, block in enumerate(blocks) if block in chosen]
 
     def _serving(self) -> bool:
         return all(_latest.get(id(part)) is self for part in self._policy._parts())
-
-
-def choose(policy: SparsePolicy, blocks: list[int], context: PolicyContext) -> list[int]:
-    """The ascending places in the sequence of the blocks that the policy selects."""
-    if not blocks:
-        return []
-    name, answer = f"{type(policy).__name__}.select_blocks", policy.select_blocks(list(blocks), context)
-    try:
-        chosen = set(map(operator.index, answer.tolist() if isinstance(answer, torch.Tensor) else answer))
-    except TypeError:
-        raise TypeError(f"{name} returned {answer!r}, and needs to return a list of block ids") from None
-    if strangers := chosen.difference(blocks):
-        raise ValueError(f"{name} returned block {min(strangers)}, and needs to choose among available_blocks")
-    return [place for place, block in enumerate(blocks) if block in chosen]

@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from sparse_kv.core import checks
 from sparse_kv.core.options import BY_LENGTH
-from sparse_kv.policies.base import PolicyContext, SparsePolicy
+from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in
 
 
+@built_in
 class SketchPolicy(SparsePolicy):
     """For decoding: `budget` single tokens, found from the sketch of the keys."""
 

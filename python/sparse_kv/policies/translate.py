@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from sparse_kv.core import checks
-from sparse_kv.core.options import UNLIMITED, Options
+from sparse_kv.core.options import UNLIMITED, CacheOptions
 from sparse_kv.policies.base import SparsePolicy, checked_policy
 from sparse_kv.policies.window import window_options
 
@@ -17,7 +17,7 @@ def native_options(half: SparsePolicy, block_size: int) -> dict[str, Any] | None
     return None if half._overrides("select_blocks") else half._native(block_size)
 
 
-def with_policy(options: Options, policy: SparsePolicy | None) -> Options:
+def with_policy(options: CacheOptions, policy: SparsePolicy | None) -> CacheOptions:
     """The policy's decode half replaces the selector, the budget, the top count and the window."""
     if policy is None:
         return options

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from sparse_kv.core import checks
-from sparse_kv.policies.base import PolicyContext, SparsePolicy, checked_config
+from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in, checked_config
 
 
 @dataclass
@@ -43,6 +43,7 @@ def _ends(blocks: list[int], sink: int, recent: int) -> list[int]:
     return [block for i, block in enumerate(blocks) if i < sink or i >= len(blocks) - recent]
 
 
+@built_in
 class VerticalSlashPolicy(SparsePolicy):
     """The first and the latest blocks, and everything while there are at most `threshold_blocks`."""
 
@@ -62,6 +63,7 @@ class VerticalSlashPolicy(SparsePolicy):
         return window_options(block_size, config.num_sink_blocks, config.local_window_blocks, config.threshold_blocks)
 
 
+@built_in
 class StreamingLLMPolicy(SparsePolicy):
     """The first and the latest blocks."""
 

@@ -8,16 +8,18 @@ from sparse_kv.core import checks
 from sparse_kv.ops import antidiagonal, block_sparse
 from sparse_kv.ops.history import History
 from sparse_kv.ops.pattern import BLOCK, Pattern, block_span
-from sparse_kv.ops.prefill import Scoring
+from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.policies.base import built_in
 from sparse_kv.policies.pattern import PatternPolicy
 
 # The estimate samples the scores and pools queries, so it must be less sure than they are. At 1, SmolLM2 loses answers.
 TEMPERATURE = 2
 # With no chunk_size, queries are estimated as many at a time as keep this many sums.
-MOST_SUMS = 1 << 28
-MOST_QUERIES = {"cpu": 1024, "cuda": 32768}  # the plain path estimates a whole rectangle, the future included
+MAX_SUMS = 1 << 28
+MAX_QUERIES = {"cpu": 1024, "cuda": 32768}  # the plain path estimates a whole rectangle, the future included
 
 
+@built_in
 class XAttentionPolicy(PatternPolicy):
     """For prefill. `keep_sink` and `keep_recent` add the first block, and the one before the queries' own."""
 
@@ -46,14 +48,14 @@ class XAttentionPolicy(PatternPolicy):
         self.norm = checks.number("norm", norm, 0, 1e6, above=True)
         super().__init__(min_length, use_bsa)
 
-    def _pattern(self, q: torch.Tensor, position: int, history: History, scoring: Scoring) -> Pattern | None:
+    def _pattern(self, q: torch.Tensor, position: int, history: History, params: AttentionParams) -> Pattern | None:
         if self.threshold == 1:
             return None
         span, estimate = block_span(position, len(q)), antidiagonal.shares
         if self.use_triton and block_sparse.triton_runs(q):
             from sparse_kv.ops.triton_estimate import shares as estimate
-        size = self.chunk_size or min(MOST_QUERIES[q.device.type], MOST_SUMS * self.stride // (q.shape[1] * span.stop))
-        step, scale = max(1, size // BLOCK), scoring.scale / TEMPERATURE / self.norm
+        size = self.chunk_size or min(MAX_QUERIES[q.device.type], MAX_SUMS * self.stride // (q.shape[1] * span.stop))
+        step, scale = max(1, size // BLOCK), params.scale / TEMPERATURE / self.norm
         blocks = q.new_zeros(q.shape[1], len(span), span.stop, dtype=torch.bool)
         for done in range(0, len(span), step):
             first = span.start + done

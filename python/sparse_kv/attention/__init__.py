@@ -1,0 +1,1 @@
+"""Attention over the cache, for one forward pass at a time."""

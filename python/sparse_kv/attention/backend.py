@@ -1,0 +1,231 @@
+"""The attention backend: stores a forward pass's keys and values, and attends. Every front end calls it."""
+
+import functools
+from collections.abc import Sequence as Many
+
+import torch
+
+from sparse_kv.attention import importance
+from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
+from sparse_kv.cache.kv_cache import KVCache, RowReader
+from sparse_kv.cache.sequence import Sequence, native_batch
+from sparse_kv.gpu import streams
+from sparse_kv.gpu.decoder import Step
+from sparse_kv.gpu.device import Device
+from sparse_kv.gpu.state import GpuSequenceState
+from sparse_kv.ops.history import History
+from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.policies.runner import NotifiedBlocks
+
+Tensor = torch.Tensor
+
+
+class AttentionBackend:
+    """Attention over one KVCache: `plan` once a forward pass, then `forward` once a layer.
+
+    It owns each GPU's doorbells and working memory, and no sequence. Tensors are [tokens, heads, head_dim].
+    """
+
+    def __init__(self, cache: KVCache) -> None:
+        self.cache, self.options = cache, cache.options
+        self.devices: dict[torch.device, Device] = {}
+        self._unwritten: list[tuple[int, Sequence, int, Tensor, Tensor]] = []  # of streamed decodes
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a decode step can run without Python, as it must in a CUDA graph."""
+        policy = self.cache.policy
+        return policy is None or not (policy.listens or policy.decode is not None)
+
+    def plan(self, batch: ForwardBatch) -> None:
+        """Does what a pass needs before its first layer. A CUDA graph's replay needs nothing else from Python."""
+        self._unwritten = []
+        for entry in batch.entries:
+            sequence = entry.sequence
+            # Nothing marks a prompt's last chunk, so importance is computed when decoding starts.
+            if entry.mode is Mode.DECODE and sequence.importance_stale:
+                for layer in sorted(sequence.last_queries):
+                    if not self.cache.params[layer].sliding:
+                        importance.compute_importance(self.cache, sequence, layer)
+                        sequence.native.clear_importance(layer)
+            sequence.importance_stale = entry.mode is Mode.PREFILL
+        for where, device in self.devices.items() if batch.slots else ():
+            for sequence in batch.decodes:
+                for layer in [layer for layer in sequence.gpu_pending if layer in device.dtypes]:
+                    self.restore_gpu_state(sequence, layer, where, device.dtypes[layer])
+            device.plan_replay(self._gpu_states(batch.decodes, where))
+
+    def forward(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, batch: ForwardBatch
+    ) -> Tensor:
+        """Stores the batch's new keys and values in a layer, and returns the attention of its queries."""
+        self.cache.params[layer] = params
+        if not batch.others:
+            return self._decode(layer, batch.decodes, q, k, v, batch)
+        count = len(batch.decodes)
+        parts = [self._decode(layer, batch.decodes, q[:count], k[:count], v[:count], batch)] if count else []
+        for entry, span in batch.others:
+            own = q[span], k[span], v[span]
+            if entry.mode is Mode.PREFILL:
+                parts.append(self._prefill(layer, entry, *own))
+            elif entry.mode is Mode.STREAMED_DECODE:
+                parts.append(self._streamed_decode(layer, entry, *own))
+            else:
+                for q1, k1, v1 in zip(*(x.split(1) for x in own), strict=True):
+                    parts.append(self._decode(layer, [entry.sequence], q1, k1, v1, batch))
+        while self._unwritten and layer == self.cache.shape.layers - 1:
+            self.write(*self._unwritten.pop(0))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def write(self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor) -> None:
+        """Stores rows at `past`, in place of any from there on."""
+        self._invalidate_from(layer, sequence, past)
+        if k.is_cuda:
+            self.restore_gpu_state(sequence, layer, k.device, k.dtype)
+            self.device(k.device).write(sequence.as_batch(past), self._gpu_states([sequence], k.device)[0], layer, k, v)
+        else:
+            self.synchronize()
+            self.cache.run(self.cache.store.native.write(sequence.as_batch(past), layer, k[None], v[None]))
+
+    def synchronize(self) -> None:
+        """Waits for what the GPUs have in flight, and raises what went wrong in it."""
+        for device in self.devices.values():
+            device.synchronize()
+        self.cache.workers.sync()
+
+    def check(self) -> None:
+        """Raises the error of a GPU's step that failed after its call had returned. It waits only if there is one."""
+        for device in self.devices.values():
+            device.check()
+
+    def device(self, where: torch.device) -> Device:
+        if where not in self.devices:
+            streams.refuse_capture(where, "the first call on a GPU")
+            self.devices[where] = Device(self.cache.store, self.cache.workers, self.cache.transfer(where), where)
+        return self.devices[where]
+
+    def prepare_capture(self, layer: int, sequences: Many[Sequence], like: Tensor) -> None:
+        """Allocates what a layer's decode steps over these sequences need, for a graph that the caller captures."""
+        self.device(like.device).allocate(layer, self._gpu_states(sequences, like.device), like.dtype)
+
+    def restore_gpu_state(self, sequence: Sequence, layer: int, where: torch.device, dtype: torch.dtype) -> None:
+        """Puts a layer's pending snapshot on the GPU, whose place and dtype only a call shows."""
+        if layer in sequence.gpu_pending and not streams.capturing(where):
+            (state,), like = self._gpu_states([sequence], where), torch.empty(0, dtype=dtype, device=where)
+            stored = functools.partial(RowReader(self.cache, sequence).pieces, layer, like=like)
+            sequence.gpu_pending[layer].install(self.cache.store, state, layer, dtype, stored)
+            del sequence.gpu_pending[layer]
+
+    def _gpu_states(self, sequences: Many[Sequence], where: torch.device) -> list[GpuSequenceState]:
+        for sequence in sequences:
+            if where not in sequence.gpu:
+                sequence.gpu[where] = self.device(where).new_state()
+        return [sequence.gpu[where] for sequence in sequences]
+
+    def _history(self, layer: int, entry: BatchEntry, reader: RowReader, k: Tensor, v: Tensor) -> History:
+        stored, partly = (functools.partial(read, layer, like=k) for read in (reader.pieces, reader.partial_pieces))
+        return History(k, v, entry.past_len, stored, partly)
+
+    def _prefill(self, layer: int, entry: BatchEntry, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Stores a chunk, and returns its causal attention over all tokens so far."""
+        sequence, past, end = entry.sequence, entry.past_len, entry.past_len + len(q)
+        params, policy, size = self.cache.params[layer], self.cache.policy, self.options.prefill_chunk_size
+        if policy is not None and (policy.prefill is None or self._is_dense(layer)):
+            policy = None
+        reader = entry.reader or RowReader(self.cache, sequence)
+        if k.is_cuda:
+            self.device(k.device).begin_prefill()
+        with reader.prefilling(layer, past, k, dense=policy is None and not params.sliding):
+            self.write(layer, sequence, past, k, v)
+            if self.options.needs_importance:
+                importance.keep_queries(sequence, layer, past, q)
+            history, blocks = self._history(layer, entry, reader, k, v), self._notify(layer, sequence, end, q, True)
+            chunks = list(zip(range(past, end, size), q.split(size), strict=True))
+            if policy is None:
+                parts = [(history.attend(some, position, params, size), 0.0) for position, some in chunks]
+            else:
+                notified = sequence.notified.get(layer, NotifiedBlocks())
+                done = notified.chunks if notified.end == past else 0
+                count = done + len(chunks) + -(-entry.remaining // min(size, len(q)))
+                parts = [
+                    policy.attend(history, blocks, policy.context(layer, some, at, params, (index, count)), params)
+                    for index, (at, some) in enumerate(chunks, done)
+                ]
+                sequence.notified[layer] = notified._replace(end=end, chunks=done + len(chunks))
+        if not params.sliding:
+            left_out, pairs = sequence.prefill_pairs
+            sequence.prefill_pairs = (left_out + sum(left for _, left in parts), pairs + len(q) * (past + end + 1) / 2)
+        return parts[0][0] if len(parts) == 1 else torch.cat([out for out, _ in parts])
+
+    def _streamed_decode(self, layer: int, entry: BatchEntry, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attends every row. A write waits for the GPU, so it is put off to the last layer, and the bus stays busy."""
+        self._unwritten.append((layer, entry.sequence, entry.past_len, k.clone(), v.clone()))
+        history = self._history(layer, entry, entry.reader or RowReader(self.cache, entry.sequence), k, v)
+        return history.attend(q, entry.past_len, self.cache.params[layer], len(q))
+
+    def _decode(
+        self, layer: int, sequences: list[Sequence], q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch
+    ) -> Tensor:
+        """Stores one token of each sequence, selects, and attends."""
+        params, past, index = self.cache.params[layer], batch.decode_past, batch.token_index
+        selection, rows = self.options.selection(layer, params.sliding), native_batch(sequences)
+        mass = None if batch.on_mass is None else torch.empty(q.shape[:2], dtype=torch.float32, device="cpu")
+        pasts = [] if self.capturable else self._consult_policy(layer, sequences, past, q)
+        if q.is_cuda:
+            for sequence in sequences:
+                self.restore_gpu_state(sequence, layer, q.device, k.dtype)
+            out = self.device(q.device).decode(
+                rows._replace(sequences=batch.slots) if batch.slots else rows,
+                self._gpu_states(sequences, q.device),
+                Step(layer, past, q, k, v, selection, params, index, mass),
+            )
+        else:
+            out, rows = torch.empty(q.shape, dtype=q.dtype, device=q.device), rows._replace(lengths=int(past))
+            decode = self.cache.store.native.decode
+            self.cache.run(
+                decode(rows, layer, q, selection, params.scale, params.softcap, index, k, v, out, None, mass)
+            )
+        for sequence, length in zip(sequences, pasts, strict=False):
+            if (length + 1) % self.options.block_size == 0:
+                self.synchronize()
+                self._notify(layer, sequence, length + 1, q, is_prefill=False)
+        if batch.on_mass is not None and mass is not None:
+            batch.on_mass(layer, mass)
+        return out
+
+    def _consult_policy(self, layer: int, sequences: list[Sequence], given: Tensor | int, q: Tensor) -> list[int]:
+        """Hands a Python policy's blocks to the native step, as a preselection. Returns each sequence's past length."""
+        if streams.capturing(q.device):
+            raise RuntimeError(f"{self.options.policy!r} runs in Python, and cannot be captured in a CUDA graph")
+        self.synchronize()
+        pasts, policy, given = [], self.cache.policy, int(given)
+        for b, sequence in enumerate(sequences):
+            stored = sequence.native.length(layer)
+            pasts.append(past := stored if given < 0 else given)
+            if past > stored:
+                raise ValueError(f"past_len is {past}, and layer {layer} has stored only {stored} tokens")
+            self._invalidate_from(layer, sequence, past)
+            blocks = self._notify(layer, sequence, past, q, is_prefill=True)  # any that are news were not decoded
+            if policy is not None and policy.decode is not None and not self._is_dense(layer):
+                context = policy.context(layer, q[b : b + 1], past, self.cache.params[layer])
+                sequence.native.preselect(layer, policy.choose(blocks, context), len(blocks))
+        return pasts
+
+    def _is_dense(self, layer: int) -> bool:
+        return bool(self.cache.params[layer].sliding) or layer < self.options.dense_layer_num
+
+    def _notify(self, layer: int, sequence: Sequence, length: int, like: Tensor, is_prefill: bool) -> list[int]:
+        """Tells the policy of a sequence's new full blocks, and returns the ids of all its full blocks."""
+        if (policy := self.cache.policy) is None:
+            return []
+        blocks = policy.blocks(sequence.native, length, like)
+        if policy.listens:
+            stored = functools.partial(RowReader(self.cache, sequence).pieces, layer, like=like)
+            known = sequence.notified.get(layer, NotifiedBlocks())
+            sequence.notified[layer] = policy.notify(known, layer, blocks, stored, is_prefill)
+        return blocks
+
+    def _invalidate_from(self, layer: int, sequence: Sequence, past: int) -> None:
+        """Forgets that the policy knows the blocks from `past` on, which are about to change."""
+        if layer in sequence.notified:
+            sequence.notified[layer] = sequence.notified[layer].cut(past // self.options.block_size)

@@ -1,0 +1,39 @@
+"""Attention without a model, for measurements on rows that they make themselves."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from sparse_kv.attention.backend import AttentionBackend
+from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
+from sparse_kv.cache.kv_cache import RowReader
+from sparse_kv.cache.sequence import Sequence
+from sparse_kv.ops.prefill import AttentionParams
+
+
+class Rig(NamedTuple):
+    """One sequence on a backend. Tensors are [tokens, heads, head_dim]."""
+
+    backend: AttentionBackend
+    sequence: Sequence
+
+    def write(self, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        self.backend.write(layer, self.sequence, past, k, v)
+
+    def pieces(self, layer: int, begin: int, end: int, like: torch.Tensor) -> list[torch.Tensor]:
+        """The stored rows, as consecutive [2, tokens, kv_heads, head_dim]."""
+        return list(RowReader(self.backend.cache, self.sequence).pieces(layer, begin, end, like))
+
+    def attend(self, mode: Mode, past: int, *qkv: torch.Tensor, on_mass: Any = None) -> torch.Tensor:
+        """Stores and attends in the first layer. `on_mass` is the ForwardBatch's."""
+        q, k, v = qkv
+        batch = ForwardBatch((BatchEntry(self.sequence, past, len(q), mode),), on_mass, decode_past=past)
+        return self.backend.forward(0, q, k, v, AttentionParams(q.shape[2] ** -0.5), batch)
+
+    def selected(self, batch_size: int = 1) -> list[list[int]]:
+        """The positions that either processor attended at the latest decode step of a batch's last sequence."""
+        self.backend.synchronize()
+        heads = self.backend.cache.store.native.selected()
+        for device in self.backend.devices.values():
+            heads = [sorted(a + b) for a, b in zip(heads, device.attended(batch_size), strict=True)]
+        return heads

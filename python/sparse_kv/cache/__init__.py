@@ -1,0 +1,1 @@
+"""What the host and the GPU hold: the KV cache, and its sequences."""

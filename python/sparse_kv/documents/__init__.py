@@ -1,0 +1,1 @@
+"""Questions about users' documents: reading files, wording prompts, and answering."""

@@ -1,0 +1,96 @@
+"""A language model as the commands name it: its config and prompt at once, and its weights when they are needed."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from sparse_kv.core import checks
+from sparse_kv.core.pool import new_pool
+from sparse_kv.documents.prompt import DocumentPrompt
+from sparse_kv.engine.config import DTYPES, Config
+from sparse_kv.engine.engine import Engine
+from sparse_kv.models.loader import load_model
+from sparse_kv.models.spec import ModelSpec
+from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
+from sparse_kv.policies.hybrid import HybridPolicy
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Tokens through the model at a time: few enough for the CPU's caches, or enough to fill a GPU.
+CHUNKS = {"cpu": 1024, "cuda": 8192}
+
+
+def engine_fields(
+    *,
+    budget: str = "auto",
+    kv_type: str = "Q8_0",
+    prefill: str = "dense",
+    device: str = "auto",
+    threads: int | None = None,
+    dtype: str | None = None,
+) -> dict[str, Any]:
+    """Turns the commands' flags into the fields of a Config, and sets torch's threads."""
+    if budget not in ("auto", "dense") and not budget.isdecimal():
+        raise ValueError(f"budget is {budget!r}, and needs a number of tokens, auto or dense")
+    prefill = checks.choice("prefill", prefill, ("DENSE", "MINFERENCE", "XATTN"))
+    where = checks.device("device", ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
+    if dtype not in (None, "auto"):
+        checks.choice("dtype", dtype, DTYPES)
+    else:  # most CPUs multiply 16-bit matrices many times slower than 32-bit ones
+        dtype = "float32" if where.type == "cpu" else None
+    torch.set_num_threads(new_pool("threads", threads).threads)
+    return {
+        "budget": int(budget) if budget.isdecimal() else None if budget == "dense" else budget,
+        # A policy for prefill alone leaves the decoding to the budget.
+        "policy": None if prefill == "DENSE" else HybridPolicy(create_sparse_policy(prefill), None),
+        "sparse_policy": SparsePolicyType.SKETCH if prefill == "DENSE" else SparsePolicyType.FULL,
+        "kv_type": kv_type,
+        "device": where,
+        "dtype": dtype,
+        "num_threads": threads,
+        "max_model_len": None,
+        "max_num_batched_tokens": CHUNKS[where.type],
+        "max_num_seqs": 32,
+        "kvcache_block_size": 256,
+        "enable_cpu_offload": True,
+        "gpu_memory_utilization": 0.95,
+        "num_gpu_blocks": 0,
+        "num_kv_buffers": 2,
+        "num_transfer_streams": 1,
+    }
+
+
+class Model:
+    """Loads the config and tokenizer at once, and the weights only when asked, so that bad input fails fast."""
+
+    def __init__(self, name: str, device: str = "auto", threads: int | None = None, **flags: Any) -> None:
+        self._fields = engine_fields(device=device, threads=threads, **flags)
+        self.name, self.device, self.threads = name, self._fields["device"], threads
+        try:
+            self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            self.spec = ModelSpec.of(self.config)
+            self.chat = DocumentPrompt(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+        except OSError as error:
+            place = "folder" if Path(name).is_dir() else "name"
+            raise OSError(f"no model could be loaded from the {place} '{name}': {error}") from error
+        text_config = self.config.get_text_config(decoder=True)
+        self.context: int = getattr(text_config, "max_position_embeddings", None) or checks.MAX_TOKENS
+
+    def engine(self, tokens: int | None, **fields: Any) -> Engine:
+        """Starts an engine for one request at a time, of up to `tokens`, or of as many as fit."""
+        own = {"hf_config": self.config, "max_model_len": tokens, "max_num_seqs": 1, "gpu_memory_utilization": 1.0}
+        return Engine(Config(self.name, **self._fields | own | fields))
+
+    @functools.cached_property
+    def weights(self) -> Any:
+        """The transformers model by itself, for use with a SparseCache."""
+        return load_model(self.name, self.config, self.device, DTYPES.get(str(self._fields["dtype"]).upper()))
+
+    def check_fits(self, what: str, tokens: int) -> None:
+        if tokens > self.context:
+            raise ValueError(f"{what} {tokens:,} tokens, and the context of {self.name} is {self.context:,}")
+
+    def tensor(self, ids: list[int]) -> torch.Tensor:
+        return torch.tensor([ids], device=self.device)

@@ -1,0 +1,64 @@
+"""What the scheduler tells the workers: plain data, which can be sent to other processes."""
+
+from typing import NamedTuple
+
+from sparse_kv.engine.sampling import SamplingMetadata
+
+
+class Fork(NamedTuple):
+    """Starts a sequence, empty or with the first `length` tokens of another."""
+
+    sequence_id: int
+    source_id: int | None
+    length: int
+
+
+class Retire(NamedTuple):
+    """A sequence will not run again. It takes a checkpoint where it ends, with its latest exact rows if `rows`."""
+
+    sequence_id: int
+    rows: bool
+
+
+class Trim(NamedTuple):
+    """Cuts a retired sequence to its first `length` tokens. With none, it is gone."""
+
+    sequence_id: int
+    length: int
+    freed: list[int]  # blocks that nothing holds any more
+
+
+class DropCheckpoint(NamedTuple):
+    """Frees one checkpoint of a sequence."""
+
+    sequence_id: int
+    length: int
+
+
+class MoveGpuState(NamedTuple):
+    """Gives a retired sequence's GPU state to another that shares `length` tokens with it, or to none."""
+
+    source_id: int
+    target_id: int | None = None
+    length: int = 0
+
+
+Command = Fork | Retire | Trim | DropCheckpoint | MoveGpuState
+
+
+class ScheduledChunk(NamedTuple):
+    """One request's part of a step."""
+
+    request_id: int
+    sequence_id: int
+    token_ids: list[int]
+    past: int
+    num_prompt_tokens: int
+    is_decode: bool
+    blocks: list[int]  # names that sharers have in common, and that are never reused
+    checkpoints: tuple[int, ...] = ()  # lengths in (past, end] at which to keep the recurrent state
+    sampling: SamplingMetadata | None = None  # None while the prompt goes on
+
+    @property
+    def end(self) -> int:
+        return self.past + len(self.token_ids)

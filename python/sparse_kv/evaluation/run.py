@@ -1,0 +1,215 @@
+"""AttentionParams settings against dense attention on the same prefill.
+
+The document and each question are read once, densely and unquantized, and their keys and values are copied into
+each setting's cache. Everything that is scored is then teacher-forced through that cache's decode path, one step
+per token. A case counts when each of its tokens is the most likely one, which is when greedy decoding writes it.
+For a prefill policy the document and the questions are read again, under that policy.
+"""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sparse_kv.core.options import FORMAT_OF
+from sparse_kv.documents.answering import Progress
+from sparse_kv.documents.model import CHUNKS, Model
+from sparse_kv.evaluation.forcing import ForcedCache
+from sparse_kv.evaluation.settings import Setting
+from sparse_kv.evaluation.tasks import Document, Question
+from sparse_kv.models.forward import last_logits, logits
+from sparse_kv.policies.base import SparsePolicy
+from sparse_kv.policies.hybrid import HybridPolicy
+
+FORCED_AT_ONCE = 256
+WRITING_TASK = "Write a long, detailed summary of the document."
+
+
+@dataclass
+class Case:
+    """One thing that a question asks for, and whether greedy decoding writes it."""
+
+    task: str
+    depth: float | None
+    right: bool
+
+
+@dataclass
+class Drift:
+    """Sums over teacher-forced tokens."""
+
+    tokens: int = 0
+    kl: float = 0.0
+    agreed: int = 0
+
+
+@dataclass
+class Result:
+    """One setting on documents of one length."""
+
+    length: int
+    selector: str
+    budget: int | None
+    kv_type: str
+    cases: list[Case] = field(default_factory=list)
+    drift: dict[str, Drift] = field(
+        default_factory=lambda: {kind: Drift() for kind in ("answers", "text", "generation")}
+    )
+    mass: list[float] = field(default_factory=list)  # per document: the attention kept on its text
+    density: list[float] = field(default_factory=list)  # per document, of a sparse prefill
+
+
+@dataclass
+class _Segment:
+    """What follows the document: a prompt, and then tokens to force."""
+
+    kind: str
+    prompt: list[int]
+    forced: list[int]
+    question: Question | None = None
+    spans: list[slice] = field(default_factory=list)  # of each case among the predicted tokens
+    dense: torch.Tensor = field(default_factory=lambda: torch.empty(0))  # log-probabilities
+
+    @property
+    def scored(self) -> list[slice]:
+        return self.spans or [slice(None)]
+
+
+@dataclass
+class _Reading:
+    """Caches that hold the document, and the document with each segment's prompt."""
+
+    policy: SparsePolicy | None
+    document: ForcedCache
+    prompts: list[ForcedCache]
+
+
+def prefill(model: Model, cache: Any, ids: list[int], progress: Progress = lambda _: None) -> torch.Tensor:
+    """Feeds a prompt to a SparseCache in chunks, and returns the last token's logits, [1, vocabulary]."""
+    size = CHUNKS[model.device.type]
+    # Under LongRoPE the first call decides the table for all that follow.
+    first = max(size, (model.spec.rope_switch or 0) + 1)
+    for begin, end in itertools.pairwise([0, *range(first, len(ids), size), len(ids)]):
+        scores = last_logits(model.weights, cache, model.tensor(ids[begin:end]))
+        progress(end - begin)
+    return scores
+
+
+class Trial:
+    """One document, read once densely and once for each prefill policy."""
+
+    def __init__(self, model: Model, document: Document, generated: int, seed: int, progress: Progress) -> None:
+        self._model, self._document = model, document
+        self._like = torch.empty(0, dtype=model.weights.dtype, device=model.device)
+        self._dense = self._read(None, progress)
+        self._segments = [self._answer(question) for question in document.questions]
+        if document.continuation:
+            self._segments.append(_Segment("text", [], document.continuation))
+        if generated:
+            self._segments.append(self._generation(generated, seed))
+        self._progress, self._densely = progress, self._reading(None, self._dense)
+        self._latest = self._densely
+        for segment, cache in zip(self._segments, self._densely.prompts, strict=True):
+            segment.dense = self._force(copy.deepcopy(cache), segment.forced)
+
+    def score_dense(self, result: Result) -> None:
+        for segment in self._segments:
+            self._record(result, segment, segment.dense)
+
+    def score(self, setting: Setting, result: Result) -> None:
+        if setting.prefill is not None and setting.prefill is not self._latest.policy:
+            self._latest = self._densely  # which frees the one before
+            self._latest = self._reading(setting.prefill, self._read(setting.prefill, self._progress))
+        reading = self._densely if setting.prefill is None else self._latest
+        if setting.prefill is not None:
+            result.density.append(reading.document.stats()["prefill_density"])
+        document = ForcedCache(self._model.config, threads_num=self._model.threads, **setting.options)
+        document.take_from(reading.document, self._like)
+        for segment, prompt in zip(self._segments, reading.prompts, strict=True):
+            cache = copy.deepcopy(document)
+            cache.take_from(prompt, self._like)
+            masses = cache.force_steps(measure=segment.kind == "text")
+            self._record(result, segment, self._force(cache, segment.forced))
+            if masses:
+                result.mass.append(torch.stack(masses).mean().item())
+                if setting.budget is None:  # a policy has none, so this is what it took
+                    result.budget = max(result.budget or 0, round(cache.stats()["max_tokens_attended"]))
+
+    def _read(self, policy: SparsePolicy | None, progress: Progress) -> ForcedCache:
+        # DYNAMIC makes it keep the last queries, for settings that need them. Its budget is never reached.
+        options: dict[str, Any] = {"anchor_type": "DYNAMIC", "block_size": 128}
+        options["policy"] = None if policy is None else HybridPolicy(policy, None)
+        cache = ForcedCache(self._model.config, 1 << 30, FORMAT_OF[self._like.dtype], **options)
+        prefill(self._model, cache, self._document.ids, progress)
+        return cache
+
+    def _reading(self, policy: SparsePolicy | None, document: ForcedCache) -> _Reading:
+        prompts = [self._after(document, x.prompt)[0] if x.prompt else document for x in self._segments]
+        return _Reading(policy, document, prompts)
+
+    def _after(self, document: ForcedCache, prompt: list[int]) -> tuple[ForcedCache, torch.Tensor]:
+        cache = copy.deepcopy(document)
+        return cache, prefill(self._model, cache, prompt)
+
+    def _answer(self, question: Question) -> _Segment:
+        chat, text, forced, spans = self._model.chat, "", [], []
+        for lead, case in question.answer:
+            first = len(chat.encode(text + lead))
+            text += lead + case
+            forced = chat.encode(text)
+            spans.append(slice(first - 1, len(forced) - 1))
+        return _Segment("answers", chat.question(question.text), forced, question, spans)
+
+    def _generation(self, count: int, seed: int) -> _Segment:
+        """Has the dense model write, never allowed to stop. It samples, since small models loop when greedy."""
+        chat = self._model.chat
+        prompt = chat.encode(f"\n\n{WRITING_TASK}") + chat.after
+        cache, scores = self._after(self._dense, prompt)
+        writer = ForcedCache(self._model.config, None, FORMAT_OF[self._like.dtype])
+        writer.take_from(cache, self._like)
+        step, random, tokens = writer.capture(self._model.weights), torch.Generator().manual_seed(seed), []
+        while True:
+            scores = scores.float().cpu().index_fill(1, torch.tensor(chat.tokenizer.all_special_ids), -torch.inf)
+            tokens.append(torch.multinomial((scores / 0.8).softmax(-1), 1, generator=random))
+            if len(tokens) > count:
+                return _Segment("generation", prompt, [int(token) for token in tokens])
+            scores = step(tokens[-1])
+
+    def _force(self, cache: ForcedCache, forced: list[int]) -> torch.Tensor:
+        """Feeds tokens, and returns the log-probabilities after each but the last."""
+        parts = self._model.tensor(forced[:-1]).split(FORCED_AT_ONCE, 1)
+        return torch.cat([logits(self._model.weights, cache, part)[0].float().log_softmax(-1).cpu() for part in parts])
+
+    def _record(self, result: Result, segment: _Segment, got: torch.Tensor) -> None:
+        drift, wanted = result.drift[segment.kind], torch.tensor(segment.forced[1:])
+        for span in segment.scored:
+            dense, ours = segment.dense[span], got[span]
+            drift.tokens += len(ours)
+            drift.kl += (dense.exp() * (dense - ours)).sum(dtype=torch.float64).item()
+            drift.agreed += int((dense.argmax(-1) == ours.argmax(-1)).sum())
+            if question := segment.question:
+                right = bool((ours.argmax(-1) == wanted[span]).all())
+                result.cases.append(Case(question.task, self._document.depths.get(question.fact), right))
+
+
+def evaluate(
+    model: Model,
+    documents: Sequence[Document],
+    settings: Sequence[Setting],
+    generated: int,
+    seed: int,
+    progress: Progress,
+) -> Iterator[list[Result]]:
+    """Yields the results so far, dense first, after each setting of each document. Documents have one length."""
+    length = len(documents[0].ids)
+    results = [Result(length, "dense", None, "exact")]
+    results += [Result(length, setting.selector, setting.budget, setting.kv_type) for setting in settings]
+    for index, document in enumerate(documents):
+        trial = Trial(model, document, generated, seed + index, progress)
+        trial.score_dense(results[0])
+        for setting, result in zip(settings, results[1:], strict=True):
+            trial.score(setting, result)
+            yield results

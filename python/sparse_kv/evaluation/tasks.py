@@ -1,0 +1,137 @@
+"""Generated, seeded tasks in the manner of RULER, all planted in one document so that one prefill serves them."""
+
+import bisect
+import itertools
+import random
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sparse_kv.documents.prompt import DocumentPrompt
+
+TASKS = ("needle", "many keys", "long strings", "variables", "many facts", "frequent words")
+SHORTEST = 900
+
+NEEDLES = (
+    "The serial number of the telescope",
+    "The population of the island",
+    "The winning lottery ticket",
+    "The password of the garden gate",
+    "The postal code of the lighthouse",
+    "The price of the old violin",
+    "The phone extension of the bakery",
+    "The altitude of the weather balloon",
+)
+WORDS = (  # noqa: SIM905
+    "walrus copper violet harbor maple falcon granite lantern meadow saddle otter cobalt tulip canyon cedar heron "
+    "marble compass prairie anvil badger silver orchid glacier willow raven basalt kettle tundra hammer beaver bronze "
+    "daisy lagoon birch pelican quartz candle jungle chisel camel nickel lotus desert spruce parrot amber basket "
+    "forest ladder donkey carbon poppy valley bamboo sparrow pepper mirror island shovel turtle velvet clover volcano"
+).split()
+
+
+@dataclass
+class Question:
+    """The answer alternates between text that is given and a case that must be predicted whole."""
+
+    task: str
+    text: str
+    answer: list[tuple[str, str]]  # lead, case
+    fact: str = ""  # the sentence that holds the answer, if one does
+
+
+@dataclass
+class Document:
+    ids: list[int]
+    questions: list[Question]
+    depths: dict[str, float]  # of each fact, from 0 to 1
+    continuation: list[int]  # the text that follows in the source
+
+
+def _number(rng: random.Random) -> str:
+    return str(rng.randrange(10**5, 10**6))
+
+
+def lookups(task: str, noun: str, values: dict[str, str], asked: list[str]) -> Question:
+    leads = [f"{' ' * bool(i)}The {noun} for {key} is" for i, key in enumerate(asked)]
+    answer = [
+        (("." if i else "") + lead, f" {values[key]}") for i, (lead, key) in enumerate(zip(leads, asked, strict=True))
+    ]
+    return Question(
+        task, f"What is the {noun} for {', '.join(asked)}?", answer, f"The {noun} for {asked[0]} is {values[asked[0]]}."
+    )
+
+
+def _material(rng: random.Random, scale: float) -> Iterator[tuple[list[str], list[Question]]]:
+    """Sentences that must stay in order, and questions on them."""
+    for subject in NEEDLES:
+        fact = f"{subject} is {(value := _number(rng))}."
+        yield [fact], [Question("needle", f"What is {subject.lower()}?", [(f"{subject} is", f" {value}")], fact)]
+
+    codes = {word: _number(rng) for word in rng.sample(WORDS, max(10, round(24 * scale)))}
+    keys = list(codes)
+    questions = [lookups("many keys", "secret code", codes, [key]) for key in rng.sample(keys, 10)]
+    questions += [lookups("many facts", "secret code", codes, rng.sample(keys, 5)) for _ in range(2)]
+    yield [f"The secret code for {key} is {value}." for key, value in codes.items()], questions
+
+    strings = {word: str(uuid.UUID(int=rng.getrandbits(128))) for word in rng.sample(WORDS, max(4, round(16 * scale)))}
+    questions = [lookups("long strings", "access token", strings, [key]) for key in rng.sample(list(strings), 4)]
+    yield [f"The access token for {key} is {value}." for key, value in strings.items()], questions
+
+    for _ in range(2):
+        value, names = _number(rng), ["".join(rng.choices("BCDFGHJKLMNPQRSTVWXZ", k=5)) for _ in range(3)]
+        chain = [
+            f"VAR {name} = {source}."
+            for name, source in zip(names, [value, *(f"VAR {x}" for x in names)], strict=False)
+        ]
+        answer = [
+            (f"The value {value} is assigned to VAR", f" {names[0]}"),
+            *((", and then to VAR", f" {x}") for x in names[1:]),
+        ]
+        yield chain, [Question("variables", f"Which variables are assigned the value {value}?", answer)]
+
+    words, unit = rng.sample(WORDS, 15), max(2, round(8 * scale))
+    bag = [
+        word
+        for word, count in zip(words, [6 * unit, 4 * unit, 3 * unit, *[unit // 2] * 12], strict=True)
+        for _ in range(count)
+    ]
+    rng.shuffle(bag)
+    lists = [f"Word list: {', '.join(bag[i : i + 24])}." for i in range(0, len(bag), 24)]
+    answer = [
+        ("The three most frequent words in the word lists are:", f" {words[0]}"),
+        *((",", f" {x}") for x in words[1:3]),
+    ]
+    yield lists, [Question("frequent words", "Which three words are the most frequent in the word lists?", answer)]
+
+
+def plant(chat: DocumentPrompt, prose: list[int], facts: dict[str, float], length: int) -> tuple[list[int], int]:
+    """`length` tokens of prose with each fact on a line of its own near its depth, and how much prose that took."""
+    lines = [(depth, chat.encode(f"\n{fact}\n")) for fact, depth in sorted(facts.items(), key=lambda item: item[1])]
+    room = length - len(chat.before) - sum(len(ids) for _, ids in lines)
+    if room < 0:
+        raise ValueError(f"length is {length}, and the planted facts alone take {length - room} tokens")
+    prose = list(itertools.islice(itertools.cycle(prose), room))
+    ends = [i + 1 for i, token in enumerate(prose) if chat.tokenizer.decode([token]).rstrip().endswith(".")] or [room]
+    ids, done = list(chat.before), 0
+    for depth, line in lines:
+        place = ends[min(bisect.bisect_left(ends, depth * room), len(ends) - 1)]
+        ids += prose[done:place] + line
+        done = place
+    return ids + prose[done:], room
+
+
+def make_document(chat: DocumentPrompt, prose: list[int], length: int, continuation: int, seed: int) -> Document:
+    rng = random.Random(f"{seed} {length}")
+    depths: dict[str, float] = {}
+    questions: list[Question] = []
+    for sentences, asked in _material(rng, min(2.5, length / 7000)):
+        depths |= zip(sentences, sorted(rng.random() for _ in sentences), strict=True)
+        questions += asked
+    needles = [question.fact for question in questions if question.task == "needle"]
+    rng.shuffle(needles)
+    depths |= {fact: (i + 0.5) / len(needles) for i, fact in enumerate(needles)}  # one for each row of the grid
+    start = seed * length % len(prose)
+    prose = prose[start:] + prose[:start]
+    ids, used = plant(chat, prose, depths, length)
+    return Document(ids, questions, depths, list(itertools.islice(itertools.cycle(prose), used, used + continuation)))

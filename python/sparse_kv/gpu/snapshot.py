@@ -1,0 +1,70 @@
+"""What a sequence keeps on a GPU, as a saved file or a checkpoint holds it.
+
+It is made from keys that were not yet quantized, so a loaded cache continues exactly only if it is saved too.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from sparse_kv.core.native import cpu
+from sparse_kv.core.store import BlockStore
+from sparse_kv.gpu import streams
+from sparse_kv.gpu.state import GpuSequenceState
+
+
+class GpuStateSnapshot(NamedTuple):
+    """One layer's GPU state, on any device. Rows are [tokens, 2, kv_heads, head_dim]."""
+
+    length: int
+    sink: torch.Tensor
+    recent: torch.Tensor  # they end at `length`
+    sketch: torch.Tensor  # bytes [tiles, kv_heads, tile]; it may cover more or fewer tokens than `length`
+
+    @classmethod
+    def of(cls, store: BlockStore, state: GpuSequenceState, layer: int) -> "GpuStateSnapshot":
+        length, recent_begin, sink_end, sketched = state.progress[layer].tolist()
+        rows = state.rows[layer].transpose(0, 1)
+        sketch = state.sketches.get(layer, rows.new_empty(0, dtype=torch.uint8))
+        recent = rows[state.ring_slots(recent_begin, length)]
+        return cls(length, rows[:sink_end], recent, sketch[: store.tile_index(sketched)])
+
+    def truncate(self, length: int) -> "GpuStateSnapshot":
+        length = min(length, self.length)
+        recent = self.recent[: max(0, len(self.recent) - (self.length - length))]
+        return GpuStateSnapshot(length, self.sink[:length], recent, self.sketch)
+
+    def latest_rows(self, count: int) -> "GpuStateSnapshot":
+        """A copy in host memory with up to `count` recent rows, and no sketch."""
+        sink, recent, sketch = (x.to("cpu", copy=True) for x in (self.sink, self.recent[-count:], self.sketch[:0]))
+        return GpuStateSnapshot(self.length, sink, recent, sketch)
+
+    def restore_rows(self, state: GpuSequenceState, layer: int) -> None:
+        """Puts the sink and the recent rows on the GPU. The CPU attends those that are missing."""
+        with streams.scope(state.device):
+            rows = state.rows[layer].transpose(0, 1)
+            count = min(len(self.recent), len(rows) - cpu.SINK_TOKENS)
+            rows[: len(self.sink)] = self.sink.to(rows)
+            rows[state.ring_slots(self.length - count, self.length)] = self.recent[len(self.recent) - count :].to(rows)
+            state.progress[layer, :3] = torch.tensor([self.length, self.length - count, len(self.sink)])
+
+    def install(
+        self,
+        store: BlockStore,
+        state: GpuSequenceState,
+        layer: int,
+        dtype: torch.dtype,
+        stored: Callable[[int, int], Iterable[torch.Tensor]],
+    ) -> None:
+        """Puts all of it on the GPU. Tiles of the sketch that neither has are made from the `stored` pieces."""
+        with streams.scope(state.device):
+            state.reserve(layer, self.length, dtype)
+            self.restore_rows(state, layer)
+            tiles = min(len(self.sketch), store.tile_index(self.length)) if layer in state.sketches else 0
+            if tiles:
+                state.sketches[layer][:tiles] = self.sketch[:tiles]
+                block, tile = divmod(tiles, store.tile_index(store.options.block_size))
+                state.progress[layer, 3] = block * store.options.block_size + tile * cpu.TILE
+            no_rows = state.rows[layer][0, :0]
+            state.write(layer, self.length, no_rows, no_rows, stored)

@@ -1,0 +1,189 @@
+"""What one sequence keeps on a GPU: its sink, its latest rows, its sketch and its hot rows."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable
+
+import torch
+
+from sparse_kv.core import native
+from sparse_kv.core.native import cpu
+from sparse_kv.core.options import CacheOptions
+from sparse_kv.core.store import BlockStore
+from sparse_kv.gpu import streams
+from sparse_kv.gpu.transfer import describe
+
+MAX_RECENT_ROWS = 8192
+# Room in the sketch for tokens that graphs generate without the host hearing of them.
+HEADROOM = 16384
+# Per ranking. The CPU scans its own sketch for a budget that needs more.
+MAX_CANDIDATES = 1 << 17
+# Enough to keep the candidates of the last several steps. The cap lets a million tokens fit in 24 GB with an 8B model.
+HOT_PER_CANDIDATE, MAX_HOT_ROWS = 3, 24576
+
+
+def recent_rows(options: CacheOptions) -> int:
+    """The size of the ring of latest rows: the window and an unfinished block. The CPU attends what does not fit."""
+    return min(MAX_RECENT_ROWS, (options.local_windows_len or 64) + options.block_size)
+
+
+def _nominated(options: CacheOptions, length: int) -> int:
+    tokens = cpu.attend_range(options.selection(options.dense_layer_num), options.block_size, 1, length).tokens
+    return native.cuda().candidates_for(tokens)
+
+
+def candidates(options: CacheOptions, length: int) -> int:
+    """The room that a ranking needs, for the nominated tokens and those of the open tile."""
+    length = min(length, options.max_seq_len)
+    wanted = min(MAX_CANDIDATES, length, _nominated(options, length) + 2 * cpu.TILE)
+    return -(-wanted // 4) * 4 if options.scans_all else 0
+
+
+def hot_rows(store: BlockStore, length: int) -> int:
+    """The hot rows of a KV head. Whatever the budget and the format, they take no more than the default's in Q8_0."""
+    by_default = native.cuda().candidates_for(cpu.default_budget(1, length))
+    max_bytes = min(MAX_HOT_ROWS, HOT_PER_CANDIDATE * by_default) * store.shape.head_dim * 17 // 8
+    wanted = min(length, HOT_PER_CANDIDATE * _nominated(store.options, length)) if store.options.scans_afresh else 0
+    return min(wanted, max_bytes // native.cuda().hot_row_bytes(store.layout))
+
+
+def _sketch_tiles(store: BlockStore, length: int) -> int:
+    return store.tile_index(min(store.options.max_seq_len, length + max(2 * HEADROOM, length // 32))) + 1
+
+
+def state_bytes(store: BlockStore, dtype: torch.dtype, length: int) -> int:
+    """The GPU memory that a sequence of this length takes, in all layers."""
+    ring = 2 * (cpu.SINK_TOKENS + recent_rows(store.options)) * store.shape.head_dim * dtype.itemsize
+    sketch = _sketch_tiles(store, length) * cpu.sketch_bytes(store.layout) * store.options.scans_all
+    hot = hot_rows(store, length) * (8 + native.cuda().hot_row_bytes(store.layout))
+    return store.shape.layers * store.shape.kv_heads * (ring + sketch + hot)
+
+
+class GpuSequenceState:
+    """One sequence's buffers on one GPU. They exist only for the layers that run there."""
+
+    def __init__(self, store: BlockStore, device: torch.device) -> None:
+        self._store, self.device = store, device
+        # Per layer, csrc/cuda/resident.h's Progress. Every field is a position, so a rewind clamps them all.
+        self.progress = torch.zeros(store.shape.layers, 4, dtype=torch.int32, device=device)
+        self.rows: dict[int, torch.Tensor] = {}  # [2, sink + recent, kv_heads, head_dim]
+        self.sketches: dict[int, torch.Tensor] = {}  # bytes [tiles, kv_heads, tile]
+        self._hot: dict[int, tuple[int, torch.Tensor]] = {}  # how many sets, and their buffer
+        self.lengths = [0] * store.shape.layers  # bounds, since a step's length may be known only on the GPU
+        self.slots: dict[int, tuple[int, ...]] = {}  # csrc/cuda/resident.h's Slot
+        self._provided: dict[int, int] = {}  # the length at which to reserve again
+
+    def clone(self) -> "GpuSequenceState":
+        other = copy.copy(self)
+        other.lengths, other.slots, other._provided, other._hot = list(self.lengths), {}, {}, {}
+        with streams.scope(self.device):
+            other.progress = self.progress.clone()
+            other.rows = {layer: rows.clone() for layer, rows in self.rows.items()}
+            other.sketches = {layer: sketch.clone() for layer, sketch in self.sketches.items()}
+        return other
+
+    def truncate(self, length: int, *, forget_hot: bool = False) -> None:
+        """Rewinds. The next write or step drops the stale hot rows, provided that it starts at `length`."""
+        with streams.scope(self.device):
+            self.progress.clamp_(max=length)
+            for layer in self._hot if forget_hot or not length else ():
+                self._forget_hot(layer, self._store.tile_begin(length))
+        self.lengths = [min(own, length) for own in self.lengths]
+
+    def bytes(self) -> int:
+        return sum(
+            x.nbytes for x in (*self.rows.values(), *self.sketches.values(), *(hot for _, hot in self._hot.values()))
+        )
+
+    def ring_slots(self, begin: int, end: int) -> torch.Tensor:
+        """Where `rows` keeps these recent positions."""
+        return torch.arange(begin, end, device=self.device) % recent_rows(self._store.options) + cpu.SINK_TOKENS
+
+    def has_room(self, layer: int, dtype: torch.dtype) -> bool:
+        return self.lengths[layer] <= self._provided.get(layer, -1) and self.rows[layer].dtype == dtype
+
+    def has_room_in_all(self) -> bool:
+        return max(self.lengths) <= min(self._provided.values(), default=-1)
+
+    def reserve(self, layer: int, length: int, dtype: torch.dtype) -> None:
+        """Makes room for a sequence of this length. Addresses may change."""
+        store = self._store
+        if layer not in self.rows:
+            size = (2, cpu.SINK_TOKENS + recent_rows(store.options), store.shape.kv_heads, store.shape.head_dim)
+            self.rows[layer] = torch.empty(size, dtype=dtype, device=self.device)
+        if self.rows[layer].dtype != dtype:
+            raise TypeError(f"the keys have dtype {dtype}, and this layer's earlier ones had {self.rows[layer].dtype}")
+        old, limit = self.sketches.get(layer), store.options.max_seq_len
+        if store.options.scans_all and (old is None or len(old) <= store.tile_index(min(limit, length + HEADROOM))):
+            size3 = (_sketch_tiles(store, length), store.shape.kv_heads, cpu.sketch_bytes(store.layout))
+            self.sketches[layer] = torch.empty(size3, dtype=torch.uint8, device=self.device)
+            if old is not None:
+                self.sketches[layer][: len(old)] = old
+        sets = self._reserve_hot(layer, length)
+        sketch = self.sketches.get(layer, torch.empty(0))
+        kept = (self.progress[layer].data_ptr(), self.rows[layer].data_ptr(), sketch.data_ptr(), len(sketch))
+        self.slots[layer] = (*kept, self._hot[layer][1].data_ptr() if sets else 0, sets)
+        self._provided[layer] = length + min(HEADROOM // 16, max(cpu.TILE, length // 8))
+
+    def _reserve_hot(self, layer: int, length: int) -> int:
+        """Grows a layer's hot-row cache, and returns its number of sets.
+
+        Growing empties it, so a shortfall of up to 10% is tolerated.
+        """
+        cuda, held = native.cuda(), self._hot[layer][0] if layer in self._hot else 0
+        sets = hot_rows(self._store, length) // cuda.HOT_WAYS
+        if 0.9 * sets <= held:
+            return held
+        places = self._store.shape.kv_heads * sets * cuda.HOT_WAYS
+        words = cuda.HOT_HEADER + places * (2 + cuda.hot_row_bytes(self._store.layout) // 4)
+        self._hot[layer] = (sets, torch.zeros(words, dtype=torch.int32, device=self.device))
+        return sets
+
+    def _forget_hot(self, layer: int, begin: int) -> None:
+        cuda, (sets, words) = native.cuda(), self._hot[layer]
+        tags = words[cuda.HOT_HEADER :][: self._store.shape.kv_heads * sets * cuda.HOT_WAYS]
+        tags.masked_fill_(tags > begin, 0)
+
+    def write(
+        self,
+        layer: int,
+        past: int,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        stored: Callable[[int, int], Iterable[torch.Tensor]],
+    ) -> None:
+        """Takes in a chunk. `stored` gives pieces of the host's rows, for tiles that began before it."""
+        length, recent_begin, sink_end, sketched = self.progress[layer].tolist()
+        rows, sink, end = self.rows[layer], cpu.SINK_TOKENS, past + len(k)
+        recent = rows.shape[1] - sink
+        slots = self.ring_slots(max(past, end - recent), end)
+        for target, source in zip(rows, (k, v), strict=True):
+            target[slots] = source[-len(slots) :]
+            if past < sink:
+                target[past : min(sink, end)] = source[: sink - past]
+        recent_begin = max(past if past > length else min(recent_begin, past), end - recent)
+        sink_end = min(end, sink) if past <= sink_end else sink_end
+        if layer in self._hot:
+            self._forget_hot(layer, self._store.tile_begin(past))
+        if layer in self.sketches:
+            sketched = self._sketch(layer, self._store.tile_begin(min(sketched, past)), past, k, stored)
+        progress = torch.tensor([end, recent_begin, sink_end, sketched], dtype=torch.int32)
+        self.progress[layer].copy_(progress, non_blocking=True)
+        self.lengths[layer] = end
+
+    def _sketch(
+        self, layer: int, begin: int, past: int, k: torch.Tensor, stored: Callable[[int, int], Iterable[torch.Tensor]]
+    ) -> int:
+        """Sketches every full tile from `begin` on, and returns where they end."""
+        store, left = self._store, k[:0]
+        for piece in itertools.chain((rows[0] for rows in stored(begin, past)), [k]):
+            keys = torch.cat([left, piece]) if len(left) else piece
+            end = store.tile_begin(begin + len(keys))
+            first, count = store.tile_index(begin), store.tile_index(end) - store.tile_index(begin)
+            if count:
+                stream = torch.cuda.current_stream(k.device).cuda_stream
+                native.cuda().sketch_tiles(
+                    stream, store.layout, describe(keys), first, count, self.sketches[layer].data_ptr()
+                )
+            left, begin = keys[end - begin :], end
+        return begin

@@ -1,0 +1,36 @@
+"""What `SparseCache.capture` returns."""
+
+from typing import Any
+
+import torch
+
+from sparse_kv.core import checks
+from sparse_kv.hf.session import Session
+from sparse_kv.models.forward import last_logits
+from sparse_kv.models.graphs import GraphRunner
+from sparse_kv.models.runner import ModelRunner
+
+
+class DecodeStep:
+    """Decodes one token of each sequence. It stays valid as the cache grows, rewinds and reads more prompts."""
+
+    def __init__(self, model: Any, cache: Any, session: Session) -> None:
+        self._model, self._cache, self._session = model, cache, session
+        self._graphs: GraphRunner | None = None
+
+    @torch.inference_mode()
+    def __call__(self, input_ids: torch.Tensor) -> torch.Tensor:
+        session = self._session
+        session.conclude()
+        if not session.position() or session.backend is None:
+            raise RuntimeError("the cache is empty; run the prompt through the model before decoding")
+        checks.tensor("input_ids", input_ids, (len(session.sequences), 1), (torch.int64, torch.int32), None)
+        device = self._model.device if self._graphs is None else self._graphs.device
+        if device.type != "cuda" or not session.replayable:
+            positions = torch.tensor([[sequence.length] for sequence in session.sequences], device=device)
+            return last_logits(self._model, self._cache, input_ids.to(device), position_ids=positions)
+        if self._graphs is None:
+            self._graphs = GraphRunner(ModelRunner(self._model, session.spec, session.backend, packed=False), device)
+        result = self._graphs.run(session.begin_decode(), input_ids[:, 0].long())
+        session.finish(result.states)
+        return result.logits.clone()

@@ -1,0 +1,49 @@
+"""Telling whether a call has ended, in a model whose last layer with a state is recurrent."""
+
+import weakref
+
+import torch
+
+from sparse_kv.models.recurrent import StateBuffers
+from sparse_kv.models.spec import ModelSpec
+
+
+class LastLayerWatch:
+    """Watches that layer's tensors, since it may write them in place and tell the cache nothing."""
+
+    def __init__(self, spec: ModelSpec, buffers: StateBuffers) -> None:
+        last = max(buffers.layers, default=-1)
+        self._layer = buffers.layers[last] if last > spec.attention_layers[-1] else None
+        self._before: dict[str, tuple[torch.Tensor, int]] = {}  # each tensor, and its version
+        self._read = False
+        self._writes_show = False  # fused GPU kernels may write without raising a tensor's version
+        if self._layer is not None:
+            reference = weakref.ref(self)
+            self._layer.on_read = lambda: setattr(watch, "_read", True) if (watch := reference()) else None
+
+    @property
+    def needed(self) -> bool:
+        return self._layer is not None
+
+    def arm(self) -> None:
+        """Notes the tensors as they are when the model's last attention layer has run."""
+        tensors = {} if self._layer is None else self._layer.tensors()
+        self._before, self._read = {name: (x, _version(x)) for name, x in tensors.items()}, False
+
+    def has_written(self) -> bool:
+        """Whether the layer has run since `arm`. Where writes may not show, its having begun counts."""
+        if self._layer is None:
+            return True
+        return self._read and not any(x.is_cpu or self._writes_show for x in self._unchanged())
+
+    def learn(self, tokens: int) -> None:
+        """Notes, after a call that has ended, whether the writes of a decode step show."""
+        self._writes_show |= tokens == 1 and bool(self._before) and not self._unchanged()
+
+    def _unchanged(self) -> list[torch.Tensor]:
+        now = {} if self._layer is None else self._layer.tensors()
+        return [x for name, (x, version) in self._before.items() if now.get(name) is x and 0 <= _version(x) == version]
+
+
+def _version(x: torch.Tensor) -> int:
+    return -1 if x.is_inference() else x._version

@@ -1,0 +1,1 @@
+"""Running transformers' own models on the attention backend."""

@@ -1,0 +1,27 @@
+"""Calling a model with a cache, on any supported transformers."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from transformers.masking_utils import create_causal_mask
+
+
+@functools.cache
+def cache_keyword() -> str:
+    """The name under which a model takes its cache. Newer releases warn on `past_key_values`, and older ones
+    silently ignore `cache`.
+    """
+    return "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+
+
+@torch.inference_mode()
+def logits(model: Any, cache: Any, ids: torch.Tensor, keep: int = 0, **inputs: Any) -> torch.Tensor:
+    """Feeds [batch, tokens] and returns the logits of the last `keep` positions, or of all."""
+    return model(input_ids=ids, use_cache=True, logits_to_keep=keep, **{cache_keyword(): cache}, **inputs).logits
+
+
+def last_logits(model: Any, cache: Any, ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
+    """Feeds [batch, tokens] and returns the last logits, [batch, vocabulary]."""
+    return logits(model, cache, ids, 1, **inputs)[:, -1]

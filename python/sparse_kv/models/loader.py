@@ -1,0 +1,93 @@
+"""Loading a transformers model with our attention, and finding out how it attends."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.distributed import DistributedConfig
+
+from sparse_kv.models.forward import cache_keyword
+from sparse_kv.models.hook import NAME, AttentionCall
+from sparse_kv.models.recurrent import StateBuffers
+from sparse_kv.models.runner import StepCache
+from sparse_kv.models.spec import ModelSpec, refusal
+from sparse_kv.ops.prefill import AttentionParams
+
+
+def load_model(
+    name: str,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    *,
+    long_rope: bool = False,
+    dummy: bool = False,
+    ranks: int = 1,
+) -> Any:
+    """Loads a folder's or the hub's weights, or with `dummy` random ones. A `dtype` of None is the model's own.
+
+    LongRoPE picks its table anew in each call. With `long_rope` the long one serves every position.
+    """
+    config, auto = copy.deepcopy(config), transformers.AutoModelForCausalLM
+    if long_rope:
+        rope = config.get_text_config(decoder=True).rope_parameters
+        rope["short_factor"] = rope["long_factor"]
+    if dummy:
+        with device:
+            return auto.from_config(
+                config, dtype=dtype or config.dtype or torch.float32, attn_implementation=NAME
+            ).eval()
+    options: dict[str, Any] = {"config": config, "dtype": dtype or "auto", "attn_implementation": NAME}
+    if ranks == 1:
+        return auto.from_pretrained(name, device_map={"": device} if device.type == "cuda" else None, **options).eval()
+    with _as_accelerator(device):
+        return auto.from_pretrained(name, distributed_config=DistributedConfig(tp_size=ranks), **options).eval()
+
+
+class Probe(NamedTuple):
+    """What one token through a model shows, and its config does not."""
+
+    spec: ModelSpec  # with this rank's heads
+    params: dict[int, AttentionParams]  # by the cache's layer
+    state_bytes: int  # of one sequence's recurrent state
+    vocab_size: int
+
+
+@torch.no_grad()
+def probe(model: Any, spec: ModelSpec) -> Probe:
+    """Runs a token through a model, and refuses it unless each layer is one attention, one recurrence or neither."""
+    calls: list[AttentionCall] = []
+
+    def attend(call: AttentionCall) -> torch.Tensor:
+        calls.append(call)
+        return torch.zeros_like(call.q)
+
+    buffers, table = StateBuffers(spec), model.get_input_embeddings()
+    embedded = torch.zeros(1, 1, table.embedding_dim, dtype=model.dtype, device=model.device)
+    cache = {cache_keyword(): StepCache(spec, attend, buffers)}
+    position = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+    logits = model(inputs_embeds=embedded, position_ids=position, use_cache=True, **cache).logits
+    if [call.layer for call in calls] != list(range(len(spec.attention_layers))):
+        raise refusal(spec.model_type, "its layers do not each attend once through transformers' attention interface")
+    if not all(layer.tensors() for layer in buffers.layers.values()):
+        raise refusal(spec.model_type, "it keeps its recurrent state outside the cache")
+    if any(call.v.shape != call.k.shape for call in calls):
+        raise refusal(spec.model_type, "its keys and values differ in size")
+    heads = [(call.k.shape[2], *call.q.shape[2:]) for call in calls]
+    state_bytes = sum(x.nbytes for x in buffers.read(1)[0].values())
+    params = {call.layer: call.params for call in calls}
+    return Probe(spec.with_heads(heads), params, state_bytes, logits.shape[-1])  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _as_accelerator(device: torch.device) -> Iterator[None]:
+    """Makes transformers shard onto this kind of device. It has no argument for the CPU."""
+    original = torch._C._get_accelerator
+    torch._C._get_accelerator = lambda check=False: torch.device(device.type)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch._C._get_accelerator = original

@@ -1,0 +1,123 @@
+"""The tensors in which a hybrid model's convolution and linear-attention layers compute.
+
+Sequences own their state. It is copied here for a forward pass, since the model writes in place, and copied out
+when the pass has succeeded. So a pass that fails changes no sequence.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from transformers.cache_utils import LinearAttentionLayer
+
+from sparse_kv.cache.sequence import RecurrentState
+from sparse_kv.models.spec import ModelSpec
+
+
+class RecurrentLayer(LinearAttentionLayer):
+    """transformers' cache layer for a recurrent layer, which reports each read of its state."""
+
+    def __init__(self, number_of_states: int) -> None:
+        self.on_read: Callable[[], None] | None = None
+        self.reset_states(number_of_states)
+
+    def reset_states(self, number_of_states: int) -> None:
+        with torch.inference_mode(False):
+            super().__init__(number_of_states)
+
+    @property
+    def conv_states(self) -> dict[int, Any]:
+        """The convolution's states. Every call of the layer reads them, and a decode step may say no more."""
+        if self.on_read is not None:
+            self.on_read()
+        return self._conv_states
+
+    @conv_states.setter
+    def conv_states(self, states: dict[int, Any]) -> None:
+        self._conv_states = states
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        with torch.inference_mode(False):  # the next call may not be in it
+            super().lazy_initialization(*args, **kwargs)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The state, batch first. Unless the past is being recorded, these are the tensors that the model uses."""
+        found = {}
+        for i in (i for i, known in self.has_previous_state.items() if known):
+            conv, size = self._conv_states[i], self.conv_kernel_size[i]
+            if conv is not None:
+                extra = conv.shape[-1] - size
+                found[f"conv.{i}"] = torch.nn.functional.pad(conv, (-extra, 0)) if extra else conv
+            if self.recurrent_states[i] is not None:
+                found[f"recurrent.{i}"] = self.recurrent_states[i]
+        return found
+
+    def allocate(self, like: RecurrentState, rows: int) -> None:
+        """Makes tensors for a batch of states like this one, unless it has them: a graph may hold their addresses."""
+        wanted = {name: ((rows, *x.shape[1:]), x.dtype, x.device) for name, x in like.items()}
+        own = {name: (x.shape, x.dtype, x.device) for name, x in self.tensors().items()}
+        if wanted and wanted == own and not self.record_past:
+            return
+        recording, on_read, self.on_read = self.record_past, self.on_read, None
+        to_keep = [self.recurrent_states_to_keep] if hasattr(self, "recurrent_states_to_keep") else []
+        self.reset_states(self.number_of_states)
+        for name, (shape, dtype, device) in wanted.items():
+            kind, index = name.split(".")
+            state = torch.empty(shape, dtype=dtype, device=device)
+            self.lazy_initialization(**{f"{kind}_states": state}, state_idx=int(index))
+            self.has_previous_state[int(index)] = True
+        if recording:
+            self.activate_past_recording(*to_keep)
+        self.on_read = on_read
+
+    def can_crop(self, count: int) -> bool:
+        """Whether transformers' record of the past, kept for assisted decoding, can undo this many of its tokens."""
+        recurrent = any(self.is_recurrent_states_initialized.values())
+        return bool(self.record_past) and (not recurrent or count <= getattr(self, "recurrent_states_to_keep", 0))
+
+
+class StateBuffers:
+    """The recurrent layers' working tensors for one batch. It is empty for a model that has only attention."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.layers = {index: RecurrentLayer(spec.states_per_layer) for index in spec.recurrent_layers}
+        self._holds: list[RecurrentState] | None = []  # the states that the tensors equal, if that is known
+
+    @property
+    def recording(self) -> bool:
+        return any(layer.record_past for layer in self.layers.values())
+
+    def load(self, states: Sequence[RecurrentState]) -> bool:
+        """Copies sequences' states in, for a pass that will overwrite them. Returns whether they were here already.
+
+        An empty state beside others is padding, and keeps whatever its row holds.
+        """
+        holds, self._holds = self._holds, None
+        if not self.layers or (holds is not None and list(map(id, holds)) == list(map(id, states))):
+            return True
+        like: RecurrentState = next(filter(None, states), {})
+        for index, layer in self.layers.items():
+            start = f"{index}."
+            layer.allocate({x.removeprefix(start): like[x] for x in like if x.startswith(start)}, len(states))
+        if like:
+            own, given = self._tensors(), [(b, state) for b, state in enumerate(states) if state]
+            with torch.inference_mode():
+                targets = [own[name][b : b + 1] for b, state in given for name in state]
+                torch._foreach_copy_(targets, [x for _, state in given for x in state.values()])
+        return False
+
+    def read(self, rows: int) -> list[RecurrentState]:
+        """Returns a copy of each sequence's state."""
+        if not (own := self._tensors()):
+            return [{}] * rows
+        with torch.no_grad():  # multiplying by one copies them all in one kernel
+            copies = iter(torch._foreach_mul([x[b : b + 1] for b in range(rows) for x in own.values()], 1))
+        self._holds = [{name: next(copies) for name in own} for _ in range(rows)]
+        return self._holds
+
+    def read_layer(self, index: int) -> RecurrentState:
+        """Returns a copy of one layer's state, in host memory."""
+        return {f"{index}.{name}": x.to("cpu", copy=True) for name, x in self.layers[index].tensors().items()}
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {f"{index}.{name}": x for index, layer in self.layers.items() for name, x in layer.tensors().items()}

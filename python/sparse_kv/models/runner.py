@@ -1,0 +1,156 @@
+"""Running a ForwardBatch through a transformers model."""
+
+import functools
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import Cache
+
+from sparse_kv.attention.backend import AttentionBackend
+from sparse_kv.attention.batch import ForwardBatch
+from sparse_kv.cache.sequence import Checkpoint, RecurrentState
+from sparse_kv.core import interrupts
+from sparse_kv.models.forward import cache_keyword
+from sparse_kv.models.hook import AttentionCall, cache_layers
+from sparse_kv.models.recurrent import StateBuffers
+from sparse_kv.models.spec import ModelSpec, refusal
+
+Attend = Callable[[AttentionCall], torch.Tensor]
+
+
+class StepResult(NamedTuple):
+    """What a forward pass gave. Its sequences count the new tokens only at `commit`."""
+
+    batch: ForwardBatch
+    logits: torch.Tensor  # [kept tokens, vocabulary]
+    states: list[RecurrentState]  # of each entry
+    checkpoints: dict[tuple[int, int], dict[str, torch.Tensor]]  # by entry and length
+
+    def commit(self) -> None:
+        for entry, state in zip(self.batch.entries, self.states, strict=True):
+            entry.sequence.advance(entry.query_len, state)
+        for (index, length), state in self.checkpoints.items():
+            self.batch.entries[index].sequence.checkpoints[length] = Checkpoint(state)
+
+
+class _StepTarget(NamedTuple):
+    """The hook's target in a pass whose positions are given, and whose batch is planned."""
+
+    spec: ModelSpec
+    attend: Attend
+
+    def position(self) -> int:
+        return 0
+
+    def max_length(self) -> int:
+        return -1
+
+    def expect(self, tokens: int) -> None:
+        """Does nothing, since the batch is planned already."""
+
+
+class StepCache(Cache):
+    """The transformers Cache of one forward pass, or of the part of it that shares some state buffers."""
+
+    def __init__(self, spec: ModelSpec, attend: Attend, buffers: StateBuffers) -> None:
+        super().__init__(layers=cache_layers(_StepTarget(spec, attend), buffers))  # type: ignore[arg-type]
+        self.buffers = buffers
+        self.packed: PackedStates | None = None
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return 0
+
+
+class PackedStates:
+    """Runs recurrent layers over sequences that lie end to end. The model's own modules know one sequence a row."""
+
+    def __init__(self, spec: ModelSpec, batch: ForwardBatch, decodes: StepCache, attend: Attend) -> None:
+        self._batch, self._decodes = batch, decodes
+        self.others = [StepCache(spec, attend, StateBuffers(spec)) for _ in batch.others]
+        self.checkpoints: dict[tuple[int, int], dict[str, torch.Tensor]] = defaultdict(dict)
+        for cache, (entry, _) in zip(self.others, batch.others, strict=True):
+            cache.buffers.load([entry.sequence.recurrent])
+
+    def run(self, layer: int, hidden: torch.Tensor, mix: Callable[[torch.Tensor, Cache], torch.Tensor]) -> torch.Tensor:
+        """Calls a layer for the decodes together, then for each chunk, in pieces that end at its checkpoints."""
+        count = len(self._batch.decodes)
+        parts = [mix(hidden[0, :count, None], self._decodes).transpose(0, 1)] if count else []
+        for index, (cache, (entry, span)) in enumerate(zip(self.others, self._batch.others, strict=True), count):
+            shift = span.start - entry.past_len
+            for begin, end in itertools.pairwise((entry.past_len, *entry.checkpoints, span.stop - shift)):
+                parts.append(mix(hidden[:, begin + shift : end + shift], cache))
+                if end in entry.checkpoints:
+                    self.checkpoints[index, end] |= cache.buffers.read_layer(layer)
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def pack_recurrent_layers(model: torch.nn.Module, spec: ModelSpec) -> None:
+    """Lets this model's recurrent layers take packed batches. Any other call of them is passed on as it is."""
+    for layer in spec.recurrent_layers:
+        modules = [module for module in model.modules() if getattr(module, "layer_idx", None) == layer]
+        mixers = [
+            x for x in modules if any("cache" in p or "past" in p for p in inspect.signature(x.forward).parameters)
+        ]
+        if not mixers:
+            raise refusal(spec.model_type, f"the module that keeps layer {layer}'s state cannot be found")
+        mixers[-1].forward = functools.partial(_packed_forward, mixers[-1].forward, layer)  # the innermost
+
+
+def _packed_forward(forward: Callable[..., torch.Tensor], layer: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+    name = next((name for name, value in kwargs.items() if isinstance(value, StepCache)), None)
+    if name is None or kwargs[name].packed is None:
+        return forward(*args, **kwargs)
+    hidden = args[0] if args else kwargs.pop("hidden_states")
+    return kwargs[name].packed.run(layer, hidden, lambda x, cache: forward(x, *args[1:], **{**kwargs, name: cache}))
+
+
+class ModelRunner:
+    """Runs batches through a model, with a backend's attention.
+
+    A `packed` model takes all tokens as one row, and needs `pack_recurrent_layers`. Any other takes only decodes.
+    """
+
+    def __init__(self, model: Any, spec: ModelSpec, backend: AttentionBackend, *, packed: bool) -> None:
+        self.model, self.spec, self.backend, self._packed = model, spec, backend, packed
+        self._buffers = StateBuffers(spec)
+
+    def run(self, batch: ForwardBatch, token_ids: torch.Tensor, keep: list[int] | None = None) -> StepResult:
+        """Runs one pass over [tokens], and keeps the logits at these places among them, or all."""
+        self.backend.plan(batch)
+        self._buffers.load([sequence.recurrent for sequence in batch.decodes])
+        positions = torch.tensor(batch.positions(), device=token_ids.device)
+        kept = 0 if keep is None else torch.tensor(keep, dtype=torch.int64, device=token_ids.device)
+        logits, packed = self.forward(batch, token_ids, positions, self._buffers, kept)
+        if packed is None:
+            return StepResult(batch, logits, self._buffers.read(len(batch.entries)), {})
+        states = [*self._buffers.read(len(batch.decodes)), *(cache.buffers.read(1)[0] for cache in packed.others)]
+        return StepResult(batch, logits, states, packed.checkpoints)
+
+    def forward(
+        self,
+        batch: ForwardBatch,
+        token_ids: torch.Tensor,
+        positions: torch.Tensor,
+        buffers: StateBuffers,
+        keep: torch.Tensor | int = 0,
+    ) -> tuple[torch.Tensor, PackedStates | None]:
+        """Calls the model on a planned batch, whose decodes' states are in `buffers`. A CUDA graph captures this."""
+
+        def attend(call: AttentionCall) -> torch.Tensor:
+            interrupts.check()
+            q, k, v = (x.flatten(0, 1) for x in (call.q, call.k, call.v))
+            return self.backend.forward(call.layer, q, k, v, call.params, batch).unflatten(0, call.q.shape[:2])
+
+        cache, axis = StepCache(self.spec, attend, buffers), 0 if self._packed else 1
+        if self._packed and self.spec.recurrent_layers:
+            cache.packed = PackedStates(self.spec, batch, cache, attend)
+        try:
+            inputs = {"input_ids": token_ids.unsqueeze(axis), "position_ids": positions.unsqueeze(axis)}
+            output = self.model(**inputs, use_cache=True, logits_to_keep=keep, **{cache_keyword(): cache})
+            return output.logits.flatten(0, 1), cache.packed
+        finally:
+            cache.packed = None  # which refers back to the cache

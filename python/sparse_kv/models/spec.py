@@ -1,0 +1,112 @@
+"""What a model's config says about its layers, and which models are refused."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from sparse_kv.core.options import Shape
+
+ATTENTION_KINDS = ("full_attention", "sliding_attention")
+# Layers that keep a state of fixed size, and layers that keep nothing.
+RECURRENT_KINDS = ("conv", "linear_attention")
+STATELESS_KINDS = ("mlp", "moe")
+# Config fields that, when set, mean attention which is not a causal softmax over one key and value per token.
+UNSUPPORTED = {
+    "is_encoder_decoder": "it has an encoder",
+    "kv_lora_rank": "it uses latent attention",
+    "alibi": "it adds ALiBi biases",
+    "attention_chunk_size": "it uses chunked attention",
+    "num_kv_shared_layers": "its layers share keys and values",
+    "use_bidirectional_attention": "its attention is not causal",
+}
+REFUSED_TYPES = {
+    "jamba": "its Mamba layers forget their state at each chunk",
+    "recurrent_gemma": "it keeps its state outside the cache",
+}
+
+
+def refusal(model_type: str, reason: str) -> ValueError:
+    return ValueError(f"sparse_kv does not support the model type '{model_type}': {reason}")
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One layer of a model. A window is not here: a config can name one that its model ignores."""
+
+    kind: str
+    cache_index: int | None = None  # its layer in the KV cache, if it attends
+    kv_heads: int = 0
+    q_heads: int = 0
+    head_dim: int = 0
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """What the runtime needs to know of a model."""
+
+    model_type: str
+    layers: tuple[LayerSpec, ...]
+    states_per_layer: int  # of a recurrent layer
+    rope_switch: int | None  # LongRoPE uses another table in any call that reaches past this many positions
+    rope_reads_positions: bool  # on the host, which a CUDA graph cannot hold
+    drops_cache: bool  # the model's generate discards a cache whose truth value is True, to read the prompt again
+
+    @classmethod
+    def of(cls, config: Any) -> "ModelSpec":
+        """Reads a transformers config, and refuses a model that cannot run here."""
+        name = getattr(config, "model_type", type(config).__name__)
+        text = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
+        for field, reason in UNSUPPORTED.items():
+            if getattr(config, field, None) or getattr(text, field, None):
+                raise refusal(name, reason)
+        if name in REFUSED_TYPES:
+            raise refusal(name, REFUSED_TYPES[name])
+        kinds = getattr(text, "layer_types", None) or ()
+        if unknown := sorted(set(kinds) - {*ATTENTION_KINDS, *RECURRENT_KINDS, *STATELESS_KINDS}):
+            raise refusal(name, f"it has {' and '.join(unknown)} layers")
+        if kinds and set(kinds).isdisjoint(ATTENTION_KINDS):
+            raise refusal(name, "it has no attention layers")
+        shape, indices = Shape.of(config), itertools.count()
+        heads = shape.kv_heads, shape.q_heads, shape.head_dim
+        kinds = [*kinds, *ATTENTION_KINDS[:1] * shape.layers][: shape.layers]
+        layers = [LayerSpec(x, next(indices), *heads) if x in ATTENTION_KINDS else LayerSpec(x) for x in kinds]
+        rope = getattr(text, "rope_parameters", None) or {}
+        return cls(
+            name,
+            tuple(layers),
+            getattr(text, "number_of_conv_states", 1),
+            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
+            any(kind in str(rope) for kind in ("dynamic", "longrope")),
+            name.startswith("phi") and hasattr(text, "original_max_position_embeddings"),
+        )
+
+    @cached_property
+    def attention_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if layer.cache_index is not None]
+
+    @cached_property
+    def recurrent_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if layer.kind in RECURRENT_KINDS]
+
+    @cached_property
+    def shape(self) -> Shape:
+        """The shape of its KV cache."""
+        layers = [self.layers[index] for index in self.attention_layers]
+        sizes = {(layer.kv_heads, layer.q_heads, layer.head_dim) for layer in layers}
+        if len(sizes) > 1:
+            raise refusal(self.model_type, "its heads differ in number or size")
+        kv_heads, q_heads, head_dim = sizes.pop()
+        return Shape.checked(layers=len(layers), kv_heads=kv_heads, q_heads=q_heads, head_dim=head_dim)
+
+    def with_heads(self, heads: Sequence[tuple[int, int, int]]) -> "ModelSpec":
+        """A copy with each attention layer's KV heads, query heads and head size as the model's tensors show them.
+
+        Under tensor parallelism they are one rank's share.
+        """
+        layers = [
+            x if x.cache_index is None else LayerSpec(x.kind, x.cache_index, *heads[x.cache_index]) for x in self.layers
+        ]
+        return dataclasses.replace(self, layers=tuple(layers))

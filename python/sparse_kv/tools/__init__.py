@@ -1,1 +1,0 @@
-"""What the commands do, apart from their arguments and printing."""

@@ -1,0 +1,96 @@
+"""Selection and attention on the GPU, over rows that it keeps hot or has the CPU gather."""
+
+import pytest
+import torch
+
+import reference
+from operator_rig import fail_with_a_dead_worker, feed, operator, qkv, rig, selected
+from reference import close
+from sparse_kv.gpu import state
+
+pytestmark = pytest.mark.gpu
+SKETCH = {"anchor_type": "SKETCH", "block_size": 128, "block_selection_mode": "SEPARATE", "topk": 2}
+
+
+def fetched(attention):
+    attention._backend.synchronize()
+    (device,) = attention._backend.devices.values()
+    return int(device._decoders[1]._bell.view(torch.int32)[3])
+
+
+@pytest.mark.parametrize("transform", [False, True])
+@pytest.mark.parametrize(
+    ("kv_type", "v_type", "group", "head_dim"),
+    [
+        ("Q8_0", "Q8_0", 4, 128),
+        ("Q4_0", "Q4_0", 3, 80),
+        ("Q8_0", "Q4_0", 7, 72),
+        ("Q4_0", "Q8_0", 1, 256),
+        ("FP16", "BF16", 2, 144),
+        ("BF16", "FP32", 5, 32),
+        ("FP32", "FP16", 8, 96),
+    ],
+)
+def test_chosen_rows_are_attended_as_stored(kv_type, v_type, group, head_dim, transform):
+    shape = {"q_heads": 2 * group, "head_dim": head_dim}
+    attention = operator("cuda", kv_type=kv_type, v_type=v_type, key_transform=transform, **SKETCH, **shape)
+    q, k, v = tensors = qkv(3003, "cuda", **shape)
+    feed(attention, tensors, 0, 3000)
+    for past in range(3000, 3003):
+        got = feed(attention, tensors, past, past + 1, "generate")[0]
+        chosen = selected(attention)
+        held = torch.cat(rig(attention).pieces(0, 0, past + 1, k), 1)
+        for exact in (slice(4), slice(2944, past + 1)):
+            held[0, exact], held[1, exact] = k[0, exact], v[0, exact]
+        visible = reference.only(chosen, past + 1, 2 * group)
+        # With the transform, values just before the window are exact on the CPU, and quantized on the GPU.
+        close(got, reference.attention(q[0, past : past + 1], *held, visible)[0], 1e-2 if transform else 1e-5)
+        assert [len(head) for head in chosen] == [128 + 256 + past + 1 - 2944] * 2
+
+
+@pytest.mark.parametrize("kv_type", ["Q8_0", "Q4_0"])
+def test_no_result_depends_on_what_is_hot(kv_type, monkeypatch):
+    """Rewinds by a prompt and by a step, and failed steps, must leave no stale row."""
+    first, second = qkv(3300, "cuda"), qkv(3300, "cuda")
+    script = [(first, 0, 3000, "prefill"), *((first, i, i + 1, "generate") for i in range(3000, 3300))]
+    script += [(second, i, i + 1, "generate") for i in range(2900, 3300)]
+    script += [(second, 1000, 3290, "prefill"), *((first, i, i + 1, "generate") for i in range(3290, 3300))]
+    runs = []
+    for per_candidate in (0, 1, 3):
+        monkeypatch.setattr(state, "HOT_PER_CANDIDATE", per_candidate)
+        attention = operator("cuda", kv_type=kv_type, **SKETCH)
+        outputs = [feed(attention, *step) for step in script]
+        bad = [x * torch.nan if i == 2 else x for i, x in enumerate(second)]
+        assert feed(attention, bad, 3300 - 1, 3300, "generate").isnan().all()
+        with pytest.raises(ValueError, match="finite"):
+            attention._backend.synchronize()
+        outputs += [feed(attention, second, 3299, 3300, "generate")]
+        runs.append(torch.cat(outputs, 1))
+    assert torch.equal(runs[0], runs[1]) and torch.equal(runs[0], runs[2]) and runs[0].isfinite().all()
+
+
+def test_a_repeated_query_fetches_next_to_nothing():
+    attention, tensors = operator("cuda", max_seq_len=20000, kv_type="Q8_0", **SKETCH), qkv(19972, "cuda")
+    tensors[0][:, -1] = tensors[0][:, -2]
+    feed(attention, tensors, 0, 19970)
+    counts = [(feed(attention, tensors, i, i + 1, "generate"), fetched(attention))[1] for i in (19970, 19971)]
+    assert counts[0] == 2048 and counts[1] < 30
+
+
+def test_rows_that_never_come_spoil_nothing():
+    attention, tensors = operator("cuda", **SKETCH), qkv(3001, "cuda")
+    feed(attention, tensors, 0, 3000)
+    fail_with_a_dead_worker(attention, tensors, 3000)
+    got, (q, k, v) = feed(attention, tensors, 3000, 3001, "generate"), tensors
+    close(got[0], reference.attention(q[0, -1:], k[0], v[0], reference.only(selected(attention), 3001, 4))[0])
+
+
+@pytest.mark.parametrize("reuse", [{"token_step": 2}, {"layer_step": 2}])
+def test_a_selection_to_be_reused_is_left_to_the_cpu(reuse):
+    tensors, outputs = qkv(3001, "cuda"), []
+    for options in ({}, reuse):
+        attention = operator("cuda", **SKETCH, **options)
+        feed(attention, tensors, 0, 3000)
+        outputs.append(feed(attention, tensors, 3000, 3001, "generate"))
+        assert bool(fetched(attention)) != bool(options)
+    close(*outputs, 5e-3)
