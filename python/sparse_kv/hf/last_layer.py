@@ -14,7 +14,8 @@ class LastLayerWatch:
     def __init__(self, spec: ModelSpec, buffers: StateBuffers) -> None:
         last = max(buffers.layers, default=-1)
         self._layer = buffers.layers[last] if last > spec.attention_layers[-1] else None
-        self._before: dict[str, tuple[torch.Tensor, int]] = {}  # each tensor, and its version
+        self._last_update = "conv" if spec.layers[last].kind == "conv" else "recurrent"
+        self._before: dict[str, tuple[torch.Tensor, int]] = {}  # at a decode step: each tensor, and its version
         self._read = False
         self._writes_show = False  # fused GPU kernels may write without raising a tensor's version
         if self._layer is not None:
@@ -25,20 +26,23 @@ class LastLayerWatch:
     def needed(self) -> bool:
         return self._layer is not None
 
-    def arm(self) -> None:
-        """Notes the tensors as they are when the model's last attention layer has run."""
-        tensors = {} if self._layer is None else self._layer.tensors()
-        self._before, self._read = {name: (x, _version(x)) for name, x in tensors.items()}, False
+    def arm(self, tokens: int) -> None:
+        """Starts watching, when the model's last attention layer has run in a call of so many tokens."""
+        if self._layer is not None:
+            self._layer.updated.clear()
+            tensors = self._layer.tensors() if tokens == 1 else {}
+            self._before, self._read = {name: (x, _version(x)) for name, x in tensors.items()}, False
 
     def has_written(self) -> bool:
-        """Whether the layer has run since `arm`. Where writes may not show, its having begun counts."""
-        if self._layer is None:
+        """Whether the layer has run since `arm`. Where writes in place may not show, its having begun counts."""
+        if self._layer is None or self._last_update in self._layer.updated:
             return True
-        return self._read and not any(x.is_cpu or self._writes_show for x in self._unchanged())
+        in_place = bool(self._before) and self._read and not self._layer.record_past
+        return in_place and not any(x.is_cpu or self._writes_show for x in self._unchanged())
 
-    def learn(self, tokens: int) -> None:
+    def learn(self) -> None:
         """Notes, after a call that has ended, whether the writes of a decode step show."""
-        self._writes_show |= tokens == 1 and bool(self._before) and not self._unchanged()
+        self._writes_show |= bool(self._before) and not self._unchanged()
 
     def _unchanged(self) -> list[torch.Tensor]:
         now = {} if self._layer is None else self._layer.tensors()

@@ -110,7 +110,7 @@ class Session:
         if (call := self._call) is None:
             return
         if self._has_ended(call):
-            self._watch.learn(call.tokens)
+            self._watch.learn()
             self.finish(self.buffers.read(len(self.sequences)))
             return
         if call.batch is not None:
@@ -136,7 +136,7 @@ class Session:
             if len(kept):
                 out[kept] = backend.forward(call.layer, q[kept], k[kept], v[kept], call.params, running.batch)
         if call.layer + 1 == self.spec.shape.layers:
-            self._watch.arm()
+            self._watch.arm(running.tokens)
         running.next_layer += 1
         if running.next_layer == self.spec.shape.layers and not self._watch.needed:
             self.conclude()
@@ -229,10 +229,10 @@ class Session:
         """Counts the running call's tokens."""
         call, real = self._call, self.inputs.real
         assert call is not None and call.batch is not None
-        call.next_layer = 0  # if Ctrl-C comes before the end of this, the call is undone
         for b, (sequence, state) in enumerate(zip(self.sequences, states, strict=True)):
             padding = [] if real is None else ((~real[b]).nonzero()[:, 0] + call.position).tolist()
-            sequence.advance(call.tokens - len(padding), state, padding)
+            if sequence.position == call.position:  # after a Ctrl-C in here, this runs again
+                sequence.advance(call.tokens - len(padding), state, padding)
         decoded = any(entry.mode is Mode.DECODE for entry in call.batch.entries)
         self.steps, self._last_tokens = self.steps + call.tokens if decoded else 0, call.tokens
         self._recorded = self._recorded + call.tokens if self.buffers.recording else 0

@@ -15,10 +15,11 @@ from sparse_kv.models.spec import ModelSpec
 
 
 class RecurrentLayer(LinearAttentionLayer):
-    """transformers' cache layer for a recurrent layer, which reports each read of its state."""
+    """transformers' cache layer for a recurrent layer, which reports each read and each update of its state."""
 
     def __init__(self, number_of_states: int) -> None:
         self.on_read: Callable[[], None] | None = None
+        self.updated: set[str] = set()  # the kinds of state that the model has updated through the cache
         self.reset_states(number_of_states)
 
     def reset_states(self, number_of_states: int) -> None:
@@ -35,6 +36,16 @@ class RecurrentLayer(LinearAttentionLayer):
     @conv_states.setter
     def conv_states(self, states: dict[int, Any]) -> None:
         self._conv_states = states
+
+    def update_conv_state(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().update_conv_state(*args, **kwargs)
+        self.updated.add("conv")
+        return result
+
+    def update_recurrent_state(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().update_recurrent_state(*args, **kwargs)
+        self.updated.add("recurrent")
+        return result
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         with torch.inference_mode(False):  # the next call may not be in it
