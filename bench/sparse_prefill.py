@@ -120,7 +120,7 @@ def whole_prefill(report: harness.Report, length: int, chunk: int, settings: dic
     model, (q, k, _) = harness.llama_8b(), (x.transpose(0, 1)[None] for x in planted(length, "cuda"))
 
     def planting(module: Any, query: torch.Tensor, key: Any, *rest: Any, **more: Any) -> Any:
-        some = slice(key.session.seen, key.session.seen + query.shape[2])
+        some = slice(key.target.position(), key.target.position() + query.shape[2])
         key.keys = k[:, :, some]
         return attention(module, q[:, :, some], key, *rest, **more)
 

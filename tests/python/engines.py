@@ -130,3 +130,26 @@ class Newest(EvictionPolicy):
 class Absent(EvictionPolicy):
     def select_victim(self, candidates):
         return 99
+
+
+def outputs(llm, ids, params):
+    """Runs one request to its end, and returns all its outputs."""
+    seen = []
+    llm.add_request(ids, params, on_output=seen.append)
+    drain(llm)
+    return seen
+
+
+def cached_tokens(llm, ids, family="llama", count=3):
+    """Runs a prompt, checks its answer against the unmodified model, and returns how much of it was not computed."""
+    seen = outputs(llm, ids, greedy(count))
+    assert_stock(family, [ids], [[token for output in seen for token in output.token_ids]])
+    return seen[-1].cached_tokens
+
+
+@contextlib.contextmanager
+def forcing(llm, tokens):
+    """Makes a lone request generate these tokens."""
+    left = iter(tokens)
+    with llm.model.lm_head.register_forward_hook(lambda *call: call[-1].index_fill(-1, torch.tensor(next(left)), 1e4)):
+        yield

@@ -14,8 +14,8 @@ from sparse_kv.gpu.snapshot import GpuStateSnapshot
 from sparse_kv.gpu.state import GpuSequenceState
 
 GpuStates = dict[torch.device, GpuSequenceState]
-# The most rows of a GPU's ring that are kept. They cover the default window.
-MAX_GPU_ROWS = 256
+# The most rows of a GPU's ring that are kept. That is all of them, with the default window and blocks of 256.
+MAX_GPU_ROWS = 320
 
 
 class RowCheckpoint(NamedTuple):

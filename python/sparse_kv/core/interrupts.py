@@ -10,33 +10,43 @@ from typing import Any
 # A Ctrl-C that comes when another has waited this long takes effect at once, so that a hang can be left.
 FORCE_AFTER_SECONDS = 3.0
 
-_pending: list[tuple[float, Callable[..., Any]]] = []  # when each came, and the handler that it was meant for
+_pending: list[float] = []  # when each came
+_handlers: list[Callable[..., Any]] = []  # the one that has been replaced, while it is
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Delays SIGINT's handler until `check` is called or the block ends. Only the main thread gets signals."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    """Delays SIGINT's handler until `check` is called or the outermost block ends, on the main thread."""
+    if _handlers or not _on_main_thread() or not callable(handler := signal.getsignal(signal.SIGINT)):
         yield
         return
-
-    def hold(*_: Any) -> None:
-        _pending.append((time.monotonic(), handler))
-        if _pending[-1][0] - _pending[0][0] > FORCE_AFTER_SECONDS:
-            check()
-
     try:
-        signal.signal(signal.SIGINT, hold)
+        _handlers.append(handler)
+        signal.signal(signal.SIGINT, _hold)
         yield
     finally:
+        _handlers.clear()
         signal.signal(signal.SIGINT, handler)
-        check()
+        _deliver(handler)
 
 
 def check() -> None:
     """Runs the handler of a delayed SIGINT, which by default raises KeyboardInterrupt."""
-    if _pending and threading.current_thread() is threading.main_thread():
-        _, handler = _pending[0]
+    if _pending and _handlers and _on_main_thread():
+        _deliver(_handlers[0])
+
+
+def _hold(*_: Any) -> None:
+    _pending.append(time.monotonic())
+    if _pending[-1] - _pending[0] > FORCE_AFTER_SECONDS:
+        check()
+
+
+def _deliver(handler: Callable[..., Any]) -> None:
+    if _pending:
         _pending.clear()
         handler(signal.SIGINT, None)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

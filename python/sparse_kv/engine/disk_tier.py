@@ -103,9 +103,10 @@ class DiskTier:
         parent = None if known.key is None else self._segments[known.key]
         if parent is not None:
             self._touch(parent)
-        begin, saved = known.length // cpu.TILE * cpu.TILE, self._tree.marks(tokens)
+        # A segment needs a token, even if only a checkpoint is new.
+        begin, saved = min(known.length, len(tokens) - 1) // cpu.TILE * cpu.TILE, self._tree.marks(tokens)
         unsaved = [at for at in sorted(sequence.checkpoints) if at not in saved and self._spec.recurrent_layers]
-        if len(tokens) < MIN_SHARED or known.length == len(tokens):
+        if len(tokens) < MIN_SHARED or (known.length == len(tokens) and not unsaved):
             return
         for first in range(begin, len(tokens), SEGMENT_TOKENS):
             while parent is not None and parent.info is not None and parent.info.begin >= first:

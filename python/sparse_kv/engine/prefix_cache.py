@@ -62,9 +62,9 @@ class PrefixCache:
     def match(self, tokens: np.ndarray) -> tuple[Match, int]:
         """Finds the longest prefix that can be reused. Also returns how many tokens any sequence has in common."""
         longest, marked = self._tree.match(tokens)
-        best = marked if self.capacity.checkpoint_interval else longest
-        worthwhile = best.key is not None and (best.length >= MIN_SHARED or self.prefixes[best.key].explicit)
-        return best if worthwhile else Match(), longest.length
+        # Only a document has a checkpoint before MIN_SHARED tokens.
+        anywhere = not self.capacity.checkpoint_interval and longest.length >= MIN_SHARED
+        return longest if anywhere else marked, longest.length
 
     def open(self, match: Match, tokens: int) -> Prefix | None:
         """Starts a sequence from a match, with blocks for `tokens`. Returns None if running ones must end first."""
@@ -135,7 +135,9 @@ class PrefixCache:
             self._add_checkpoint(prefix, prefix.length)
         self._trim(prefix, prefix.length)
         for other in [*(self.prefixes[key] for key in self._tree.prefixes(prefix.id)), prefix]:
-            replaced = other is not prefix and prefix.explicit and other.length == prefix.length
+            # A document is replaced only by itself, and any other sequence by one that can go on from its end.
+            same = prefix.explicit and other.length == prefix.length
+            replaced = other is not prefix and (same if other.explicit else other.length in prefix.checkpoints)
             if not other.running and (replaced or self._adds_nothing(other)):
                 if (heir := self._tree.closest(other.id).key) is not None:
                     self.gpu.bequeath(other.id, heir, other.length)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -107,11 +108,12 @@ class GraphRunner:
 def _refusing_waits() -> Iterator[None]:
     """Has torch raise before it waits for the GPU. The wait itself would spoil the capture and its stream."""
     before = torch.cuda.get_sync_debug_mode()
-    torch._C._cuda_set_sync_debug_mode(2)  # the public setter warns that it is a prototype
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch._C._cuda_set_sync_debug_mode(before)
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from sparse_kv.gpu import streams
 from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers
 from sparse_kv.models.spec import ModelSpec, refusal
 from sparse_kv.ops import prefill
@@ -150,6 +151,8 @@ def mask(*, kv_offset: int = 0, attention_mask: torch.Tensor | None = None, **de
 
 
 def _looks_ahead(details: dict[str, Any]) -> bool:
+    if streams.capturing(torch.device(details.get("device") or "cpu")):
+        return False  # the step before the capture has been checked
     rows = torch.arange(details["batch_size"], device=details.get("device"))[:, None]
     queries = torch.arange(details["q_length"] - 1, device=rows.device) + details["q_offset"]
     return bool(details["mask_function"](rows, rows.new_zeros(1), queries, queries + 1).any())

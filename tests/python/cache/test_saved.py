@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from blocks import Blocks, i32
-from models import exact_cache, logits, tokens, twins
+from models import exact_cache, generate, logits, tokens, twins
 from operator_rig import feed, operator, qkv, selected
 from saved_files import contents, fixed_twins, forge, pattern
 from sparse_kv import SparseCache
@@ -227,6 +227,33 @@ def test_tokens_that_were_rewound_do_not_reach_the_file(saved, tmp_path):
     cache.truncate(300)
     cache.save(tmp_path / "b.skv")
     assert (tmp_path / "b.skv").read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize("how", ["load_state_dict", "data", "another model"])
+def test_keys_of_earlier_weights_are_not_saved_as_those_of_later_ones(how, loaded, saved, tmp_path):
+    model, cache, path, _ = saved
+    cache, other = SparseCache.load(path, model) if loaded else cache, copy.deepcopy(model)
+    for each in (other, model)[: 1 + (how == "data")]:
+        each.model.layers[0].self_attn.k_proj.weight.data *= 1.5
+    if how == "load_state_dict":
+        model.load_state_dict(other.state_dict())
+    with pytest.raises(RuntimeError, match="not those that filled this cache"):
+        cache.save(tmp_path / "b.skv", model=other if how == "another model" else None)
+
+
+def test_a_prompt_that_differs_from_the_loaded_token_ids_is_refused(tmp_path):
+    (model, stock), ids = fixed_twins(), tokens(60)
+    logits(model, ids[:, :50], cache := exact_cache(model))
+    cache.save(tmp_path / "a.skv", token_ids=ids[:, :50])
+    loaded, other = SparseCache.load(tmp_path / "a.skv", model), ids.index_fill(1, torch.tensor(30), 1)
+    with pytest.raises(ValueError, match=r"truncate\(30\)"):
+        generate(model, other, loaded)
+    with pytest.raises(ValueError, match="truncate"):
+        generate(model, other[:, :40], loaded)
+    assert torch.equal(generate(model, ids, copy.deepcopy(loaded)), generate(stock, ids))
+    loaded.truncate(30)
+    assert torch.equal(generate(model, other, loaded), generate(stock, other))
 
 
 def test_save_needs_tokens_and_a_model(tmp_path):

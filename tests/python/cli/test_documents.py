@@ -15,9 +15,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from commands import run_command
-from models import generate, twins
+from models import generate, tokens, twins
 from saved_files import byte_tokenizer
-from sparse_kv import XAttentionPolicy
+from sparse_kv import SparseCache, XAttentionPolicy
 from sparse_kv.documents.prompt import DocumentPrompt
 from sparse_kv.documents.text import filler
 
@@ -143,6 +143,27 @@ def test_wrong_uses_get_one_line(command, place):
     ]:
         code, out, err = command(*arguments)
         assert (code, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+def test_logits_that_are_not_finite_are_an_error(command, tmp_path):
+    model = twins(vocab_size=259, hidden_size=64)[1]
+    model.lm_head.weight.data[7] = torch.nan
+    model.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    code, out, err = command("ask", "doc.txt", "Why?", "--model", tmp_path, *PLAIN)
+    assert (code, out) == (1, "") and "not finite" in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sparse_cache_continues_from_an_index(family, command, tmp_path, device):
+    options = ["--model", family, "--kv-type", "FP32", "--device", device, "--dtype", "float32"]
+    assert command("index", "doc.txt", "-o", tmp_path / "a.skv", *options)[0] == 0
+    ours, stock = (
+        AutoModelForCausalLM.from_pretrained(family, attn_implementation=x).to(device) for x in ("sparse_kv", "eager")
+    )
+    cache = SparseCache.load(tmp_path / "a.skv", ours)
+    ids = torch.cat([cache.token_ids, tokens(5)], 1).to(device)
+    assert torch.equal(generate(ours, ids, cache), generate(stock, ids))
 
 
 def test_markers_stay_text_even_if_they_are_not_special():

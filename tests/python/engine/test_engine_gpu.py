@@ -1,9 +1,11 @@
 """What the engine does only on a GPU: graphs, and fitting into its memory."""
 
+import copy
+
 import pytest
 import torch
 
-from engines import assert_stock, engine, passes, prompt, run
+from engines import assert_stock, engine, passes, prompt, run, stock_model, worker
 
 pytestmark = pytest.mark.gpu
 
@@ -35,7 +37,7 @@ def test_long_sequences_read_their_blocks_from_the_gpu(offload, monkeypatch):
     monkeypatch.setattr("sparse_kv.engine.worker.STREAMS_FROM", 512)
     llm, prompts = engine(enable_cpu_offload=offload, device="cuda"), [prompt(509), prompt(1024), prompt(5)]
     assert_stock("llama", prompts, run(llm, prompts))
-    assert len(llm._engine.executor.worker.blocks.slots) == 2 + 4
+    assert len(worker(llm).blocks.slots) == 2 + 4
 
 
 def test_gpu_memory_utilization_bounds_the_blocks():
@@ -48,3 +50,44 @@ def test_gpu_memory_utilization_bounds_the_blocks():
         engine(gpu_memory_utilization=1e-4, device="cuda")
     with pytest.raises(MemoryError, match="enable_cpu_offload=True"):
         engine(num_kvcache_blocks=10**6, device="cuda")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_moe", "mixtral"])
+def test_linear_attention_and_experts_replay_in_graphs(family, caplog):
+    llm, prompts = engine(family, device="cuda"), [prompt(9 + 30 * i) for i in range(9)]
+    with passes(llm) as seen:
+        assert_stock(family, prompts, run(llm, prompts, 20))
+    assert len(seen) == 3 and "without a CUDA graph" not in caplog.text
+
+
+def test_a_model_that_waits_for_the_host_runs_without_a_graph(caplog):
+    llm = engine(device="cuda")
+    with llm.model.model.layers[1].register_forward_pre_hook(lambda _, inputs: float(inputs[0].sum()) and None):
+        assert_stock("llama", [prompt(40)], run(llm, [prompt(40)]))
+    assert caplog.text.count("without a CUDA graph") == 1
+    assert_stock("llama", [prompt(9), prompt(8)], run(llm, [prompt(9), prompt(8)]))
+    assert worker(llm)._graphs.replays(2)
+
+
+def test_a_prefix_hit_takes_over_the_sketch_and_the_hot_rows():
+    """The second question parts from the first inside the document, where the rows that were hot are stale."""
+    fields = {"budget": 200, "enable_cpu_offload": True, "num_gpu_blocks": 0, "device": "cuda"}
+    llm, prompts = (
+        engine(**fields),
+        [prompt(3000) + prompt(9), prompt(3000)[:2000] + prompt(1100), prompt(3000) + prompt(7)],
+    )
+    sketches = set()
+    for ids in prompts:
+        assert run(llm, [ids], 12) == run(engine(**fields), [ids], 12)
+        sketches |= {state.sketches[0].data_ptr() for x in worker(llm).sequences.values() for state in x.gpu.values()}
+    assert len(sketches) == 1
+
+
+def test_the_context_is_lowered_to_what_fits_and_the_estimate_holds():
+    hf_config = copy.deepcopy(stock_model().config)
+    hf_config.max_position_embeddings = 2**28
+    fields = {"hf_config": hf_config, "budget": 200, "enable_cpu_offload": True, "num_gpu_blocks": 0, "device": "cuda"}
+    llm = engine(max_model_len=None, gpu_memory_utilization=0.99, **fields)
+    assert 10**5 < llm.config.max_model_len < 2**28
+    run(llm, [prompt(3000)], 3)
+    assert 0.8 < worker(llm).sequences[0].bytes("cuda") / worker(llm).capacity.gpu_state_bytes(3002) < 1.05

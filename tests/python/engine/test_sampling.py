@@ -1,9 +1,14 @@
 """SamplingParams: how tokens are drawn, and when a request ends."""
 
+import numpy as np
 import pytest
 import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
-from engines import engine, greedy, prompt, run
+import models
+from engines import engine, greedy, prompt, run, stock_model
 from sparse_kv import SamplingParams
 from sparse_kv.engine.sampler import sample
 from sparse_kv.engine.sampling import SamplingMetadata
@@ -94,8 +99,69 @@ def test_a_folder_without_a_tokenizer_takes_only_token_ids():
         ("stop", [1]),
         ("seed", 0.5),
         ("ignore_eos", "no"),
+        ("top_k", -2),
+        ("min_p", 1.5),
+        ("repetition_penalty", 0),
+        ("presence_penalty", 3),
+        ("frequency_penalty", "1"),
+        ("logprobs", True),
     ],
 )
 def test_bad_sampling_params_are_refused_by_name(name, value):
     with pytest.raises((TypeError, ValueError), match=f"^{name} is"):
         SamplingParams(**{name: value})
+
+
+@given(
+    st.lists(
+        st.fixed_dictionaries(
+            {
+                "temperature": st.sampled_from([0.5, 1.0, 2.0]),
+                "top_k": st.sampled_from([0, -1, 1, 5, 99]),
+                "top_p": st.sampled_from([1.0, 0.8, 0.3]),
+                "min_p": st.sampled_from([0.0, 0.2]),
+                "repetition_penalty": st.sampled_from([1.0, 1.5, 0.7]),
+                "presence_penalty": st.sampled_from([0.0, 1.0]),
+                "frequency_penalty": st.sampled_from([0.0, -0.5]),
+            }
+        ),
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_a_batch_draws_what_transformers_processors_give_each_row(rows):
+    logits, uniforms, asked, counts = (
+        torch.randn(len(rows), 30),
+        torch.rand(len(rows)).tolist(),
+        [1, 2, 3],
+        {3: 2, 9: 1},
+    )
+    metadata, wanted = [], []
+    for fields, scores, uniform in zip(rows, logits.double()[:, None], uniforms, strict=True):
+        params, ids = SamplingParams(**fields), torch.tensor([[*asked, *counts]])
+        metadata.append(SamplingMetadata(params, uniform, counts, np.array(asked)))
+        scores = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)(ids, scores.clone())
+        for token, count in counts.items():
+            scores[0, token] -= params.presence_penalty + count * params.frequency_penalty
+        for processor in (  # in vLLM's order
+            transformers.TemperatureLogitsWarper(params.temperature),
+            transformers.MinPLogitsWarper(params.min_p),
+            transformers.TopKLogitsWarper(params.top_k if params.top_k > 0 else 30),
+            transformers.TopPLogitsWarper(params.top_p),
+        ):
+            scores = processor(ids, scores)
+        wanted.append(int((scores[0].softmax(-1).cumsum(0) <= uniform).sum()))
+    assert [each.token_id for each in sample(logits, metadata)] == wanted
+
+
+def test_penalties_follow_a_request_through_the_engine(device):
+    llm, ids = engine(device=device), prompt(200)
+    wanted = models.generate(stock_model(), torch.tensor([ids]), count=40, repetition_penalty=3.0)[0, 200:].tolist()
+    params = [
+        greedy(40, repetition_penalty=3.0),
+        greedy(40),
+        greedy(40, frequency_penalty=2),
+        SamplingParams(1, 40, top_k=1),
+    ]
+    penalized, plain, varied, top = (x["token_ids"] for x in llm.generate([ids] * 4, params, use_tqdm=False))
+    assert penalized == wanted != plain == top and len(set(varied)) > len(set(plain))

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import pickle
+import resource
 
 import psutil
 import pytest
@@ -286,3 +288,44 @@ def test_a_model_that_reads_its_cache_outside_attention_is_refused_by_name():
     ours, _ = twins("diffllama")
     with pytest.raises(RuntimeError, match="'diffllama'"):
         logits(ours, tokens(5), exact_cache(ours))
+
+
+@pytest.mark.parametrize("options", [{"kv_type": "Q4_0"}, {"kv_type": "Q4_0", "block_size": 200}, {"kv_type": "Q8_0"}])
+@pytest.mark.parametrize("budget", [None, 128])
+def test_a_question_gets_the_same_logits_after_longer_ones(options, budget, device):
+    ours, _ = twins(device=device)
+    cache, question = SparseCache(ours.config, budget, **options), tokens(12, 1, device)
+    logits(ours, tokens(700, 1, device), cache)
+    answers = []
+    for other in (400, 90, 3):
+        answers.append(decode_logits(ours, question, cache, 7))
+        cache.truncate(700)
+        decode_logits(ours, tokens(other + 2, 1, device), cache, other)
+        cache.truncate(700)
+    assert torch.equal(answers[0], answers[1]) and torch.equal(answers[0], answers[2])
+
+
+def test_a_config_that_turns_the_cache_off_works_or_is_named():
+    ours, stock = twins(use_cache=False)
+    ids, cache = tokens(20), exact_cache(ours)
+    with pytest.raises(ValueError, match="use_cache=True"):
+        generate(ours, ids, cache)
+    cache.reset()
+    assert torch.equal(generate(ours, ids, cache, use_cache=True), generate(stock, ids))
+
+
+def test_pickling_points_to_save():
+    ours, _ = twins()
+    logits(ours, tokens(5), cache := exact_cache(ours))
+    with pytest.raises(TypeError, match="save"):
+        pickle.dumps(cache)
+
+
+@pytest.mark.parametrize("max_seq_len", [64, None])
+def test_a_cache_fits_within_a_limit_on_the_address_space(max_seq_len, request):
+    ours, stock = twins()
+    ids, limits = tokens(40), resource.getrlimit(resource.RLIMIT_AS)
+    wanted = generate(stock, ids)
+    request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_AS, limits))
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**32, limits[1]))
+    assert torch.equal(generate(ours, ids, exact_cache(ours, max_seq_len=max_seq_len)), wanted)
