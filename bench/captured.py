@@ -38,7 +38,7 @@ def capture(path: Path, layers: list[int]) -> None:
 
 
 def generate(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> tuple[torch.Tensor, list[set[Any]]]:
-    """Each step's output, and the rows that it chose between the sink and the window."""
+    """Decodes, and returns each step's output and the rows chosen between the sink and the window."""
     sizes = {"num_attention_heads": q.shape[1], "num_key_value_heads": k.shape[1], "hidden_size": q[0].numel()}
     rig = Rig(*ForcedCache(SimpleNamespace(num_hidden_layers=1, **sizes), **options).open(q))
     rig.write(0, 0, k[:-STEPS], v[:-STEPS])

@@ -3,8 +3,7 @@
 Random weights do not select as a real model does, so the queries are replaced by a random walk over random keys.
 That scatters the chosen rows, and the walk's step sets how many of them change from token to token.
 
-From about the fourth graph that a process captures, each kernel in a graph has been seen to take 0.4 microseconds
-longer, which adds half a millisecond to a token. So each peer has its own process, and one graph serves all lengths.
+Graphs get slower from about a process's fourth, so each peer has its own process, and one graph serves all lengths.
 """
 
 import argparse
@@ -46,7 +45,7 @@ class Walk(harness.WalkingQueries):
         return logits
 
     def change(self, steps: int = 6) -> float:
-        """The share of the last layer's chosen rows that a step replaces."""
+        """Measures the share of the last layer's chosen rows that a step replaces."""
         chosen = []
         for _ in range(steps + 1):
             self(harness.random_ids(1))
@@ -54,7 +53,7 @@ class Walk(harness.WalkingQueries):
         return sum(len(new - old) / len(new) for old, new in itertools.pairwise(chosen)) / steps
 
     def fetched(self) -> float:
-        """The share of the last layer's candidates that were not hot at the latest step."""
+        """Returns the share of the last layer's candidates that were not hot at the latest step."""
         (device,) = harness.rig_of(self._cache).backend.devices.values()
         device.synchronize()
         mailbox = device._decoders[1]
@@ -63,7 +62,7 @@ class Walk(harness.WalkingQueries):
         )
 
     def tune(self, change: float) -> None:
-        """The change goes about as the square root of what the correlation lacks of 1."""
+        """Sets the correlation that gives this change, which goes about as the square root of 1 - correlation."""
         self.correlation = 0.95
         for _ in range(3):
             self.correlation = max(0.0, 1 - (1 - self.correlation) * (change / self.change()) ** 2)
@@ -80,7 +79,7 @@ def configure(cache: ForcedCache, budget: int, hot: int) -> None:
 
 
 def kernel_microseconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 5) -> dict[str, float]:
-    """Per layer. `fetch` is mostly the wait for the CPU."""
+    """Returns each kernel's time per layer. `fetch` is mostly the wait for the CPU."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         harness.token_seconds(step, tokens - 1)
     totals: dict[str, float] = collections.defaultdict(float)

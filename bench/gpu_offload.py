@@ -27,7 +27,7 @@ def offloaded(model: Any) -> float:
 
 
 def recipe(model: Any) -> float:
-    """Blocks of 128, the top 96, a window of 4,096, FP16 and host callbacks, in a graph."""
+    """Times ktransformers' recipe in a graph: blocks of 128, the top 96, a window of 4,096, FP16, host callbacks."""
     pool = CPUInfer(CPUInfer().thread_num - 1)
     rows = Workload(pool, TOKENS, LAYERS, kv_type="FP16", anchor_type="FIXED", anchor_num=1)
     heads = (Q_HEADS, KV_HEADS, KV_HEADS, Q_HEADS)
@@ -49,7 +49,7 @@ def recipe(model: Any) -> float:
 
 
 def walking(model: Any, cache: SparseCache) -> float:
-    """With queries that change as a real model's do. The random model's own change nearly every row."""
+    """Times queries that change as a real model's do. The random model's own change nearly every row."""
     walk = Walk(model, cache)
     walk.tune(CHANGE)
     return harness.token_seconds(walk)

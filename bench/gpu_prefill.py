@@ -18,7 +18,7 @@ from sparse_kv.models.forward import last_logits
 
 
 def seconds(work: Callable[[], torch.Tensor]) -> float:
-    """Until the next token is on the host."""
+    """Times some work until its next token is on the host."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     int(work().argmax())

@@ -66,7 +66,7 @@ def fill(cache: ForcedCache, length: int) -> None:
 
 
 def selected(rig: Rig) -> set[tuple[int, int]]:
-    """The KV heads and positions that either processor attended at the latest step."""
+    """Returns the KV heads and positions that the CPU or the GPU attended at the latest step."""
     return {(head, position) for head, positions in enumerate(rig.selected()) for position in positions}
 
 
@@ -85,14 +85,14 @@ class WalkingQueries:
 
 
 def token_seconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 40) -> float:
-    """The median time from one token on the host to the next."""
+    """Measures the median time from one token on the host to the next."""
     token = random_ids(1).cpu()
     return median_seconds(lambda: token.copy_(step(token).argmax(-1, keepdim=True)), tokens)
 
 
 @torch.inference_mode()
 def graphed(model: Any, attention: Callable[..., Any], position: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """One decode step in a CUDA graph, with an attention that keeps its own cache."""
+    """Captures one decode step in a CUDA graph, with an attention that keeps its own cache."""
     use_attention(model, attention)
     ids, positions, graph = random_ids(1), torch.tensor([[position]], device="cuda"), torch.cuda.CUDAGraph()
     model(ids, position_ids=positions, use_cache=False)
@@ -109,7 +109,7 @@ def graphed(model: Any, attention: Callable[..., Any], position: int) -> Callabl
 
 
 def dense_token_seconds(model: Any, length: int) -> dict[str, Any]:
-    """The peer: the whole cache in GPU memory, in a graph, with the faster of cuDNN and torch's flash kernel.
+    """Times the peer: the whole cache in GPU memory, in a graph, with the faster of cuDNN and torch's flash kernel.
 
     Where 32 layers' caches do not fit, layers take turns over as many as do. Each is far larger than the L2 cache.
     """

@@ -1,4 +1,4 @@
-"""Whether the default selector finds a planted key at every depth, far beyond the reach of the real models at hand.
+"""Whether the default selector finds a planted key at every depth of a very long synthetic context.
 
 Keys have channels of very different spread, offsets of up to 300 in the slowest ones, and rotary embedding.
 Each planted key scores just enough to draw most of one query head's dense attention.

@@ -36,7 +36,7 @@ def sync(path: Path) -> None:
 
 
 def against_copying(folder: Path, tokens: int, rounds: int, report: harness.Report) -> None:
-    """Saving ends with the file on the disk, and so does the second kind of copy. Reads are from the page cache."""
+    """Times saving and loading beside copying the file, with and without a sync. Reads come from the page cache."""
 
     def operator() -> DynamicScaledDotProductAttention:
         return DynamicScaledDotProductAttention(

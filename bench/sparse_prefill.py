@@ -38,7 +38,7 @@ POLICIES: dict[str, Callable[[float], PatternPolicy]] = {
 
 
 def planted(length: int, device: str) -> list[torch.Tensor]:
-    """Every head attends the 4 first keys, 32 others, its recent keys and one far diagonal, over a floor of noise."""
+    """Makes q, k and v in which each head attends the 4 first keys, 32 others, its recent keys and a far diagonal."""
     torch.manual_seed(0)
     dtype, group = torch.bfloat16 if device == "cuda" else torch.float32, Q_HEADS // KV_HEADS
     q, k, v = (
@@ -49,7 +49,7 @@ def planted(length: int, device: str) -> list[torch.Tensor]:
         rates = torch.randn(WAVES, device=device) * 256 / length
 
         def code(shift: int, rates: torch.Tensor = rates) -> torch.Tensor:
-            """As in rotary embedding, the product of two depends on their distance. It peaks at `shift`."""
+            """Encodes positions so that, as in rotary embedding, a product depends on distance. It peaks at `shift`."""
             angles = (positions - shift) * rates
             return torch.cat([angles.cos(), angles.sin()], 1)
 
@@ -81,7 +81,7 @@ def density(policy: PatternPolicy, q: torch.Tensor, k: torch.Tensor, v: torch.Te
 
 
 def setting_for(name: str, target: float, tensors: list[torch.Tensor], guess: float) -> tuple[float, float]:
-    """And the density that it reaches: the target, or a little more. The search interpolates between two bounds."""
+    """Searches for the setting whose density is the target or a little more, and returns both."""
     low, high = (0.0, 0.005), (1.0, 1.0)
     for _ in range(12):
         tried = guess, density(POLICIES[name](guess), *tensors)
@@ -94,7 +94,7 @@ def setting_for(name: str, target: float, tensors: list[torch.Tensor], guess: fl
 
 
 def layers(report: harness.Report, length: int, targets: list[float], device: str, settings: dict[str, float]) -> None:
-    """One layer, with everything on the device. `settings` are guesses, and become those of the last target."""
+    """Times one layer, with everything on the device. `settings` are guesses, and become those of the last target."""
     tensors, repeats = planted(length, device), 2 if length > 256 * K or device == "cpu" else 5
     dense, want = seconds(lambda: prefill.attend(*tensors, 0, PARAMS)[0], repeats)
     report.add(policy="dense", tokens=length, ms=1e3 * dense)
@@ -116,7 +116,7 @@ def layers(report: harness.Report, length: int, targets: list[float], device: st
 
 
 def whole_prefill(report: harness.Report, length: int, chunk: int, settings: dict[str, float]) -> None:
-    """The random-weight model with its cache in host RAM. Every layer's queries and keys are the planted ones."""
+    """Times the random-weight model's prefill into host RAM, with the planted queries and keys in every layer."""
     model, (q, k, _) = harness.llama_8b(), (x.transpose(0, 1)[None] for x in planted(length, "cuda"))
 
     def planting(module: Any, query: torch.Tensor, key: Any, *rest: Any, **more: Any) -> Any:

@@ -22,10 +22,7 @@ FLOAT32 = (torch.float32,)
 
 
 class CPUInfer:
-    """A pool that runs tasks in the order submitted, each spread over its threads.
-
-    It uses at most `thread_num` threads, and no more than the process has cores.
-    """
+    """Runs tasks in the order submitted, each on up to `thread_num` threads, and no more than the usable CPUs."""
 
     def __init__(self, thread_num: int | None = None) -> None:
         self._pool = new_pool("thread_num", cpu.usable_cpus() if thread_num is None else thread_num)
@@ -179,7 +176,7 @@ class CPUInferKVCache:
         self._physical_order: torch.Tensor | None = None
 
     def get_cache_total_len(self) -> int:
-        """The length that `attn` uses when it is given none."""
+        """Returns the length that `attn` uses by default."""
         return int(self._total)
 
     def update_cache_total_len(self, cache_total_len: int) -> None:
@@ -248,7 +245,7 @@ class CPUInferKVCache:
         topk: int | None = None,
         local: int | None = None,
     ) -> cpu.Task:
-        """Per query head, the share of dense attention over the origin table that the selection holds."""
+        """Measures, per query head, the share of dense attention over the origin table that the selection holds."""
         batch = self._batch(block_table, cache_seqlens)
         checks.tensor("block_table_origin", block_table_origin, (len(block_table), None), INT32)
         origin = self._batch(block_table_origin, cache_seqlens_origin, "cache_seqlens_origin", origin=True)
@@ -285,7 +282,7 @@ class CPUInferKVCache:
         max_block_num: int,
         past_len: torch.Tensor,
     ) -> cpu.Task:
-        """Fills the rows before `past_len[b]` from layer `layer_idx`. `layer_id` only holds a place."""
+        """Fills the rows before `past_len[b]` from layer `layer_idx`. `layer_id` is unused."""
         batch = self._batch(block_table, past_len, "past_len")
         k, v = self._spans(batch, max_block_num, k_in=k_in, v_in=v_in)
         return self._native.read(batch, self._layer(layer_idx), k, v, 0)
@@ -310,11 +307,11 @@ class CPUInferKVCache:
         return self._native.summarize(self._batch(block_table, cache_seqlens))
 
     def clear_importance_all_layers(self, block_table: torch.Tensor, cache_seqlens: torch.Tensor) -> cpu.Task:
-        """Zeroes those blocks' importance, and keeps the anchors made from it."""
+        """Zeroes the listed blocks' importance, and keeps the anchors made from that importance."""
         return self._native.clear_importance(self._batch(block_table, cache_seqlens))
 
     def clear_kvcache_all_layers(self, block_table: torch.Tensor, cache_seqlens: torch.Tensor) -> cpu.Task:
-        """Forgets those blocks' contents, and gives their memory back."""
+        """Forgets the listed blocks' contents, and gives their memory back."""
         return self._native.clear_blocks(self._batch(block_table, cache_seqlens))
 
     def dump_kvcache(
@@ -405,7 +402,7 @@ def _selection(**counts: int | None) -> SelectionParams:
 
 
 def blocks_of(store: BlockStore, anchor_num: int, threads: int, max_batch_size: int, blocks: int) -> CPUInferKVCache:
-    """The same interface over a store that exists."""
+    """Makes a CPUInferKVCache over an existing store."""
     cache = CPUInferKVCache.__new__(CPUInferKVCache)
     cache._attach(store, anchor_num, threads, max_batch_size, blocks)
     return cache

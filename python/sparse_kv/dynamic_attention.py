@@ -173,7 +173,7 @@ class DynamicScaledDotProductAttention:
 
     @contextlib.contextmanager
     def _writing(self, layer: int, pasts: list[int], k: torch.Tensor, v: torch.Tensor) -> Iterator[None]:
-        """Refuses a batch of chunks as a whole, before any is written. Afterwards the layer can be captured."""
+        """Checks a whole batch of chunks before any is written, and afterwards prepares the layer for capture."""
         if len(pasts) > 1:
             self._backend.synchronize()
             self._cache.store.check_values(k, v)
@@ -207,7 +207,7 @@ class DynamicScaledDotProductAttention:
         return out
 
     def calc_anchor(self, cache_seqlens: Length) -> None:
-        """Brings the anchors up to date now. Generation would otherwise do it."""
+        """Brings the anchors up to date now, which decoding would otherwise do."""
         self._run(self._cache.store.native.summarize(self._all_rows(cache_seqlens)))
 
     def clear_importance(self, cache_seqlens: Length) -> None:
@@ -275,7 +275,7 @@ class DynamicScaledDotProductAttention:
     def get_attn_score(
         self, layer_idx: int, batch_size: int, offset: torch.Tensor, width: int, query: torch.Tensor, key: torch.Tensor
     ) -> None:
-        """Adds to a layer's importance each key's raw q.k with the queries that have it in their local window."""
+        """Adds to a layer's importance each key's raw q.k with the queries whose local window holds the key."""
         layer = self._layer(layer_idx)
         for b, (q, k) in enumerate(self._chunks(batch_size, offset, width, query, key)):
             totals = importance.windowed(q, k, self.local_windows_len)
@@ -293,7 +293,7 @@ class DynamicScaledDotProductAttention:
         key: torch.Tensor,
         union_with_last_layer: bool = True,
     ) -> None:
-        """What `apply` does on a prompt's last chunk: importance from the last 128 queries, then preselection."""
+        """Computes importance from the last 128 queries and preselects, as `apply` does on a prompt's last chunk."""
         layer = self._layer(layer_idx)
         for b, (q, k) in enumerate(self._chunks(batch_size, offset, width, query, key)):
             totals = importance.importance(q[-importance.LAST_QUERIES :], [k].copy, len(k), self._params)
@@ -356,7 +356,7 @@ class DynamicScaledDotProductAttention:
         return checks.integer("layer_idx", layer_idx, 0, self._shape.layers - 1)
 
     def _use_rows(self, name: str, count: int) -> int:
-        """Makes sure of `count` sequences. The blocks of sequence b are the b-th stretch of the store."""
+        """Creates sequences until there are `count`. The blocks of sequence b are the b-th stretch of the store."""
         count, rows = checks.integer(name, count, 1), len(self.prefix_block_table)
         if count > self.max_batch_size:
             raise ValueError(f"{name} needs {count} sequences, and max_batch_size is {self.max_batch_size}")
@@ -391,7 +391,7 @@ class DynamicScaledDotProductAttention:
     def _chunks(
         self, batch_size: int, offset: torch.Tensor, width: int, query: torch.Tensor, key: torch.Tensor
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each sequence's chunk of queries, and its keys up to the chunk's end."""
+        """Returns each sequence's chunk of queries, and its keys up to the chunk's end."""
         offsets = self._offsets("offset", offset, checks.integer("batch_size", batch_size, 1))
         width = checks.integer("width", width, 1, self.max_seq_len - max(offsets))
         self._queries("query", query, len(offsets), width)

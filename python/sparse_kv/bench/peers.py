@@ -15,7 +15,7 @@ DISTINCT_TOKENS = 512
 
 
 def torch_dense(tokens: int) -> Timing:
-    """The fastest dtype, with the query group folded into the length."""
+    """Times torch's attention in its fastest dtype, with the query group folded into the length."""
     timings = []
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         k = torch.randn(2, 1, KV_HEADS, DISTINCT_TOKENS, HEAD_DIM, dtype=dtype).repeat(
@@ -35,14 +35,13 @@ def torch_dense(tokens: int) -> Timing:
 
 
 class _Parameters(ctypes.Structure):
+    """ggml's ggml_init_params."""
+
     _fields_ = (("bytes", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
 class LlamaCpp:
-    """Its attention operators, called in its ggml library on a cache laid out as its own is.
-
-    That times what a GGUF model's attention would, without hours of reading prompts to fill the cache.
-    """
+    """Times llama.cpp's attention operators on a cache in its own layout, which spares hours of prefill."""
 
     def __init__(self, folder: Path) -> None:
         for name in ("libggml-base.so", "libggml-cpu.so"):
@@ -53,12 +52,12 @@ class LlamaCpp:
 
     @property
     def vectors(self) -> str:
-        """What it was built for. Some packages are built for no vector unit, and are no fair peer."""
+        """The vector unit that the library was built for. A build for none is no fair peer."""
         names = [name for name in ("avx512", "avx2", "neon") if getattr(self._library, f"ggml_cpu_has_{name}")()]
         return names[0] if names else "no vector unit"
 
     def dense(self, kv_type: str, tokens: int, threads: int) -> Timing:
-        """Its plain form needs values that are not quantized."""
+        """Times the faster of flash and plain attention. The plain form needs values that are not quantized."""
         forms = (self._flash,) if kv_type.startswith("Q") else (self._flash, self._plain)
         seconds = min(self._seconds(form, kv_type, tokens, threads) for form in forms)
         return Timing(f"llama.cpp {kv_type}", seconds, tokens * token_bytes(kv_type))
@@ -105,7 +104,7 @@ class LlamaCpp:
         return tensor
 
     def _call(self, name: str, *arguments: Any) -> c_void_p:
-        """Every result that is used is a pointer or a size."""
+        """Calls a ggml function. Every result that is used is a pointer or a size."""
         function = getattr(self._library, f"ggml_{name}")
         function.restype = c_void_p
         return c_void_p(function(*arguments))

@@ -1,4 +1,4 @@
-"""Attention without a model, for measurements on rows that they make themselves."""
+"""Attention without a model, for benchmarks that make their own rows."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Rig(NamedTuple):
         self.backend.write(layer, self.sequence, past, k, v)
 
     def pieces(self, layer: int, begin: int, end: int, like: torch.Tensor) -> list[torch.Tensor]:
-        """The stored rows, as consecutive [2, tokens, kv_heads, head_dim]."""
+        """Reads the stored rows, as consecutive [2, tokens, kv_heads, head_dim]."""
         return list(RowReader(self.backend.cache, self.sequence).pieces(layer, begin, end, like))
 
     def attend(self, mode: Mode, past: int, *qkv: torch.Tensor, on_mass: Any = None) -> torch.Tensor:
@@ -31,7 +31,7 @@ class Rig(NamedTuple):
         return self.backend.forward(0, q, k, v, AttentionParams(q.shape[2] ** -0.5), batch)
 
     def selected(self, batch_size: int = 1) -> list[list[int]]:
-        """The positions that either processor attended at the latest decode step of a batch's last sequence."""
+        """Returns the positions that the CPU or the GPU attended at the latest step, for a batch's last sequence."""
         self.backend.synchronize()
         heads = self.backend.cache.store.native.selected()
         for device in self.backend.devices.values():

@@ -17,7 +17,7 @@ SECTIONS = ("dense", "peers", "sparse", "threads", "long", "wide")
 
 
 class Bench:
-    """Each section is a method. The roofline is measured before each, and again beside each of the main kernels."""
+    """Runs the sections, each a method. The roofline is measured before each, and again beside the main kernels."""
 
     def __init__(self, pool: CPUInfer, tokens: int, llama_cpp: peers.LlamaCpp | None) -> None:
         self._pool, self._tokens, self._llama_cpp = pool, tokens, llama_cpp
@@ -48,7 +48,7 @@ class Bench:
         return self._row(timing, of_roofline=timing.bandwidth / bandwidth, read_gb_per_s=bandwidth / 1e9)
 
     def _with_avx2(self, probe: Probe) -> Row:
-        """A row, with the same on AVX2 where the CPU has more."""
+        """Times a probe, and again with AVX2 forced where the CPU has wider vectors."""
         row = self._paired(probe)
         if cpu.active_isa().startswith(("avx512", "amx")):
             with using("avx2"):
@@ -84,7 +84,7 @@ class Bench:
             yield row | {"times_dense": 1e3 * dense / row["ms"]}
 
     def _long_rows(self) -> Iterator[Row]:
-        """At a fixed budget, only the scan should grow."""
+        """Times a step at two lengths. At a fixed budget, only the scan should grow."""
         for tokens in (4 * self._tokens, 32 * self._tokens):
             scan, step = (probe.timing() for probe in workloads.sketch_steps(workloads.sketched(self._pool, tokens)))
             yield self._row(step, scan_ms=1e3 * scan.seconds, rest_ms=1e3 * (step.seconds - scan.seconds))
@@ -107,7 +107,7 @@ class Bench:
             yield self._row(timing, times_as_long=timing.seconds / even.timing(3).seconds)
 
     def _wide_rows(self) -> Iterator[Row]:
-        """Eight query heads per KV head, where AMX is used."""
+        """Times eight query heads per KV head, where AMX is used."""
         size = self._tokens * workloads.token_bytes("BF16")
         workload = Workload(self._pool, self._tokens, workloads.layers_for(size), 64, kv_type="BF16")
         probe = workload.probe("dense BF16, 64 query heads", size)

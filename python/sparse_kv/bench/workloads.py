@@ -1,7 +1,4 @@
-"""Work for the CPU kernels at Llama-8B's shape.
-
-Every figure rotates through several times more data than the last-level cache holds, and includes the pool.
-"""
+"""Work for the CPU kernels at Llama-8B's shape. Times include the pool, over several times the last-level cache."""
 
 import mmap
 import statistics
@@ -27,6 +24,8 @@ REPEATS = 7
 
 @dataclass
 class Timing:
+    """A kernel's time, and the bytes that it must read."""
+
     name: str
     seconds: float  # per layer
     bytes: float  # that it must read
@@ -37,7 +36,7 @@ class Timing:
 
 
 def last_level_cache() -> int:
-    """In bytes."""
+    """Returns the bytes of the CPU's largest cache."""
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=64 << 20)
 
@@ -47,7 +46,7 @@ def working_set() -> int:
 
 
 def layers_for(bytes_per_layer: float) -> int:
-    """Enough that a pass which reads this much of each fills the working set."""
+    """Returns how many layers of this size fill the working set."""
     return max(2, -int(-working_set() // bytes_per_layer))
 
 
@@ -56,7 +55,7 @@ def token_bytes(kv_type: str) -> float:
 
 
 def median_seconds(work: Callable[[], object], repeats: int = REPEATS) -> float:
-    """After one run to warm up."""
+    """Times some work, after one run to warm up."""
     work()
     times = []
     for _ in range(repeats):
@@ -93,14 +92,14 @@ class Probe:
 
 
 def huge_pages(size: int) -> torch.Tensor:
-    """Bytes, on the pages that the cache uses."""
+    """Allocates bytes on huge pages, as the cache does."""
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class Roofline:
-    """A plain read, in the best of several access patterns."""
+    """Measures memory bandwidth by a plain read, in the best of several access patterns."""
 
     def __init__(self, pool: CPUInfer) -> None:
         data = huge_pages(working_set() >> 22 << 22).fill_(1)
@@ -111,7 +110,7 @@ class Roofline:
         return max(probe.timing().bandwidth for probe in self._probes)
 
     def beside(self, probe: Probe, rounds: int = 5) -> tuple[Timing, float]:
-        """A probe's timing, and the bandwidth meanwhile. They take turns, since a shared machine's speed drifts."""
+        """Times a probe and the bandwidth in turns, since a shared machine's speed drifts."""
         turns = [[each.timing(1) for each in (probe, *self._probes)] for _ in range(rounds)]
         own, *reads = (sorted(each, key=lambda x: x.seconds)[rounds // 2] for each in zip(*turns, strict=True))
         return own, max(read.bandwidth for read in reads)
@@ -138,7 +137,7 @@ class Workload:
     def tasks(
         self, q: torch.Tensor, topk: int | None = None, local: int | None = None, step: int = 0
     ) -> list[cpu.Task]:
-        """One per layer. Each row of `q` is another sequence over the same blocks."""
+        """Makes an attention task per layer. Each row of `q` is another sequence over the same blocks."""
         lengths = torch.full((len(q),), self.tokens, dtype=torch.int32)
         out, lse, table = torch.empty_like(q), torch.empty(q.shape[:3]), self.table.expand(len(q), -1)
         return [
@@ -162,7 +161,7 @@ def dense(pool: CPUInfer, kv_type: str, tokens: int) -> Probe:
 
 
 def scan(pool: CPUInfer, tokens: int) -> Probe:
-    """Every token's estimate for every query head, without the selection that follows."""
+    """Makes a probe that estimates every token's score for every query head, and selects nothing."""
     layers, channels = layers_for(tokens * SKETCH_BYTES), HEAD_DIM // 2
     tile = [  # csrc/base/sketch_layout.h
         torch.randint(256, (BLOCK, channels * BLOCK // 4), dtype=torch.uint8),
@@ -176,13 +175,13 @@ def scan(pool: CPUInfer, tokens: int) -> Probe:
 
 
 def sketched(pool: CPUInfer, tokens: int) -> Workload:
-    """With an even step a selection is made, and with an odd one it is reused."""
+    """Makes a sketched cache, which selects at even steps and reuses that selection at odd ones."""
     layers, batch = layers_for(tokens * SKETCH_BYTES), tokens // BUDGET
     return Workload(pool, tokens, layers, kv_type="Q8_0", anchor_type="SKETCH", token_step=2, max_batch_size=batch)
 
 
 def gathered(workload: Workload) -> Probe:
-    """Attention over scattered rows that are already chosen, and a block each of sink and window."""
+    """Makes a probe that attends scattered rows, already chosen, and a block each of sink and window."""
     size = (BUDGET + 2 * BLOCK) * token_bytes("Q8_0")
     batch = min(workload.tokens // BUDGET, -(-layers_for(size) // workload.layers))
     q = query(batch)
@@ -198,7 +197,7 @@ def gathered(workload: Workload) -> Probe:
 
 
 def scattered(pool: CPUInfer, tokens: int) -> Probe:
-    """A plain read of rows as large and as far apart as the gathered ones."""
+    """Makes a probe that only reads rows as large and as far apart as the gathered ones."""
     size, apart = int(token_bytes("Q8_0")) // KV_HEADS, max(1, tokens // BUDGET)
     rows = huge_pages(max(working_set() // size, tokens * KV_HEADS) * size).fill_(1).view(-1, size)
     passes = torch.randperm(len(rows) // apart * apart, dtype=torch.int32).view(apart, -1).sort().values
@@ -208,7 +207,7 @@ def scattered(pool: CPUInfer, tokens: int) -> Probe:
 
 
 def sketch_steps(workload: Workload) -> tuple[Probe, Probe]:
-    """Whole steps: one that chooses a single block's worth, and so is nearly all scan and threshold, and a full one."""
+    """Makes probes of two whole steps: one so small that it is nearly all scan and threshold, and a full one."""
     row, sketch = token_bytes("Q8_0"), workload.tokens * SKETCH_BYTES
     return (
         workload.probe("SKETCH step, 384 tokens", sketch + 4.5 * BLOCK * row, 1, 0),

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = MAX_TOKENS) -> int:
-    """An int, or a tensor of one, within [low, high]."""
+    """Checks for an int, or a tensor of one, within [low, high]."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -29,7 +29,7 @@ def integer(name: str, value: Any, low: int = 0, high: int = MAX_TOKENS) -> int:
 
 
 def number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
-    """A finite number within [low, high], or with `above` within (low, high]."""
+    """Checks for a finite number within [low, high], or with `above` within (low, high]."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}, and needs a number")
     real = float(value)
@@ -46,7 +46,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
-    """One of `choices`, which are upper case, in any case."""
+    """Checks for one of the upper-case `choices`, given in any case, and returns it in upper case."""
     if not isinstance(value, str):
         raise TypeError(f"{name} is {value!r}, and needs a string: one of {', '.join(choices)}")
     if value.upper() not in choices:
@@ -71,7 +71,7 @@ def tensor(
     *,
     written: bool = False,
 ) -> torch.Tensor:
-    """A dense tensor. None stands for any size in `shape`, and for any device."""
+    """Checks for a dense tensor. None stands for any size in `shape`, and for any device."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         raise TypeError(f"{name} is a {type(value).__name__}, and needs a dense tensor")
     if value.dtype not in dtypes:
@@ -87,7 +87,7 @@ def tensor(
 
 
 def device(name: str, value: Any) -> torch.device:
-    """The CPU or a CUDA device that exists, with its index."""
+    """Checks for the CPU or a CUDA device that exists, and returns the device with its index."""
     try:
         parsed = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
     except (RuntimeError, TypeError):

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 
 class GpuMemoryError(MemoryError, torch.OutOfMemoryError):
-    """Also torch's own error, which callers catch to retry with a smaller batch."""
+    """The GPU is out of memory. This is also torch's own error, which callers catch to retry with a smaller batch."""
 
 
 def require(size: int, what: str) -> None:
@@ -32,7 +32,7 @@ def require(size: int, what: str) -> None:
 
 
 def address_space() -> int | None:
-    """The bytes of address space that `ulimit -v` leaves, or None if there is no limit."""
+    """Returns the bytes of address space that `ulimit -v` leaves, or None if there is no limit."""
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit == resource.RLIM_INFINITY:
         return None
@@ -40,7 +40,7 @@ def address_space() -> int | None:
 
 
 def pinned(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Uninitialized host memory that a GPU can reach. torch's own error does not say how much was asked for."""
+    """Allocates host memory that a GPU can access. torch's own error would not say how much was asked for."""
     try:
         return torch.empty(tuple(size), dtype=dtype, device="cpu", pin_memory=True)
     except RuntimeError as error:

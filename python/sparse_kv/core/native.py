@@ -16,7 +16,7 @@ if forced := os.environ.get("SPARSE_KV_ISA"):
 
 @functools.cache
 def cuda() -> ModuleType:
-    """The CUDA module, which a build without nvcc lacks."""
+    """Loads the CUDA module, which a build without nvcc lacks."""
     try:
         return importlib.import_module("sparse_kv._cuda")
     except ImportError as error:
@@ -25,6 +25,6 @@ def cuda() -> ModuleType:
 
 @functools.cache
 def torch_openmp() -> int:
-    """The address of GOMP_parallel in the OpenMP runtime that torch uses, or 0 if it uses none."""
+    """Returns the address of GOMP_parallel in the OpenMP runtime that torch uses, or 0 if torch uses none."""
     function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     return (ctypes.cast(function, ctypes.c_void_p).value or 0) if function else 0

@@ -49,7 +49,7 @@ class Shape:
 
     @classmethod
     def checked(cls, **sizes: Any) -> "Shape":
-        """From the four sizes in order, under the caller's names for them."""
+        """Makes a shape from the four sizes in order. Errors use the caller's names for the sizes."""
         limits = (4096, 1024, 4096, cpu.MAX_DIM)
         shape = cls(*(checks.integer(*item, 1, high) for item, high in zip(sizes.items(), limits, strict=True)))
         if shape.q_heads % shape.kv_heads:
@@ -59,7 +59,7 @@ class Shape:
 
     @classmethod
     def of(cls, config: Any) -> "Shape":
-        """From a transformers config, or any object with its four size fields."""
+        """Reads the shape from a transformers config, or any object with the same size fields."""
         if hasattr(config, "get_text_config"):
             config = config.get_text_config(decoder=True)
         for name in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
@@ -163,7 +163,7 @@ class CacheOptions:
 
     @property
     def scans_afresh(self) -> bool:
-        """Whether it does so at every step and layer. A selection that is reused is kept on the CPU."""
+        """Whether the sketch is scanned at every step and layer. A selection that is reused is kept on the CPU."""
         return self.scans_all and self.token_step == self.layer_step == 1
 
     @property
@@ -176,7 +176,7 @@ class CacheOptions:
             raise ValueError(f"the sequence would reach {length} tokens, and {name} is {self.max_seq_len}")
 
     def selection(self, layer: int, sliding: int = 0) -> SelectionParams:
-        """What a decode step of this layer attends."""
+        """Returns the sink, window and budget of this layer's decode steps."""
         if sliding or layer < self.dense_layer_num:
             return SelectionParams(sliding=sliding)
         if self.budget == UNLIMITED:

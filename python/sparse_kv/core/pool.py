@@ -11,9 +11,9 @@ _PROCESS = os.getpid()
 
 
 def new_pool(name: str, threads: int | None, *, beside_gpu: bool = False) -> cpu.Pool:
-    """Never more threads than usable CPUs: the extra ones would only stall the others.
+    """Makes a pool of at most the usable CPUs, since more threads would only stall the others.
 
-    By default it has one per core, and no more than torch. Beside a GPU it leaves a CPU to the thread that drives it.
+    The default is a thread per core, and no more than torch has. Beside a GPU, a CPU is left for the calling thread.
     """
     cpus = cpu.usable_cpus()
     if threads is not None:
@@ -22,6 +22,6 @@ def new_pool(name: str, threads: int | None, *, beside_gpu: bool = False) -> cpu
 
 
 def run(pool: cpu.Pool, task: cpu.Task) -> None:
-    """Runs a task now, after those queued. It borrows torch's threads where there are enough of them."""
-    borrow = pool.threads <= torch.get_num_threads() and os.getpid() == _PROCESS  # they do not survive a fork
+    """Runs a task now, after those queued, on torch's threads if torch has enough."""
+    borrow = pool.threads <= torch.get_num_threads() and os.getpid() == _PROCESS  # a fork has lost torch's
     pool.run(task, native.torch_openmp() if borrow else 0)

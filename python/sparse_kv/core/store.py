@@ -16,7 +16,7 @@ MAX_LIMITED_SEQUENCES = 256
 
 
 class Layout(NamedTuple):
-    """Where things lie in a block: csrc/base/layout.h."""
+    """The sizes and formats that decide where things lie in a block: csrc/base/layout.h."""
 
     layers: int
     kv_heads: int
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
 
 class BlockPart(IntEnum):
-    """What a block has in one layer: csrc/store/snapshot.h. Files use these names, in lower case."""
+    """The kinds of data that a block has in one layer: csrc/store/snapshot.h. Files use these names, in lower case."""
 
     ROWS = 0
     SUMMARIES = 1
@@ -61,7 +61,7 @@ class NativeBatch(NamedTuple):
 
 
 class BlockStore:
-    """Blocks in host memory, with their selector. `blocks=0` lets it grow as far as the machine allows."""
+    """Blocks in host memory, with their selector. With `blocks=0` the store grows as far as the machine allows."""
 
     def __init__(self, shape: Shape, options: CacheOptions, blocks: int = 0) -> None:
         self.shape, self.options, self.capacity, self.layout = shape, options, blocks, Layout.of(shape, options)
@@ -82,7 +82,7 @@ class BlockStore:
         )
 
     def tile_begin(self, position: int) -> int:
-        """Where the tile that holds a position starts. Tiles start anew in each block."""
+        """Returns where the tile that holds a position starts. Tiles start anew in each block."""
         return position - position % self.options.block_size % cpu.TILE
 
     def tile_index(self, position: int) -> int:
@@ -109,7 +109,7 @@ class BlockStore:
         dtype: torch.dtype,
         pin: bool = False,
     ) -> torch.Tensor:
-        """One sequence's keys and values as [2, tokens, kv_heads, head_dim], with each head's rows together."""
+        """Reads a sequence's keys and values as [2, tokens, kv_heads, head_dim], with each head's rows together."""
         size = (2, self.shape.kv_heads, end - begin, self.shape.head_dim)
         rows = _empty(size, dtype, pin).transpose(1, 2)
         pool.run(workers, self.native.read(row._replace(lengths=end), layer, rows[:1], rows[1:], begin))
@@ -117,7 +117,7 @@ class BlockStore:
 
 
 def _empty(size: Sequence[int], dtype: torch.dtype, pin: bool) -> torch.Tensor:
-    """Pinning only makes a copy to the GPU faster, so it may fail."""
+    """Allocates host memory, pinned if asked and possible. Pinning only makes a copy to the GPU faster."""
     if pin:
         with contextlib.suppress(MemoryError):
             return memory.pinned(size, dtype)

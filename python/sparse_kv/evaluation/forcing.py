@@ -27,7 +27,7 @@ class _ForcedSession(Session):
 
 
 class ForcedCache(SparseCache):
-    """A SparseCache of one unpadded sequence, whose insides are open to measurements."""
+    """A SparseCache of one unpadded sequence, which gives measurements its backend and its sequence."""
 
     _session_type = _ForcedSession
     _session: _ForcedSession
@@ -49,7 +49,7 @@ class ForcedCache(SparseCache):
         return masses
 
     def take_from(self, source: "ForcedCache", like: torch.Tensor) -> None:
-        """Appends the tokens that `source` has beyond ours."""
+        """Appends the tokens that `source` has beyond this cache's."""
         their_backend, theirs = source.open(like)
         self._session.spec = source._session.spec
         (backend, ours), reader = self.open(like), RowReader(their_backend.cache, theirs)

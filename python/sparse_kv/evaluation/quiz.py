@@ -31,7 +31,7 @@ class Quiz:
 
 @dataclass
 class Outcome:
-    """How a quiz went."""
+    """A quiz's answers, with their speed and how many were right."""
 
     reading_seconds: float
     answers: list[Answer]

@@ -16,14 +16,14 @@ Row = dict[str, Any]
 
 
 def interval(right: int, cases: int) -> tuple[float, float]:
-    """Wilson's 95% interval for a share."""
+    """Returns Wilson's 95% interval for a share."""
     z = 1.96
     centre, spread = right + z * z / 2, z * math.sqrt(right * (cases - right) / cases + z * z / 4)
     return max(0.0, (centre - spread) / (cases + z * z)), min(1.0, (centre + spread) / (cases + z * z))
 
 
 def summarize(results: Sequence[Result]) -> list[Row]:
-    """For results of one length, dense first."""
+    """Makes a row of each result. The results have one length, and the dense one comes first."""
     dense, rows = results[0], []
     for result in (result for result in results if result.cases):
         pairs = list(zip(dense.cases, result.cases, strict=False))
@@ -56,7 +56,7 @@ def summarize(results: Sequence[Result]) -> list[Row]:
 
 
 def table(rows: Sequence[Row]) -> str:
-    """In Markdown."""
+    """Formats the rows as a Markdown table."""
 
     def shown(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form)
@@ -79,7 +79,7 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def plot_scores(rows: Sequence[Row], path: Path) -> None:
-    """Score and KL against budget, at the longest length."""
+    """Plots score and KL against budget, at the longest length."""
     rows = [row for row in rows if row["length"] == max(row["length"] for row in rows)]
     with plots.figure(path, 2) as (scores, kls):
         scores.axhline(rows[0]["score"], color="black", linestyle="--", label="dense")
@@ -100,7 +100,7 @@ def plot_scores(rows: Sequence[Row], path: Path) -> None:
 
 
 def plot_needles(rows: Sequence[Row], path: Path) -> None:
-    """Needles found by depth and length: dense, and each selector at its first budget."""
+    """Plots the needles found by depth and length: dense, and each selector at its first budget."""
     lengths = sorted({row["length"] for row in rows})
     depths = sorted({needle["depth"] for needle in rows[0]["needles"]})
     selectors = list(dict.fromkeys(row["selector"] for row in rows))

@@ -1,9 +1,9 @@
-"""AttentionParams settings against dense attention on the same prefill.
+"""Scores settings against dense attention on the same prefill.
 
-The document and each question are read once, densely and unquantized, and their keys and values are copied into
+The document and each question are prefilled once, densely and unquantized, and their keys and values are copied into
 each setting's cache. Everything that is scored is then teacher-forced through that cache's decode path, one step
 per token. A case counts when each of its tokens is the most likely one, which is when greedy decoding writes it.
-For a prefill policy the document and the questions are read again, under that policy.
+For a prefill policy the document and the questions are prefilled again, under that policy.
 """
 
 import copy
@@ -39,7 +39,7 @@ class Case:
 
 @dataclass
 class Drift:
-    """Sums over teacher-forced tokens."""
+    """The distance from dense attention, summed over teacher-forced tokens."""
 
     tokens: int = 0
     kl: float = 0.0
@@ -48,7 +48,7 @@ class Drift:
 
 @dataclass
 class Result:
-    """One setting on documents of one length."""
+    """The scores of one setting on documents of one length."""
 
     length: int
     selector: str
@@ -99,7 +99,7 @@ def prefill(model: Model, cache: Any, ids: list[int], progress: Progress = lambd
 
 
 class Trial:
-    """One document, read once densely and once for each prefill policy."""
+    """Scores settings on one document, which is prefilled once densely and once for each prefill policy."""
 
     def __init__(self, model: Model, document: Document, generated: int, seed: int, progress: Progress) -> None:
         self._model, self._document = model, document
@@ -164,7 +164,7 @@ class Trial:
         return _Segment("answers", chat.question(question.text), forced, question, spans)
 
     def _generation(self, count: int, seed: int) -> _Segment:
-        """Has the dense model write, never allowed to stop. It samples, since small models loop when greedy."""
+        """Has the dense model write `count` tokens. They are sampled, since small models loop when greedy."""
         chat = self._model.chat
         prompt = chat.encode(f"\n\n{WRITING_TASK}") + chat.after
         cache, scores = self._after(self._dense, prompt)

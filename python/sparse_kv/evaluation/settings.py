@@ -21,15 +21,17 @@ PLAIN_Q4 = "Q4_0-PLAIN"  # ggml's, without the key transform
 
 @dataclass
 class Setting:
+    """One way to store and attend, to be scored."""
+
     selector: str  # or "dense"
     budget: int | None
     kv_type: str
     options: dict[str, Any] = field(repr=False)  # for SparseCache
-    prefill: SparsePolicy | None = None  # that the document is read under
+    prefill: SparsePolicy | None = None  # the policy that prefills the document
 
 
 def parse_budget(text: str, length: int) -> int:
-    """A number of tokens, a share of the length such as 1/64, or "auto" for the default."""
+    """Parses a number of tokens, a share of the length such as 1/64, or "auto" for the default."""
     if text == "auto":
         return cpu.default_budget(1, length)
     try:
@@ -40,7 +42,7 @@ def parse_budget(text: str, length: int) -> int:
 
 
 def load_policy(text: str) -> SparsePolicy:
-    """A type's name, or module:name for a policy or for something that makes one with no arguments."""
+    """Makes a policy from a type's name, or from module:name of a policy or of a callable with no arguments."""
     module, colon, name = text.partition(":")
     if not colon and text.upper() in SparsePolicyType.__members__:
         return create_sparse_policy(text)
@@ -60,7 +62,7 @@ def load_policy(text: str) -> SparsePolicy:
 def policy_settings(
     policies: Sequence[str], prefills: Sequence[str], kv_type: str, decodings: Sequence[Setting]
 ) -> list[Setting]:
-    """Each policy in the phases that it supports. Then each prefill policy alone, and before each of `decodings`."""
+    """Makes a setting of each policy, then of each prefill policy alone and before each of `decodings`."""
     kv_type, settings = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4)), []
     for text in policies:
         policy = load_policy(text)
@@ -80,7 +82,7 @@ def _format_options(name: str) -> dict[str, Any]:
 def settings_for(
     length: int, selectors: Sequence[str], budgets: Sequence[str], kv_type: str, formats: Sequence[str]
 ) -> list[Setting]:
-    """Each selector at each budget in `kv_type`, then dense attention in each of `formats`."""
+    """Makes a setting of each selector at each budget in `kv_type`, then of dense attention in each of `formats`."""
     kv_type = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4))
     settings = []
     for budget in dict.fromkeys(parse_budget(text, length) for text in budgets):

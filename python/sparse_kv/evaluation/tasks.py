@@ -32,7 +32,7 @@ WORDS = (  # noqa: SIM905
 
 @dataclass
 class Question:
-    """The answer alternates between text that is given and a case that must be predicted whole."""
+    """A question, whose answer alternates between text that is given and a case that must be predicted whole."""
 
     task: str
     text: str
@@ -42,6 +42,8 @@ class Question:
 
 @dataclass
 class Document:
+    """Prose with planted facts, and the questions on those facts."""
+
     ids: list[int]
     questions: list[Question]
     depths: dict[str, float]  # of each fact, from 0 to 1
@@ -63,7 +65,7 @@ def lookups(task: str, noun: str, values: dict[str, str], asked: list[str]) -> Q
 
 
 def _material(rng: random.Random, scale: float) -> Iterator[tuple[list[str], list[Question]]]:
-    """Sentences that must stay in order, and questions on them."""
+    """Yields each task's sentences, which must stay in order, and its questions."""
     for subject in NEEDLES:
         fact = f"{subject} is {(value := _number(rng))}."
         yield [fact], [Question("needle", f"What is {subject.lower()}?", [(f"{subject} is", f" {value}")], fact)]
@@ -106,7 +108,7 @@ def _material(rng: random.Random, scale: float) -> Iterator[tuple[list[str], lis
 
 
 def plant(chat: DocumentPrompt, prose: list[int], facts: dict[str, float], length: int) -> tuple[list[int], int]:
-    """`length` tokens of prose with each fact on a line of its own near its depth, and how much prose that took."""
+    """Returns `length` tokens of prose with each fact on its own line near its depth, and the prose tokens used."""
     lines = [(depth, chat.encode(f"\n{fact}\n")) for fact, depth in sorted(facts.items(), key=lambda item: item[1])]
     room = length - len(chat.before) - sum(len(ids) for _, ids in lines)
     if room < 0:

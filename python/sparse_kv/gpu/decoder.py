@@ -40,7 +40,7 @@ class Step(NamedTuple):
 
 
 class Decoder:
-    """The mailbox and the workspace of decode steps over batches of one size."""
+    """Runs decode steps over batches of one size, and owns their doorbell, mapped buffers and workspace."""
 
     def __init__(self, store: BlockStore, workers: cpu.Pool, scratch: Scratch, size: int) -> None:
         self._store, self._workers, self._scratch, self._device = store, workers, scratch, scratch.device
@@ -61,7 +61,7 @@ class Decoder:
         self._new_sketch = mapped(size, shape.kv_heads, cpu.sketch_bytes(store.layout), dtype=torch.uint8)
         self._past = mapped(8, dtype=torch.uint8)
 
-        # Per layer and sequence, csrc/cuda/resident.h's Slot. Graphs find buffers that grow through these.
+        # Per layer and sequence, csrc/cuda/sequence_state.h's GraphSlot, through which graphs find buffers that grow.
         self._slots = torch.zeros(shape.layers, size, self._cuda.SLOT_WORDS, dtype=torch.int64, device=device)
         self._pointed: list[dict[int, tuple[int, ...]]] = [{} for _ in range(size)]
         mailbox = (self._bell, self._step_info, self._token, self._out, self._lse, self._candidates, self._new_sketch)
@@ -113,7 +113,7 @@ class Decoder:
         stream = torch.cuda.current_stream(self._device).cuda_stream
         out = q.new_empty(q.shape)
         if isinstance(past, torch.Tensor):
-            past = self._reachable(stream, past)
+            past = self._readable(stream, past)
         posted_q, posted_k, posted_v = self._token.split([shape.q_heads, shape.kv_heads, shape.kv_heads], 1)
         new_sketch = self._new_sketch if self._scans else None
         task = self._store.native.decode(
@@ -141,20 +141,20 @@ class Decoder:
             TIMEOUT_SECONDS,
             self._store.options.scans_afresh and mass is None,
         )
-        # One native call queues the listener and the kernels, so that Ctrl-C cannot leave one without the other.
+        # One native call queues the CPU's polling and the kernels, so that Ctrl-C cannot come between them.
         self._native.step(stream, self._arm(stream, task), *arguments)
         return out
 
     def attended(self, b: int) -> list[list[int]]:
-        """The positions that the GPU attended at the latest step, per KV head. Nothing may be in flight."""
+        """Returns the positions that the GPU attended at the latest step, per KV head. Nothing may be in flight."""
         info = dict(zip(cpu.STEP_INFO_FIELDS, self._step_info[b].tolist(), strict=True))
         rankings = self._scratch.chosen(b, info["rescored"]) if info["chosen"] else [[]]
         sink, recent = range(info["sink_end"]), range(info["recent_begin"], info["past"] + 1)
         heads = range(self._store.shape.kv_heads)
         return [[*sink, *rankings[head % len(rankings)], *recent] for head in heads]
 
-    def _reachable(self, stream: int, past: torch.Tensor) -> torch.Tensor:
-        """A tensor that this GPU can read, holding what `past` holds when the step runs."""
+    def _readable(self, stream: int, past: torch.Tensor) -> torch.Tensor:
+        """Returns a tensor that this GPU can read, which holds what `past` holds when the step runs."""
         if past.is_cuda:
             return past.to(self._device, non_blocking=True)
         # A graph cannot read pageable memory, so a callback copies it.
@@ -162,7 +162,7 @@ class Decoder:
         return self._past.view(past.dtype)
 
     def _arm(self, stream: int, task: cpu.Task) -> int:
-        """The callback that has the pool start listening, or 0: a whole graph needs only one."""
+        """Returns the callback that has the pool poll the doorbell, or 0 if the graph being captured has one."""
         capture = self._cuda.capture_id(stream)
         if capture and self._capture and self._capture[0] == capture:
             self._capture[1].add(task)

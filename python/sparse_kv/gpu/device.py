@@ -57,7 +57,7 @@ class Device:
             raise RuntimeError("the GPU stopped waiting for the CPU's part of a decode step")
 
     def check(self) -> None:
-        """Raises the error of an earlier step, if there was one, after those in its wake have failed too."""
+        """Raises the error of an earlier step, if there was one, once the steps queued after it have ended too."""
         try:
             self._workers.check()
         except Exception:
@@ -102,7 +102,7 @@ class Device:
         return out
 
     def plan_replay(self, states: Sequence[GpuSequenceState]) -> None:
-        """Makes room for a decode step that a graph will run. A token waits for this, so all layers go at once."""
+        """Makes room for a decode step that a graph will run. All layers go at once, since a token is waiting."""
         decoder = self._decoders.get(len(states))
         if decoder and decoder.points_at_all(states) and all(state.has_room_in_all() for state in states):
             for state in states:
@@ -112,7 +112,7 @@ class Device:
             self._plan_layer(layer, states, dtype)
 
     def attended(self, size: int) -> list[list[int]]:
-        """What the GPU itself attended of the last sequence, per KV head, at the latest step over so many."""
+        """Returns the positions that the GPU attended, per KV head, for the last of a batch of `size` sequences."""
         self.synchronize()
         return self._decoders[size].attended(size - 1)
 

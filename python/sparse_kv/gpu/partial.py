@@ -27,7 +27,7 @@ def chosen_blocks(transfer: Transfer, store: BlockStore, wanted: list[bool]) -> 
 
 
 def keys_only(transfer: Transfer, store: BlockStore) -> Copier:
-    """Copies only the keys. They lie between the values, too finely for DMA, so the CPU packs them first."""
+    """Copies only the keys. Keys alternate with values, too finely for DMA, so the CPU packs the keys first."""
     size, rows = cpu.block_bytes(store.layout), store.shape.kv_heads * store.options.block_size
     layout = store.layout
     key, value = (
@@ -37,7 +37,7 @@ def keys_only(transfer: Transfer, store: BlockStore) -> Copier:
     word = torch.int64 if key % 8 == value % 8 == 0 else torch.int16
 
     def parts(blocks: torch.Tensor) -> list[torch.Tensor]:
-        """The key rows, and what follows the rows: the key means, if there are any."""
+        """Returns views of the key rows, and of the key means that follow the rows, if there are any."""
         pairs, rest = blocks.view(-1, size).split([rows * (key + value), size - rows * (key + value)], 1)
         found = [pairs.unflatten(1, (rows, -1))[:, :, :key].view(word)]
         return [*found, rest] if store.options.key_transform else found

@@ -47,7 +47,7 @@ class Scratch:
         self._on_host[: self._flag_bytes].zero_()
 
     def chosen(self, b: int, count: int) -> list[list[int]]:
-        """Per ranking, the winners among a sequence's `count` candidates at the latest step."""
+        """Returns each ranking's winners among a sequence's `count` candidates at the latest step."""
         batch, _, capacity = self._sizes
         positions = self._on_device.view(torch.int32)[: batch * self.rankings * capacity].view(batch, -1, capacity)
         return [each[each >= 0].tolist() for each in positions[b, :, :count].cpu()]

@@ -1,7 +1,4 @@
-"""What a sequence keeps on a GPU, as a saved file or a checkpoint holds it.
-
-It is made from keys that were not yet quantized, so a loaded cache continues exactly only if it is saved too.
-"""
+"""Snapshots of GPU state. The state comes from unquantized keys, so a loaded cache needs one to continue exactly."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -36,7 +33,7 @@ class GpuStateSnapshot(NamedTuple):
         return GpuStateSnapshot(length, self.sink[:length], recent, self.sketch)
 
     def latest_rows(self, count: int) -> "GpuStateSnapshot":
-        """A copy in host memory with up to `count` recent rows, and no sketch."""
+        """Returns a copy in host memory with up to `count` recent rows, and no sketch."""
         sink, recent, sketch = (x.to("cpu", copy=True) for x in (self.sink, self.recent[-count:], self.sketch[:0]))
         return GpuStateSnapshot(self.length, sink, recent, sketch)
 
@@ -57,7 +54,7 @@ class GpuStateSnapshot(NamedTuple):
         dtype: torch.dtype,
         stored: Callable[[int, int], Iterable[torch.Tensor]],
     ) -> None:
-        """Puts all of it on the GPU. Tiles of the sketch that neither has are made from the `stored` pieces."""
+        """Puts the whole snapshot on the GPU. Tiles that its sketch lacks are made from the `stored` pieces."""
         with streams.scope(state.device):
             state.reserve(layer, self.length, dtype)
             self.restore_rows(state, layer)

@@ -14,7 +14,7 @@ from sparse_kv.gpu import streams
 from sparse_kv.gpu.transfer import describe
 
 MAX_RECENT_ROWS = 8192
-# Room in the sketch for tokens that graphs generate without the host hearing of them.
+# Room in the sketch for tokens that graphs generate with no call on the host.
 HEADROOM = 16384
 # Per ranking. The CPU scans its own sketch for a budget that needs more.
 MAX_CANDIDATES = 1 << 17
@@ -23,7 +23,7 @@ HOT_PER_CANDIDATE, MAX_HOT_ROWS = 3, 24576
 
 
 def recent_rows(options: CacheOptions) -> int:
-    """The size of the ring of latest rows: the window and an unfinished block. The CPU attends what does not fit."""
+    """Returns the size of the ring of latest rows: the window and an unfinished block. The CPU attends any more."""
     return min(MAX_RECENT_ROWS, (options.local_windows_len or 64) + options.block_size)
 
 
@@ -33,14 +33,14 @@ def _nominated(options: CacheOptions, length: int) -> int:
 
 
 def candidates(options: CacheOptions, length: int) -> int:
-    """The room that a ranking needs, for the nominated tokens and those of the open tile."""
+    """Returns the candidates that a ranking needs room for: the nominated tokens, and the unfinished tile's."""
     length = min(length, options.max_seq_len)
     wanted = min(MAX_CANDIDATES, length, _nominated(options, length) + 2 * cpu.TILE)
     return -(-wanted // 4) * 4 if options.scans_all else 0
 
 
 def hot_rows(store: BlockStore, length: int) -> int:
-    """The hot rows of a KV head. Whatever the budget and the format, they take no more than the default's in Q8_0."""
+    """Returns a KV head's number of hot rows. At any budget and format, their bytes are at most the default's."""
     by_default = native.cuda().candidates_for(cpu.default_budget(1, length))
     max_bytes = min(MAX_HOT_ROWS, HOT_PER_CANDIDATE * by_default) * store.shape.head_dim * 17 // 8
     wanted = min(length, HOT_PER_CANDIDATE * _nominated(store.options, length)) if store.options.scans_afresh else 0
@@ -52,7 +52,7 @@ def _sketch_tiles(store: BlockStore, length: int) -> int:
 
 
 def state_bytes(store: BlockStore, dtype: torch.dtype, length: int) -> int:
-    """The GPU memory that a sequence of this length takes, in all layers."""
+    """Returns the GPU memory that a sequence of this length takes, in all layers."""
     ring = 2 * (cpu.SINK_TOKENS + recent_rows(store.options)) * store.shape.head_dim * dtype.itemsize
     sketch = _sketch_tiles(store, length) * cpu.sketch_bytes(store.layout) * store.options.scans_all
     hot = hot_rows(store, length) * (8 + native.cuda().hot_row_bytes(store.layout))
@@ -60,17 +60,17 @@ def state_bytes(store: BlockStore, dtype: torch.dtype, length: int) -> int:
 
 
 class GpuSequenceState:
-    """One sequence's buffers on one GPU. They exist only for the layers that run there."""
+    """One sequence's buffers on one GPU, for the layers that run there."""
 
     def __init__(self, store: BlockStore, device: torch.device) -> None:
         self._store, self.device = store, device
-        # Per layer, csrc/cuda/resident.h's Progress. Every field is a position, so a rewind clamps them all.
+        # Per layer, csrc/cuda/sequence_state.h's Progress. Every field is a position, so a rewind clamps them all.
         self.progress = torch.zeros(store.shape.layers, 4, dtype=torch.int32, device=device)
         self.rows: dict[int, torch.Tensor] = {}  # [2, sink + recent, kv_heads, head_dim]
         self.sketches: dict[int, torch.Tensor] = {}  # bytes [tiles, kv_heads, tile]
         self._hot: dict[int, tuple[int, torch.Tensor]] = {}  # how many sets, and their buffer
         self.lengths = [0] * store.shape.layers  # bounds, since a step's length may be known only on the GPU
-        self.slots: dict[int, tuple[int, ...]] = {}  # csrc/cuda/resident.h's Slot
+        self.slots: dict[int, tuple[int, ...]] = {}  # csrc/cuda/sequence_state.h's GraphSlot
         self._provided: dict[int, int] = {}  # the length at which to reserve again
 
     def clone(self) -> "GpuSequenceState":
@@ -83,7 +83,7 @@ class GpuSequenceState:
         return other
 
     def truncate(self, length: int, *, forget_hot: bool = False) -> None:
-        """Rewinds. The next write or step drops the stale hot rows, provided that it starts at `length`."""
+        """Rewinds to `length`. The next write or step drops the stale hot rows, provided that it starts there."""
         with streams.scope(self.device):
             self.progress.clamp_(max=length)
             for layer in self._hot if forget_hot or not length else ():
@@ -96,7 +96,7 @@ class GpuSequenceState:
         )
 
     def ring_slots(self, begin: int, end: int) -> torch.Tensor:
-        """Where `rows` keeps these recent positions."""
+        """Returns the places in `rows` of these recent positions."""
         return torch.arange(begin, end, device=self.device) % recent_rows(self._store.options) + cpu.SINK_TOKENS
 
     def has_room(self, layer: int, dtype: torch.dtype) -> bool:
@@ -152,7 +152,7 @@ class GpuSequenceState:
         v: torch.Tensor,
         stored: Callable[[int, int], Iterable[torch.Tensor]],
     ) -> None:
-        """Takes in a chunk. `stored` gives pieces of the host's rows, for tiles that began before it."""
+        """Adds a chunk to the ring and the sketch. `stored` gives the host's rows, for tiles that began earlier."""
         length, recent_begin, sink_end, sketched = self.progress[layer].tolist()
         rows, sink, end = self.rows[layer], cpu.SINK_TOKENS, past + len(k)
         recent = rows.shape[1] - sink

@@ -33,7 +33,7 @@ _pins: "weakref.WeakKeyDictionary[BlockStore, Any]" = weakref.WeakKeyDictionary(
 
 
 def describe(rows: torch.Tensor) -> tuple[int, int, int, int, int]:
-    """A [rows, heads, head_dim] tensor for the kernels: csrc/cuda/tensor.h."""
+    """Describes a [rows, heads, head_dim] tensor for the kernels: csrc/cuda/tensor.h."""
     return (rows.data_ptr(), DTYPES.index(rows.dtype), rows.stride(0), rows.stride(1), rows.stride(2))
 
 
@@ -68,7 +68,7 @@ class Transfer:
 
     @property
     def copy_stream(self) -> torch.cuda.Stream:
-        """That the next piece will cross on."""
+        """The stream that the next piece will be copied on."""
         return self.copy_streams[0]
 
     @property
@@ -80,7 +80,7 @@ class Transfer:
         self._depth, self.copy_streams = buffers, [torch.cuda.Stream(self._device) for _ in range(streams)]
 
     def write(self, row: NativeBatch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
-        """Stores a chunk. It waits once for the stream, to check the values before anything changes."""
+        """Stores a chunk. The host waits once for the stream, to check the values before anything changes."""
         cache, end, block = self._store.native, past + len(k), self._block
         first = -(-max(past, cpu.SINK_TOKENS if self._exact else 0) // block)
         last = (end - self._exact) // block
@@ -104,7 +104,7 @@ class Transfer:
     def pieces(
         self, row: NativeBatch, layer: int, begin: int, end: int, dtype: torch.dtype, copier: Copier | None = None
     ) -> Iterator[torch.Tensor]:
-        """Consecutive [2, tokens, kv_heads, head_dim]. The next piece's copy overlaps the caller's work on this one."""
+        """Yields rows as [2, tokens, kv_heads, head_dim]. Each piece's copy overlaps the work on the one before."""
         shape, block = self._store.shape, self._block
         for first, last in self._spans(begin, end):
             start, stop = first * block, min((first + self.piece_blocks) * block, end)
@@ -120,7 +120,7 @@ class Transfer:
 
     @contextlib.contextmanager
     def reading_ahead(self, row: NativeBatch, layer: int, end: int) -> Iterator[None]:
-        """Starts the first of the pieces up to `end`, whose rows must not change within the block.
+        """Starts copying the first pieces before `end`. Their rows must not change inside the `with` block.
 
         A write waits for the layer before, and the bus would stand idle through that and the write itself.
         """
@@ -162,7 +162,7 @@ class Transfer:
             on_device += size
 
     def _spans(self, begin: int, end: int) -> list[tuple[int, int]]:
-        """Each piece's first block, and the end of those of its blocks that go by DMA."""
+        """Returns each piece's first block, and the end of the piece's blocks that go by DMA."""
         whole = (end - self._exact) // self._block
         firsts = range(begin // self._block, -(-end // self._block) if begin < end else 0, self.piece_blocks)
         return [(first, max(first, min(first + self.piece_blocks, whole))) for first in firsts]

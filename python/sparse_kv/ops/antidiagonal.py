@@ -2,7 +2,7 @@
 
 A cell's antidiagonal meets each of its queries and keys once, so the estimate costs 1 / stride of the scores. The
 paper averages the scores along it, which hides a single strong key such as the sink. We sum their exponentials
-instead, and let the largest term stand for the sum. docs/policies.md compares the two.
+instead, and let the largest term stand for the sum.
 """
 
 import functools
@@ -15,7 +15,7 @@ from sparse_kv.ops.prefill import PLAIN_SCORES
 
 
 def by_residue(x: torch.Tensor, position: int, stride: int) -> torch.Tensor:
-    """[stride, heads, cells, head_dim], filled out to whole blocks with copies of the nearest token.
+    """Regroups tokens as [stride, heads, cells, head_dim], padded to whole blocks with copies of the nearest token.
 
     Queries of zero would leave some keys unseen, and keys of zero could outscore the real ones.
     """
@@ -28,7 +28,7 @@ def by_residue(x: torch.Tensor, position: int, stride: int) -> torch.Tensor:
 
 
 def shares(q: torch.Tensor, position: int, keys: Iterable[torch.Tensor], stride: int, scale: float) -> torch.Tensor:
-    """Float32 [q_heads, query blocks, key blocks]: a softmax along each row of cells, summed over each block.
+    """Estimates each key block's attention, float32 [q_heads, query blocks, key blocks], by a softmax over cells.
 
     `keys` are all those up to the last query, cut between blocks.
     """
@@ -49,7 +49,7 @@ def shares(q: torch.Tensor, position: int, keys: Iterable[torch.Tensor], stride:
 
 
 def fewest(shares: torch.Tensor, first: int, threshold: float, keep_sink: bool, keep_recent: bool) -> torch.Tensor:
-    """The earlier blocks that, with a block's own and those kept anyway, hold the threshold's share.
+    """Chooses the fewest earlier blocks that, with the blocks kept anyway, hold the threshold's share.
 
     The first query block is block `first` of the sequence.
     """

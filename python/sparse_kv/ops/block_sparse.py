@@ -24,7 +24,7 @@ def _has_triton(device: torch.device) -> bool:
 def attend(
     q: torch.Tensor, pattern: Pattern, pieces: Iterable[Rows], params: AttentionParams, kernel: bool
 ) -> torch.Tensor:
-    """`pieces` are all keys and values up to the last query, cut between blocks. `kernel` allows Triton."""
+    """Attends under a pattern. `pieces` are all rows to the last query, cut between blocks. `kernel` allows Triton."""
     if kernel and triton_runs(q):
         from sparse_kv.ops import triton_attend
 
@@ -51,7 +51,7 @@ def attend(
 def _head_by_head(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor, params: AttentionParams
 ) -> Partial:
-    """Heads differ widely in how much they see, and on the CPU a call costs less than padding would."""
+    """Attends one head at a time. Heads see very different counts, and on the CPU a call costs less than padding."""
     out, group = q.new_zeros(q.shape), q.shape[1] // k.shape[1]
     lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
     for head, places in enumerate(seen.nonzero()[:, 1].split(seen.sum(1).tolist())):
@@ -66,7 +66,7 @@ def _head_by_head(
 def _heads_together(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor, params: AttentionParams
 ) -> Partial:
-    """Each head's keys are gathered, and padded with a needed one to the longest list."""
+    """Attends all heads at once. Each head's keys are gathered, and padded with a needed key to the longest list."""
     places = seen.sort(dim=1, descending=True, stable=True).indices[:, : int(seen.sum(1).max())]
     visible = seen.gather(1, places)
     places = places.where(visible, seen.any(0).byte().argmax()).T

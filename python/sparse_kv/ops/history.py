@@ -19,6 +19,8 @@ JOINED_TOKENS = 8192
 
 @dataclass
 class History:
+    """The keys and values that a prefill call can attend: the stored ones, read in pieces, and the call's own."""
+
     k: torch.Tensor  # the call's own, from position `past` on
     v: torch.Tensor
     past: int
@@ -28,11 +30,11 @@ class History:
 
     @classmethod
     def of(cls, k: torch.Tensor, v: torch.Tensor) -> "History":
-        """With nothing stored."""
+        """Makes a history with nothing stored."""
         return cls(k, v, 0, lambda *_: (), lambda *_: ())
 
     def rows(self, begin: int, end: int, size: int) -> Iterator[Rows]:
-        """Consecutive pieces. The call's own come `size` at a time."""
+        """Yields the rows of [begin, end) in consecutive pieces. The call's own rows come `size` at a time."""
         for piece in self.stored(begin, min(end, self.past)) if begin < self.past else ():
             yield piece[0], piece[1]
         for first in range(max(begin, self.past), end, size):
@@ -40,7 +42,7 @@ class History:
             yield self.k[some], self.v[some]
 
     def keys(self, end: int) -> Iterator[torch.Tensor]:
-        """From the first token on, in pieces cut between a pattern's blocks."""
+        """Yields the keys up to `end`, in pieces cut between a pattern's blocks."""
         stored = ((piece[0],) for piece in self.partly_stored(self.past, None))
         return (keys for (keys,) in _whole_blocks(itertools.chain(stored, [(self.k[: end - self.past],)]), end))
 
@@ -54,7 +56,7 @@ class History:
         return keys
 
     def needed_rows(self, pattern: Pattern) -> Iterator[Rows]:
-        """As `keys`, with values. What the pattern does not name may be noise."""
+        """Yields keys and values, cut as in `keys`. Rows that the pattern does not name may be noise."""
         end = pattern.position + pattern.tokens
         stored = ((piece[0], piece[1]) for piece in self.partly_stored(self.past, pattern))
         own = (self.k[: end - self.past], self.v[: end - self.past])
@@ -63,7 +65,7 @@ class History:
     def attend(
         self, q: torch.Tensor, position: int, params: AttentionParams, size: int, spans: Iterable[Span] | None = None
     ) -> torch.Tensor:
-        """Causal attention of queries from `position` on. Of the tokens before them they see `spans`, or all."""
+        """Attends causally from `position` on. Of the earlier tokens, the queries see `spans`, or all."""
         own = slice(position - self.past, position - self.past + len(q))
         total = prefill.attend(q, self.k[own], self.v[own], 0, params)
         if spans is None:

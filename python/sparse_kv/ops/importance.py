@@ -13,7 +13,7 @@ BLOCKS_FROM_LAST_LAYER = 5
 def importance(
     q: torch.Tensor, keys: Callable[[], Iterable[torch.Tensor]], length: int, params: AttentionParams
 ) -> torch.Tensor:
-    """Causal softmax attention from the last tokens' queries, summed over them: float32 [length, q_heads].
+    """Sums the causal softmax attention of the last tokens' queries for each key: float32 [length, q_heads].
 
     `keys` gives the keys in consecutive pieces. It is called twice, so that only one piece is held at a time.
     """
@@ -31,7 +31,7 @@ def importance(
 
 
 def preselect(totals: torch.Tensor, block_size: int, blocks: int, count: int) -> list[int]:
-    """The best `count` of the first `blocks` blocks, best first.
+    """Returns the best `count` of the first `blocks` blocks, best first.
 
     A block scores its mean importance with a quarter block of each neighbour, so that a passage across a border
     lifts both sides.
@@ -44,7 +44,7 @@ def preselect(totals: torch.Tensor, block_size: int, blocks: int, count: int) ->
 
 
 def join(own: list[int], last_layer: list[int]) -> list[int]:
-    """A layer's list with the last layer's best blocks in it. They take the places of its weakest."""
+    """Puts the last layer's best blocks into a layer's list, in place of the list's weakest."""
     best = last_layer[: min(BLOCKS_FROM_LAST_LAYER, len(own))]
     missing = [block for block in best if block not in own]
     weakest = [block for block in reversed(own) if block not in best][: len(missing)]
@@ -52,7 +52,7 @@ def join(own: list[int], last_layer: list[int]) -> list[int]:
 
 
 def received(q: torch.Tensor, k: torch.Tensor, visible: torch.Tensor, scale: float | None) -> torch.Tensor:
-    """Each key's scores summed over the queries that see it, [keys, q_heads]: softmax with a scale, else raw."""
+    """Sums each key's scores over the queries that see the key, [keys, q_heads]: softmax with a scale, else raw."""
     totals = q.new_zeros(len(k), q.shape[1], dtype=torch.float32)
     step = max(1, PLAIN_SCORES // (len(k) * q.shape[1]))
     for some, seen in zip(q.split(step), visible.split(step), strict=True):
@@ -64,7 +64,7 @@ def received(q: torch.Tensor, k: torch.Tensor, visible: torch.Tensor, scale: flo
 
 
 def windowed(q: torch.Tensor, k: torch.Tensor, window: int) -> torch.Tensor:
-    """Raw scores, where the queries belong to the last keys and each sees `window` keys, its own included."""
+    """Sums each key's raw scores. The queries belong to the last keys, and each sees the latest `window` keys."""
     totals = q.new_zeros(len(k), q.shape[1], dtype=torch.float32)
     for first in range(0, len(q) if window else 0, LAST_QUERIES):
         some = q[first : first + LAST_QUERIES]

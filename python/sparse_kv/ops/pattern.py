@@ -11,12 +11,12 @@ BLOCK = 128
 
 
 def block_span(position: int, tokens: int) -> range:
-    """The blocks that these tokens lie in."""
+    """Returns the blocks that these tokens lie in."""
     return range(position // BLOCK, -(-(position + tokens) // BLOCK))
 
 
 class Pattern(NamedTuple):
-    """A block of queries always attends its own block, causally. The pattern names only what lies before that."""
+    """The earlier keys that each block of queries attends. A block always attends itself too, causally."""
 
     position: int  # of the first query
     tokens: int
@@ -28,11 +28,11 @@ class Pattern(NamedTuple):
         return block_span(self.position, self.tokens)
 
     def queries(self, block: int) -> slice:
-        """A block's queries among the chunk's."""
+        """Returns the place of a block's queries among the chunk's."""
         return slice(max(0, block * BLOCK - self.position), min(self.tokens, (block + 1) * BLOCK - self.position))
 
     def earlier(self, block: int, begin: int, end: int) -> torch.Tensor:
-        """Which of the keys [begin, end), whole blocks before `block`, its queries see: bool [q_heads, keys]."""
+        """Marks the keys of [begin, end), whole earlier blocks, that a block's queries see: bool [q_heads, keys]."""
         seen = self.blocks[:, block - self.span.start, begin // BLOCK : end // BLOCK].repeat_interleave(BLOCK, 1)
         if self.columns is None:
             return seen
@@ -40,7 +40,7 @@ class Pattern(NamedTuple):
         return torch.nn.functional.pad(seen, (1, 1)).scatter_(1, places, True)[:, 1:-1]
 
     def needed(self, size: int) -> list[bool]:
-        """For each stretch of `size` keys, whether any head reads from it."""
+        """Says for each stretch of `size` keys whether any head reads from that stretch."""
         blocks = self.blocks.flatten(0, 1).any(0)
         blocks[self.span.start :].fill_(True)
         keys = blocks.repeat_interleave(BLOCK)
@@ -49,7 +49,7 @@ class Pattern(NamedTuple):
         return torch.nn.functional.pad(keys, (0, -len(keys) % size)).view(-1, size).any(1).tolist()
 
     def left_out(self) -> float:
-        """The pairs of a query and an earlier key that are not attended, as a mean over the heads."""
+        """Counts the pairs of a query and an earlier key that are not attended, as a mean over the heads."""
         device, total = self.blocks.device, self.blocks.new_zeros((), dtype=torch.float64)
         missing = torch.full(self.blocks[:, 0].shape, BLOCK, dtype=torch.float32, device=device)  # per key block
         if self.columns is not None:

@@ -19,7 +19,7 @@ PLAIN_SCORES = 1 << 24
 
 
 class AttentionParams(NamedTuple):
-    """A layer's rule for scores."""
+    """How a layer scores its keys: the scale, the soft cap and the sliding window."""
 
     scale: float
     softcap: float = 0.0
@@ -27,7 +27,7 @@ class AttentionParams(NamedTuple):
 
 
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:
-    """Causal attention, where the first query stands `offset` positions after the first key."""
+    """Attends causally, with the first query `offset` positions after the first key."""
     if not params.softcap and not 0 < params.sliding < offset + len(q):
         if offset >= len(k) - 1:
             return _fused(q, k, v, False, params.scale)
@@ -37,21 +37,21 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, param
 
 
 def merge(total: Partial, part: Partial) -> Partial:
-    """Attention over both sets of keys, in float32. It may overwrite `total`. An empty part has an lse of -inf."""
+    """Merges attention over two sets of keys, in float32, and may overwrite `total`. An empty part's lse is -inf."""
     lse = torch.logaddexp(total[1], part[1])
     share = (part[1] - lse).exp().nan_to_num(0.0).unsqueeze(-1)
     return total[0].float().mul_(1 - share).addcmul_(part[0], share), lse
 
 
 def scores(q: torch.Tensor, k: torch.Tensor, params: AttentionParams) -> torch.Tensor:
-    """Float32 [q_heads, queries, keys]."""
+    """Returns the scaled and soft-capped scores, float32 [q_heads, queries, keys]."""
     folded = q.transpose(0, 1).float().reshape(k.shape[1], -1, q.shape[2]) * params.scale
     product = (folded @ k.permute(1, 2, 0).float()).view(q.shape[1], len(q), len(k))
     return product.div_(params.softcap).tanh_().mul_(params.softcap) if params.softcap else product
 
 
 def band(queries: int, keys: int, offset: int, sliding: int, device: torch.device) -> torch.Tensor:
-    """Which keys each query sees, [queries, keys]."""
+    """Returns the mask of the keys that each query sees, [queries, keys]."""
     visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(offset)
     return visible.triu_(offset - sliding + 1) if sliding else visible
 
@@ -59,7 +59,7 @@ def band(queries: int, keys: int, offset: int, sliding: int, device: torch.devic
 def masked(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, params: AttentionParams
 ) -> Partial:
-    """The plain path: any mask, and soft-capping."""
+    """Attends with plain matrix products, which allow any mask, and soft-capping."""
     logits = scores(q, k, params).masked_fill_(~visible, -torch.inf)
     lse = logits.logsumexp(-1, keepdim=True)
     weights = logits.sub_(lse.nan_to_num(neginf=0.0)).exp_()
@@ -102,7 +102,7 @@ def _fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scal
 def _grouped(
     kernel: Callable[..., Any], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float
 ) -> Partial:
-    """For kernels that know nothing of grouped queries: each KV head is one entry of a batch."""
+    """Calls a kernel that knows nothing of grouped queries, with each KV head as one entry of a batch."""
     q = q.unflatten(1, (k.shape[1], -1)).permute(1, 2, 0, 3)
     k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (k, v))
     k, v = k.transpose(0, 1)[:, None], v.transpose(0, 1)[:, None]

@@ -76,7 +76,7 @@ def _attend(
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Some queries of one head, over the piece of keys [begin, end). `partial` and `lse` carry on between pieces."""
+    """Attends some queries of one head over the keys [begin, end). `partial` and `lse` carry on between pieces."""
     # Programs that run together share a KV head, and those with the most keys go first.
     kv_head, tiles = tl.program_id(1), tl.num_programs(0) // GROUP
     head, tile = kv_head * GROUP + tl.program_id(0) % GROUP, tiles - 1 - tl.program_id(0) // GROUP

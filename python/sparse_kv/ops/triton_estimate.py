@@ -24,7 +24,7 @@ def _cells(
     GROUP: tl.constexpr, STRIDE: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, CELLS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """Per row of cells and key block, log2 of the sum of exp2(score). `lse` is [q_heads, rows, blocks]."""
+    """Writes log2 of the sum of exp2(score), per row of cells and key block, to `lse`: [q_heads, rows, blocks]."""
     # Programs that run together share their keys.
     kv_head, row0, start = tl.program_id(2), tl.program_id(0) // GROUP * ROWS, tl.program_id(1) * TILES * COLUMNS
     head, row = kv_head * GROUP + tl.program_id(0) % GROUP, row0 + tl.arange(0, ROWS)
@@ -55,7 +55,7 @@ def _cells(
 
 @triton.jit(do_not_specialize=["first_block", "blocks", "real_begin", "real_end"])
 def _shares(lse, out, first_block, blocks, real_begin, real_end, CELLS: tl.constexpr, STEP: tl.constexpr):
-    """For one head and block of queries: each row's softmax over the key blocks, summed over the real rows."""
+    """Sums the real rows' softmax over the key blocks, for one head and block of queries."""
     own, place = first_block + tl.program_id(0), tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
     cell = tl.arange(0, CELLS)
     lse += (place * CELLS + cell[:, None]) * blocks

@@ -20,18 +20,18 @@ def padded(dim: int) -> int:
 
 @triton.jit
 def load_rows(x, first, rows, stride: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr):
-    """A tile from row `first` of `rows`. What lies past the edges reads as zero."""
+    """Loads a tile from row `first` of `rows`. What lies past the edges reads as zero."""
     row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     return tl.load(x + first.to(tl.int64) * stride + row * stride + channel, (first + row < rows) & (channel < DIM), 0)
 
 
 def described(x: torch.Tensor, tile: list[int]) -> Any:
-    """For the same loads by Hopper's copy engine, or None. Triton's emulation of it elsewhere spills registers."""
+    """Describes a tensor for Hopper's copy engine. Elsewhere it returns None: Triton's emulation spills registers."""
     return TensorDescriptor.from_tensor(x.clone() if x.data_ptr() % 16 else x, tile) if tuned(x) else None
 
 
 def tuned(x: torch.Tensor) -> bool:
-    """Whether the large tiles serve. The others fit in the 99 KB of shared memory of an RTX 3090."""
+    """Says whether to use the large tiles. The small ones fit in the 99 KB of shared memory of an RTX 3090."""
     return x.shape[-1] <= 128 and _is_hopper(x.device)
 
 
@@ -49,7 +49,7 @@ def for_attention(q: torch.Tensor) -> dict[str, int]:
 
 
 def for_estimate(q: torch.Tensor, cells: int) -> dict[str, int]:
-    """A tile's columns hold whole blocks of `cells`."""
+    """Returns the estimate kernel's tile sizes. A tile's columns hold whole blocks of `cells`."""
     if tuned(q):
         return {"ROWS": 128, "COLUMNS": 128, "num_warps": 8, "num_stages": 3}
     return {"ROWS": 32 if cells > 64 else 64, "COLUMNS": max(64, cells), "num_warps": 4, "num_stages": 2}

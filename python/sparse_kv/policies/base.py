@@ -1,4 +1,4 @@
-"""The class that users extend, and what it is told."""
+"""SparsePolicy, the class that users extend, and the context that a policy is given."""
 
 from dataclasses import dataclass
 from types import FunctionType
@@ -15,14 +15,14 @@ _built_in_methods: set[FunctionType] = set()
 
 
 def built_in(policy: Policy) -> Policy:
-    """Marks a class's methods as ours. Only a policy that still has those can run natively."""
+    """Marks a class's methods as built in. Only a policy that has not overridden them can run natively."""
     _built_in_methods.update(method for method in vars(policy).values() if isinstance(method, FunctionType))
     return policy
 
 
 @dataclass
 class PolicyContext:
-    """One layer of one sequence, at a prefill chunk or a decode step."""
+    """What a policy is told of one layer of one sequence, at a prefill chunk or a decode step."""
 
     query_chunk_idx: int
     num_query_chunks: int
@@ -38,14 +38,14 @@ class PolicyContext:
 class SparsePolicy:
     """Decides which blocks are attended. docs/policies.md has an example.
 
-    It is offered the full blocks before the first query. The tokens after those are always attended.
+    A policy is offered the full blocks before the first query. The tokens after those are always attended.
     """
 
     supports_prefill = True
     supports_decode = True
 
     def select_blocks(self, available_blocks: list[int], ctx: PolicyContext) -> list[int]:
-        """A subset of the ids, which come in the order of the sequence."""
+        """Returns the ids of the blocks to attend. `available_blocks` is in the order of the sequence."""
         raise NotImplementedError(f"{type(self).__name__} needs a select_blocks method")
 
     def initialize(
@@ -57,12 +57,12 @@ class SparsePolicy:
         dtype: torch.dtype,
         device: torch.device | None = None,
     ) -> None:
-        """Called before use, and again when ids outgrow `num_cpu_blocks`. Every block is then announced anew."""
+        """Prepares for use. Called again when ids outgrow `num_cpu_blocks`; every block is then announced anew."""
 
     def on_block_offloaded(
         self, cpu_block_id: int, layer_id: int, k_cache: torch.Tensor, num_valid_tokens: int
     ) -> None:
-        """Announces a block's keys, [block_size, kv_heads, head_dim]. An id can return with other keys."""
+        """Receives a full block's keys, [block_size, kv_heads, head_dim]. An id can return with other keys."""
 
     def on_prefill_offload(
         self, cpu_block_id: int, layer_id: int, k_cache: torch.Tensor, num_valid_tokens: int
@@ -73,13 +73,13 @@ class SparsePolicy:
         self.on_block_offloaded(cpu_block_id, layer_id, k_cache, num_valid_tokens)
 
     def reset(self) -> None:
-        """Called when the cache is emptied."""
+        """Forgets every block. Called when the cache is emptied."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
     def _half(self, is_prefill: bool) -> "SparsePolicy | None":
-        """The policy that decides a phase. None leaves it to the cache's own settings."""
+        """Returns the policy that decides a phase, or None to leave the phase to the cache's own settings."""
         return self if (self.supports_prefill if is_prefill else self.supports_decode) else FullAttentionPolicy()
 
     def _prefills(self) -> bool:
@@ -91,11 +91,11 @@ class SparsePolicy:
         return [self]
 
     def _native(self, block_size: int) -> dict[str, Any] | None:
-        """The fields of Options under which the native selectors choose as `select_blocks` does, if there are any."""
+        """Returns the CacheOptions fields under which a native selector chooses as `select_blocks` does, or None."""
         return None
 
     def _listens(self) -> bool:
-        """Whether announcing blocks has an effect. It costs a read of each, and a call from Python."""
+        """Whether announcing blocks has an effect. Announcing costs a read of each block, and a call from Python."""
         return self._overrides(*HOOKS)
 
     def _overrides(self, *methods: str) -> bool:

@@ -14,6 +14,8 @@ from sparse_kv.policies.xattention import XAttentionPolicy
 
 
 class SparsePolicyType(enum.Enum):
+    """The policies that can be chosen by name."""
+
     FULL = enum.auto()
     QUEST = enum.auto()
     MINFERENCE = enum.auto()
@@ -35,7 +37,7 @@ MAKERS: dict[SparsePolicyType, Callable[..., SparsePolicy]] = {
 
 
 def create_sparse_policy(policy_type: SparsePolicyType | str, **kwargs: Any) -> SparsePolicy:
-    """`kwargs` are the policy's own arguments, or its config's fields. The type can also be given by name."""
+    """Makes a policy from its type or the type's name. `kwargs` are its own arguments, or its config's fields."""
     if not isinstance(policy_type, SparsePolicyType):
         policy_type = SparsePolicyType[checks.choice("policy_type", policy_type, SparsePolicyType.__members__)]
     return MAKERS[policy_type](**kwargs)

@@ -7,7 +7,7 @@ from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in, check
 
 @built_in
 class HybridPolicy(SparsePolicy):
-    """Every hook reaches both. A half that is None leaves its phase as the cache would have it without a policy."""
+    """Uses one policy for prefill and one for decoding. Hooks go to both. None leaves a phase to the cache."""
 
     def __init__(self, prefill_policy: SparsePolicy | None, decode_policy: SparsePolicy | None) -> None:
         self.prefill_policy = None if prefill_policy is None else checked_policy("prefill_policy", prefill_policy)
@@ -57,7 +57,7 @@ class HybridPolicy(SparsePolicy):
         return f"{type(self).__name__}(prefill_policy={self.prefill_policy!r}, decode_policy={self.decode_policy!r})"
 
     def _halves(self) -> list[SparsePolicy]:
-        """One object in both places hears each hook once."""
+        """Returns the distinct policies, so that one object in both places gets each hook once."""
         return list({id(half): half for half in (self.prefill_policy, self.decode_policy) if half is not None}.values())
 
     def _half(self, is_prefill: bool) -> SparsePolicy | None:

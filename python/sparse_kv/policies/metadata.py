@@ -8,7 +8,7 @@ from sparse_kv.core import checks
 
 
 class BlockMetadataManager:
-    """The smallest and largest value of each channel. A block that was never updated has zeros."""
+    """Keeps each block's smallest and largest key value per channel. A block that was never updated has zeros."""
 
     def __init__(
         self,
@@ -32,14 +32,14 @@ class BlockMetadataManager:
 
     @torch.no_grad()
     def update_metadata(self, block_id: int, layer_id: int, k_cache: torch.Tensor, num_valid_tokens: int) -> None:
-        """From the first tokens of `k_cache`, [block_size, kv_heads, head_dim]. With none, nothing changes."""
+        """Sets a block's bounds from the valid tokens of `k_cache`, [block_size, kv_heads, head_dim], if any."""
         place = checks.integer("block_id", block_id, 0, self.num_blocks - 1), self._layer(layer_id)
         checks.tensor("k_cache", k_cache, (None, self.num_kv_heads, self.head_dim), device=None)
         if valid := checks.integer("num_valid_tokens", num_valid_tokens, 0, len(k_cache)):
             self.key_min[place], self.key_max[place] = k_cache[:valid].aminmax(dim=0)
 
     def get_block_metadata(self, block_ids: Sequence[int], layer_id: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The minima, then the maxima, each [blocks, kv_heads, head_dim]."""
+        """Returns the minima and the maxima, each [blocks, kv_heads, head_dim]."""
         ids = [checks.integer("block_ids", block, 0, self.num_blocks - 1) for block in block_ids]
         place = torch.tensor(ids, dtype=torch.int64, device=self.device), self._layer(layer_id)
         return self.key_min[place], self.key_max[place]

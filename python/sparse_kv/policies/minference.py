@@ -15,7 +15,7 @@ from sparse_kv.policies.pattern import PatternPolicy
 
 @built_in
 class MInferencePolicy(PatternPolicy):
-    """For prefill. `adaptive_budget` is a share of the length, a fifth of it for columns; None uses the two sizes."""
+    """Prefills over the columns and diagonals that a chunk's last queries attend most. See docs/policies.md."""
 
     _min_lengths: ClassVar = {"cpu": 4096, "cuda": 32768}
 

@@ -14,7 +14,7 @@ from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in
 
 @built_in
 class PatternPolicy(SparsePolicy):
-    """A chunk is dense if it ends before `min_length`, or has less than a block of queries."""
+    """Prefills under an estimated pattern, but densely before `min_length` or with under a block of queries."""
 
     supports_decode = False
     # Per device type, the length from which the policy pays: bench/sparse_prefill.py.
@@ -25,17 +25,14 @@ class PatternPolicy(SparsePolicy):
         self.use_bsa = checks.flag("use_bsa", use_bsa)
 
     def select_blocks(self, available_blocks: list[int], ctx: PolicyContext) -> list[int]:
-        """All of them: the pattern is finer, and differs by head and query."""
+        """Returns every block, since the pattern is finer, and differs by head and query."""
         return list(available_blocks)
 
     @torch.no_grad()
     def sparse_prefill_attention(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer_id: int
     ) -> torch.Tensor:
-        """Causal attention on [tokens, heads, head_dim]. Fewer queries than keys are the last tokens'.
-
-        Every layer is treated alike.
-        """
+        """Attends causally on [tokens, heads, head_dim], alike in every layer. The queries are the last tokens'."""
         checks.integer("layer_id", layer_id)
         checks.tensor("q", q, (None, None, None), device=None)
         checks.tensor("k", k, (None, None, q.shape[2]), (q.dtype,), q.device)
@@ -62,5 +59,5 @@ class PatternPolicy(SparsePolicy):
             return block_sparse.attend(q, pattern, history.needed_rows(pattern), params, self.use_bsa), pattern
 
     def _pattern(self, q: torch.Tensor, position: int, history: History, params: AttentionParams) -> Pattern | None:
-        """None for everything."""
+        """Estimates a chunk's pattern, or returns None to attend everything."""
         raise NotImplementedError

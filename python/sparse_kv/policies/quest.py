@@ -15,6 +15,8 @@ QUERIES_AT_ONCE = 256
 
 @dataclass
 class QuestConfig(BlockCounts):
+    """QuestPolicy's settings. The included sink and recent blocks count toward `topk_blocks`."""
+
     topk_blocks: int = 8
     threshold_blocks: int = 4
     include_sink_blocks: int = 0
@@ -23,10 +25,7 @@ class QuestConfig(BlockCounts):
 
 @built_in
 class QuestPolicy(SparsePolicy):
-    """For decoding. The included blocks count toward the top.
-
-    In a cache it runs on the native QUEST anchors, which rank as `select_blocks` does.
-    """
+    """Decodes from the blocks with the best bounds. In a cache, the native QUEST anchors do the same ranking."""
 
     supports_prefill = False
 
@@ -39,7 +38,7 @@ class QuestPolicy(SparsePolicy):
 
     @property
     def metadata_manager(self) -> BlockMetadataManager:
-        """The one given, or one of the sizes that `initialize` was told, made when first needed."""
+        """The manager that was given, or one of `initialize`'s sizes, made when first needed."""
         if self._manager is None:
             if self._sizes is None:
                 raise RuntimeError("QuestPolicy has no bounds yet; give it a metadata_manager, or call initialize")
@@ -84,7 +83,7 @@ class QuestPolicy(SparsePolicy):
         return max(0, self.config.topk_blocks - self.config.include_sink_blocks - self.config.include_recent_blocks)
 
     def _merits(self, blocks: list[int], query: torch.Tensor, ctx: PolicyContext) -> torch.Tensor:
-        """Heads differ in scale, so bounds become log-probabilities. A block counts for the head that wants it most."""
+        """Scores each block by its best head. Heads differ in scale, so bounds become log-probabilities first."""
         lowest, highest = (x.float() for x in self.metadata_manager.get_block_metadata(blocks, ctx.layer_id))
         _, kv_heads, dim = lowest.shape
         checks.tensor("ctx.query", query, (None, None, dim), device=None)

@@ -35,7 +35,7 @@ class NotifiedBlocks(NamedTuple):
 
 
 class PolicyRunner:
-    """Calls one store's policy. `prefill` and `decode` are the halves that Python must ask, or None."""
+    """Calls one store's policy. `prefill` and `decode` are each phase's policy if Python must call it, or None."""
 
     def __init__(self, policy: SparsePolicy, store: BlockStore, layers: Sequence[int | None] | None) -> None:
         self._policy, self._store, self._size = policy, store, store.options.block_size
@@ -76,7 +76,7 @@ class PolicyRunner:
         stored: Callable[[int, int], Iterable[torch.Tensor]],
         is_prefill: bool,
     ) -> NotifiedBlocks:
-        """Tells the policy of those blocks that it does not know. `stored` gives pieces of rows."""
+        """Tells the policy of the blocks that are new to it. `stored` gives pieces of rows."""
         known, size, left = notified.blocks if notified.epoch == self._epoch else (), self._size, None
         done = next((i for i, (old, new) in enumerate(zip(known, blocks, strict=False)) if old != new), len(known))
         hook = self._policy.on_prefill_offload if is_prefill else self._policy.on_decode_offload

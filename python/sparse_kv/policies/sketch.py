@@ -9,7 +9,7 @@ from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in
 
 @built_in
 class SketchPolicy(SparsePolicy):
-    """For decoding: `budget` single tokens, found from the sketch of the keys."""
+    """Decodes from `budget` single tokens, found from the sketch of the keys."""
 
     supports_prefill = False
 
@@ -17,7 +17,7 @@ class SketchPolicy(SparsePolicy):
         self.budget = budget if budget == "auto" else checks.integer("budget", budget, 1)
 
     def select_blocks(self, available_blocks: list[int], ctx: PolicyContext) -> list[int]:
-        """All of them, since a token can come from any."""
+        """Returns every block, since a token can come from any."""
         return list(available_blocks)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""From a policy to the options under which the native step carries out its decoding."""
+"""Translates a policy into the options under which the native step decodes for it."""
 
 import dataclasses
 from typing import Any
@@ -13,12 +13,12 @@ CLEARED: dict[str, Any] = {"budget": UNLIMITED, "topk": UNLIMITED, "local_window
 
 
 def native_options(half: SparsePolicy, block_size: int) -> dict[str, Any] | None:
-    """None for a policy that has to be asked, from Python."""
+    """Returns the options that do a decode policy's work natively, or None if Python has to call the policy."""
     return None if half._overrides("select_blocks") else half._native(block_size)
 
 
 def with_policy(options: CacheOptions, policy: SparsePolicy | None) -> CacheOptions:
-    """The policy's decode half replaces the selector, the budget, the top count and the window."""
+    """Returns the options with the decode policy's selector, budget, top count and window in place of their own."""
     if policy is None:
         return options
     half = checked_policy("policy", policy)._half(is_prefill=False)

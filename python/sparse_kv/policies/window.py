@@ -18,6 +18,8 @@ class BlockCounts:
 
 @dataclass
 class VerticalSlashConfig(BlockCounts):
+    """VerticalSlashPolicy's settings."""
+
     num_sink_blocks: int = 1
     local_window_blocks: int = 2
     threshold_blocks: int = 4
@@ -25,6 +27,8 @@ class VerticalSlashConfig(BlockCounts):
 
 @dataclass
 class StreamingLLMConfig(BlockCounts):
+    """StreamingLLMPolicy's settings."""
+
     num_sink_blocks: int = 1
     num_recent_blocks: int = 3
 
@@ -45,7 +49,7 @@ def _ends(blocks: list[int], sink: int, recent: int) -> list[int]:
 
 @built_in
 class VerticalSlashPolicy(SparsePolicy):
-    """The first and the latest blocks, and everything while there are at most `threshold_blocks`."""
+    """Attends the first and the latest blocks, and everything while there are at most `threshold_blocks`."""
 
     def __init__(self, config: VerticalSlashConfig | None = None) -> None:
         self.config: VerticalSlashConfig = checked_config(config, VerticalSlashConfig)
@@ -65,7 +69,7 @@ class VerticalSlashPolicy(SparsePolicy):
 
 @built_in
 class StreamingLLMPolicy(SparsePolicy):
-    """The first and the latest blocks."""
+    """Attends the first and the latest blocks."""
 
     def __init__(self, config: StreamingLLMConfig | None = None) -> None:
         self.config: StreamingLLMConfig = checked_config(config, StreamingLLMConfig)

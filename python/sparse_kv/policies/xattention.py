@@ -12,7 +12,7 @@ from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.policies.base import built_in
 from sparse_kv.policies.pattern import PatternPolicy
 
-# The estimate samples the scores and pools queries, so it must be less sure than they are. At 1, SmolLM2 loses answers.
+# The estimate samples the scores and pools queries, so its softmax is softened. At 1, SmolLM2 loses answers.
 TEMPERATURE = 2
 # With no chunk_size, queries are estimated as many at a time as keep this many sums.
 MAX_SUMS = 1 << 28
@@ -21,7 +21,7 @@ MAX_QUERIES = {"cpu": 1024, "cuda": 32768}  # the plain path estimates a whole r
 
 @built_in
 class XAttentionPolicy(PatternPolicy):
-    """For prefill. `keep_sink` and `keep_recent` add the first block, and the one before the queries' own."""
+    """Prefills over the fewest key blocks that hold `threshold` of the estimated attention. See docs/policies.md."""
 
     _min_lengths: ClassVar = {"cpu": 4096, "cuda": 16384}
 
