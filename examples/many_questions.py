@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sparse_kv import SparseCache
 
-DOCUMENT = "".join(f"Locker {number} opens with the code {1000 + 37 * number}.\n" for number in range(1, 101))
-QUESTIONS = ["Locker 12 opens with the code", "Locker 71 opens with the code"]
+FILLER = "The tide came in, and the boats rocked at their moorings. " * 40
+DOCUMENT = f"{FILLER}The code of the gate is 4817. {FILLER}The keeper's dog is called Biscuit. {FILLER.strip()}"
+QUESTIONS = [" The code of the gate is", " The keeper's dog is called"]
 
 
 def main(name: str) -> None:
@@ -36,7 +37,7 @@ def main(name: str) -> None:
             ids, attention_mask=torch.ones_like(ids), past_key_values=own, max_new_tokens=6, do_sample=False
         )
         answer = tokenizer.decode(output[0, ids.shape[1] :])
-        print(f"{question}{answer} ({own.stats()['attended_share']:.0%} of the tokens attended)")
+        print(f"{question.strip()}{answer} ({own.stats()['attended_share']:.0%} of the tokens attended)")
 
 
 if __name__ == "__main__":

@@ -10,14 +10,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sparse_kv import LLM, SamplingParams, SparseCache
 
-DOCUMENT = "".join(f"Locker {number} opens with the code {1000 + 37 * number}.\n" for number in range(1, 31))
-QUESTION = "Locker 12 opens with the code"
+FILLER = "The tide came in, and the boats rocked at their moorings. " * 15
+DOCUMENT = f"{FILLER}The keeper's dog is called Biscuit. {FILLER.strip()}"
+QUESTION = " The keeper's dog is called"
 
 
 def ask(label: str, llm: LLM, document: list[int]) -> None:
     """Prints the answer, and how much of its prompt was cached."""
     prompt, outputs = document + llm.tokenizer.encode(QUESTION, add_special_tokens=False), list[Any]()
-    llm.add_request(prompt, SamplingParams(temperature=0, max_tokens=6), on_output=outputs.append)
+    llm.add_request(prompt, SamplingParams(temperature=0, max_tokens=4), on_output=outputs.append)
     while not llm.is_finished():
         llm.step()
     answer = "".join(output.text for output in outputs)
