@@ -20,7 +20,7 @@ from sparse_kv.engine.commands import Command, DropCheckpoint, Fork, MoveGpuStat
 from sparse_kv.engine.config import COMPUTED, Config
 from sparse_kv.engine.eviction import eviction_class
 from sparse_kv.engine.offload import DeviceBlocks, OffloadReader
-from sparse_kv.engine.sampler import Sample, sample
+from sparse_kv.engine.sampler import FAILED, Sample, sample
 from sparse_kv.gpu.state import recent_rows
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.loader import load_model, probe
@@ -117,9 +117,11 @@ class Worker:
         try:
             with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
                 result = self._forward(chunks, [i for i, _ in sampled])
-                samples = sample(result.logits, [metadata for _, metadata in sampled]) if sampled else []
-                self.backend.synchronize()
                 result.commit()
+                samples = sample(result.logits, [metadata for _, metadata in sampled]) if sampled else []
+                # Sampling has waited for the decodes, and one that failed has given NaN. All else may be in flight.
+                if any(self._mode(x) is not Mode.DECODE for x in chunks) or any(x.token_id == FAILED for x in samples):
+                    self.backend.synchronize()
                 for chunk in chunks:
                     if chunk.end in chunk.checkpoints:
                         self.sequences[chunk.sequence_id].save_checkpoint(rows=False)
