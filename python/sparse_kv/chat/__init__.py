@@ -1,0 +1,1 @@
+"""Chat: conversations to tokens through the model's template, and generated text back to messages."""
