@@ -1,0 +1,58 @@
+"""Constrained decoding, by llguidance."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import numpy as np
+
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose errors quote the answer so far
+
+
+class GrammarConstraint:
+    """The engine's `Constraint` for one request: only tokens that keep the answer within a grammar."""
+
+    def __init__(self, tokenizer: llguidance.LLTokenizer, grammar: str, vocab_size: int) -> None:
+        self._matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+        self._vocab_size = vocab_size
+        if not self.allowed().any():  # a grammar that is wrong or too costly fails here, before the request runs
+            raise ValueError("the schema cannot be enforced: nothing satisfies it")
+
+    def allowed(self) -> np.ndarray:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
+
+    def advance(self, token_id: int) -> None:
+        if not self._matcher.is_stopped():  # under ignore_eos, end tokens go on coming
+            self._matcher.consume_token(token_id)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().strip().partition("\n")[0][:300]
+            raise ValueError(f"the schema cannot be enforced: {cause}")
+
+
+class Vocabulary:
+    """A tokenizer as llguidance needs it. Building that takes about a second, so it waits for the first use."""
+
+    def __init__(self, tokenizer: Any, eos_token_ids: Sequence[int], vocab_size: int) -> None:
+        self._source, self._eos, self._size = tokenizer, list(eos_token_ids), vocab_size
+        self._tokenizer: llguidance.LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def tokenizer(self) -> llguidance.LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                size = max(self._size, len(self._source))
+                self._tokenizer = llguidance.hf.from_tokenizer(self._source, size, self._eos or None)
+            return self._tokenizer
+
+    def constraint(self, grammar: str) -> GrammarConstraint:
+        if not self._eos:
+            raise ValueError("a schema or a tool choice needs a model with an end token, and this one has none")
+        return GrammarConstraint(self.tokenizer, grammar, self._size)

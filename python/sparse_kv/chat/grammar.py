@@ -1,0 +1,198 @@
+"""Writes what an answer may be as a grammar, in llguidance's Lark syntax."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher
+
+from sparse_kv.chat.formats import GEMMA_QUOTE, CallSyntax, Format, Functions
+from sparse_kv.chat.schemas import types_of
+
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_REFERENCES = 1000
+# Unbounded white space lets a weak model pad for ever. Calls are spaced as templates write them back.
+ANSWER_SPACING = {"whitespace_pattern": r"[ \n\t]{1,32}"}
+CALL_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "$defs"}
+ANY_TEXT = "/(?s:.*)/"
+
+
+def json_rule(schema: Any, spacing: Mapping[str, Any] = ANSWER_SPACING) -> str:
+    """The expansion for JSON that follows `schema`."""
+    text = json.dumps({**schema, "x-guidance": spacing}, allow_nan=False)
+    if len(text) > MAX_SCHEMA_BYTES or text.count('"$ref"') > MAX_REFERENCES:
+        raise ValueError(f"a schema may have at most {MAX_SCHEMA_BYTES:,} bytes and {MAX_REFERENCES:,} references")
+    return f"%json {text}"
+
+
+class AnswerGrammar:
+    """Builds one answer's grammar. Methods return expansions, and collect the rules that those refer to."""
+
+    def __init__(self, format: Format, markers: Mapping[str, int]) -> None:
+        self._format = format
+        self._tokens = {marker: markers[marker] for marker in format.markers if marker in markers}
+        self._rules: list[str] = []
+        self._has_any = False
+
+    def lark(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def reasoning(self, *, opened: bool) -> str:
+        """Free reasoning: optional, unless the prompt has `opened` it."""
+        assert self._format.reasoning is not None
+        opener, closer = self._format.reasoning
+        rest = f"{self._text_until(closer)} {self._literal(self._format.next_message)} {self._breaks()}"
+        return rest if opened else f"({self._literal(opener)} {rest})?"
+
+    def answer(self, schema: Any, *, begun: bool) -> str:
+        """The answer's text: free, or JSON if there is a `schema`."""
+        head = "" if begun else self._literal(self._format.answer)
+        if schema is not None:
+            return f"{head} {self._rule(json_rule(schema))}"
+        excluded = self._format.calls and self._format.calls.text_excludes
+        self._rules.append("ANSWER: /(?s:.+)/" + (f" & ~/{excluded}(?s:.*)/" if excluded else ""))
+        return f"{head} ANSWER?"
+
+    def calls(self, functions: Functions, *, forced: bool, parallel: bool, after_text: bool) -> str:
+        """Calls of any of `functions`. Arguments follow the schema if a tool is strict or a call is `forced`."""
+        syntax = self._format.calls
+        assert syntax is not None
+        opener = next((marker for marker in self._format.markers if syntax.before.startswith(marker)), "")
+        options = []
+        for name, function in functions.items():
+            head = self._literal(syntax.before.removeprefix(opener).replace("NAME", name))
+            options.append(f"{head} {self._arguments(syntax, function, forced)} {self._literal(syntax.after)}")
+        call = self._rule(" | ".join(options))
+        if syntax.separator is None:
+            return f"{self._literal(opener)} {call}"
+        first = self._text_until(opener) if after_text else self._literal(opener)
+        return f"{first} {call}" + (f" ({self._literal(syntax.separator + opener)} {call})*" if parallel else "")
+
+    def _arguments(self, syntax: CallSyntax, function: Mapping[str, Any], forced: bool) -> str:
+        """Follows the tool's schema if that is asked for and possible. Only a strict tool insists."""
+        if forced or function.get("strict"):
+            schema = {"type": "object", **function.get("parameters", {"additionalProperties": False})}
+            try:
+                if error := LLMatcher.validate_grammar(f"start: {json_rule(schema)}"):
+                    raise ValueError(error.strip().partition("\n")[0])
+                if schema["type"] != "object":
+                    raise ValueError("its type needs to be object")
+                return self._object(syntax, schema)
+            except ValueError as cause:
+                if function.get("strict"):
+                    raise ValueError(f"the strict tool {function['name']!r} has an unusable schema: {cause}") from None
+        return self._object(syntax, {"type": "object"})
+
+    def _object(self, syntax: CallSyntax, schema: Mapping[str, Any]) -> str:
+        if syntax.arguments == "json":
+            return self._rule(json_rule(schema, CALL_SPACING))
+        return self._gemma_value(schema) if syntax.arguments == "gemma" else self._xml_parameters(schema)
+
+    def _xml_parameters(self, schema: Mapping[str, Any]) -> str:
+        end = "\n</parameter>\n"
+        if (properties := _properties(schema)) is None:
+            return rf'("<parameter=" /[^>\n]+/ ">\n" {self._text_until(end)})*'
+        parameters = []
+        for key, value in properties.items():
+            options = []
+            for option in _options(value):
+                if "string" not in (types_of(option, schema) or {"string"}):
+                    option = {"$defs": schema.get("$defs", {}), **option}
+                    options.append(f"{self._rule(json_rule(option, CALL_SPACING))} {self._literal(end)}")
+                else:
+                    options.append(self._string(option, end))
+            optional = "" if key in schema.get("required", ()) else "?"
+            parameters.append(f"({self._literal(f'<parameter={key}>' + chr(10))} ({' | '.join(options)})){optional}")
+        return " ".join(parameters)
+
+    def _gemma_value(self, schema: Any) -> str:
+        options = []
+        for option in _options(schema):
+            types = types_of(option, {})
+            if not types:
+                _only(option)
+                options.append(self._any_gemma_value())
+            elif "string" in types:
+                options.append(f"{self._literal(GEMMA_QUOTE)} {self._string(option, GEMMA_QUOTE)}")
+            elif "array" in types:
+                _only(option, "type", "items")
+                item = self._gemma_value(option.get("items", {}))
+                options.append(f'"[" ({item} ("," {item})*)? "]"')
+            elif "object" in types:
+                options.append(f'"{{" {self._gemma_members(option)} "}}"')
+            else:
+                options.append(self._rule(json_rule(option, CALL_SPACING)))
+        return self._rule(" | ".join(options))
+
+    def _gemma_members(self, schema: Mapping[str, Any]) -> str:
+        if (properties := _properties(schema)) is None:
+            member = f'/[^\\s{{}}\\[\\],:<"]+:/ {self._any_gemma_value()}'
+            return f'({member} ("," {member})*)?'
+        first = later = '""'  # the members from here on: if none came before, and if one did
+        for key in sorted(properties, key=str.lower, reverse=True):  # the template sorts them too
+            member = f"{self._literal(key + ':')} {self._gemma_value(properties[key])} {later}"
+            required = key in schema.get("required", ())
+            first = self._rule(member if required else f"{member} | {first}")
+            later = self._rule(f'"," {member}' if required else f'"," {member} | {later}')
+        return first
+
+    def _any_gemma_value(self) -> str:
+        if not self._has_any:
+            self._has_any = True
+            kinds = ["string", "array", "object", "number", "boolean", "null"]
+            self._rules.append(f"any: {self._gemma_value({'type': kinds})}")
+        return "any"
+
+    def _string(self, schema: Mapping[str, Any], end: str) -> str:
+        """A string without JSON's quotes and escapes, and then `end`."""
+        _only(schema, "type", "enum", "const")
+        choices = [schema["const"]] if "const" in schema else schema.get("enum")
+        if choices is None:
+            return self._text_until(end)
+        return f"({' | '.join(self._literal(choice + end) for choice in choices if isinstance(choice, str))})"
+
+    def _breaks(self) -> str:
+        return "" if self._format.next_message else r"/\n{1,2}/?"
+
+    def _text_until(self, end: str) -> str:
+        if end in self._tokens:
+            return f"{ANY_TEXT} {self._literal(end)}"
+        return self._rule(f"{ANY_TEXT} {json.dumps(end)}", "[lazy]")
+
+    def _literal(self, text: str) -> str:
+        parts = re.split(f"({'|'.join(map(re.escape, self._tokens)) or '(?!)'})", text)
+        written = (f"<[{self._tokens[x]}]>" if x in self._tokens else json.dumps(x, ensure_ascii=False) for x in parts)
+        return " ".join(part for part in written if part != '""')
+
+    def _rule(self, expansion: str, options: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {expansion}")
+        return name
+
+
+def _options(schema: Any) -> list[Mapping[str, Any]]:
+    """The alternatives of a union, each with one type."""
+    if not isinstance(schema, Mapping):
+        if schema is not True:
+            raise ValueError("a value that nothing satisfies cannot be enforced in this model's tool calls")
+        return [{}]
+    if "anyOf" in schema:
+        _only(schema, "anyOf")
+        return [option for choice in schema["anyOf"] for option in _options(choice)]
+    kinds = schema.get("type")
+    return [{**schema, "type": kind} for kind in kinds] if isinstance(kinds, list) else [schema]
+
+
+def _properties(schema: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """An object's properties, or None if it takes any."""
+    _only(schema, "type", "properties", "required", "additionalProperties")
+    properties = dict(schema.get("properties", {}))
+    properties |= {key: True for key in schema.get("required", ()) if key not in properties}
+    return properties if properties or schema.get("additionalProperties", True) is not True else None
+
+
+def _only(schema: Mapping[str, Any], *keywords: str) -> None:
+    if others := sorted(schema.keys() - ANNOTATIONS - set(keywords)):
+        raise ValueError(f"{', '.join(others)} cannot be enforced in this model's tool calls")

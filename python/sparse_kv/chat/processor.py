@@ -1,0 +1,182 @@
+"""From a chat request to what the engine runs."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparse_kv.chat.constraint import GrammarConstraint, Vocabulary
+from sparse_kv.chat.formats import FORMATS, Functions
+from sparse_kv.chat.grammar import AnswerGrammar, json_rule
+from sparse_kv.chat.messages import expect, plain_messages, plain_tools
+from sparse_kv.chat.parser import AnswerParser
+from sparse_kv.chat.request import ChatRequest
+from sparse_kv.chat.schemas import at
+from sparse_kv.chat.template import Template
+from sparse_kv.chat.tokens import Encoder
+from sparse_kv.engine.sampling import SamplingParams
+
+logger = logging.getLogger("sparse_kv")
+
+MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """One request, ready to run. Its outputs go to `parser`, decoded with their special tokens."""
+
+    token_ids: np.ndarray  # int32
+    boundaries: list[int]  # token positions where messages end
+    constraint: GrammarConstraint | None
+    parser: AnswerParser
+
+
+class ChatProcessor:
+    """Prepares one model's chat requests. Any number of threads may call it at once."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        generation_config: Any,
+        eos_token_ids: Sequence[int],
+        vocab_size: int,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        max_tokens: int | None = None,  # the context's length: far longer prompts are refused before they are tokenized
+    ) -> None:
+        self._limit = max_tokens
+        self._encoder = Encoder(tokenizer)
+        self._template = Template(tokenizer, self._encoder, cache_dir) if tokenizer.chat_template else None
+        self._vocabulary = Vocabulary(tokenizer, eos_token_ids, vocab_size)
+        self._defaults = {name: getattr(generation_config, name, None) for name in MODEL_DEFAULTS}
+        if not getattr(generation_config, "do_sample", False):
+            self._defaults["temperature"] = 0.0
+        bos = tokenizer.bos_token_id
+        self._bos = [bos] if tokenizer.encode("a")[:1] == [bos] else []
+
+    def warm_up(self) -> None:
+        """Does the work that the first request with a schema would wait for, and logs what the model can do."""
+        if self._template is None:
+            logger.warning("The model has no chat template, so it can only complete text.")
+        else:
+            logger.info("Tool call format: %s.", self._template.format.name)
+        try:
+            self.json_constraint({})
+        except ValueError as error:
+            logger.warning("JSON schemas and tool choices will be refused: %s", error)
+
+    def prepare(self, request: ChatRequest) -> ChatPrompt:
+        """Checks a request, and returns its tokens, its constraint and its parser."""
+        template, functions = self._checked_template(), plain_tools(request.tools)
+        text, prefill = self._render(request, functions)
+        functions, forced = _choose(request.tool_choice, functions)
+        opener, closer = template.format.reasoning or (None, None)
+        if opener is None or closer is None:
+            in_reasoning = may_reason = False
+        elif prefill is not None:
+            in_reasoning, may_reason = prefill.lstrip().startswith(opener) and closer not in prefill, False
+        else:
+            ending = text[-100:].rstrip()
+            in_reasoning, may_reason = ending.endswith(opener), template.reasons and not ending.endswith(closer)
+        constraint = self._constraint(request, functions, forced, in_reasoning, may_reason)
+        parallel = request.parallel_tool_calls
+        parser = AnswerParser(template.format, self._encoder, functions, parallel=parallel, in_reasoning=in_reasoning)
+        ids, end = self._encoder.encode(text, self._limit), template.message_end
+        boundaries = np.flatnonzero(ids == end[0]) + len(end) if end else ids[:0]
+        return ChatPrompt(ids, boundaries[boundaries < len(ids)].tolist(), constraint, parser)
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        return len(self._encoder.encode(self._render(request, plain_tools(request.tools))[0], self._limit))
+
+    def encode(self, text: str) -> np.ndarray:
+        """The tokens of a raw prompt, in which markers count. It begins with one BOS if the tokenizer adds one."""
+        ids = self._encoder.encode(text, self._limit)
+        return ids if not self._bos or ids[:1].tolist() == self._bos else np.insert(ids, 0, self._bos)
+
+    def sampling_params(self, **fields: Any) -> SamplingParams:
+        """Fields that are missing or None take the generation config's value, and `max_tokens` has no limit."""
+        given = [(name, value) for name, value in (*self._defaults.items(), *fields.items()) if value is not None]
+        return SamplingParams(**{"max_tokens": None, **dict(given)})
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._vocabulary.tokenizer.decode_bytes([token_id])
+
+    def json_constraint(self, schema: Mapping[str, Any]) -> GrammarConstraint:
+        """A constraint for a raw prompt: JSON from the first token on."""
+        return self._vocabulary.constraint(f"start: {json_rule(expect('json_schema', schema, Mapping))}")
+
+    def _checked_template(self) -> Template:
+        if self._template is None:
+            raise ValueError("the model has no chat template; give it plain text to complete, or use an instruct model")
+        return self._template
+
+    def _render(self, request: ChatRequest, functions: Functions) -> tuple[str, str | None]:
+        """The prompt's text, and the start of the answer if the request gives one."""
+        template, messages = self._checked_template(), plain_messages(request.messages)
+        if functions and template.format.calls is None:
+            known = ", ".join(format.name for format in FORMATS)
+            raise ValueError(f"tools cannot be used: the model's tool call format is unknown (known are {known})")
+        prefill = messages[-1]["content"] if request.continue_final_message else None
+        if prefill is not None and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+            raise ValueError("the message to continue needs to be an assistant's, without tool calls")
+        options = _thinking_options(request) | dict(expect("template_kwargs", request.template_kwargs, Mapping))
+        try:
+            return template.render(messages, functions, options, prefill is not None), prefill
+        except RecursionError:
+            raise ValueError("the tools or the calls' arguments are nested too deeply") from None
+
+    def _constraint(
+        self, request: ChatRequest, functions: Functions, forced: bool, in_reasoning: bool, may_reason: bool
+    ) -> GrammarConstraint | None:
+        """None if the model may write what it likes. `functions` are those that it may call."""
+        schema, parallel, begun = request.json_schema, request.parallel_tool_calls, request.continue_final_message
+        strict = any(function.get("strict") for function in functions.values())
+        if schema is None and not (request.tools and (forced or strict or not functions or not parallel)):
+            return None
+        if begun and (forced or schema is not None):
+            raise ValueError("an assistant's message cannot be continued under a JSON schema or a forced tool call")
+        grammar = AnswerGrammar(self._checked_template().format, self._encoder.markers)
+        options = []
+        if not forced:
+            options.append(
+                grammar.answer(schema if schema is None else expect("json_schema", schema, Mapping), begun=begun)
+            )
+        if functions:
+            several = parallel and isinstance(request.tool_choice, str)
+            after_text = not forced and schema is None
+            options.append(grammar.calls(functions, forced=forced, parallel=several, after_text=after_text))
+        reasoning = grammar.reasoning(opened=in_reasoning) if in_reasoning or may_reason else ""
+        return self._vocabulary.constraint(grammar.lark(f"{reasoning} ({' | '.join(options)})"))
+
+
+def _choose(choice: Any, functions: Functions) -> tuple[Functions, bool]:
+    """The functions that `tool_choice` lets the model call, and whether it must call one."""
+    if choice in ("auto", "none"):
+        return functions if choice == "auto" else {}, False
+    if choice == "required":
+        if not functions:
+            raise ValueError("tool_choice is 'required', and needs tools")
+        return functions, True
+    if not isinstance(name := at(choice, "function", "name"), str):
+        raise ValueError(
+            "tool_choice needs 'none', 'auto', 'required' or {'type': 'function', 'function': {'name': …}}"
+        )
+    if name not in functions:
+        raise ValueError(f"tool_choice names {name[:130]!r}, which is not among the tools")
+    return {name: functions[name]}, True
+
+
+def _thinking_options(request: ChatRequest) -> dict[str, Any]:
+    """The request's wishes about reasoning, under the names that templates read."""
+    effort, thinking = request.reasoning_effort, request.thinking
+    if thinking is None and effort is not None:
+        thinking = effort != "none"
+    if thinking is False or effort in ("none", "minimal"):
+        effort = "low"  # templates know low, medium and high
+    elif effort in ("xhigh", "max"):
+        effort = "high"
+    options = {"enable_thinking": thinking, "thinking": thinking, "reasoning_effort": effort}
+    return {name: value for name, value in options.items() if value is not None}

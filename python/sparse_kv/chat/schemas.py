@@ -1,0 +1,49 @@
+"""Reading users' JSON schemas."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+MAX_VISITS = 256  # references can loop
+
+
+def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    """The JSON types that `schema` names, through unions and references into `root`. Empty if it names none."""
+    types: set[str] = set()
+    pending = [schema]
+    for _ in range(MAX_VISITS):
+        if not pending:
+            break
+        if not isinstance(schema := pending.pop(), Mapping):
+            continue
+        types.update(name for name in _listed(schema, "type") if isinstance(name, str))
+        values = _listed(schema, "enum") + ([schema["const"]] if "const" in schema else [])
+        types.update(JSON_TYPES.get(type(value), "null") for value in values)
+        pending += _listed(schema, "anyOf") + _listed(schema, "oneOf") + _listed(schema, "allOf")
+        if isinstance(schema.get("$ref"), str):
+            pending.append(at(root, *schema["$ref"].split("/")[1:]))
+    return types
+
+
+def at(value: Any, *keys: str) -> Any:
+    """What nested objects hold under `keys`, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def typed(text: str, types: set[str]) -> Any:
+    """The value of an argument that was written without quotes. A string stays exactly as it is."""
+    word = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)  # as templates write them
+    if "string" in types:
+        return None if word == "null" and "null" in types else text
+    try:
+        return json.loads(word)
+    except ValueError:
+        return text
+
+
+def _listed(schema: Mapping[str, Any], key: str) -> list[Any]:
+    value = schema.get(key, [])
+    return value if isinstance(value, list) else [value]
