@@ -8,6 +8,8 @@ import llguidance
 import llguidance.hf
 import numpy as np
 
+from sparse_kv.chat.grammar import cause_of
+
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose errors quote the answer so far
 
 
@@ -17,8 +19,7 @@ class GrammarConstraint:
     def __init__(self, tokenizer: llguidance.LLTokenizer, grammar: str, vocab_size: int) -> None:
         self._matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
         self._vocab_size = vocab_size
-        if not self.allowed().any():  # a grammar that is wrong or too costly fails here, before the request runs
-            raise ValueError("the schema cannot be enforced: nothing satisfies it")
+        self.allowed()  # a grammar that is wrong or too costly fails here, before the request runs
 
     def allowed(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -32,8 +33,7 @@ class GrammarConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().strip().partition("\n")[0][:300]
-            raise ValueError(f"the schema cannot be enforced: {cause}")
+            raise ValueError(f"the schema cannot be enforced: {cause_of(self._matcher.get_error())}")
 
 
 class Vocabulary:

@@ -11,7 +11,8 @@ from sparse_kv.chat.formats import GEMMA_QUOTE, CallSyntax, Format, Functions
 from sparse_kv.chat.schemas import types_of
 
 MAX_SCHEMA_BYTES = 256 << 10
-MAX_REFERENCES = 1000
+MAX_SCHEMA_KEYS = 6000  # compiling takes time as their square
+MAX_REFERENCES = 1000  # a chain of them takes stack
 # Unbounded white space lets a weak model pad for ever. Calls are spaced as templates write them back.
 ANSWER_SPACING = {"whitespace_pattern": r"[ \n\t]{1,32}"}
 CALL_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -22,9 +23,15 @@ ANY_TEXT = "/(?s:.*)/"
 def json_rule(schema: Any, spacing: Mapping[str, Any] = ANSWER_SPACING) -> str:
     """The expansion for JSON that follows `schema`."""
     text = json.dumps({**schema, "x-guidance": spacing}, allow_nan=False)
-    if len(text) > MAX_SCHEMA_BYTES or text.count('"$ref"') > MAX_REFERENCES:
-        raise ValueError(f"a schema may have at most {MAX_SCHEMA_BYTES:,} bytes and {MAX_REFERENCES:,} references")
+    if len(text) > MAX_SCHEMA_BYTES or text.count('": ') > MAX_SCHEMA_KEYS or text.count('"$ref"') > MAX_REFERENCES:
+        limits = f"{MAX_SCHEMA_BYTES:,} bytes, {MAX_SCHEMA_KEYS:,} keys and {MAX_REFERENCES:,} references"
+        raise ValueError(f"the schema is too large: the limits are {limits}")
     return f"%json {text}"
+
+
+def cause_of(error: str) -> str:
+    """An error of llguidance's, without its place in a grammar that the user never saw."""
+    return error.strip().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2][:300]
 
 
 class AnswerGrammar:
@@ -34,7 +41,7 @@ class AnswerGrammar:
         self._format = format
         self._tokens = {marker: markers[marker] for marker in format.markers if marker in markers}
         self._rules: list[str] = []
-        self._has_any = False
+        self._has_any, self._schema_bytes = False, 0
 
     def lark(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -75,8 +82,11 @@ class AnswerGrammar:
         if forced or function.get("strict"):
             schema = {"type": "object", **function.get("parameters", {"additionalProperties": False})}
             try:
-                if error := LLMatcher.validate_grammar(f"start: {json_rule(schema)}"):
-                    raise ValueError(error.strip().partition("\n")[0])
+                self._schema_bytes += len(rule := json_rule(schema))
+                if self._schema_bytes > 2 * MAX_SCHEMA_BYTES:
+                    raise ValueError(f"the tools' schemas may have at most {2 * MAX_SCHEMA_BYTES:,} bytes in all")
+                if error := LLMatcher.validate_grammar(f"start: {rule}"):
+                    raise ValueError(cause_of(error))
                 if schema["type"] != "object":
                     raise ValueError("its type needs to be object")
                 return self._object(syntax, schema)

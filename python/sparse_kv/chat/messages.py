@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 Message = dict[str, Any]
+MAX_TOOLS = 2048
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: its field
 KINDS = {str: "a string", list: "a list", Mapping: "an object", bool: "true or false"}
@@ -43,7 +44,9 @@ def joined(role: str, messages: list[Message]) -> Message:
 def plain_tools(tools: Any) -> dict[str, dict[str, Any]]:
     """Each tool's function, by name."""
     functions: dict[str, dict[str, Any]] = {}
-    for i, tool in enumerate(() if tools is None else expect("tools", tools, list)):
+    if tools is not None and len(expect("tools", tools, list)) > MAX_TOOLS:
+        raise ValueError(f"tools has {len(tools):,} entries, and needs at most {MAX_TOOLS:,}")
+    for i, tool in enumerate(tools or ()):
         if (kind := expect(f"tools[{i}]", tool, Mapping).get("type", "function")) != "function":
             raise ValueError(f"tools[{i}].type is {kind!r}, and needs 'function'")
         where = f"tools[{i}].function"
@@ -87,7 +90,7 @@ def _text(where: str, content: Any) -> str:
         kind = expect(f"{where}[{i}].type", expect(f"{where}[{i}]", part, Mapping).get("type"), str)
         if kind not in TEXT_PARTS:
             raise ValueError(
-                f"{where}[{i}] is of type {kind[:40]!r}, and needs to be text: images, audio and files are not supported"
+                f"{where}[{i}] is {kind[:40]!r}, and needs text: images, audio and files are not supported"
             )
         texts.append(expect(f"{where}[{i}].{TEXT_PARTS[kind]}", part.get(TEXT_PARTS[kind]), str))
     return "\n".join(texts)

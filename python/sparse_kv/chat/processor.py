@@ -81,10 +81,10 @@ class ChatProcessor:
         else:
             ending = text[-100:].rstrip()
             in_reasoning, may_reason = ending.endswith(opener), template.reasons and not ending.endswith(closer)
+        ids, end = self._encoder.encode(text, self._limit), template.message_end
         constraint = self._constraint(request, functions, forced, in_reasoning, may_reason)
         parallel = request.parallel_tool_calls
         parser = AnswerParser(template.format, self._encoder, functions, parallel=parallel, in_reasoning=in_reasoning)
-        ids, end = self._encoder.encode(text, self._limit), template.message_end
         boundaries = np.flatnonzero(ids == end[0]) + len(end) if end else ids[:0]
         return ChatPrompt(ids, boundaries[boundaries < len(ids)].tolist(), constraint, parser)
 
@@ -122,7 +122,8 @@ class ChatProcessor:
         prefill = messages[-1]["content"] if request.continue_final_message else None
         if prefill is not None and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
             raise ValueError("the message to continue needs to be an assistant's, without tool calls")
-        options = _thinking_options(request) | dict(expect("template_kwargs", request.template_kwargs, Mapping))
+        options = template.thinking_options(request.thinking, request.reasoning_effort)
+        options |= expect("template_kwargs", request.template_kwargs, Mapping)
         try:
             return template.render(messages, functions, options, prefill is not None), prefill
         except RecursionError:
@@ -138,12 +139,10 @@ class ChatProcessor:
             return None
         if begun and (forced or schema is not None):
             raise ValueError("an assistant's message cannot be continued under a JSON schema or a forced tool call")
+        if schema is not None:
+            self.json_constraint(schema)  # after free reasoning, a schema that nothing satisfies would show late
         grammar = AnswerGrammar(self._checked_template().format, self._encoder.markers)
-        options = []
-        if not forced:
-            options.append(
-                grammar.answer(schema if schema is None else expect("json_schema", schema, Mapping), begun=begun)
-            )
+        options = [] if forced else [grammar.answer(schema, begun=begun)]
         if functions:
             several = parallel and isinstance(request.tool_choice, str)
             after_text = not forced and schema is None
@@ -167,16 +166,3 @@ def _choose(choice: Any, functions: Functions) -> tuple[Functions, bool]:
     if name not in functions:
         raise ValueError(f"tool_choice names {name[:130]!r}, which is not among the tools")
     return {name: functions[name]}, True
-
-
-def _thinking_options(request: ChatRequest) -> dict[str, Any]:
-    """The request's wishes about reasoning, under the names that templates read."""
-    effort, thinking = request.reasoning_effort, request.thinking
-    if thinking is None and effort is not None:
-        thinking = effort != "none"
-    if thinking is False or effort in ("none", "minimal"):
-        effort = "low"  # templates know low, medium and high
-    elif effort in ("xhigh", "max"):
-        effort = "high"
-    options = {"enable_thinking": thinking, "thinking": thinking, "reasoning_effort": effort}
-    return {name: value for name, value in options.items() if value is not None}

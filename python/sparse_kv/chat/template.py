@@ -14,6 +14,7 @@ from sparse_kv.chat.messages import Message, joined, plain_messages
 from sparse_kv.chat.tokens import Encoder
 
 DATE_CALL = re.compile(r"""strftime_now\(\s*((["'])(.*?)\2)\s*\)""")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 PROBE = re.compile(r"probe\d+x")
 PROBE_FUNCTION = {"name": "f", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
 
@@ -30,11 +31,17 @@ class Template:
         source = str(tokenizer.chat_template)
         self._dates = DatePins(cache_dir) if DATE_CALL.search(source) else None
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "pinned_dates"}
+        self._as_parts = False
+        if not self._keeps("user"):  # some templates read a content only as a list of parts
+            self._as_parts = True
+            self._as_parts = self._keeps("user")
+        text, words = self._probe("user")
+        self._drops_all = bool(text) and words[0] not in text
 
         self.format = find_format(self._probe("user", tools=True)[0] + self._probe("user call tool", tools=True)[0])
         opener = (self.format.reasoning or ("",))[0]
-        self.reasons = opener in source  # whether the model may open reasoning by itself
-        if not self.reasons and self.format.reasons_first and opener not in encoder.markers:
+        self.reasons = opener in source or not self.format.reasons_first  # whether the model may open reasoning
+        if not self.reasons and opener not in encoder.markers:
             self.format = dataclasses.replace(self.format, reasoning=None)
 
         self._keeps_system = self._keeps("system user")
@@ -45,13 +52,29 @@ class Template:
         self._keeps_parallel = self._keeps("user call+call tool tool", tools=True)
         self._keeps_text_with_calls = self._keeps("user assistant+call tool assistant user", tools=True)
         self._keeps_bare_tools = bool(self._probe("user", tools=True, function={"name": "f"})[0])
+        efforts = [effort for effort in EFFORTS if self._probe("user", reasoning_effort=effort)[0]]
+        self._efforts = efforts if 0 < len(efforts) < len(EFFORTS) else ["low", "medium", "high"]
 
-        ending = encoder.encode(self._probe("user", prompt=False)[0].rpartition("probe0x")[2]).tolist()
+        ending = encoder.encode(self._probe("user")[0].rpartition("probe0x")[2]).tolist()
         # The tokens that end a message, from the first marker on.
         self.message_end = list(itertools.dropwhile(lambda token: token not in encoder.markers.values(), ending))
 
+    def thinking_options(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
+        """Wishes about reasoning, under the names that templates read, with the nearest effort that this one takes."""
+        if effort not in (None, *EFFORTS):
+            raise ValueError(f"reasoning_effort is {effort!r:.40}, and needs one of {', '.join(EFFORTS)}")
+        if thinking is None and effort is not None:
+            thinking = effort != "none"
+        options: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        if effort := "none" if thinking is False else effort:
+            wanted = EFFORTS.index(effort)
+            options["reasoning_effort"] = min(reversed(self._efforts), key=lambda x: abs(EFFORTS.index(x) - wanted))
+        return options
+
     def render(self, messages: list[Message], functions: Functions, options: Mapping[str, Any], prefill: bool) -> str:
         """The prompt for `Encoder.encode`. With `prefill` it ends inside the last message."""
+        if self._drops_all:
+            raise ValueError("the model's chat template leaves users' messages out of the prompt")
         if reserved := sorted(options.keys() & self._reserved - {"documents"}):
             raise ValueError(f"the template's options cannot set {', '.join(reserved)}")
         defaults = {} if self._keeps_bare_tools else PROBE_FUNCTION | {"description": ""}
@@ -64,11 +87,10 @@ class Template:
             source = DATE_CALL.sub(r"pinned_dates[\1]", source)
         fitted = self._fit([self._escaped(message) for message in messages])
         try:
-            text = self._tokenizer.apply_chat_template(
+            text = self._apply(
                 fitted,
                 tools=self._encoder.escape(tools) or None,
                 chat_template=source,
-                tokenize=False,
                 add_generation_prompt=not prefill,
                 continue_final_message=prefill,
                 **options,
@@ -79,6 +101,11 @@ class Template:
         if missing := [name for name in functions if name not in text]:
             raise ValueError(f"the model's chat template leaves the tool {missing[0]!r} out of the prompt")
         return text
+
+    def _apply(self, messages: list[Message], **options: Any) -> str:
+        if self._as_parts:
+            messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def _escaped(self, message: Message) -> Message:
         """Escapes every marker but those around the reasoning that an assistant's text begins with."""
@@ -123,7 +150,7 @@ class Template:
         return sorted(found) == words if tools else found == words  # text may follow its message's calls
 
     def _probe(
-        self, roles: str, *, tools: bool = False, prompt: bool = True, function: Mapping[str, Any] = PROBE_FUNCTION
+        self, roles: str, *, tools: bool = False, function: Mapping[str, Any] = PROBE_FUNCTION, **options: Any
     ) -> tuple[str, list[str]]:
         """Renders messages that each hold a word of their own. Returns the text, or "" if refused, and the words."""
         words: list[str] = []
@@ -142,8 +169,7 @@ class Template:
         messages = [x | {"tool_call_id": next(ids)} if x["role"] == "tool" else x for x in messages]
         listed = [{"type": "function", "function": function}] if tools else None
         try:
-            render = self._tokenizer.apply_chat_template
-            return render(plain_messages(messages), tools=listed, tokenize=False, add_generation_prompt=prompt), words
+            return self._apply(plain_messages(messages), tools=listed, **options), words
         except Exception:
             return "", words
 

@@ -130,6 +130,7 @@ def chain(count, link):
         {"$ref": "#/nowhere"},
         {"$ref": "#"},
         {"const": float("nan")},
+        {"properties": {str(i): {} for i in range(15_000)}},
         {"enum": list(range(100_000))},
         {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(30)]},
         chain(5000, lambda link: link),

@@ -1,5 +1,6 @@
 """Every message reaches the prompt, as text, and the prompt's start stays the same from turn to turn."""
 
+import copy
 import datetime
 import re
 import stat
@@ -17,6 +18,12 @@ WITH_TOOLS = [family for family in FAMILIES if family != "strict"]
 
 def say(role, content, **fields):
     return {"role": role, "content": content, **fields}
+
+
+def text_through(template, **fields):
+    tokenizer = copy.deepcopy(tokenizer_of("strict"))
+    tokenizer.chat_template = template
+    return tokenizer.decode(new_processor(tokenizer).prepare(ChatRequest(USER, **fields)).token_ids)
 
 
 def words(text):
@@ -95,6 +102,18 @@ def test_thinking_and_effort_reach_the_template():
     assert prompt_text("xml", thinking=False).endswith("</think>\n\n")
     assert prompt_text("xml", template_kwargs={"enable_thinking": False}).endswith("</think>\n\n")
     assert prompt_text("harmony", reasoning_effort="xhigh").startswith("Reasoning: high")
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes():
+    check = "{{ raise_exception('?') if reasoning_effort | default('low') not in ('low', 'xhigh') }}"
+    template = check + "{{ reasoning_effort }}{{ messages[0].content }}"
+    assert text_through(template, reasoning_effort="high") == "xhighHello"
+
+
+def test_a_template_that_reads_only_parts_gets_parts_and_one_that_reads_nothing_is_refused():
+    assert text_through("{% for part in messages[0].content %}{{ part.text }}{% endfor %}") == "Hello"
+    with pytest.raises(ValueError, match="leaves users' messages out"):
+        text_through("Nothing")
 
 
 @pytest.mark.parametrize(
