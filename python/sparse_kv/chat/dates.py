@@ -69,10 +69,14 @@ class DatePins:
         pins = self._pins if rewrite else {key: date}
         self._lines = len(pins) + (0 if rewrite else self._lines)
         try:
-            with open(self._path, "w" if rewrite else "a", opener=lambda *where: os.open(*where, 0o600)) as file:
+            with open(self._path, "w" if rewrite else "a", opener=_open_private) as file:
                 file.writelines(f"{key} {date.isoformat()}\n" for key, date in pins.items())
         except OSError as error:
             logger.warning("A conversation's date was not saved, so a restart may read it again: %s", error)
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _key(kind: str, text: str) -> str:

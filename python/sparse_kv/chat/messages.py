@@ -9,7 +9,7 @@ from typing import Any
 Message = dict[str, Any]
 MAX_TOOLS = 2048
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: its field
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their fields
 KINDS = {str: "a string", list: "a list", Mapping: "an object", bool: "true or false"}
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from transformers.utils import chat_parsing
@@ -77,7 +78,7 @@ class AnswerParser:
         return text
 
     def _deltas(self, regions: list[dict[str, Any]]) -> list[Event]:
-        kinds = {"text": TextDelta, "reasoning": ReasoningDelta}
+        kinds: dict[str, Callable[[str], Event]] = {"text": TextDelta, "reasoning": ReasoningDelta}
         chunks = [x for x in regions if x["type"] == "region_chunk" and x["field"] in kinds]
         return [kinds[x["field"]](text) for x in chunks if (text := x["text"].translate(self._as_text))]
 

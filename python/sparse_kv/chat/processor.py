@@ -70,9 +70,9 @@ class ChatProcessor:
 
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         """Checks a request, and returns its tokens, its constraint and its parser."""
-        template, functions = self._checked_template(), plain_tools(request.tools)
-        text, prefill = self._render(request, functions)
-        functions, forced = _choose(request.tool_choice, functions)
+        template, tools = self._checked_template(), plain_tools(request.tools)
+        functions, forced = _choose(request.tool_choice, tools)
+        text, prefill = self._render(request, tools)
         opener, closer = template.format.reasoning or (None, None)
         if opener is None or closer is None:
             in_reasoning = may_reason = False
@@ -98,8 +98,8 @@ class ChatProcessor:
 
     def sampling_params(self, **fields: Any) -> SamplingParams:
         """Fields that are missing or None take the generation config's value, and `max_tokens` has no limit."""
-        given = [(name, value) for name, value in (*self._defaults.items(), *fields.items()) if value is not None]
-        return SamplingParams(**{"max_tokens": None, **dict(given)})
+        given = {name: value for name, value in (*self._defaults.items(), *fields.items()) if value is not None}
+        return SamplingParams(max_tokens=given.pop("max_tokens", None), **given)
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._vocabulary.tokenizer.decode_bytes([token_id])
