@@ -6,6 +6,7 @@
 #include <random>
 #include <thread>
 
+#include "floats.h"
 #include "kernels/dispatch.h"
 #include "runtime/pool.h"
 #include "store/snapshot.h"
@@ -13,23 +14,7 @@
 namespace skv {
 namespace {
 
-// Random floats in an allocation of exactly their size.
-struct Floats {
-  Floats(std::mt19937& random, std::vector<int64_t> shape) {
-    int64_t size = 1;
-    for (size_t axis = shape.size(); axis-- > 0; size *= shape[axis]) {
-      view.shape[axis] = shape[axis];
-      view.stride[axis] = 4 * size;
-    }
-    values.resize(size);
-    for (float& x : values) x = static_cast<float>(random() % 2048) / 1024 - 1;
-    view.data = reinterpret_cast<uint8_t*>(values.data());
-  }
-
-  std::vector<float> values;
-  View view;
-};
-
+// A random layout and selector, and the calls that fill and decode a cache of that kind.
 struct Case {
   explicit Case(int seed) : random(seed) {
     const int kv_heads = pick({1, 2, 3}), anchor = seed % 7;
@@ -43,7 +28,7 @@ struct Case {
               Format{pick({0, 3, 4})},
               is_quantized(format) && pick({0, 1}) == 1};
     options = {Anchor{anchor}, anchor < 2 ? 1 : 2, pick({0, 1}) == 1, 1, pick({1, 3}), 0};
-    reach.top_blocks = 1;
+    params.top_blocks = 1;
   }
 
   int pick(std::initializer_list<int> choices) { return choices.begin()[random() % choices.size()]; }
@@ -73,7 +58,7 @@ struct Case {
     for (int i = 0; i < 5; ++i) {
       const Floats q(source, {1, layout.q_heads, layout.head_dim}), out(source, {1, layout.q_heads, layout.head_dim});
       const Floats row(source, {1, layout.kv_heads, layout.head_dim});
-      const Step step{.q = q.view, .k = row.view, .v = row.view, .out = out.view, .reach = reach};
+      const DecodeArguments step{.q = q.view, .k = row.view, .v = row.view, .out = out.view, .params = params};
       run(pool, cache, [&](Team& team) { cache.decode(team, batch, step); });
       outputs.insert(outputs.end(), out.values.begin(), out.values.end());
     }
@@ -83,16 +68,17 @@ struct Case {
   std::mt19937 random;
   Layout layout;
   SelectorOptions options;
-  Reach reach;
+  SelectionParams params;
 };
 
 void restore(const Sequence& source, Cache& cache, const Batch& batch) {
   cache.claim(batch, 0, source.layers[0].length, true);
+  const int block_len = source.layout().block_len;
   for (const Part part : {Part::ROWS, Part::SUMMARIES, Part::IMPORTANCE, Part::ANCHORS}) {
-    std::vector<uint8_t> bytes(blocks_with(source, 0, part) * part_bytes(source, part));
+    std::vector<uint8_t> bytes(blocks_with(source, 0, part, block_len) * part_bytes(source, part, block_len));
     if (bytes.empty()) continue;
-    copy_out(source, 0, part, 0, bytes);
-    copy_in(*batch.sequences[0], 0, part, 0, bytes);
+    copy_out(source, 0, part, 0, bytes, block_len);
+    copy_in(*batch.sequences[0], 0, part, 0, bytes, block_len);
   }
   if (source.layout().transform) set_exact_rows(*batch.sequences[0], 0, exact_rows(source, 0));
 }
