@@ -8,11 +8,8 @@ from typing import Any
 from llguidance import LLMatcher
 
 from sparse_kv.chat.formats import GEMMA_QUOTE, CallSyntax, Format, Functions
-from sparse_kv.chat.schemas import types_of
+from sparse_kv.chat.schemas import MAX_VALUES, check_size, types_of
 
-MAX_SCHEMA_BYTES = 256 << 10
-MAX_SCHEMA_KEYS = 6000  # compiling takes time as their square
-MAX_REFERENCES = 1000  # a chain of them takes stack
 # Unbounded white space lets a weak model pad for ever. Calls are spaced as templates write them back.
 ANSWER_SPACING = {"whitespace_pattern": r"[ \n\t]{1,32}"}
 CALL_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -23,9 +20,7 @@ ANY_TEXT = "/(?s:.*)/"
 def json_rule(schema: Any, spacing: Mapping[str, Any] = ANSWER_SPACING) -> str:
     """The expansion for JSON that follows `schema`."""
     text = json.dumps({**schema, "x-guidance": spacing}, allow_nan=False)
-    if len(text) > MAX_SCHEMA_BYTES or text.count('": ') > MAX_SCHEMA_KEYS or text.count('"$ref"') > MAX_REFERENCES:
-        limits = f"{MAX_SCHEMA_BYTES:,} bytes, {MAX_SCHEMA_KEYS:,} keys and {MAX_REFERENCES:,} references"
-        raise ValueError(f"the schema is too large: the limits are {limits}")
+    check_size(text)
     return f"%json {text}"
 
 
@@ -41,7 +36,7 @@ class AnswerGrammar:
         self._format = format
         self._tokens = {marker: markers[marker] for marker in format.markers if marker in markers}
         self._rules: list[str] = []
-        self._has_any, self._schema_bytes = False, 0
+        self._has_any, self._values = False, 0
 
     def lark(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -50,7 +45,8 @@ class AnswerGrammar:
         """Free reasoning: optional, unless the prompt has `opened` it."""
         assert self._format.reasoning is not None
         opener, closer = self._format.reasoning
-        rest = f"{self._text_until(closer)} {self._literal(self._format.next_message)} {self._breaks()}"
+        gap = self._literal(self._format.next_message) or r"/\n{1,2}/?"
+        rest = f"{self._text_until(closer)} {gap}"
         return rest if opened else f"({self._literal(opener)} {rest})?"
 
     def answer(self, schema: Any, *, begun: bool) -> str:
@@ -82,11 +78,7 @@ class AnswerGrammar:
         if forced or function.get("strict"):
             schema = {"type": "object", **function.get("parameters", {"additionalProperties": False})}
             try:
-                self._schema_bytes += len(rule := json_rule(schema))
-                if self._schema_bytes > 2 * MAX_SCHEMA_BYTES:
-                    raise ValueError(f"the tools' schemas may have at most {2 * MAX_SCHEMA_BYTES:,} bytes in all")
-                if error := LLMatcher.validate_grammar(f"start: {rule}"):
-                    raise ValueError(cause_of(error))
+                self._checked_json(schema)
                 if schema["type"] != "object":
                     raise ValueError("its type needs to be object")
                 return self._object(syntax, schema)
@@ -94,6 +86,15 @@ class AnswerGrammar:
                 if function.get("strict"):
                     raise ValueError(f"the strict tool {function['name']!r} has an unusable schema: {cause}") from None
         return self._object(syntax, {"type": "object"})
+
+    def _checked_json(self, schema: Mapping[str, Any]) -> str:
+        self._values += check_size(json.dumps(schema))
+        if self._values > 2 * MAX_VALUES:
+            raise ValueError(f"the tools' schemas need at most {2 * MAX_VALUES:,} JSON values in all")
+        expansion = json_rule(schema, CALL_SPACING)
+        if error := LLMatcher.validate_grammar(f"start: {expansion}"):
+            raise ValueError(cause_of(error))
+        return expansion
 
     def _object(self, syntax: CallSyntax, schema: Mapping[str, Any]) -> str:
         if syntax.arguments == "json":
@@ -110,7 +111,7 @@ class AnswerGrammar:
             for option in _options(value):
                 if "string" not in (types_of(option, schema) or {"string"}):
                     option = {"$defs": schema.get("$defs", {}), **option}
-                    options.append(f"{self._rule(json_rule(option, CALL_SPACING))} {self._literal(end)}")
+                    options.append(f"{self._rule(self._checked_json(option))} {self._literal(end)}")
                 else:
                     options.append(self._string(option, end))
             optional = "" if key in schema.get("required", ()) else "?"
@@ -140,13 +141,15 @@ class AnswerGrammar:
         if (properties := _properties(schema)) is None:
             member = f'/[^\\s{{}}\\[\\],:<"]+:/ {self._any_gemma_value()}'
             return f'({member} ("," {member})*)?'
-        first = later = '""'  # the members from here on: if none came before, and if one did
-        for key in sorted(properties, key=str.lower, reverse=True):  # the template sorts them too
-            member = f"{self._literal(key + ':')} {self._gemma_value(properties[key])} {later}"
-            required = key in schema.get("required", ())
-            first = self._rule(member if required else f"{member} | {first}")
-            later = self._rule(f'"," {member}' if required else f'"," {member} | {later}')
-        return first
+        keys = sorted(properties, key=str.lower)  # as the template writes them
+        members = [self._rule(f"{self._literal(key + ':')} {self._gemma_value(properties[key])}") for key in keys]
+        required = [key in schema.get("required", ()) for key in keys]
+        if not any(required):
+            member = self._rule(" | ".join(members))
+            return f'({member} ("," {member})*)?' if members else ""
+        first = required.index(True)  # commas follow the members before it, and precede those after it
+        after = [f'("," {x}){"" if needed else "?"}' for x, needed in zip(members, required, strict=True)]
+        return " ".join([*(f'({x} ",")?' for x in members[:first]), members[first], *after[first + 1 :]])
 
     def _any_gemma_value(self) -> str:
         if not self._has_any:
@@ -161,10 +164,9 @@ class AnswerGrammar:
         choices = [schema["const"]] if "const" in schema else schema.get("enum")
         if choices is None:
             return self._text_until(end)
-        return f"({' | '.join(self._literal(choice + end) for choice in choices if isinstance(choice, str))})"
-
-    def _breaks(self) -> str:
-        return "" if self._format.next_message else r"/\n{1,2}/?"
+        if not (literals := [self._literal(choice + end) for choice in choices if isinstance(choice, str)]):
+            raise ValueError("an enum of type string needs a string")
+        return f"({' | '.join(literals)})"
 
     def _text_until(self, end: str) -> str:
         if end in self._tokens:
@@ -192,7 +194,7 @@ def _options(schema: Any) -> list[Mapping[str, Any]]:
         _only(schema, "anyOf")
         return [option for choice in schema["anyOf"] for option in _options(choice)]
     kinds = schema.get("type")
-    return [{**schema, "type": kind} for kind in kinds] if isinstance(kinds, list) else [schema]
+    return [{**schema, "type": kind} for kind in dict.fromkeys(kinds)] if isinstance(kinds, list) else [schema]
 
 
 def _properties(schema: Mapping[str, Any]) -> Mapping[str, Any] | None:

@@ -6,6 +6,26 @@ from typing import Any
 
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 MAX_VISITS = 256  # references can loop
+MAX_BYTES = 256 << 10
+MAX_VALUES = 6000  # llguidance's time grows as their square
+MAX_DEPTH = 600  # llguidance recurses through references, and would overflow the stack
+
+
+def check_size(text: str) -> int:
+    """Counts the values of a schema, given as JSON, and refuses one that would take too much time or stack."""
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"the schema has {len(text):,} bytes, and needs at most {MAX_BYTES:,}")
+    values, references = [(json.loads(text), 0)], dict[str, int]()
+    for value, depth in values:
+        if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
+            references[target] = max(depth, references.get(target, 0))
+        if isinstance(value, dict | list):
+            values += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+        if len(values) > MAX_VALUES:
+            raise ValueError(f"the schema needs at most {MAX_VALUES:,} JSON values")
+    if sum(references.values()) > MAX_DEPTH:  # a path follows each reference once at most
+        raise ValueError(f"the depths of the schema's distinct references need to add up to at most {MAX_DEPTH:,}")
+    return len(values)
 
 
 def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:

@@ -1,5 +1,6 @@
 """Schemas and tool choices hold, whatever the model would like to write."""
 
+import functools
 import json
 
 import numpy as np
@@ -115,6 +116,17 @@ def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced(fami
         prepare(family, tools=[tool(parameters=schema, strict=True)])
 
 
+@pytest.mark.parametrize("family", ["hermes", "xml", "gemma"])
+@pytest.mark.parametrize("parameters", [{}, {"properties": {}, "additionalProperties": False}, {"required": ["x"]}])
+def test_a_tool_with_no_parameters_or_any_can_be_forced(family, parameters):
+    answers = {"hermes": '{"name": "write", "arguments": {}}\n', "xml": "<function=write>\n</function>\n"}
+    answer = (
+        f"<tool_call>\n{answers[family]}</tool_call>" if family in answers else "<|tool_call>call:write{}<tool_call|>"
+    )
+    fields = {"tools": [tool(parameters=parameters, strict=True)], "tool_choice": "required", "thinking": False}
+    assert accepts(family, answer, **fields) == ("required" not in parameters)
+
+
 def chain(count, link):
     links = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(count)}
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{count}": {"type": "null"}}}
@@ -133,7 +145,7 @@ def chain(count, link):
         {"properties": {str(i): {} for i in range(15_000)}},
         {"enum": list(range(100_000))},
         {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(30)]},
-        chain(5000, lambda link: link),
+        chain(100, lambda link: functools.reduce(lambda inner, _: {"items": inner}, range(55), link)),
     ],
     ids=lambda schema: str(schema)[:30],
 )
