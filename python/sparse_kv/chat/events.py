@@ -1,6 +1,8 @@
 """The one stream of events that an answer becomes."""
 
-from dataclasses import dataclass
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 
@@ -34,3 +36,14 @@ class Finish:
 
 
 Event = ReasoningDelta | TextDelta | ToolCall | Finish
+
+
+def as_message(events: Sequence[Event]) -> dict[str, Any]:
+    """Joins an answer's events. Its "tool_calls" can go back into a conversation as they are."""
+    calls = [asdict(event) for event in events if isinstance(event, ToolCall)]
+    return {
+        "text": "".join(event.text for event in events if isinstance(event, TextDelta)),
+        "reasoning": "".join(event.text for event in events if isinstance(event, ReasoningDelta)),
+        "tool_calls": [{"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": x} for x in calls],
+        "finish_reason": next(event.reason for event in events if isinstance(event, Finish)),
+    }

@@ -4,16 +4,14 @@ import json
 import re
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers.utils import chat_parsing
 
 from sparse_kv.chat.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
 from sparse_kv.chat.formats import Format, Functions
 from sparse_kv.chat.tokens import Encoder
-
-if TYPE_CHECKING:
-    from sparse_kv.engine.outputs import RequestOutput
+from sparse_kv.engine.outputs import RequestOutput
 
 RAW = {"content_args": {"strip": False}, "repeats": True}
 
@@ -41,7 +39,7 @@ class AnswerParser:
         if in_reasoning and format.reasoning:
             self._regions.feed(self._substitute(format.reasoning[0], escape=False))
 
-    def feed(self, output: "RequestOutput") -> list[Event]:
+    def feed(self, output: RequestOutput) -> list[Event]:
         """The events that one more output gives. An output with a `finish_reason` gives `Finish` last."""
         self._awaited.extend(self._watched[token] for token in output.token_ids if token in self._watched)
         self._unread += output.text

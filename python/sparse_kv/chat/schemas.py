@@ -8,6 +8,7 @@ JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", l
 MAX_VISITS = 256  # references can loop
 MAX_BYTES = 256 << 10
 MAX_VALUES = 6000  # llguidance's time grows as their square
+MAX_PATTERNS = 64  # of patternProperties, which llguidance compares in pairs
 MAX_DEPTH = 600  # llguidance recurses through references, and would overflow the stack
 
 
@@ -23,6 +24,9 @@ def check_size(text: str) -> int:
             values += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
         if len(values) > MAX_VALUES:
             raise ValueError(f"the schema needs at most {MAX_VALUES:,} JSON values")
+    patterns = (at(value, "patternProperties") for value, _ in values)
+    if sum(len(each) for each in patterns if isinstance(each, dict)) > MAX_PATTERNS:
+        raise ValueError(f"the schema needs at most {MAX_PATTERNS} patternProperties")
     if sum(references.values()) > MAX_DEPTH:  # a path follows each reference once at most
         raise ValueError(f"the depths of the schema's distinct references need to add up to at most {MAX_DEPTH:,}")
     return len(values)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import AddedToken, normalizers
 
-from sparse_kv.engine import request
+from sparse_kv.engine.request import ContextLengthError
 
 CACHE_BYTES = 64 << 20
 CHUNK = 8192  # characters between cuts
@@ -89,7 +89,8 @@ class Encoder:
                 chunks.append(self._chunk(text, start, end))
                 count += len(chunks[-1].ids)
                 if limit is not None and count > 2 * limit and end < len(text):
-                    raise request.ContextLengthError(count, limit)
+                    message = f"the prompt has over {count} tokens, and needs to fit in max_model_len ({limit})"
+                    raise ContextLengthError(message, count, limit)
             seams = zip(cuts, itertools.pairwise(chunks), strict=True)
             sound = [cut for cut, (left, right) in seams if cut in word_ends and left.beyond == right.head]
             if sound == cuts:

@@ -1,11 +1,8 @@
 """A model's chat template as tokens, around users' own text."""
 
-import copy
-import re
 from typing import Any
 
-from tokenizers import AddedToken
-
+from sparse_kv.chat.tokens import SURROGATE, Encoder
 from sparse_kv.documents.text import composed
 
 MARKER = "MESSAGE-GOES-HERE"
@@ -15,7 +12,8 @@ class DocumentPrompt:
     """Words a document and its questions as a chat. Users' own text never becomes one of the template's tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self._plain = tokenizer, _with_special_markers(tokenizer)
+        self.tokenizer = tokenizer
+        self._encoder = Encoder(tokenizer, cache_bytes=0) if hasattr(tokenizer, "backend_tokenizer") else None
         if tokenizer.chat_template:
             self.before, self.after = self._around("user")
         else:
@@ -33,9 +31,11 @@ class DocumentPrompt:
         return [self.tokenizer.encode(part, add_special_tokens=False) for part in whole.split(MARKER)]
 
     def encode(self, text: str) -> list[int]:
-        if re.search("[\ud800-\udfff]", text):  # what Python makes of bytes that the locale cannot decode
+        if SURROGATE.search(text):  # what Python makes of bytes that the locale cannot decode
             raise ValueError(f"the text {text[:60]!a} is not valid in this terminal's encoding")
-        return self._plain.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        if self._encoder is None:  # such a tokenizer can keep only its special tokens out of text
+            return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return self._encoder.encode(self._encoder.escape(text)).tolist()
 
     def document(self, text: str) -> list[int]:
         return self.before + self.encode(text.strip())
@@ -55,15 +55,3 @@ class DocumentPrompt:
 def _worded(question: str) -> str:
     """Adds a reminder to a question. Small models answer from a long document only with one."""
     return f"Question: {composed(question).strip()} Answer from the document."
-
-
-def _with_special_markers(tokenizer: Any) -> Any:
-    """Only special tokens can be kept out of text, and some templates' markers, such as <think>, are not special."""
-    template = str(tokenizer.chat_template or "")
-    added = tokenizer.added_tokens_decoder.values()
-    markers = [x for x in added if not x.special and x.content in template and re.fullmatch(r"[<\[].+[>\]]", x.content)]
-    if not markers or not hasattr(tokenizer, "backend_tokenizer"):
-        return tokenizer
-    plain = copy.deepcopy(tokenizer)
-    plain.backend_tokenizer.add_special_tokens([AddedToken(x.content, special=True) for x in markers])
-    return plain

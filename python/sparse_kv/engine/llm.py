@@ -1,21 +1,28 @@
 """LLM: the engine's front end for programs, with nano-vllm's names."""
 
+import functools
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tqdm.auto import tqdm
 
+from sparse_kv.chat.events import as_message
+from sparse_kv.chat.request import ChatRequest
 from sparse_kv.core import interrupts
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.sampling import SamplingParams
+from sparse_kv.engine.tokenizer import require_tokenizer
+
+if TYPE_CHECKING:
+    from sparse_kv.chat.processor import ChatProcessor
 
 Prompt = str | Sequence[int]
 
@@ -66,8 +73,40 @@ class LLM:
                 f"prompts is a {type(prompts).__name__}, and needs a list of strings or of lists of token ids"
             )
         each = _for_each(sampling_params, len(prompts))
-        requests = [self._engine.new_request(prompt, params) for prompt, params in zip(prompts, each, strict=True)]
+        requests = [self._new_request(prompt, params) for prompt, params in zip(prompts, each, strict=True)]
         return [_joined(outputs) for outputs in self._run(requests, use_tqdm)]
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
+    ) -> list[dict[str, Any]]:
+        """Answers one conversation, or each of a list, through the chat template. docs/chat.md has the shapes.
+
+        An output is as `generate`'s, with "reasoning", "tool_calls", "finish_reason" and "cached_tokens" too.
+        """
+        self._engine.check_open()
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations, requests, parsers = messages if several else [messages], [], []
+        for conversation, params in zip(conversations, _for_each(sampling_params, len(conversations)), strict=True):
+            params = self._chat.sampling_params() if params is None else params
+            schema, options = getattr(params, "json_schema", None), chat_template_kwargs or {}
+            chat = ChatRequest(conversation, tools, tool_choice, parallel_tool_calls, schema, template_kwargs=options)
+            prompt = self._chat.prepare(chat)
+            ids, ends, constraint = prompt.token_ids, prompt.boundaries, prompt.constraint
+            requests.append(self._engine.new_request(ids, params, boundaries=ends, constraint=constraint))
+            parsers.append(prompt.parser)
+        results = []
+        for outputs, parser in zip(self._run(requests, use_tqdm), parsers, strict=True):
+            message = as_message([event for output in outputs for event in parser.feed(output)])
+            results.append(_joined(outputs) | message | {"cached_tokens": outputs[-1].cached_tokens})
+        return results
 
     def add_request(
         self,
@@ -85,7 +124,7 @@ class LLM:
         for name, callback in (("on_token", on_token), ("on_output", on_output)):
             if callback is not None and not callable(callback):
                 raise TypeError(f"{name} is {callback!r}, and needs a function")
-        request = self._engine.new_request(prompt, sampling_params)
+        request = self._new_request(prompt, sampling_params)
         self._listeners[request.id] = _Listener(on_token, on_output)
         self._engine.add(request)
         return request.id
@@ -124,6 +163,26 @@ class LLM:
     def exit(self) -> None:
         """Frees the model and the cache, and ends the other ranks. It waits for the disk tier's writes."""
         self._close()
+
+    @functools.cached_property
+    def _chat(self) -> "ChatProcessor":
+        from sparse_kv.chat.processor import ChatProcessor  # with llguidance, which nothing else here needs
+
+        require_tokenizer(self.tokenizer, "a chat or a json_schema is given")
+        engine, config = self._engine, self.config
+        return ChatProcessor(
+            self.tokenizer,
+            engine.generation_config,
+            engine.eos_token_ids,
+            engine.vocab_size,
+            cache_dir=config.cache_dir,
+            max_tokens=config.max_model_len,
+        )
+
+    def _new_request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+        schema = getattr(params, "json_schema", None)
+        constraint = None if schema is None else self._chat.json_constraint(schema)
+        return self._engine.new_request(prompt, params, constraint=constraint)
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[list[RequestOutput]]:
         """Runs requests to their ends, and returns each one's outputs. If one fails, the others are dropped."""

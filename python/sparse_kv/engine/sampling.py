@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.temperature = checks.number("temperature", self.temperature, 0)
@@ -46,6 +47,8 @@ class SamplingParams:
         self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
         if self.logprobs is not None:
             self.logprobs = checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        if not isinstance(self.json_schema, Mapping | None):
+            raise TypeError(f"json_schema is a {type(self.json_schema).__name__}, and needs a JSON schema as a dict")
         several = isinstance(self.stop, list | tuple) and all(isinstance(text, str) for text in self.stop)
         if not (several or isinstance(self.stop, str | None)):
             raise TypeError(f"stop is {self.stop!r}, and needs a string or a list of strings")

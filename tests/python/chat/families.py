@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from types import SimpleNamespace
 
 import tokenizers
 import transformers
 
-from sparse_kv.chat.events import ReasoningDelta, TextDelta, ToolCall
+from sparse_kv.chat.events import as_message
 from sparse_kv.chat.processor import ChatProcessor
 from sparse_kv.chat.request import ChatRequest
+from sparse_kv.engine.outputs import RequestOutput
 
 CORPUS = """The quick brown fox jumps over the lazy dog, and it's 1234567 steps to the river.\n\n    def f(x):\n\t\tpass
 {"name": "write", "arguments": {"text": "hello", "count": 42}} assistant user system 你好，世界。 café --------  """  # noqa: RUF001
@@ -145,7 +145,7 @@ def ids_of(family, text):
 
 
 def output(token_ids=(), text="", finish_reason=None, stop_string=None):
-    return SimpleNamespace(token_ids=token_ids, text=text, finish_reason=finish_reason, stop_string=stop_string)
+    return RequestOutput(0, token_ids=list(token_ids), text=text, finish_reason=finish_reason, stop_string=stop_string)
 
 
 def parse(family, answer, reason="stop", cuts=None, **fields):
@@ -161,6 +161,6 @@ def parse(family, answer, reason="stop", cuts=None, **fields):
     else:
         text = tokenizer.decode(ids)
         outputs = [output(ids), *(output([], text[a:b]) for a, b in itertools.pairwise([0, *sorted(cuts), None]))]
-    *events, finish = [x for each in [*outputs, output(finish_reason=reason)] for x in parser.feed(each)]
-    texts = ["".join(x.text for x in events if isinstance(x, kind)) for kind in (ReasoningDelta, TextDelta)]
-    return *texts, [(x.name, x.arguments) for x in events if isinstance(x, ToolCall)], finish.reason
+    message = as_message([x for each in [*outputs, output(finish_reason=reason)] for x in parser.feed(each)])
+    calls = [(x["function"]["name"], x["function"]["arguments"]) for x in message["tool_calls"]]
+    return message["reasoning"], message["text"], calls, message["finish_reason"]

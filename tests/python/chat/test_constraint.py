@@ -143,6 +143,7 @@ def chain(count, link):
         {"$ref": "#"},
         {"const": float("nan")},
         {"properties": {str(i): {} for i in range(15_000)}},
+        {"patternProperties": {f"^a{i}$": {} for i in range(1000)}},
         {"enum": list(range(100_000))},
         {"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(30)]},
         chain(100, lambda link: functools.reduce(lambda inner, _: {"items": inner}, range(55), link)),
