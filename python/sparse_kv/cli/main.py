@@ -14,6 +14,7 @@ from sparse_kv.cli.demo import demo
 from sparse_kv.cli.evaluate import evaluate
 from sparse_kv.cli.index import index
 from sparse_kv.cli.output import note
+from sparse_kv.cli.serve import serve
 
 app = typer.Typer(
     help="Long-context decoding from a quantized KV cache in host RAM.",
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(ask)
 app.command()(index)
+app.command()(serve)
 app.command()(demo)
 app.command("eval")(evaluate)
 app.command()(bench)

@@ -1,0 +1,137 @@
+"""What the APIs' request bodies share: parsing, sampling fields, and the fields that are refused."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pydantic
+import pydantic_core
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from sparse_kv.chat.events import Event
+from sparse_kv.chat.processor import ChatProcessor
+from sparse_kv.chat.request import ChatRequest
+from sparse_kv.engine.outputs import RequestOutput
+from sparse_kv.engine.request import Constraint
+from sparse_kv.server.errors import ApiError
+
+logger = logging.getLogger("sparse_kv")
+MAX_NESTING = 200  # the limit of pydantic's JSON parser
+
+Json = dict[str, Any]
+TokenLimit = Annotated[int, Field(ge=1)]
+TopCount = Annotated[int, Field(ge=0, le=20)]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1024)]],
+    Field(max_length=64),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class Prompt(NamedTuple):
+    """What the engine is given for a body, and the function that turns its outputs into events."""
+
+    token_ids: np.ndarray | list[int]
+    parse: Callable[[RequestOutput], list[Event]]
+    boundaries: Sequence[int] = ()
+    constraint: Constraint | None = None
+    skip_special_tokens: bool = False
+
+
+class Shape(BaseModel):
+    """A JSON object from a client. Types are strict, and null stands for a field's default."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        return {key: value for key, value in fields.items() if value is not None} if type(fields) is dict else fields
+
+
+class Body(Shape):
+    """A request for an answer.
+
+    `unsupported` holds the fields that would change the answer and that we cannot honour, each with the value, if any,
+    that changes nothing. Other unknown fields are accepted, since clients add new ones with every release.
+    """
+
+    unsupported: ClassVar[Json] = {}
+
+    model: str = ""  # any name is answered by the one model, since agents ask for several by fixed names
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            fields = pydantic_core.from_json(data, allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"the body is not JSON of at most {MAX_NESTING} levels: {error}") from None
+        try:
+            body = cls.model_validate(fields)
+        except pydantic.ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            param = ".".join(map(str, first["loc"])) or None
+            raise ApiError(400, f"{param or 'the body'}: {first['msg']}", param=param) from None
+        extra = body.model_extra or {}
+        for name, neutral in cls.unsupported.items():
+            if extra.get(name, neutral) not in (neutral, [], ""):
+                raise unsupported(name)
+        if ignored := sorted(extra.keys() - cls.unsupported.keys()):
+            log_once(f"fields without effect here: {ignored!r:.300}")
+        return body
+
+    def chat_request(self) -> ChatRequest:
+        raise NotImplementedError
+
+    def prepare(self, chat: ChatProcessor) -> Prompt:
+        prompt = chat.prepare(self.chat_request())
+        return Prompt(prompt.token_ids, prompt.parser.feed, prompt.boundaries, prompt.constraint)
+
+    def sampling(self) -> Json:
+        """The fields of SamplingParams that the body sets."""
+        fields = self.model_dump(include=Body.model_fields.keys() - {"model", "stream"}, exclude_none=True)
+        return fields | {"top_p": 1.0, "top_k": 1} if self.top_p == 0 else fields
+
+
+def unsupported(param: str, remedy: str = "leave it out") -> ApiError:
+    message = f"{param} is not supported, and ignoring it would change the answer; {remedy}"
+    return ApiError(400, message, param=param, code="unsupported_parameter")
+
+
+@functools.lru_cache(maxsize=256)
+def log_once(message: str) -> None:
+    logger.info("%s", message)
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool) -> Json:
+    """A tool as ChatRequest takes it."""
+    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
+
+
+def effort_fields(effort: str | None) -> Json:
+    """OpenAI's reasoning effort as ChatRequest's fields."""
+    return {"thinking": False} if effort == "none" else {"reasoning_effort": effort}
+
+
+def output_schema(param: str, kind: Any, schema: Any) -> Json | None:
+    """The schema that an output format asks for: none for text, and any object for JSON mode."""
+    if kind == "text":
+        return None
+    if kind == "json_object" and schema is None:
+        return {"type": "object"}
+    if kind in ("json_object", "json_schema") and isinstance(schema, dict):
+        return schema
+    raise ApiError(400, f"{param} needs the type text, json_object, or json_schema with a schema", param=param)

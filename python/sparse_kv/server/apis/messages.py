@@ -1,0 +1,214 @@
+"""Anthropic's /v1/messages."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from sparse_kv.chat.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
+from sparse_kv.chat.request import ChatRequest
+from sparse_kv.server.apis.body import Body, Json, Shape, Stops, TokenLimit, function_tool, output_schema
+from sparse_kv.server.apis.reply import Reply, json_text, new_id
+from sparse_kv.server.errors import ApiError
+
+BILLING_HEADER = "x-anthropic-billing-header:"  # opens a system block that changes with every request
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_as_blocks = BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value)
+
+
+class Text(Shape):
+    """A block of text."""
+
+    type: Literal["text"]
+    text: str
+
+
+class Thinking(Shape):
+    """The model's reasoning in an earlier reply."""
+
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(Shape):
+    """A call that the model made."""
+
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResult(Shape):
+    """A call's result."""
+
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | list[Json] = ""
+
+
+class Message(Shape):
+    """One turn, which may hold several tools' results."""
+
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]], _as_blocks]
+
+    def chat_messages(self) -> Iterator[Json]:
+        message: Json = {}
+        for block in self.content:
+            if isinstance(block, ToolResult):
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.content}
+            elif isinstance(block, ToolUse):
+                call = {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+                message.setdefault("tool_calls", []).append(call)
+            elif isinstance(block, Thinking):
+                message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
+            else:
+                message.setdefault("content", []).append({"type": "text", "text": block.text})
+        if message:
+            yield message | {"role": self.role}
+
+
+class Tool(Shape):
+    """A tool that the client runs. The other types are defined or run by Anthropic."""
+
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: Json
+    strict: bool = False
+
+
+class ToolChoice(Shape):
+    """Whether the model may, must or must not call a tool."""
+
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def chat_choice(self) -> str | Json:
+        if self.type == "tool":
+            return {"type": "function", "function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
+
+
+class ThinkingOptions(Shape):
+    """Whether the model reasons."""
+
+    type: str
+
+
+class OutputConfig(Shape):
+    """The reasoning effort and the answer's format."""
+
+    effort: str | None = None
+    format: Json | None = None
+
+
+class MessagesBody(Body):
+    """A conversation of content blocks, to answer or to count."""
+
+    unsupported: ClassVar[Json] = dict.fromkeys(("container", "mcp_servers"))
+
+    messages: list[Message]
+    system: Annotated[list[Text], _as_blocks] = Field(default_factory=list)
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: ThinkingOptions | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: Json | None = None  # the earlier name of output_config.format
+    max_tokens: TokenLimit | None = None
+    stop_sequences: Stops | None = None
+
+    def chat_request(self) -> ChatRequest:
+        system = [block for block in self.system if block.text and not block.text.startswith(BILLING_HEADER)]
+        turns = [Message.model_construct(role="system", content=system), *self.messages]
+        messages = [message for turn in turns for message in turn.chat_messages()]
+        output = self.output_config.format or self.output_format or {"type": "text"}
+        return ChatRequest(
+            messages,
+            [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            self.tool_choice.chat_choice(),
+            not self.tool_choice.disable_parallel_tool_use,
+            output_schema("output_config.format", output.get("type"), output.get("schema")),
+            thinking=None if self.thinking is None else self.thinking.type != "disabled",
+            reasoning_effort=self.output_config.effort,
+            continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
+        )
+
+    def sampling(self) -> Json:
+        return super().sampling() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+
+
+class MessagesReply(Reply[MessagesBody]):
+    """A list of blocks: thinking, text and tool use."""
+
+    body_type, id_prefix = MessagesBody, "msg_"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._done: list[Json] = []
+        self._block: Json = {}  # the block that is open
+        self._text: list[str] = []
+
+    def start(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.result()}
+
+    def keep_alive(self) -> Json:
+        return {"type": "ping"}
+
+    def translate(self, event: Event) -> Iterator[Json]:
+        match event:
+            case TextDelta(text):
+                yield from self._write("text", text)
+            case ReasoningDelta(text):
+                yield from self._write("thinking", text, signature="")
+            case ToolCall(name, arguments):
+                yield from self._open(type="tool_use", id=new_id("toolu_"), name=name, input={})
+                yield self._event("delta", delta={"type": "input_json_delta", "partial_json": json_text(arguments)})
+                self._block = self._block | {"input": arguments}
+                yield from self._close()
+            case Finish():
+                yield from self._close()
+                yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+                yield {"type": "message_stop"}
+
+    def failure(self, error: ApiError) -> Json:
+        return error.anthropic()
+
+    def result(self) -> Json:
+        message = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
+        return message | self._stop() | {"content": list(self._done), "usage": self._usage()}
+
+    def _stop(self) -> Json:
+        if self.finish_reason == "stop" and self.stop_string is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.stop_string}
+        return {"stop_reason": self.finish_reason and _STOP_REASONS[self.finish_reason], "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        return {
+            "input_tokens": self.usage.prompt - self.usage.cached,
+            "cache_read_input_tokens": self.usage.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self.usage.output,
+        }
+
+    def _write(self, kind: str, text: str, **fields: Any) -> Iterator[Json]:
+        if self._block.get("type") != kind:
+            yield from self._open(type=kind, **{kind: ""}, **fields)
+        self._text.append(text)
+        yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
+
+    def _open(self, **block: Any) -> Iterator[Json]:
+        yield from self._close()
+        self._block = block
+        yield self._event("start", content_block=block)
+
+    def _close(self) -> Iterator[Json]:
+        if self._block:
+            yield self._event("stop")
+            self._done.append(self._block | ({self._block["type"]: "".join(self._text)} if self._text else {}))
+            self._block, self._text = {}, []
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"content_block_{kind}", "index": len(self._done), **fields}

@@ -1,0 +1,107 @@
+"""What the APIs' replies share: turning the engine's outputs into events, and events into a stream."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import pydantic_core
+
+from sparse_kv.chat.events import Event, Finish, ReasoningDelta
+from sparse_kv.chat.processor import ChatProcessor
+from sparse_kv.engine.outputs import RequestOutput, TokenLogprobs
+from sparse_kv.server.apis.body import Body, Json, Prompt
+from sparse_kv.server.errors import ApiError
+
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+B = TypeVar("B", bound=Body)
+
+
+@dataclass
+class Usage:
+    """A reply's token counts. `prompt` includes `cached`, and `output` includes `reasoning`."""
+
+    prompt: int
+    cached: int = 0
+    output: int = 0
+    reasoning: int = 0
+
+
+class Reply(ABC, Generic[B]):
+    """One answer in one API's shapes. The methods yield the stream's events, and build `result` along the way."""
+
+    body_type: ClassVar[type[Body]]
+    id_prefix: ClassVar[str]
+    terminator: ClassVar[bytes] = b""
+
+    def __init__(self, body: B, prompt: Prompt, chat: ChatProcessor, model: str) -> None:
+        self.body, self.model, self._parse, self._chat = body, model, prompt.parse, chat
+        self.id, self.created = new_id(self.id_prefix), int(time.time())
+        self.usage = Usage(len(prompt.token_ids))
+        self.finish_reason: str | None = None
+        self.stop_string: str | None = None
+        self._logprobs: list[TokenLogprobs] = []
+
+    @abstractmethod
+    def start(self) -> Iterator[Json]:
+        """The events that open a stream."""
+
+    @abstractmethod
+    def keep_alive(self) -> Json:
+        """An event that is valid at any point, and adds nothing to the answer."""
+
+    @abstractmethod
+    def translate(self, event: Event) -> Iterator[Json]:
+        """The API's events for one of ours."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> Json:
+        """The event that ends a stream early."""
+
+    @abstractmethod
+    def result(self) -> Json:
+        """The whole reply, for a client that does not stream."""
+
+    def feed(self, output: RequestOutput) -> Iterator[Json]:
+        self.usage.cached, self.stop_string = output.cached_tokens, output.stop_string
+        self.usage.output += len(output.token_ids)
+        if output.logprobs:
+            ended_by_token = output.finish_reason == "stop" and output.stop_string is None
+            self._logprobs += output.logprobs[:-1] if ended_by_token else output.logprobs
+        for event in self._parse(output):
+            if isinstance(event, ReasoningDelta):
+                self.usage.reasoning = self.usage.output
+            elif isinstance(event, Finish):
+                self.finish_reason = event.reason
+            yield from self.translate(event)
+
+    def encode(self, events: Iterable[Json]) -> bytes:
+        """Server-sent events. One that has a type is named after it."""
+        return b"".join(
+            (f"event: {event['type']}\n".encode() if "type" in event else b"")
+            + b"data: %b\n\n" % pydantic_core.to_json(event)
+            for event in events
+        )
+
+    def take_logprobs(self) -> list[Json]:
+        """The log-probabilities of the tokens since the last call, in OpenAI's shape."""
+        taken, self._logprobs = self._logprobs, []
+        return [
+            self._token(each.token_id, each.logprob) | {"top_logprobs": [self._token(*pair) for pair in each.top]}
+            for each in taken
+        ]
+
+    def _token(self, token_id: int, logprob: float) -> Json:
+        data = self._chat.token_bytes(token_id)
+        text = data.decode(errors="backslashreplace")
+        return {"token": text, "bytes": list(data), "logprob": max(logprob, LOWEST_LOGPROB)}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def json_text(value: Any) -> str:
+    return pydantic_core.to_json(value).decode()

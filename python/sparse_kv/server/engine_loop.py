@@ -1,0 +1,112 @@
+"""The loop that steps the engine, and the hand-over between its thread and the event loop."""
+
+import asyncio
+import functools
+import logging
+import queue
+import time
+from collections.abc import Callable
+
+from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.outputs import RequestOutput
+from sparse_kv.server.errors import ApiError
+from sparse_kv.server.generation import Generation
+
+logger = logging.getLogger("sparse_kv")
+DECODE_SHARE = 0.5  # of the time that a prompt's chunk took, given to running answers before the next chunk
+
+
+class EngineLoop:
+    """Steps the engine on the thread that calls `run`. `submit` and `cancel` belong to the event loop."""
+
+    def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
+        self._engine, self._loop = engine, loop
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._generations: dict[int, Generation] = {}  # the event loop's
+        self._closed = False  # the event loop's
+        self._active: set[int] = set()  # the engine thread's
+        self._decode_seconds = 0.0  # what running answers are still owed
+
+    def submit(self, generation: Generation) -> None:
+        if self._closed:
+            raise _shutting_down()
+        self._generations[generation.request.id] = generation
+        self._commands.put(functools.partial(self._add, generation))
+
+    def cancel(self, generation: Generation) -> None:
+        """Ends a request before the next step, unless it has ended. What it has read stays cached."""
+        if self._generations.pop(generation.request.id, None) is not None:
+            generation.outcome = generation.outcome or "cancelled"
+            self._commands.put(functools.partial(self._abort, generation.request.id))
+
+    def stop(self) -> None:
+        """Makes `run` return after its current step. Any thread, or a signal handler, may call this."""
+        self._commands.put(None)
+
+    def run(self) -> None:
+        while self._run_once():
+            pass
+
+    def close(self) -> None:
+        """Fails the requests in progress, and refuses new ones. Any thread may call this."""
+        self._loop.call_soon_threadsafe(self._close)
+
+    def _run_once(self) -> bool:
+        try:
+            if self._engine.has_work and self._commands.empty():
+                self._step()
+            elif (command := self._commands.get()) is None:
+                return False
+            else:
+                command()
+        except Exception as error:  # no single request caused it, so the same step would fail again
+            logger.exception("the engine failed; dropping its %d requests", len(self._active))
+            failed = list(self._active)
+            self._loop.call_soon_threadsafe(self._fail, failed, ApiError(500, f"the engine failed: {error}"))
+            for request_id in failed:
+                self._abort(request_id)
+        return True
+
+    def _add(self, generation: Generation) -> None:
+        self._active.add(generation.request.id)
+        self._engine.add(generation.request)
+
+    def _abort(self, request_id: int) -> None:
+        if request_id in self._active:
+            self._active.remove(request_id)
+            self._engine.abort(request_id)
+
+    def _step(self) -> None:
+        decode_only = self._decode_seconds > 0 and self._engine.num_decoding > 0
+        start = time.monotonic()
+        self._engine.step(decode_only=decode_only)
+        end = time.monotonic()
+        outputs = list(self._engine.outputs)
+        self._engine.outputs.clear()
+        self._active.difference_update(output.request_id for output in outputs if output.finish_reason)
+        self._loop.call_soon_threadsafe(self._deliver, outputs, start, end)
+        if decode_only:
+            self._decode_seconds -= end - start
+        else:
+            reading = any(not output.token_ids and not output.finish_reason for output in outputs)
+            self._decode_seconds = DECODE_SHARE * (end - start) if reading else 0.0
+
+    def _deliver(self, outputs: list[RequestOutput], start: float, end: float) -> None:
+        for output in outputs:
+            if generation := self._generations.get(output.request_id):
+                generation.put(output, start, end)
+                if generation.outcome:
+                    self.cancel(generation)
+
+    def _fail(self, request_ids: list[int], error: ApiError) -> None:
+        for request_id in request_ids:
+            if generation := self._generations.pop(request_id, None):
+                generation.fail(error)
+
+    def _close(self) -> None:
+        self._closed = True
+        self._fail(list(self._generations), _shutting_down())
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down; send the request again after it restarts")

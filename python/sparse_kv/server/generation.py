@@ -1,0 +1,87 @@
+"""One request in the engine, as the event loop sees it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from sparse_kv.engine.outputs import RequestOutput
+from sparse_kv.engine.request import Request
+from sparse_kv.server.errors import ApiError
+
+logger = logging.getLogger("sparse_kv")
+MAX_BACKLOG = 16384  # steps whose outputs a client has not read
+PROGRESS_SECONDS = 10.0
+
+
+class Generation:
+    """Holds a request's outputs until its handler takes them, and counts its tokens and times as they arrive."""
+
+    def __init__(self, request: Request, prompt_tokens: int) -> None:
+        self.request, self.prompt_tokens = request, prompt_tokens
+        self.cached_tokens = self.matched_tokens = self.read_tokens = self.output_tokens = 0
+        self.outcome: str | None = None  # the engine's finish reason, "error" or "cancelled"
+        self.queued_at = self._reported_at = time.monotonic()
+        self.started_at = self.read_at = self.updated_at = 0.0  # read_at: the latest step that read the prompt
+        self._backlog: list[RequestOutput] = []
+        self._error: ApiError | None = None
+        self._changed = asyncio.Event()
+
+    def put(self, output: RequestOutput, step_start: float, step_end: float) -> None:
+        if output.error is not None:
+            self.fail(ApiError(500, f"the request failed: {output.error}"))
+            return
+        if len(self._backlog) >= MAX_BACKLOG:
+            self.fail(ApiError(408, f"the client fell {MAX_BACKLOG:,} tokens behind in reading its answer"))
+            return
+        if not self.output_tokens:
+            self._count_prompt(output, step_start, step_end)
+        self.output_tokens += len(output.token_ids)
+        self.updated_at, self.outcome = step_end, output.finish_reason
+        self._backlog.append(output)
+        self._changed.set()
+
+    def fail(self, error: ApiError) -> None:
+        self._error, self.outcome = error, "error"
+        self._changed.set()
+
+    async def take(self, timeout: float) -> list[RequestOutput]:
+        """Returns the outputs that have arrived, after waiting up to `timeout` seconds for one."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._changed.wait()
+        outputs, self._backlog = self._backlog, []
+        if self._error is None:
+            self._changed.clear()
+        elif not outputs:
+            raise self._error
+        return outputs
+
+    def summary(self) -> str:
+        """The request's line in the log."""
+        if not self.started_at:
+            return f"{self.prompt_tokens:,} prompt tokens, not started; {self.outcome}"
+        match = "no divergence" if self.matched_tokens >= self.prompt_tokens else f"diverged at {self.matched_tokens:,}"
+        return (
+            f"{self.prompt_tokens:,} prompt tokens, {self.cached_tokens:,} cached ({match}), "
+            f"{self.read_tokens:,} read{self._reading_speed()}; "
+            f"{self.output_tokens:,} generated{_speed(self.output_tokens - 1, self.updated_at - self.read_at)}; "
+            f"waited {max(self.started_at - self.queued_at, 0):.1f} s; {self.outcome}"
+        )
+
+    def _count_prompt(self, output: RequestOutput, step_start: float, step_end: float) -> None:
+        self.started_at, self.read_at = self.started_at or step_start, step_end
+        self.cached_tokens, self.matched_tokens = output.cached_tokens, output.matched_tokens
+        done = min(output.computed_tokens, self.prompt_tokens)
+        self.read_tokens = done - self.cached_tokens
+        if done < self.prompt_tokens and step_end - self._reported_at >= PROGRESS_SECONDS:
+            self._reported_at = step_end
+            progress = f"{done:,} of {self.prompt_tokens:,} prompt tokens{self._reading_speed()}"
+            logger.info("request %d: reading, %s", self.request.id, progress)
+
+    def _reading_speed(self) -> str:
+        return _speed(self.read_tokens, self.read_at - self.started_at)
+
+
+def _speed(tokens: int, seconds: float) -> str:
+    return f" at {tokens / seconds:,.1f}/s" if tokens > 0 and seconds > 0 else ""

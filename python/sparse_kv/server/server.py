@@ -1,0 +1,73 @@
+"""The server's life: listening, loading the model, serving and shutting down."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import socket
+import threading
+from collections.abc import Callable, Iterator
+
+from aiohttp import web
+
+from sparse_kv.engine.engine import Engine
+from sparse_kv.server.access import Access
+from sparse_kv.server.app import App
+from sparse_kv.server.service import Service
+
+logger = logging.getLogger("sparse_kv")
+SHUTDOWN_SECONDS = 1.0  # for clients to read that their requests have failed
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port") from None
+
+
+def warn_if_exposed(address: str, access: Access) -> None:
+    if access.api_key is None and not ipaddress.ip_address(address).is_loopback:
+        logger.warning("Warning: anyone who can reach %s can use this server and its cache; set --api-key", address)
+
+
+@contextlib.contextmanager
+def serving(listener: socket.socket, access: Access, load: Callable[[], Engine]) -> Iterator[Service]:
+    """Answers HTTP in a second thread, with 503 until `load` returns. The caller then runs `service.engine_loop`.
+
+    So one thread loads the model, steps it and closes it. Leaving the block saves what the disk tier lacks.
+    """
+    address, port = listener.getsockname()[:2]
+    warn_if_exposed(address, access)
+    app = App(access)
+    with contextlib.ExitStack() as closed_last, _http_thread(app.web, listener) as loop:
+        engine = load()
+        closed_last.callback(engine.close)
+        app.service = Service(engine, loop)
+        logger.info(
+            "Serving %s at http://%s:%d. A request may have %s tokens, and %s tokens fit in the cache.",
+            engine.config.model,
+            f"[{address}]" if ":" in address else address,
+            port,
+            f"{engine.config.max_model_len:,}",
+            f"{engine.capacity_tokens:,}",
+        )
+        with contextlib.closing(app.service.engine_loop):
+            yield app.service
+
+
+@contextlib.contextmanager
+def _http_thread(app: web.Application, listener: socket.socket) -> Iterator[asyncio.AbstractEventLoop]:
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.SockSite(runner, listener, backlog=1024).start())
+    thread = threading.Thread(target=loop.run_forever, name="sparse-kv-http", daemon=True)
+    thread.start()
+    try:
+        yield loop
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
