@@ -13,7 +13,7 @@ class DocumentPrompt:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self._encoder = Encoder(tokenizer, cache_bytes=0) if hasattr(tokenizer, "backend_tokenizer") else None
+        self._encoder = Encoder(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
         if tokenizer.chat_template:
             self.before, self.after = self._around("user")
         else:
