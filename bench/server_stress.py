@@ -149,11 +149,13 @@ def main(args: argparse.Namespace, folder: Path) -> None:
     fields |= random_model(folder, "tiny", GRANITE) | {"kvcache_block_size": 256, "num_kvcache_blocks": args.blocks}
     asked, answers = questions(args.questions, args.words, seed=0), []
     with served(fields) as (service, call):
+        call(alone, ("/v1/completions", {"prompt": "One block", "max_tokens": 1}))
+        budget = service.engine.cache_bytes() * args.blocks
         for question in asked:
             answers.append(call(alone, question))
             service.engine.reset_prefix_cache()
         result = call(storm, asked, answers, args.clients, args.requests)
-        Report(args.output, "server_stress").add(**result, capacity_tokens=service.engine.capacity_tokens)
+        Report(args.output, "server_stress").add(**result, budget_mb=budget / 1e6)
 
 
 if __name__ == "__main__":

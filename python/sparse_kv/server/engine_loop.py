@@ -14,6 +14,10 @@ from sparse_kv.server.generation import Generation
 
 logger = logging.getLogger("sparse_kv")
 DECODE_SHARE = 0.5  # of the time that a prompt's chunk took, given to running answers before the next chunk
+# Tokens that come faster than this go to the event loop together: each time that it wakes, the engine loses the GIL.
+DELIVERY_SECONDS = 0.05
+
+Timed = tuple[RequestOutput, float, float]  # with the start and the end of its step
 
 
 class EngineLoop:
@@ -22,9 +26,13 @@ class EngineLoop:
     def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
         self._engine, self._loop = engine, loop
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._generations: dict[int, Generation] = {}  # the event loop's
-        self._closed = False  # the event loop's
-        self._active: set[int] = set()  # the engine thread's
+        # The event loop's:
+        self._generations: dict[int, Generation] = {}
+        self._closed = False
+        # The engine thread's:
+        self._active: set[int] = set()
+        self._unsent: list[Timed] = []
+        self._sent_at = 0.0
         self._decode_seconds = 0.0  # what running answers are still owed
 
     def submit(self, generation: Generation) -> None:
@@ -55,13 +63,15 @@ class EngineLoop:
         try:
             if self._engine.has_work and self._commands.empty():
                 self._step()
-            elif (command := self._commands.get()) is None:
+                return True
+            self._send()
+            if (command := self._commands.get()) is None:
                 return False
-            else:
-                command()
+            command()
         except Exception as error:  # no single request caused it, so the same step would fail again
             logger.exception("the engine failed; dropping its %d requests", len(self._active))
             failed = list(self._active)
+            self._send()
             self._loop.call_soon_threadsafe(self._fail, failed, ApiError(500, f"the engine failed: {error}"))
             for request_id in failed:
                 self._abort(request_id)
@@ -77,22 +87,30 @@ class EngineLoop:
             self._engine.abort(request_id)
 
     def _step(self) -> None:
-        decode_only = self._decode_seconds > 0 and self._engine.num_decoding > 0
-        start = time.monotonic()
-        self._engine.step(decode_only=decode_only)
-        end = time.monotonic()
-        outputs = list(self._engine.outputs)
-        self._engine.outputs.clear()
-        self._active.difference_update(output.request_id for output in outputs if output.finish_reason)
-        self._loop.call_soon_threadsafe(self._deliver, outputs, start, end)
+        engine = self._engine
+        decoding, start = engine.num_decoding, time.monotonic()
+        prompts, decode_only = len(self._active) > decoding, self._decode_seconds > 0 and decoding > 0
+        engine.step(decode_only=decode_only)
+        end, outputs = time.monotonic(), list(engine.outputs)
+        engine.outputs.clear()
+        finished = [output.request_id for output in outputs if output.finish_reason]
+        self._active.difference_update(finished)
+        self._unsent += [(output, start, end) for output in outputs]
+        if finished or prompts or end - self._sent_at >= DELIVERY_SECONDS:  # a prompt's next chunk may take long
+            self._send()
         if decode_only:
             self._decode_seconds -= end - start
         else:
             reading = any(not output.token_ids and not output.finish_reason for output in outputs)
             self._decode_seconds = DECODE_SHARE * (end - start) if reading else 0.0
 
-    def _deliver(self, outputs: list[RequestOutput], start: float, end: float) -> None:
-        for output in outputs:
+    def _send(self) -> None:
+        if self._unsent:
+            self._loop.call_soon_threadsafe(self._deliver, self._unsent)
+            self._unsent, self._sent_at = [], time.monotonic()
+
+    def _deliver(self, outputs: list[Timed]) -> None:
+        for output, start, end in outputs:
             if generation := self._generations.get(output.request_id):
                 generation.put(output, start, end)
                 if generation.outcome:

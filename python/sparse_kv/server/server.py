@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from sparse_kv.engine.engine import Engine
 from sparse_kv.server.access import Access
@@ -17,6 +18,13 @@ from sparse_kv.server.service import Service
 
 logger = logging.getLogger("sparse_kv")
 SHUTDOWN_SECONDS = 1.0  # for clients to read that their requests have failed
+
+
+def _without_bytes(record: logging.LogRecord) -> bool:
+    """Rewords aiohttp's report of a request that it cannot parse, which quotes the bytes, and so perhaps a prompt."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError):
+        record.msg, record.args, record.exc_info = "a request was not valid HTTP", (), None
+    return True
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -58,6 +66,7 @@ def serving(listener: socket.socket, access: Access, load: Callable[[], Engine])
 
 @contextlib.contextmanager
 def _http_thread(app: web.Application, listener: socket.socket) -> Iterator[asyncio.AbstractEventLoop]:
+    logging.getLogger("aiohttp.server").addFilter(_without_bytes)
     loop = asyncio.new_event_loop()
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
     loop.run_until_complete(runner.setup())

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import socket
 
 import anthropic
 import openai
@@ -154,3 +155,14 @@ def test_no_change_to_a_rich_body_gets_a_500(server, path):
     bodies = [json.dumps(each) for each in mutations(request) if ": 1," in json.dumps(each)]  # those with the limit
     statuses = {server.fetch(path, data)[0] for data in random.Random(0).sample(bodies, 150)}
     assert statuses == {200, 400}
+
+
+def test_a_body_longer_than_it_declares_stays_out_of_the_log(server, caplog):
+    data = json.dumps(body(CHAT, "the secret " * 20)).encode()
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 70\r\n\r\n"
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        connection.recv(4096)
+        connection.sendall(head.encode() + data)
+        assert b" 400 " in connection.makefile("rb").read()
+    assert "secret" not in caplog.text

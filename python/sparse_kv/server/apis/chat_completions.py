@@ -8,7 +8,7 @@ from pydantic import Field
 from sparse_kv.chat.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.server.apis.body import Json, Shape, TokenLimit, TopCount, effort_fields, output_schema
-from sparse_kv.server.apis.completions import ChoicesBody, ChoicesReply
+from sparse_kv.server.apis.choices import ChoicesBody, ChoicesReply
 from sparse_kv.server.apis.reply import json_text, new_id
 from sparse_kv.server.errors import ApiError
 
@@ -25,10 +25,11 @@ class ChatBody(ChoicesBody):
 
     unsupported: ClassVar[Json] = {
         **ChoicesBody.unsupported,
-        **dict.fromkeys(("audio", "functions", "function_call", "moderation", "web_search_options")),
+        **dict.fromkeys(("audio", "functions", "function_call", "moderation", "web_search_options", "documents")),
         "modalities": ["text"],
         "verbosity": "medium",
         "add_generation_prompt": True,
+        "continue_final_message": False,
     }
 
     messages: list[Json]
