@@ -107,6 +107,7 @@ def restart(fields: dict[str, Any], turns: list[str]) -> dict[str, Any]:
             reply = stream(f"http://127.0.0.1:{listener.getsockname()[1]}", body(turns, 1))
         finally:
             process.kill()
+            process.join()
     ready, first = reply["sent"] - start, reply["times"][0] - start
     return {"ready_s": ready, "then_first_token_s": first - ready, "total_s": first, "cached": reply["cached"]}
 

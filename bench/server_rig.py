@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, logging
 
 from harness import llama_8b_config
 from sparse_kv.engine.config import Config
@@ -33,6 +33,7 @@ def random_model(folder: Path, shape: str, tokenizer_name: str) -> dict[str, Any
 
 
 def load(fields: dict[str, Any]) -> Engine:
+    logging.disable_progress_bar()
     torch.manual_seed(0)  # the same random weights after a restart
     return Engine(Config(**fields))
 

@@ -1,7 +1,7 @@
 """Many clients at once, some of which hang up or send malformed bodies. Each answer is compared to its run alone.
 
 python bench/server_stress.py --kv-type FP32 --budget dense
-python bench/server_stress.py --words 6000      # the defaults, with prompts long enough to be sparse
+python bench/server_stress.py --words 4000      # the defaults, with prompts long enough to be sparse
 """
 
 import argparse
@@ -149,7 +149,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
     fields |= random_model(folder, "tiny", GRANITE) | {"kvcache_block_size": 256, "num_kvcache_blocks": args.blocks}
     asked, answers = questions(args.questions, args.words, seed=0), []
     with served(fields) as (service, call):
-        call(alone, ("/v1/completions", {"prompt": "One block", "max_tokens": 1}))
+        call(alone, ("/v1/completions", {"prompt": [0] * 200, "max_tokens": 1}))  # fills one block
         budget = service.engine.cache_bytes() * args.blocks
         for question in asked:
             answers.append(call(alone, question))

@@ -14,6 +14,7 @@ from aiohttp import web
 from sparse_kv.chat.processor import ChatProcessor
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.request import ContextLengthError
+from sparse_kv.engine.tokenizer import require_tokenizer
 from sparse_kv.server.apis.messages import MessagesBody
 from sparse_kv.server.apis.reply import Reply
 from sparse_kv.server.engine_loop import EngineLoop
@@ -32,6 +33,7 @@ class Service:
     """Takes a request from its body to its reply: prepared in a worker thread, and generated in the engine's."""
 
     def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
+        require_tokenizer(engine.tokenizer, "the server takes text")
         self.engine, self.engine_loop = engine, EngineLoop(engine, loop)
         self.chat = ChatProcessor(
             engine.tokenizer,

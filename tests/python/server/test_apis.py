@@ -1,6 +1,8 @@
 """Each API's fields, events and errors."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -283,3 +285,10 @@ def test_models_lists_the_one_model_and_its_context(server):
     (model,) = server.openai.models.list()
     assert (model.id, model.max_model_len) == (model_folder(), 4096)
     type(model).model_validate(model.to_dict(), strict=True)
+
+
+def test_the_manuals_example_gets_both_answers(server, capsys):
+    manual = (Path(__file__).parents[3] / "docs" / "server.md").read_text()
+    server.says("Paris.")
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1].replace("http://127.0.0.1:8000", server.url), {})
+    assert capsys.readouterr().out == "Paris.\nParis.\n"

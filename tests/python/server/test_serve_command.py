@@ -52,7 +52,7 @@ def test_granite_chats_calls_a_tool_fits_a_schema_and_reads_a_prompt_once(tmp_pa
     arguments = ["--model", GRANITE, "--cache-dir", tmp_path]
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     weather = {"name": "get_weather", "description": "Gets the current weather in a city."}
-    lines = [f"Locker {number} holds {number * 7 % 31} boxes." for number in range(120)]
+    lines = [f"Locker {number} holds {number * 7 % 31} boxes." for number in range(130)]
     document = "\n".join([*lines[:60], "The password is walrus.", *lines[60:], "What is the password?"])
     with command(*arguments) as server:
         chat = server.openai.chat.completions

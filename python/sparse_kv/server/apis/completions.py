@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from sparse_kv.chat.events import Event, Finish, TextDelta
 from sparse_kv.chat.processor import ChatProcessor
 from sparse_kv.engine.outputs import RequestOutput
-from sparse_kv.server.apis.body import Json, Prompt, TokenLimit, TopCount, unsupported
+from sparse_kv.server.apis.body import Json, Prompt, TokenLimit, TopCount
 from sparse_kv.server.apis.choices import ChoicesBody, ChoicesReply
 
 
@@ -17,7 +17,7 @@ def _only_prompt(value: Any) -> Any:
     if not (isinstance(value, list) and value and isinstance(value[0], str | list)):
         return value
     if len(value) > 1:
-        raise unsupported("prompt as a batch", "send one request for each prompt")
+        raise ValueError("a batch is not supported; send one request for each prompt")
     return value[0]
 
 
