@@ -1,0 +1,73 @@
+"""Reading users' JSON schemas."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+MAX_VISITS = 256  # references can loop
+MAX_BYTES = 256 << 10
+MAX_VALUES = 6000  # llguidance's time grows as their square
+MAX_PATTERNS = 64  # of patternProperties, which llguidance compares in pairs
+MAX_DEPTH = 600  # llguidance recurses through references, and would overflow the stack
+
+
+def check_size(text: str) -> int:
+    """Counts the values of a schema, given as JSON, and refuses one that would take too much time or stack."""
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"the schema has {len(text):,} bytes, and needs at most {MAX_BYTES:,}")
+    values, references = [(json.loads(text), 0)], dict[str, int]()
+    for value, depth in values:
+        if isinstance(value, dict) and isinstance(target := value.get("$ref"), str):
+            references[target] = max(depth, references.get(target, 0))
+        if isinstance(value, dict | list):
+            values += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+        if len(values) > MAX_VALUES:
+            raise ValueError(f"the schema needs at most {MAX_VALUES:,} JSON values")
+    patterns = (at(value, "patternProperties") for value, _ in values)
+    if sum(len(each) for each in patterns if isinstance(each, dict)) > MAX_PATTERNS:
+        raise ValueError(f"the schema needs at most {MAX_PATTERNS} patternProperties")
+    if sum(references.values()) > MAX_DEPTH:  # a path follows each reference once at most
+        raise ValueError(f"the depths of the schema's distinct references need to add up to at most {MAX_DEPTH:,}")
+    return len(values)
+
+
+def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    """The JSON types that `schema` names, through unions and references into `root`. Empty if it names none."""
+    types: set[str] = set()
+    pending = [schema]
+    for _ in range(MAX_VISITS):
+        if not pending:
+            break
+        if not isinstance(schema := pending.pop(), Mapping):
+            continue
+        types.update(name for name in _listed(schema, "type") if isinstance(name, str))
+        values = _listed(schema, "enum") + ([schema["const"]] if "const" in schema else [])
+        types.update(JSON_TYPES.get(type(value), "null") for value in values)
+        pending += _listed(schema, "anyOf") + _listed(schema, "oneOf") + _listed(schema, "allOf")
+        if isinstance(schema.get("$ref"), str):
+            pending.append(at(root, *schema["$ref"].split("/")[1:]))
+    return types
+
+
+def at(value: Any, *keys: str) -> Any:
+    """What nested objects hold under `keys`, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def typed(text: str, types: set[str]) -> Any:
+    """The value of an argument that was written without quotes. A string stays exactly as it is."""
+    word = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)  # as templates write them
+    if "string" in types:
+        return None if word == "null" and "null" in types else text
+    try:
+        return json.loads(word)
+    except ValueError:
+        return text
+
+
+def _listed(schema: Mapping[str, Any], key: str) -> list[Any]:
+    value = schema.get(key, [])
+    return value if isinstance(value, list) else [value]
