@@ -17,7 +17,7 @@ from sparse_kv import DynamicScaledDotProductAttention, SparseCache
 from sparse_kv.bench.rig import Rig
 from sparse_kv.documents.model import DEFAULT_MODEL, Model
 from sparse_kv.documents.text import filler
-from sparse_kv.evaluation.run import prefill
+from sparse_kv.evaluation.readings import prefill
 from sparse_kv.models.forward import last_logits
 
 LLAMA_8B = SimpleNamespace(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8, hidden_size=4096)

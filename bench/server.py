@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 from harness import K, Report
 from server_rig import GRANITE, SHAPES, load, random_model, served
-from sparse_kv.cli.options import engine_fields
+from sparse_kv.documents.model import engine_fields
 from sparse_kv.server.access import Access
 from sparse_kv.server.apis.chat_completions import ChatReply
 from sparse_kv.server.server import listen, serving

@@ -141,7 +141,7 @@ def storm(url: str, asked: list[Question], answers: list[str], clients: int, cou
 def main(args: argparse.Namespace, folder: Path) -> None:
     from harness import Report  # here, since the tests use the clients above without the rest of bench/
     from server_rig import GRANITE, random_model, served
-    from sparse_kv.cli.options import engine_fields
+    from sparse_kv.documents.model import engine_fields
 
     fields = engine_fields(
         budget=args.budget, kv_type=args.kv_type, prefill="dense", device="cpu", threads=args.threads

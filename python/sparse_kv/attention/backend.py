@@ -116,6 +116,15 @@ class AttentionBackend:
             sequence.gpu_pending[layer].install(self.cache.store, state, layer, dtype, stored)
             del sequence.gpu_pending[layer]
 
+    def catch_up(self, sequence: Sequence, like: Tensor) -> None:
+        """Brings a sequence's GPU state to its length, from the host's rows, as a decode step needs it to be."""
+        (state,) = self._gpu_states([sequence], like.device)
+        for layer in range(self.cache.shape.layers):
+            self.restore_gpu_state(sequence, layer, like.device, like.dtype)
+            if state.lengths[layer] < sequence.length:
+                stored = functools.partial(RowReader(self.cache, sequence).pieces, layer, like=like)
+                state.catch_up(layer, sequence.length, like.dtype, stored)
+
     def _gpu_states(self, sequences: Many[Sequence], where: torch.device) -> list[GpuSequenceState]:
         for sequence in sequences:
             if where not in sequence.gpu:

@@ -91,7 +91,7 @@ class Sequence:
         donor.gpu_pending = {}
 
     def save_checkpoint(self, *, rows: bool = True) -> None:
-        """Makes the present position one that `truncate` returns to exactly. `rows` adds the latest exact rows."""
+        """Makes the present position one that a rewind returns to exactly. `rows` adds the latest exact rows."""
         recurrent = {name: x.cpu() for name, x in self.recurrent.items()}
         held = RowCheckpoint.of(self.store, self.native, self.length, self.gpu, self.gpu_pending) if rows else None
         if recurrent or held:
@@ -102,8 +102,11 @@ class Sequence:
         return sorted({0, self._previous[0], self.position, *self.checkpoints})
 
     def truncate(self, position: int, recurrent: RecurrentState | None = None) -> None:
-        """Rewinds every layer. A hybrid model needs one of `restore_points`, or its state there as `recurrent`."""
-        length, checkpoint = self.length_at(position), self.checkpoints.get(position)
+        """Rewinds every layer. A hybrid model needs one of `restore_points`, or its state there as `recurrent`.
+
+        It takes no memory. Call `restore_rows` before the next step.
+        """
+        length = self.length_at(position)
         self.recurrent = self._recurrent_at(position) if recurrent is None else recurrent
         self.native.truncate(length)
         self.length, self.padding = length, self.padding[: position - length]
@@ -118,8 +121,11 @@ class Sequence:
         self.gpu_pending = {layer: own.truncate(length) for layer, own in self.gpu_pending.items()}
         for state in self.gpu.values():
             state.truncate(length)
-        if checkpoint and checkpoint.rows:
-            checkpoint.rows.restore(self.store, self.native, length, self.gpu, self.gpu_pending)
+
+    def restore_rows(self) -> None:
+        """Puts back the exact rows of a checkpoint at the present position. A shared last block is copied for that."""
+        if (checkpoint := self.checkpoints.get(self.position)) and checkpoint.rows:
+            checkpoint.rows.restore(self.store, self.native, self.length, self.gpu, self.gpu_pending)
 
     def move_to_host(self) -> None:
         """Frees the device's copies of the recurrent state. The present position must be a checkpoint."""

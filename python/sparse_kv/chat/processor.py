@@ -17,6 +17,7 @@ from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.schemas import at
 from sparse_kv.chat.template import Template
 from sparse_kv.chat.tokens import Encoder
+from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.sampling import SamplingParams
 
 logger = logging.getLogger("sparse_kv")
@@ -56,6 +57,12 @@ class ChatProcessor:
             self._defaults["temperature"] = 0.0
         bos = tokenizer.bos_token_id
         self._bos = [bos] if tokenizer.encode("a")[:1] == [bos] else []
+
+    @classmethod
+    def of(cls, engine: Engine) -> "ChatProcessor":
+        """The processor for an engine's model."""
+        config, model = engine.config, (engine.generation_config, engine.eos_token_ids, engine.vocab_size)
+        return cls(engine.tokenizer, *model, cache_dir=config.cache_dir, max_tokens=config.max_model_len)
 
     def warm_up(self) -> None:
         """Does the work that the first request with a schema would wait for, and logs what the model can do."""

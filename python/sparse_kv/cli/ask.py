@@ -58,6 +58,11 @@ def ask(
     switch, needed = model.spec.rope_switch, _needed(model, tokens, questions or ["?"], max_new_tokens)
     if switch is not None and (not index.long_rope if index else needed <= switch):
         model.context = switch
+        if needed > switch:
+            raise ValueError(
+                f"the document, a question and --max-new-tokens take {needed:,} tokens, and {file} was made with "
+                f"LongRoPE's short table, which ends at {switch:,}; lower --max-new-tokens, or ask about the text file"
+            )
     _check_fits(model, tokens, questions or ["?"], max_new_tokens)
     document = Document(model, model.engine(needed if questions else switch if model.context == switch else None))
     model.context = document.engine.config.context_length

@@ -11,6 +11,7 @@ from sparse_kv.cli.output import can_plot, note, progress_bar, write_json
 from sparse_kv.documents.model import DEFAULT_MODEL, Model
 from sparse_kv.documents.text import filler, read_document
 from sparse_kv.evaluation import report, run, tasks
+from sparse_kv.evaluation.readings import Readings
 from sparse_kv.evaluation.settings import PLAIN_Q4, policy_settings, settings_for
 from sparse_kv.hf.cache import SparseCache
 
@@ -42,6 +43,7 @@ def evaluate(
     device: options.Device = "auto",
     threads: options.Threads = None,
     dtype: options.Dtype = "auto",
+    readings: Annotated[Path | None, Option(help="A folder that keeps the dense readings for later runs.")] = None,
 ) -> None:
     """Compare sparse settings with dense attention on your model."""
     if not _list(lengths) or not all(part.isdecimal() and int(part) >= tasks.SHORTEST for part in _list(lengths)):
@@ -69,11 +71,12 @@ def evaluate(
     output.mkdir(parents=True, exist_ok=True)
 
     rows: list[report.Row] = []
+    reader = Readings(model, readings)
     for length, settings in plans.items():
         made = [tasks.make_document(model.chat, prose, length, text_tokens, seed + i) for i in range(documents)]
-        readings = len({id(setting.prefill) for setting in settings} | {id(None)})
-        with progress_bar(f"Reading and scoring {length:,}", readings * documents * length) as progress:
-            for results in run.evaluate(model, made, settings, generate, seed, progress):
+        passes = len({id(setting.prefill) for setting in settings} | {id(None)})
+        with progress_bar(f"Reading and scoring {length:,}", passes * documents * length) as progress:
+            for results in run.evaluate(model, reader, made, settings, generate, seed, progress):
                 latest = report.summarize(results)
                 write_json(
                     output / "results.json", {"model": model_name, "machine": machine.describe(), "rows": rows + latest}

@@ -4,8 +4,6 @@ from typing import Annotated
 
 from typer import Option
 
-from sparse_kv.documents.model import engine_fields as engine_fields
-
 ModelName = Annotated[str, Option("--model", help="A Hugging Face name or a folder.")]
 Device = Annotated[str, Option(help="Where the model runs: auto, cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the usable cores")]

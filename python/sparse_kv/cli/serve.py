@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from sparse_kv.cli import options
-from sparse_kv.documents.model import DEFAULT_MODEL
+from sparse_kv.documents.model import DEFAULT_MODEL, engine_fields
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.engine import Engine
 
@@ -38,9 +38,7 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise ValueError("--api-key is empty; give a key, or leave the option out")
     access = Access(api_key, [host, *(allow_host or ())], [origin.rstrip("/") for origin in allow_origin or ()])
-    fields = options.engine_fields(
-        budget=budget, kv_type=kv_type, prefill=prefill, device=device, threads=threads, dtype=dtype
-    )
+    fields = engine_fields(budget=budget, kv_type=kv_type, prefill=prefill, device=device, threads=threads, dtype=dtype)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logger.setLevel(logging.INFO)
 

@@ -1,6 +1,7 @@
 """The disk tier: prefixes that outlive the process, as chains of segment files (docs/format.md)."""
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -9,6 +10,7 @@ import re
 import secrets
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +63,7 @@ class DiskTier:
         self._segments: dict[int, _Segment] = {}
         self._children = Counter[int]()
         self._writing: list[_Segment] = []
-        self._writer = ThreadPoolExecutor(1, "sparse_kv disk tier")
+        self._writer: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "sparse_kv disk tier")
         self.bytes = 0
         self._scan()
         self._make_room(0, None)
@@ -121,7 +123,7 @@ class DiskTier:
                 return
             path = self._folder / f"{self._key}-{secrets.token_hex(8)}.seg"
             parent = self._add(path, size, time.time(), info, parent)
-            parent.written = self._writer.submit(tensor_file.write, str(path), facts, tensors, 0o600)
+            parent.written = self._start(functools.partial(tensor_file.write, str(path), facts, tensors, 0o600))
             self._writing.append(parent)
 
     @property
@@ -134,8 +136,21 @@ class DiskTier:
         self._collect(wait=True)
 
     def close(self) -> None:
+        """Waits for every write, and makes later ones on the caller's thread: none can start while Python exits."""
         self.flush()
-        self._writer.shutdown()
+        if self._writer is not None:
+            self._writer.shutdown()
+        self._writer = None
+
+    def _start(self, write: Callable[[], None]) -> Future[None]:
+        if self._writer is not None:
+            return self._writer.submit(write)
+        written = Future[None]()
+        try:
+            written.set_result(write())
+        except Exception as error:
+            written.set_exception(error)
+        return written
 
     def _scan(self) -> None:
         """Indexes the folder. A segment begins after its parent does, so that order brings parents first."""

@@ -57,6 +57,7 @@ class Engine:
         self._persistence = Persistence(config, worker, self.scheduler, self._apply)
         self._weights, self._check_weights = WeightsStamp(worker.model), False
         self._ids, self.outputs = itertools.count(), deque[RequestOutput]()
+        self._out_of_memory = False  # the latest step was, for every request
         self.closed = False
 
     @property
@@ -91,6 +92,7 @@ class Engine:
     def check_open(self) -> None:
         if self.closed:
             raise RuntimeError("this LLM has exited; make a new one")
+        self.executor.check_alive()
 
     def new_request(
         self,
@@ -189,9 +191,10 @@ class Engine:
             return
         try:
             if self._persistence.disk is not None:
+                self._persistence.disk.close()
                 for request in list(self.scheduler.running.values()):
                     self._persistence.save(request)
-                self._persistence.disk.close()
+                self._persistence.disk.flush()
         finally:
             self.closed = True
             del self._persistence
@@ -224,7 +227,7 @@ class Engine:
             self._weights = WeightsStamp(self.model)
 
     def _admit(self) -> None:
-        if self._check_weights:
+        if self._check_weights or self._weights.written():
             self._notice_new_weights()
         started = self.scheduler.admit()
         self._apply()
@@ -245,6 +248,7 @@ class Engine:
 
     def _run(self, chunks: list[ScheduledChunk]) -> None:
         """Runs chunks together. If that fails, it runs each alone, and fails only the requests that are at fault."""
+        retried, self._out_of_memory = self._out_of_memory, False
         try:
             return self._execute(chunks)
         except Exception as error:
@@ -256,8 +260,11 @@ class Engine:
                 self._execute([chunk])
             except Exception as error:
                 failures[chunk.request_id] = error
-        if len(failures) == len(chunks) and not all(isinstance(each, REQUEST_ERRORS) for each in failures.values()):
-            raise first
+        if len(failures) == len(chunks):
+            # A shortage that hits all may pass, so they are dropped only if it hits them again.
+            self._out_of_memory = not retried and all(isinstance(each, MemoryError) for each in failures.values())
+            if self._out_of_memory or not all(isinstance(each, REQUEST_ERRORS) for each in failures.values()):
+                raise first
         for request_id, cause in failures.items():
             self._fail(self.scheduler.running[request_id], cause)
         if not failures and not isinstance(first, MemoryError):
@@ -325,8 +332,7 @@ class Engine:
 
 def _apply(executor: executors.UniProcExecutor, commands: deque[Command]) -> None:
     while commands:
-        executor.apply(commands[0])
-        commands.popleft()
+        executor.apply(commands.popleft())
 
 
 def _check_before_loading(config: Config) -> None:

@@ -75,6 +75,9 @@ class UniProcExecutor:
     def __init__(self, config: Config) -> None:
         self.worker = Worker(config, device_of(config))
 
+    def check_alive(self) -> None:
+        """Raises if the workers have stopped, which one in this process cannot do."""
+
     def apply(self, command: Command) -> None:
         self.worker.apply(command)
 
@@ -140,6 +143,10 @@ class MultiprocExecutor(UniProcExecutor):
                 threading.Thread(target=self._watch, args=(process,), daemon=True).start()
             self.worker = join(config, 0, size, init_method=address, rank=0, world_size=size)
 
+    def check_alive(self) -> None:
+        if self._closing:
+            raise RuntimeError(f"the ranks have stopped{self._lost}; make a new LLM")
+
     def apply(self, command: Command) -> None:
         with self._fatal():
             self._send("apply", command)
@@ -202,8 +209,7 @@ class MultiprocExecutor(UniProcExecutor):
     @contextlib.contextmanager
     def _fatal(self) -> Iterator[None]:
         """Ends all ranks after any failure, since they may then stand at different layers."""
-        if self._closing:
-            raise RuntimeError(f"the ranks have stopped{self._lost}; make a new LLM")
+        self.check_alive()
         try:
             yield
         except BaseException as error:

@@ -4,7 +4,7 @@ import functools
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,8 @@ class LLM:
         self._close = weakref.finalize(self, self._engine.close)
         self.tokenizer = self._engine.tokenizer
         self._listeners: dict[int, _Listener] = {}
+        self._collected: dict[int, list[RequestOutput]] = {}  # of the requests that `generate` and `chat` wait for
+        self._ended: set[int] = set()  # among those
         self._finished: list[tuple[int, list[int]]] = []  # that `step` has yet to return
         self._errors: deque[Exception] = deque()  # and to raise
 
@@ -169,15 +171,7 @@ class LLM:
         from sparse_kv.chat.processor import ChatProcessor  # with llguidance, which nothing else here needs
 
         require_tokenizer(self.tokenizer, "a chat or a json_schema is given")
-        engine, config = self._engine, self.config
-        return ChatProcessor(
-            self.tokenizer,
-            engine.generation_config,
-            engine.eos_token_ids,
-            engine.vocab_size,
-            cache_dir=config.cache_dir,
-            max_tokens=config.max_model_len,
-        )
+        return ChatProcessor.of(self._engine)
 
     def _new_request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
         schema = getattr(params, "json_schema", None)
@@ -187,35 +181,38 @@ class LLM:
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[list[RequestOutput]]:
         """Runs requests to their ends, and returns each one's outputs. If one fails, the others are dropped."""
         outputs: dict[int, list[RequestOutput]] = {request.id: [] for request in requests}
+        self._collected |= outputs
         left = set(outputs)
-
-        def collect(output: RequestOutput) -> None:
-            outputs[output.request_id].append(output)
-            if output.error is not None:
-                raise output.error
-            if output.finish_reason:
-                left.remove(output.request_id)
-                bar.update()
-
         try:
             for request in requests:
                 self._engine.add(request)
             with tqdm(total=len(requests), desc="Generating", disable=not use_tqdm) as bar:
                 while left:
-                    self._advance(collect, outputs)
+                    self._advance()
+                    ended = self._ended & left
+                    if errors := [error for number in sorted(ended) if (error := outputs[number][-1].error)]:
+                        raise errors[0]
+                    left -= ended
+                    self._ended -= ended
+                    bar.update(len(ended))
         finally:
+            for request_id in outputs:
+                del self._collected[request_id]
+            self._ended -= left
             for request_id in left:
                 self._engine.abort(request_id)
         return list(outputs.values())
 
-    def _advance(self, collect: Callable[[RequestOutput], None] | None = None, own: Container[int] = ()) -> int:
-        """Takes a step, and hands out its outputs: those of the `own` requests to `collect`, the rest to listeners."""
+    def _advance(self) -> int:
+        """Takes a step, and hands out its outputs. A callback may call `generate` or `step`, and so this, again."""
         with interrupts.deferred():
             count, outputs = self._engine.step(), self._engine.outputs
             while outputs:
                 output = outputs.popleft()
-                if collect is not None and output.request_id in own:
-                    collect(output)
+                if output.request_id in self._collected:
+                    self._collected[output.request_id].append(output)
+                    if output.finish_reason:
+                        self._ended.add(output.request_id)
                 elif output.request_id in self._listeners:
                     self._deliver(output, self._listeners[output.request_id])
         return count

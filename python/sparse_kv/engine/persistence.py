@@ -1,5 +1,6 @@
 """The engine's prefixes on disk: files that users load and save, and the disk tier."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,6 +21,8 @@ from sparse_kv.engine.radix_tree import Match
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.scheduler import Scheduler
 from sparse_kv.engine.worker import Worker
+
+logger = logging.getLogger("sparse_kv")
 
 
 class Persistence:
@@ -63,8 +66,11 @@ class Persistence:
                 return
             worker, key = self._worker, request.prefix.id
             self.make_room(worker.capacity.blocks_for(match.length - request.computed) + 1)
-            if (loaded := self.disk.load(match, worker.sequences[key])) is not None:
-                loaded.recurrent = {name: x.to(worker.device) for name, x in loaded.recurrent.items()}
+            try:
+                loaded = self.disk.load(match, worker.sequences[key])
+            except MemoryError as error:
+                return logger.warning("A cached prefix is not loaded, and its prompt is read again: %s", error)
+            if loaded is not None:
                 loaded.take_gpu_state(worker.sequences[key], request.computed)
                 worker.sequences[key] = loaded
                 self._scheduler.update(request, match.length, (match.length,) if loaded.recurrent else ())

@@ -65,7 +65,7 @@ class Scheduler:
         return started
 
     def schedule(self, decode_only: bool = False) -> list[ScheduledChunk]:
-        """Chooses a step's tokens. Prompts that are short enough go ahead of one that has taken a step already."""
+        """Chooses a step's tokens. While a prompt takes several steps, half of each goes to the shortest first."""
         chunks, left = [], self.max_tokens
         for request in [request for request in self.running.values() if request.is_decoding][:left]:
             if self._make_room(request):
@@ -73,15 +73,13 @@ class Scheduler:
         chunks = [chunk for chunk in chunks if chunk.request_id in self.running]
         left -= len(chunks)
         prompts = [] if decode_only else [request for request in self.running.values() if not request.is_decoding]
-        share, ahead = left // 2 if self._begun else 0, []
-        for request in prompts:
-            if len(request) - request.computed <= share:
-                share -= len(request) - request.computed
-                ahead.append(request)
-        for request in dict.fromkeys([*ahead, *prompts]):
-            if left and (count := min(left, len(request) - request.computed)):
-                chunks.append(self._chunk(request, count))
-                left -= count
+        counts, share = dict.fromkeys(prompts, 0), left // 2 if self._begun else 0
+        for order, room in ((sorted(prompts, key=lambda x: len(x) - x.computed), share), (prompts, left)):
+            room = min(room, left)
+            for request in order:
+                counts[request] += (count := min(room, len(request) - request.computed - counts[request]))
+                room, left = room - count, left - count
+        chunks += [self._chunk(request, count) for request, count in counts.items() if count]
         return chunks
 
     def update(self, request: Request, computed: int, checkpoints: tuple[int, ...]) -> None:

@@ -53,8 +53,9 @@ class Worker:
         pack_recurrent_layers(self.model, spec)
         capacity = plan_capacity(config, found, options, device, self.model.dtype, local_ranks)
         self.capacity = capacity = capacity if ranks == 1 else _least_of_ranks(capacity, device)
-        # Sequences of padding take a block each.
-        blocks = capacity.host_blocks + (padded_size(capacity.sequences) // 4 if on_gpu else 0)
+        # Sequences of padding take a block each. The disk tier loads into a fork, which copies the last block.
+        spare = (padded_size(capacity.sequences) // 4 if on_gpu else 0) + (config.cache_dir is not None)
+        blocks = capacity.host_blocks + spare
         store = BlockStore(self.spec.shape, dataclasses.replace(options, max_seq_len=capacity.max_model_len), blocks)
         workers = pool.new_pool("num_threads", config.num_threads, beside_gpu=on_gpu)
         self.cache = KVCache(store, workers, [layer.cache_index for layer in spec.layers])
@@ -62,6 +63,8 @@ class Worker:
         self.blocks = DeviceBlocks(capacity.device_blocks, options.block_size, eviction_class(config.offload_policy)())
         self.sequences: dict[int, Sequence] = {}
         self._padding: list[Sequence] = []
+        self._unprepared: set[int] = set()  # sequences that have been forked or rewound since their last step
+        self._state_dtypes = found.state_dtypes
         self._runner = ModelRunner(self.model, self.spec, self.backend, packed=True)
         self._pads = on_gpu and self.backend.capturable
         self._replays = self._pads and not (config.enforce_eager or spec.rope_reads_positions or ranks > 1)
@@ -82,21 +85,25 @@ class Worker:
 
     @torch.no_grad()
     def apply(self, command: Command) -> None:
+        """Carries out a command. None takes a block, since those that it would need may not have been freed yet."""
         sequences = self.sequences
         match command:
             case Fork(key, None, _):
                 sequences[key] = Sequence(self.cache.store)
+                self._unprepared.add(key)
             case Fork(key, int(source), length):
                 sequences[key] = fork = sequences[source].fork(gpu=False)
                 fork.truncate(length)
                 fork.reset_usage()
-                fork.recurrent = {name: x.to(self.device) for name, x in fork.recurrent.items()}
+                self._unprepared.add(key)
             case Retire(key, rows):
-                if rows or sequences[key].length not in sequences[key].checkpoints:
+                kept = sequences[key].checkpoints.get(sequences[key].length)
+                if kept is None or (rows and kept.rows is None):
                     sequences[key].save_checkpoint(rows=rows)
                 sequences[key].move_to_host()
             case Trim(key, length, freed):
                 if not length:  # a graph's slots may go on holding the sequence, so it is emptied
+                    self._unprepared.discard(key)
                     sequences[key].gpu.clear()
                     sequences.pop(key).truncate(0)
                 elif length < sequences[key].length or freed:
@@ -116,6 +123,8 @@ class Worker:
         sampled = [(i, chunk.sampling) for i, chunk in enumerate(chunks) if chunk.sampling]
         try:
             with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+                for chunk in chunks if self._unprepared else ():
+                    self._prepare(chunk)
                 result = self._forward(chunks, [i for i, _ in sampled])
                 result.commit()
                 samples = sample(result.logits, [metadata for _, metadata in sampled]) if sampled else []
@@ -130,10 +139,22 @@ class Worker:
                 self.backend.synchronize()
             for chunk in chunks:
                 self.sequences[chunk.sequence_id].truncate(chunk.past)
+                self._unprepared.add(chunk.sequence_id)
             raise
         finally:
             context.reset_context()
         return {chunks[i].request_id: each for (i, _), each in zip(sampled, samples, strict=True)}
+
+    def _prepare(self, chunk: ScheduledChunk) -> None:
+        """Readies a sequence that has been forked, loaded or rewound for its next step."""
+        if chunk.sequence_id not in self._unprepared:
+            return
+        sequence, dtypes = self.sequences[chunk.sequence_id], self._state_dtypes
+        sequence.restore_rows()
+        sequence.recurrent = {name: x.to(self.device, dtypes.get(name)) for name, x in sequence.recurrent.items()}
+        if self.device.type == "cuda" and self._mode(chunk) is not Mode.PREFILL:
+            self.backend.catch_up(sequence, torch.empty(0, dtype=self.model.dtype, device=self.device))
+        self._unprepared.remove(chunk.sequence_id)
 
     def _mode(self, chunk: ScheduledChunk) -> Mode:
         if not chunk.is_decode:

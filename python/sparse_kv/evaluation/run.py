@@ -7,22 +7,20 @@ For a prefill policy the document and the questions are prefilled again, under t
 """
 
 import copy
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from sparse_kv.core.options import FORMAT_OF
 from sparse_kv.documents.answering import Progress
-from sparse_kv.documents.model import CHUNKS, Model
+from sparse_kv.documents.model import Model
 from sparse_kv.evaluation.forcing import ForcedCache
+from sparse_kv.evaluation.readings import Readings, prefill
 from sparse_kv.evaluation.settings import Setting
 from sparse_kv.evaluation.tasks import Document, Question
-from sparse_kv.models.forward import last_logits, logits
+from sparse_kv.models.forward import logits
 from sparse_kv.policies.base import SparsePolicy
-from sparse_kv.policies.hybrid import HybridPolicy
 
 FORCED_AT_ONCE = 256
 WRITING_TASK = "Write a long, detailed summary of the document."
@@ -87,24 +85,15 @@ class _Reading:
     prompts: list[ForcedCache]
 
 
-def prefill(model: Model, cache: Any, ids: list[int], progress: Progress = lambda _: None) -> torch.Tensor:
-    """Feeds a prompt to a SparseCache in chunks, and returns the last token's logits, [1, vocabulary]."""
-    size = CHUNKS[model.device.type]
-    # Under LongRoPE the first call decides the table for all that follow.
-    first = max(size, (model.spec.rope_switch or 0) + 1)
-    for begin, end in itertools.pairwise([0, *range(first, len(ids), size), len(ids)]):
-        scores = last_logits(model.weights, cache, model.tensor(ids[begin:end]))
-        progress(end - begin)
-    return scores
-
-
 class Trial:
     """Scores settings on one document, which is prefilled once densely and once for each prefill policy."""
 
-    def __init__(self, model: Model, document: Document, generated: int, seed: int, progress: Progress) -> None:
-        self._model, self._document = model, document
+    def __init__(
+        self, model: Model, readings: Readings, document: Document, generated: int, seed: int, progress: Progress
+    ) -> None:
+        self._model, self._readings, self._document = model, readings, document
         self._like = torch.empty(0, dtype=model.weights.dtype, device=model.device)
-        self._dense = self._read(None, progress)
+        self._dense = readings.read(document.ids, None, progress)
         self._segments = [self._answer(question) for question in document.questions]
         if document.continuation:
             self._segments.append(_Segment("text", [], document.continuation))
@@ -122,7 +111,8 @@ class Trial:
     def score(self, setting: Setting, result: Result) -> None:
         if setting.prefill is not None and setting.prefill is not self._latest.policy:
             self._latest = self._densely  # which frees the one before
-            self._latest = self._reading(setting.prefill, self._read(setting.prefill, self._progress))
+            read = self._readings.read(self._document.ids, setting.prefill, self._progress)
+            self._latest = self._reading(setting.prefill, read)
         reading = self._densely if setting.prefill is None else self._latest
         if setting.prefill is not None:
             result.density.append(reading.document.stats()["prefill_density"])
@@ -137,14 +127,6 @@ class Trial:
                 result.mass.append(torch.stack(masses).mean().item())
                 if setting.budget is None:  # a policy has none, so this is what it took
                     result.budget = max(result.budget or 0, round(cache.stats()["max_tokens_attended"]))
-
-    def _read(self, policy: SparsePolicy | None, progress: Progress) -> ForcedCache:
-        # DYNAMIC makes it keep the last queries, for settings that need them. Its budget is never reached.
-        options: dict[str, Any] = {"anchor_type": "DYNAMIC", "block_size": 128}
-        options["policy"] = None if policy is None else HybridPolicy(policy, None)
-        cache = ForcedCache(self._model.config, 1 << 30, FORMAT_OF[self._like.dtype], **options)
-        prefill(self._model, cache, self._document.ids, progress)
-        return cache
 
     def _reading(self, policy: SparsePolicy | None, document: ForcedCache) -> _Reading:
         prompts = [self._after(document, x.prompt)[0] if x.prompt else document for x in self._segments]
@@ -197,6 +179,7 @@ class Trial:
 
 def evaluate(
     model: Model,
+    readings: Readings,
     documents: Sequence[Document],
     settings: Sequence[Setting],
     generated: int,
@@ -208,7 +191,7 @@ def evaluate(
     results = [Result(length, "dense", None, "exact")]
     results += [Result(length, setting.selector, setting.budget, setting.kv_type) for setting in settings]
     for index, document in enumerate(documents):
-        trial = Trial(model, document, generated, seed + index, progress)
+        trial = Trial(model, readings, document, generated, seed + index, progress)
         trial.score_dense(results[0])
         for setting, result in zip(settings, results[1:], strict=True):
             trial.score(setting, result)

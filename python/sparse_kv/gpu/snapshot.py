@@ -63,5 +63,4 @@ class GpuStateSnapshot(NamedTuple):
                 state.sketches[layer][:tiles] = self.sketch[:tiles]
                 block, tile = divmod(tiles, store.tile_index(store.options.block_size))
                 state.progress[layer, 3] = block * store.options.block_size + tile * cpu.TILE
-            no_rows = state.rows[layer][0, :0]
-            state.write(layer, self.length, no_rows, no_rows, stored)
+        state.catch_up(layer, self.length, dtype, stored)

@@ -171,6 +171,15 @@ class GpuSequenceState:
         self.progress[layer].copy_(progress, non_blocking=True)
         self.lengths[layer] = end
 
+    def catch_up(
+        self, layer: int, length: int, dtype: torch.dtype, stored: Callable[[int, int], Iterable[torch.Tensor]]
+    ) -> None:
+        """Goes on to `length` with no new rows, and sketches the tiles that are missing."""
+        with streams.scope(self.device):
+            self.reserve(layer, length, dtype)
+            no_rows = self.rows[layer][0, :0]
+            self.write(layer, length, no_rows, no_rows, stored)
+
     def _sketch(
         self, layer: int, begin: int, past: int, k: torch.Tensor, stored: Callable[[int, int], Iterable[torch.Tensor]]
     ) -> int:

@@ -266,6 +266,11 @@ class SparseCache(Cache):
             file.load(
                 SavedSequences(reader, kv_cache, device), session.sequences, session.spec.recurrent_layers, device
             )
+        for sequence in session.sequences:  # a convolution computes in its state's dtype
+            sequence.recurrent = {
+                name: x.to(weight.dtype if ".conv." in name else torch.promote_types(x.dtype, weight.dtype))
+                for name, x in sequence.recurrent.items()
+            }
         kv_cache.params, session.filled_by, session.steps = (
             dict(enumerate(file.params)),
             WeightsStamp(decoder),

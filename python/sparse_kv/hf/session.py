@@ -279,6 +279,8 @@ class Session:
             sequence.truncate(position, states[b] if states else None)
         self._call, self._ranks = None, {at: rank for at, rank in self._ranks.items() if at <= position}
         self.inputs.truncate(position)
+        for sequence in self.sequences:
+            sequence.restore_rows()
 
     def select(self, rows: Many[int]) -> None:
         """Replaces the sequences with forks of these."""

@@ -54,6 +54,7 @@ class Probe(NamedTuple):
     params: dict[int, AttentionParams]  # by the cache's layer
     state_bytes: int  # of one sequence's recurrent state
     vocab_size: int
+    state_dtypes: dict[str, torch.dtype]  # of its parts
 
 
 @torch.no_grad()
@@ -77,9 +78,10 @@ def probe(model: Any, spec: ModelSpec) -> Probe:
     if any(call.v.shape != call.k.shape for call in calls):
         raise refusal(spec.model_type, "its keys and values differ in size")
     heads = [(call.k.shape[2], *call.q.shape[2:]) for call in calls]
-    state_bytes = sum(x.nbytes for x in buffers.read(1)[0].values())
+    state = buffers.read(1)[0]
+    state_bytes, dtypes = sum(x.nbytes for x in state.values()), {name: x.dtype for name, x in state.items()}
     params = {call.layer: call.params for call in calls}
-    return Probe(spec.with_heads(heads), params, state_bytes, logits.shape[-1])  # type: ignore[arg-type]
+    return Probe(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

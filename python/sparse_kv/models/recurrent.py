@@ -101,7 +101,7 @@ class StateBuffers:
     def load(self, states: Sequence[RecurrentState]) -> bool:
         """Copies sequences' states in, for a pass that will overwrite them. Returns whether they were here already.
 
-        An empty state beside others is padding, and keeps whatever its row holds.
+        An empty state beside others is padding, and its row is zeroed.
         """
         holds, self._holds = self._holds, None
         if not self.layers or (holds is not None and list(map(id, holds)) == list(map(id, states))):
@@ -115,6 +115,8 @@ class StateBuffers:
             with torch.inference_mode():
                 targets = [own[name][b : b + 1] for b, state in given for name in state]
                 torch._foreach_copy_(targets, [x for _, state in given for x in state.values()])
+                if padding := [x[b : b + 1] for b, state in enumerate(states) if not state for x in own.values()]:
+                    torch._foreach_zero_(padding)
         return False
 
     def read(self, rows: int) -> list[RecurrentState]:

@@ -35,14 +35,7 @@ class Service:
     def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
         require_tokenizer(engine.tokenizer, "the server takes text")
         self.engine, self.engine_loop = engine, EngineLoop(engine, loop)
-        self.chat = ChatProcessor(
-            engine.tokenizer,
-            engine.generation_config,
-            engine.eos_token_ids,
-            engine.vocab_size,
-            cache_dir=engine.config.cache_dir,
-            max_tokens=engine.config.max_model_len,
-        )
+        self.chat = ChatProcessor.of(engine)
         self.chat.warm_up()
         self._metrics, self._created, self._requests = Metrics(engine), int(time.time()), 0
         # A thread for each request, started on demand, so that a long tokenization never holds up a short one.

@@ -177,7 +177,7 @@ def test_whole_strings_score_as_under_dense_and_a_bare_window_fails(smol):
     ]
     document = tasks.Document(tasks.plant(smol.chat, smol.chat.encode(filler()), facts, 2900)[0], questions, facts, [])
     settings = settings_for(2900, ["SKETCH", "WINDOW"], ["auto"], "Q8_0", [])
-    *_, results = run.evaluate(smol, [document], settings, 0, 0, lambda _: None)
+    *_, results = run.evaluate(smol, Readings(smol), [document], settings, 0, 0, lambda _: None)
     dense, sketch, window = (sum(case.right for case in result.cases) for result in results)
     # Dense attention wins one of the eleven by 0.04 in log-probability, which any rounding can tip.
     assert dense >= 4 and sketch >= dense - 1 and window == 0

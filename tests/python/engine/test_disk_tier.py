@@ -4,11 +4,14 @@ import errno
 import logging
 import os
 import random
+import subprocess
+import sys
 import threading
 
 import pytest
 
 from engines import build, cached_tokens, engine, greedy, outputs, prompt, run
+from engines import folder as model_folder
 from sparse_kv import LLM, SparseCache, SparsePolicy, StreamingLLMPolicy
 from sparse_kv.cache.io import tensor_file
 
@@ -180,3 +183,18 @@ def test_bad_uses_are_refused_by_name(tmp_path):
         engine(cache_dir=(segment := next(tmp_path.iterdir())))
     with pytest.raises(OSError, match="was not saved by a SparseCache"):
         SparseCache.load(segment, build("llama"))
+
+
+def test_a_request_that_is_running_when_python_exits_is_saved(tmp_path):
+    script = (
+        f"import sparse_kv; llm = sparse_kv.LLM({model_folder()!r}, device='cpu', cache_dir={str(tmp_path)!r})\n"
+        f"llm.add_request({prompt(300)}); llm.step()"
+    )
+    assert "Error" not in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert after_restart(tmp_path, prompt(300)) == [299]
+
+
+def test_a_prefix_is_loaded_into_a_cache_that_it_fills(tmp_path):
+    after_restart(tmp_path, prompt(760))
+    with engine(cache_dir=tmp_path, num_kvcache_blocks=3) as llm:
+        assert [cached_tokens(llm, prompt(760)[:end]) for end in (100, 760)] == [99, 759]

@@ -16,6 +16,7 @@ from engines import assert_stock, build, drain, engine, forcing, greedy, outputs
 from saved_files import byte_tokenizer
 from sparse_kv import LLM, SparsePolicy, get_context
 from sparse_kv.engine.detokenizer import Detokenizer
+from sparse_kv.models.recurrent import StateBuffers
 
 
 def fallback_tokenizer():
@@ -196,3 +197,36 @@ def test_sigint_at_random_moments_loses_nothing(family):
     assert worker(llm).cache.store.native.free_blocks() == 6 and torch.is_grad_enabled()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and not get_context().is_prefill
     assert drain(llm) == {}
+
+
+def test_a_callback_may_generate_while_generate_runs():
+    llm, inner = engine(), []
+    llm.add_request(prompt(9), greedy(1), on_token=lambda _: inner.extend(run(llm, [prompt(7)], 9)))
+    assert_stock("llama", [prompt(12), prompt(7)], [*run(llm, [prompt(12)], 3), *inner])
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_shortage_of_memory_drops_requests_only_if_it_lasts(lasting):
+    def short(*_):
+        raise MemoryError("none left")
+
+    llm, prompts = engine(), [prompt(9), prompt(12)]
+    numbers = [llm.add_request(ids, greedy(3)) for ids in prompts]
+    with llm.model.register_forward_hook(short):
+        with pytest.raises(MemoryError) as first:
+            llm.step()
+        assert not hasattr(first.value, "request_id")
+        if lasting:
+            assert [error.request_id for error in drain_with_errors(llm)[1]] == numbers
+            return
+    finished = drain(llm)
+    assert_stock("llama", prompts, [finished[number] for number in numbers])
+
+
+def test_a_row_of_padding_does_not_keep_a_failed_requests_state():
+    llm = engine("lfm2")
+    run(llm, [prompt(70)], 1)
+    ((_, sequence),), buffers = worker(llm).sequences.items(), StateBuffers(worker(llm).spec)
+    buffers.load([sequence.recurrent, {name: x * torch.nan for name, x in sequence.recurrent.items()}])
+    buffers.load([sequence.recurrent, {}])
+    assert not any(x.any() for x in buffers.read(2)[1].values())

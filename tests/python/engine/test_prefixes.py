@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import models
 from engines import (
@@ -12,6 +13,7 @@ from engines import (
     cached_tokens,
     drain,
     engine,
+    folder,
     greedy,
     outputs,
     passes,
@@ -166,3 +168,67 @@ def test_a_question_on_a_loaded_document_does_not_depend_on_those_before(kv_type
     first = ask(prompt(9))
     ask(prompt(400))
     assert ask(prompt(9)) == first
+
+
+def test_questions_on_a_document_with_exact_rows_go_on_when_the_cache_is_full(tmp_path):
+    llm = engine(kv_type="Q4_0", num_kvcache_blocks=4)
+    document = llm.load_prefix(saved(tmp_path / "a.skv", "llama", prompt(300), kv_type="Q4_0"))
+    seen = [outputs(llm, document + prompt(70, seed), greedy(2))[-1] for seed in range(6)]
+    assert [(x.cached_tokens, x.finish_reason) for x in seen] == [(300, "length")] * 6
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize(("theirs", "ours"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_a_hybrids_file_loads_into_a_model_of_another_dtype(family, theirs, ours, device, tmp_path):
+    def model_in(dtype):
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder(family), dtype=dtype, attn_implementation="sparse_kv"
+        ).to(device)
+
+    ids, path, maker = torch.tensor([prompt(90)], device=device), tmp_path / "a.skv", model_in(theirs)
+    models.logits(maker, ids[:, :89], cache := SparseCache(maker.config))
+    cache.save(path, token_ids=ids[:, :89])
+    wanted, model = models.logits(stock_model(family), ids.cpu())[0, -1].log_softmax(-1), model_in(ours)
+    got = models.logits(model, ids[:, 89:], SparseCache.load(path, model))[0, -1].float().log_softmax(-1)
+    rounded = models.logits(model_in(torch.bfloat16), ids)[0, -1].float().log_softmax(-1)
+    noise = (rounded.cpu() - wanted).abs().max()  # of bfloat16 alone
+    assert (got.cpu() - wanted).abs().max() < 2 * noise
+    llm = engine(family, dtype=ours, kv_type="Q8_0", device=device)
+    llm.load_prefix(path)
+    llm.add_request(prompt(20), greedy(9))
+    first, *_ = outputs(llm, prompt(90), greedy(5, logprobs=0))
+    assert first.cached_tokens == 89 and abs(first.logprobs[0].logprob - wanted[first.token_ids[0]]) < 2 * noise
+
+
+@pytest.mark.parametrize("fields", [{}, {"budget": 128}])
+def test_a_preempted_request_goes_on_where_it_stood(fields, device):
+    llm = engine(device=device, max_model_len=600, **fields)
+    wanted = outputs(llm, prompt(500), greedy(12))
+    llm.reset_prefix_cache()
+    scheduler, seen = llm._engine.scheduler, []
+    number = llm.add_request(prompt(500), greedy(12), on_output=seen.append)
+    for _ in range(5):
+        llm.step()
+    request = scheduler.running[number]
+    scheduler.remove(number)
+    scheduler.cache.gpu._retained.clear()  # as when its GPU state has had to make room
+    scheduler.add(request)
+    drain(llm)
+    assert [x.token_ids for x in seen] == [x.token_ids for x in wanted]
+
+
+def test_a_prompt_of_several_steps_overtakes_a_far_longer_one():
+    llm = engine(max_num_batched_tokens=256, max_model_len=8192)
+    llm.add_request(prompt(8000), greedy(1)), llm.step()
+    short = llm.add_request(prompt(500), greedy(1))
+    finished = dict(pair for _ in range(4) for pair in llm.step()[0])
+    assert_stock("llama", [prompt(500)], [finished[short]])
+
+
+def test_weights_that_change_while_a_request_waits_leave_no_stale_prefix():
+    llm, other = engine(max_num_seqs=1), build("llama", initializer_range=0.1)
+    llm.add_request(prompt(300), greedy(2))
+    waiting = llm.add_request(prompt(300) + prompt(5), greedy(3))
+    llm.step()
+    llm.model.load_state_dict(other.state_dict())
+    assert_stock(other, [prompt(300) + prompt(5)], [drain(llm)[waiting]])

@@ -99,12 +99,14 @@ class WeightsStamp:
             samples = [x.reshape(-1)[:: -(-x.numel() // STAMP_VALUES)].to(plain[0].device) for x in plain]
             self._samples = torch.cat(samples).float().cpu() if samples else torch.empty(0)
 
+    def written(self) -> bool:
+        """Whether torch has counted a write to any weight since. It takes microseconds."""
+        return any((x := own()) is not None and x._version != at for own, at in self._versions)
+
     def matches(self, model: Any) -> bool:
         """Whether a model has these weights, in any dtype and on any device."""
         now = WeightsStamp(model)
-        if now.model() is self.model() and any(
-            (x := own()) is not None and x._version != at for own, at in self._versions
-        ):
+        if now.model() is self.model() and self.written():
             return False
         return now._samples.shape == self._samples.shape and now._samples.allclose(self._samples, 2**-6, 1e-6, True)
 
