@@ -12,9 +12,7 @@ namespace {
 constexpr int kMaxPositions = HeadRows::kMaxPositions;
 constexpr int64_t kMinPerItem = 128;
 
-int64_t state_floats(const Layout& layout) { return round_up(layout.group() * (layout.dim() + 2), 16); }
-
-void attend_runs(const HeadRows& rows, const std::vector<Run>& runs, int64_t skip, int64_t count,
+void attend_runs(const HeadRows& rows, std::span<const Run> runs, int64_t skip, int64_t count,
                  const SoftmaxState& state) {
   int32_t positions[kMaxPositions];
   size_t filled = 0;
@@ -47,6 +45,15 @@ void attend_tokens(const HeadRows& rows, const Selection& selection, Scored some
   }
 }
 
+// Has each token of [first, end) attend the others from `first` on, up to itself. It is the second of its step.
+void attend_causally(const HeadRows& rows, const Layout& layout, int first, int end, const SoftmaxState& state) {
+  for (int position = first, g = layout.group(); position < end; ++position, g += layout.group()) {
+    const Run run{first, position + 1};
+    attend_runs(rows.member(g, layout.group()), {&run, 1}, 0, run.end - run.begin,
+                {state.weighted + g * layout.dim(), state.peak + g, state.total + g});
+  }
+}
+
 float factor_of(float weight, const float (&sums)[3][kMaxDim], const float (&totals)[3], int channels) {
   const float shares[2] = {totals[0] / totals[2], totals[1] / totals[2]};
   float a_dot_b = 0, joint_squared = 0;
@@ -60,12 +67,7 @@ float factor_of(float weight, const float (&sums)[3][kMaxDim], const float (&tot
 }  // namespace
 
 Attender::Attender(const Layout& layout)
-    : layout_(layout),
-      first_item_(layout.kv_heads + 1),
-      unfinished_(layout.kv_heads),
-      lse_(layout.q_heads),
-      plain_lse_(layout.q_heads),
-      factors_(layout.q_heads) {}
+    : layout_(layout), first_item_(layout.kv_heads + 1), unfinished_(layout.kv_heads) {}
 
 // Each thread's share is cut into ever smaller items, so that those who finish early can even out the end. Larger
 // first items would save merging, but the whole step waits for a slow thread that holds one.
@@ -89,21 +91,22 @@ void Attender::split(const std::vector<Selection>& selections, int threads) {
         items_.push_back({head, part, first, size});
       }
     }
+    if (group_ > layout_.group()) items_.push_back({.head = head, .causal = true});
     first_item_[head + 1] = static_cast<int>(items_.size());
     unfinished_[head].store(first_item_[head + 1] - first_item_[head], std::memory_order_relaxed);
   }
-  states_.resize(items_.size() * state_floats(layout_));
+  states_.resize(items_.size() * state_floats());
 }
 
 SoftmaxState Attender::state_of(int item) {
-  float* weighted = &states_[item * state_floats(layout_)];
-  float* peak = weighted + layout_.group() * layout_.dim();
-  return {weighted, peak, peak + layout_.group()};
+  float* weighted = &states_[item * state_floats()];
+  float* peak = weighted + group_ * layout_.dim();
+  return {weighted, peak, peak + group_};
 }
 
 void Attender::merge(int head, const Selection& selection, bool same_factors, const View& out) {
   const int dim = layout_.dim(), first = first_item_[head], end = first_item_[head + 1];
-  for (int g = 0, query = head * layout_.group(); g < layout_.group(); ++g, ++query) {
+  for (int g = 0, query = head * group_; g < group_; ++g, ++query) {
     float peak = -INFINITY, totals[3] = {}, sums[3][kMaxDim];  // the sample's halves, then all else
     for (float* sum : sums) std::fill_n(sum, dim, 0.f);
     for (int item = first; item < end; ++item) peak = std::max(peak, state_of(item).peak[g]);
@@ -124,13 +127,14 @@ void Attender::merge(int head, const Selection& selection, bool same_factors, co
     total += factors_[query] * sampled;
     for (int c = 0; first < end && c < dim; ++c) sum[c] /= total;
     lse_[query] = peak + std::log(total);
-    if (out) store_row(sum, out[query]);
+    if (out) store_row(sum, out[g / layout_.group()][head * layout_.group() + g % layout_.group()]);
   }
 }
 
 void Attender::attend(Team& team, const Sequence& sequence, int layer, const Query& query,
                       const std::vector<Selection>& selections, const View& out, bool same_factors) {
-  const int group = layout_.group();
+  const int group = group_ = query.group(), length = sequence.layers[layer].length;
+  for (std::vector<float>* each : {&lse_, &plain_lse_, &factors_}) each->resize(layout_.kv_heads * group);
   split(selections, team.size());
   for (int head = 0; head < layout_.kv_heads; ++head) {
     if (first_item_[head] == first_item_[head + 1]) merge(head, selections[head], false, out);
@@ -138,11 +142,13 @@ void Attender::attend(Team& team, const Sequence& sequence, int layer, const Que
   team.for_each(static_cast<int>(items_.size()), [&](int i) {
     const Item& item = items_[i];
     const SoftmaxState state = state_of(i);
-    std::fill_n(state.weighted, state_floats(layout_), 0.f);
+    std::fill_n(state.weighted, state_floats(), 0.f);
     std::fill_n(state.peak, group, -INFINITY);
     const HeadRows rows(sequence, layer, item.head, query);
     const Selection& selection = selections[item.head];
-    if (item.part) {
+    if (item.causal) {
+      attend_causally(rows, layout_, length - query.tokens() + 1, length, state);
+    } else if (item.part) {
       attend_tokens(rows, selection, *item.part, group, item.first, item.first + item.count, state);
     } else {
       attend_runs(rows, selection.runs, item.first, item.count, state);

@@ -1,4 +1,4 @@
-// The attention core: one token's queries over each KV head's selection, split over threads and merged.
+// The attention core: a step's queries over each KV head's selection, split over threads and merged.
 #pragma once
 
 #include <atomic>
@@ -10,17 +10,18 @@
 
 namespace skv {
 
-// Attends one token's queries over a selection. Threads take work items, and their softmax states are merged.
+// Attends a step's queries over a selection. Threads take work items, and their softmax states are merged.
 class Attender {
  public:
   explicit Attender(const Layout& layout);
 
-  // `out` is [q_heads, head_dim] and may be null. An empty selection gives zeros, and an lse of minus infinity.
+  // `out` is [tokens, q_heads, head_dim] and may be null. Several tokens are the sequence's latest, and each of them
+  // also attends those after the first, up to itself. An empty selection gives zeros, and an lse of minus infinity.
   // With `same_factors`, samples count as they did in the call before.
   void attend(Team& team, const Sequence& sequence, int layer, const Query& query,
               const std::vector<Selection>& selections, const View& out, bool same_factors = false);
 
-  // The latest call's log-sum-exp per query head.
+  // The latest call's log-sum-exp per query, in the order of Query.
   const std::vector<float>& lse() const { return lse_; }
   // The same, with each sampled token counted once.
   const std::vector<float>& plain_lse() const { return plain_lse_; }
@@ -30,17 +31,21 @@ class Attender {
 
  private:
   // A work item: `count` entries of one KV head's picked tokens or sample half, or with a null `part`, of its runs.
+  // With `causal`, it is the step's own tokens after the first.
   struct Item {
     int head;
     const Scored* part;
     int64_t first, count;
+    bool causal = false;
   };
 
   void split(const std::vector<Selection>& selections, int threads);
+  int64_t state_floats() const { return round_up(group_ * (layout_.dim() + 2), 16); }
   SoftmaxState state_of(int item);
   void merge(int head, const Selection& selection, bool same_factors, const View& out);
 
   const Layout layout_;
+  int group_ = 0;  // queries per KV head in the latest call
   std::vector<Item> items_;
   std::vector<int> first_item_;  // per head, and one past the last
   std::vector<std::atomic<int>> unfinished_;

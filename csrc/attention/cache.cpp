@@ -53,7 +53,7 @@ void Cache::attend(Team& team, Sequence& sequence, const DecodeArguments& step, 
   }
   gpu_candidates.attended = info && info->chosen > 0;
   if (step.index >= 0) state.steps = step.index;
-  query_.load(layout(), step.q[b], step.scale, step.softcap);
+  query_.load(layout(), step.q.slice(b, b + 1), step.scale, step.softcap);
   std::vector<Selection>& selections =
       planner_.select(team, sequence, step.layer, query_, step.params, state.steps, gpu_candidates);
   state.steps += static_cast<bool>(step.k);
@@ -74,7 +74,7 @@ void Cache::attend(Team& team, Sequence& sequence, const DecodeArguments& step, 
   if (info) {
     for (Selection& selection : selections) selection.clip_runs(info->sink_end, info->recent_begin);
   }
-  pass(step.out ? step.out[b] : View{}, twice);
+  pass(step.out ? step.out.slice(b, b + 1) : View{}, twice);
   for (int head = 0; step.lse && head < layout().q_heads; ++head) step.lse.at<float>(b, head) = attender_.lse()[head];
 }
 
@@ -92,11 +92,14 @@ void Cache::measure_mass(Team& team, const Sequence& dense, const DecodeArgument
   }
 }
 
-void Cache::export_sketch(Team& team, const Sequence& sequence, const DecodeArguments& step, int b) {
-  const int newest = sequence.layers[step.layer].length - 1;
-  if (layout().tile_end(newest) != newest + 1) return;
-  team.for_each(layout().kv_heads, [&](int head) {
-    sketch_tile(sequence, step.layer, head, layout().tile_begin(newest), step.new_sketch.address(b, head));
+// Sketches the tiles that a layer's latest `tokens` have completed, into bytes [tiles, kv_heads, tile].
+void Cache::export_sketch(Team& team, const Sequence& sequence, int layer, int tokens, const View& out) {
+  const int length = sequence.layers[layer].length, first = layout().tile_index(length - tokens);
+  const int tiles = layout().tile_index(length) - first, heads = layout().kv_heads;
+  if (tiles == 0) return;
+  team.for_each(tiles * heads, [&](int i) {
+    sketch_tile(sequence, layer, i % heads, layout().tile_position(first + i / heads),
+                out.address(i / heads, i % heads));
   });
 }
 
@@ -106,12 +109,31 @@ void Cache::decode(Team& team, const Batch& batch, const DecodeArguments& step, 
     Sequence& sequence = step.k ? *batch.sequences[b] : batch.seek(b, step.layer);
     attend(team, sequence, step, b);
     if (step.mass) measure_mass(team, origin ? origin->seek(b, step.layer) : sequence, step, b);
-    if (step.new_sketch) export_sketch(team, sequence, step, b);
+    if (step.new_sketch) export_sketch(team, sequence, step.layer, 1, step.new_sketch.slice(b, b + 1));
   }
   if (step.infos &&
       std::any_of(step.infos, step.infos + batch.size(), [](const StepInfo& info) { return info.chosen; })) {
     gather_misses(team, batch, step.layer, *step.doorbell, step.timeout);
   }
+}
+
+void Cache::extend(Team& team, const Batch& batch, const DecodeArguments& step) {
+  const int tokens = step.infos ? step.infos->tokens : static_cast<int>(step.k.shape[0]);
+  if (tokens < 1 || tokens > step.k.shape[0]) fail<RuntimeError>("the GPU has no room for this extend step");
+  const View k = step.k.slice(0, tokens), v = step.v.slice(0, tokens);
+  const int past = batch.locate(0, step.layer, tokens);
+  Sequence& sequence = *batch.sequences[0];
+  check_rows(team, layout(), k, v);
+  sequence.reserve(step.layer, past, past + tokens);
+  write_rows(team, sequence, step.layer, past, k, v);
+  sequence.start_prompt(step.layer);
+  if (step.infos) {
+    export_sketch(team, sequence, step.layer, tokens, step.new_sketch);
+    return gather_misses(team, batch, step.layer, *step.doorbell, step.timeout);
+  }
+  query_.load(layout(), step.q, step.scale, step.softcap);
+  attender_.attend(team, sequence, step.layer, query_,
+                   planner_.select_pooled(team, sequence, step.layer, query_, step.params), step.out);
 }
 
 void Cache::write(Team& team, const Batch& batch, int layer, const View& k, const View& v, int count, bool in_place) {

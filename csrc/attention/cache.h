@@ -43,6 +43,10 @@ class Cache {
   // Stores the new token, selects, and attends. `step.mass` is a share of dense attention over `origin`, if given.
   void decode(Team& team, const Batch& batch, const DecodeArguments& step, const Batch* origin = nullptr);
 
+  // Stores several tokens of one sequence, and attends them over one selection. The step's first axis is the tokens'.
+  // With a GPU, which selects and attends by itself, it only stores them and gathers the misses.
+  void extend(Team& team, const Batch& batch, const DecodeArguments& step);
+
   // Appends `count` rows of [batch, tokens, kv_heads, head_dim] tensors at each sequence's length. With
   // `in_place` the tensors span whole sequences: the new rows lie at their positions, and earlier rows are filled in.
   void write(Team& team, const Batch& batch, int layer, const View& k, const View& v, int count, bool in_place);
@@ -61,7 +65,7 @@ class Cache {
   void clear_importance(const Batch& batch);
   void clear_blocks(const Batch& batch);
 
-  // The latest decode step's selection, per KV head. It is valid while that step's sequence lives.
+  // The latest step's selection, per KV head. It is valid while that step's sequence lives.
   const std::vector<Selection>& selections() const { return planner_.selections(); }
 
   int max_threads = INT32_MAX;  // that one task may use
@@ -69,7 +73,7 @@ class Cache {
  private:
   void store_token(Team& team, const Batch& batch, const DecodeArguments& step);
   void attend(Team& team, Sequence& sequence, const DecodeArguments& step, int b);
-  void export_sketch(Team& team, const Sequence& sequence, const DecodeArguments& step, int b);
+  void export_sketch(Team& team, const Sequence& sequence, int layer, int tokens, const View& out);
   void measure_mass(Team& team, const Sequence& dense, const DecodeArguments& step, int b);
 
   // Calls body(sequence, length) for each sequence, once all have been checked.

@@ -46,12 +46,12 @@ struct StepInfo {
   int32_t candidates;              // how many, per ranking
   int32_t chosen;                  // tokens per KV head that the GPU chooses and attends itself, or 0
   int32_t rescored;                // its candidates then: the nominated, and those that have no sketch yet
-  int32_t unused;
+  int32_t tokens;                  // of an extend step, without padding; 0 if it cannot run
 };
 
 // The names of those words, in order, by which Python reads them.
 constexpr std::array kStepInfoFields{"past",       "sink_end", "recent_begin", "sketched",
-                                     "candidates", "chosen",   "rescored",     "unused"};
+                                     "candidates", "chosen",   "rescored",     "tokens"};
 static_assert(kStepInfoFields.size() * sizeof(int32_t) == sizeof(StepInfo));
 
 }  // namespace skv

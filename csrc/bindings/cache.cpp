@@ -5,6 +5,7 @@
 
 #include "attention/sequence_slots.h"
 #include "base/errors.h"
+#include "base/extend_params.h"
 #include "bindings/structs.h"
 #include "bindings/task.h"
 
@@ -27,7 +28,7 @@ Batch to_batch(TaskBuilder& builder, const Cache& cache, const py::object& sourc
       trusted("trusted"), max_length("max_length");
   Batch batch;
   if (const py::object given = sequences.read(source); py::isinstance<SequenceSlots>(given)) {
-    if (!slots) throw py::type_error("only the batch of decode takes SequenceSlots; pass a list of sequences");
+    if (!slots) throw py::type_error("only the batch of a step takes SequenceSlots; pass a list of sequences");
     *slots = given.cast<std::shared_ptr<SequenceSlots>>();
     batch.sequences.resize((*slots)->count());
   } else {
@@ -70,6 +71,31 @@ Task locked(TaskBuilder& builder, const CachePtr& cache, Body body) {
 // The doorbell, the step infos, the candidates, the new sketch, and the timeout in seconds.
 using GpuArguments = std::tuple<py::object, py::object, py::object, py::object, double>;
 
+// Adds a GPU's mailbox to a step over `size` sequences, which may complete so many `tiles`.
+void add_gpu(TaskBuilder& builder, const Layout& layout, int size, int tiles, const GpuArguments& gpu,
+             DecodeArguments& step) {
+  const auto& [doorbell, infos, candidates, new_sketch, seconds] = gpu;
+  step.infos = reinterpret_cast<const StepInfo*>(builder.view(infos, Kind::kInt32, {size, sizeof(StepInfo) / 4}).data);
+  step.candidates = builder.view(candidates, Kind::kInt32, {size, kAny, kAny});
+  step.new_sketch = builder.view(new_sketch, Kind::kBytes, {tiles, layout.kv_heads, kAny});
+  step.doorbell = reinterpret_cast<Doorbell*>(builder.view(doorbell, Kind::kBytes, {sizeof(Doorbell)}).data);
+  step.timeout = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+// A task that calls body(team, cache, batch), on the sequences that any slots then hold, and once any doorbell rings.
+template <class Body>
+Task step_task(TaskBuilder& builder, const CachePtr& cache, const Batch& batch,
+               const std::shared_ptr<SequenceSlots>& slots, const DecodeArguments& step, Body body) {
+  Task task = builder.finish([=](Team& whole) {
+    std::optional<Batch> bound;  // released after the store's mutex, which the last reference to a sequence takes
+    if (slots) bound.emplace(batch).sequences = slots->bound(cache->store());
+    run_locked(whole, *cache, [&](Team& team, Cache& self) { body(team, self, bound ? *bound : batch); });
+  });
+  if (!step.doorbell) return task;
+  return TaskBuilder().finish(
+      [=, work = task.work](Team& team) { answer_doorbell(team, *step.doorbell, step.timeout, *work); });
+}
+
 Task decode(const CachePtr& cache, const py::object& native_batch, int layer, const py::object& q,
             const SelectionParams& params, float scale, float softcap, int index, const py::object& k,
             const py::object& v, const py::object& out, const py::object& lse, const py::object& mass,
@@ -94,25 +120,34 @@ Task decode(const CachePtr& cache, const py::object& native_batch, int layer, co
       .scale = scale,
       .softcap = softcap,
   };
-  if (gpu) {
-    const auto& [doorbell, infos, candidates, new_sketch, seconds] = *gpu;
-    step.infos =
-        reinterpret_cast<const StepInfo*>(builder.view(infos, Kind::kInt32, {size, sizeof(StepInfo) / 4}).data);
-    step.candidates = builder.view(candidates, Kind::kInt32, {size, kAny, kAny});
-    step.new_sketch = builder.view(new_sketch, Kind::kBytes, {size, layout.kv_heads, kAny});
-    step.doorbell = reinterpret_cast<Doorbell*>(builder.view(doorbell, Kind::kBytes, {sizeof(Doorbell)}).data);
-    step.timeout = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-  }
-  Task task = builder.finish([=](Team& whole) {
-    std::optional<Batch> bound;  // released after the store's mutex, which the last reference to a sequence takes
-    if (slots) bound.emplace(batch).sequences = slots->bound(cache->store());
-    run_locked(whole, *cache, [&](Team& team, Cache& self) {
-      self.decode(team, bound ? *bound : batch, step, origin ? &*origin : nullptr);
-    });
+  if (gpu) add_gpu(builder, layout, size, size, *gpu, step);
+  return step_task(builder, cache, batch, slots, step, [=](Team& team, Cache& self, const Batch& bound) {
+    self.decode(team, bound, step, origin ? &*origin : nullptr);
   });
-  if (!gpu) return task;
-  return TaskBuilder().finish(
-      [=, work = task.work](Team& team) { answer_doorbell(team, *step.doorbell, step.timeout, *work); });
+}
+
+Task extend(const CachePtr& cache, const py::object& native_batch, int layer, const py::object& k, const py::object& v,
+            const SelectionParams& params, const py::object& q, const py::object& out, float scale, float softcap,
+            const std::optional<GpuArguments>& gpu) {
+  TaskBuilder builder;
+  const Layout& layout = cache->layout();
+  std::shared_ptr<SequenceSlots> slots;
+  const Batch batch = to_batch(builder, *cache, native_batch, &slots);
+  if (batch.size() != 1) fail<ValueError>("an extend step takes one sequence, and got ", batch.size());
+  const View keys = builder.view(k, Kind::kFloat, {kAny, layout.kv_heads, layout.head_dim});
+  DecodeArguments step{
+      .layer = checked_layer(layout, layer),
+      .q = builder.view(q, Kind::kFloat, {keys.shape[0], layout.q_heads, layout.head_dim}),
+      .k = keys,
+      .v = builder.view(v, Kind::kFloat, {keys.shape[0], layout.kv_heads, layout.head_dim}),
+      .out = builder.view(out, Kind::kFloat, {keys.shape[0], layout.q_heads, layout.head_dim}),
+      .params = params,
+      .scale = scale,
+      .softcap = softcap,
+  };
+  if (gpu) add_gpu(builder, layout, 1, most_tiles_completed(layout, keys.shape[0]), *gpu, step);
+  return step_task(builder, cache, batch, slots, step,
+                   [=](Team& team, Cache& self, const Batch& bound) { self.extend(team, bound, step); });
 }
 
 // The arguments that reading and writing share.
@@ -254,6 +289,8 @@ void bind_cache(py::module_& module) {
       .def("decode", &decode, "batch"_a, "layer"_a, "q"_a, "params"_a, "scale"_a, "softcap"_a = 0, "index"_a = -1,
            "k"_a = py::none(), "v"_a = py::none(), "out"_a = py::none(), "lse"_a = py::none(), "mass"_a = py::none(),
            "origin"_a = py::none(), "gpu"_a = py::none())
+      .def("extend", &extend, "batch"_a, "layer"_a, "k"_a, "v"_a, "params"_a, "q"_a = py::none(), "out"_a = py::none(),
+           "scale"_a = 1, "softcap"_a = 0, "gpu"_a = py::none())
       .def("write", &write, "batch"_a, "layer"_a, "k"_a, "v"_a, "in_place_count"_a = py::none())
       .def("read", &read)
       .def("claim",

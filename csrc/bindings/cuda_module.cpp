@@ -8,6 +8,7 @@
 #include "bindings/structs.h"
 #include "cuda/blocks.h"
 #include "cuda/decoder.h"
+#include "cuda/extender.h"
 #include "cuda/hooks.h"
 
 namespace skv::cuda {
@@ -38,23 +39,39 @@ DecoderConfig make_config(const Layout& layout, int unit, int batch, int ranking
   return {layout, unit, batch, rankings, recent, max_candidates, mailbox};
 }
 
+// Launches a decode step, or with `extend_step`'s last three numbers, an extend step.
 void step(const DecoderConfig& config, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers,
           const TensorTuple& q, const TensorTuple& k, const TensorTuple& v, const TensorTuple& out,
           const std::tuple<int, uintptr_t, int>& past, const SelectionParams& params, float scale, float softcap,
-          double timeout, bool gpu_selects) {
+          double timeout, bool gpu_selects, const std::optional<std::tuple<int, int, uintptr_t>>& extend) {
   if (listener) launch_host(stream, at<HostCall>(listener));
-  decode_step(stream, config,
-              {at(buffers[0]), at<GraphSlot>(buffers[1]), at<Scratch>(buffers[2]), to_tensor(q), to_tensor(k),
-               to_tensor(v), to_tensor(out), std::get<0>(past), at(std::get<1>(past)), std::get<2>(past), params, scale,
-               softcap, timeout, gpu_selects});
+  const StepArguments arguments{at(buffers[0]),
+                                at<GraphSlot>(buffers[1]),
+                                at<Scratch>(buffers[2]),
+                                to_tensor(q),
+                                to_tensor(k),
+                                to_tensor(v),
+                                to_tensor(out),
+                                std::get<0>(past),
+                                at(std::get<1>(past)),
+                                std::get<2>(past),
+                                params,
+                                scale,
+                                softcap,
+                                timeout,
+                                gpu_selects};
+  if (!extend) return decode_step(stream, config, arguments);
+  const auto [size, tokens, real] = *extend;
+  extend_step(stream, config, size, arguments, tokens, at<int32_t>(real));
 }
 
 // Lays out the scratch memory. Returns the Scratch's bytes, then the sizes of its device memory, of its host memory,
 // and of the ready flags with which the host memory starts.
 std::tuple<py::bytes, int64_t, int64_t, int64_t> scratch(const Layout& layout, int batch, int rankings, int64_t tiles,
-                                                         int64_t capacity, uintptr_t device_base, uintptr_t host_base) {
+                                                         int64_t capacity, bool extend, uintptr_t device_base,
+                                                         uintptr_t host_base) {
   BumpAllocator device{device_base}, host{host_base};
-  const Scratch views = allocate_scratch(layout, batch, rankings, tiles, capacity, device, host);
+  const Scratch views = allocate_scratch(layout, batch, rankings, tiles, capacity, extend, device, host);
   return {py::bytes(reinterpret_cast<const char*>(&views), sizeof views), device.bytes, host.bytes,
           reinterpret_cast<uintptr_t>(views.staging.missed) - host_base};
 }
@@ -102,6 +119,7 @@ PYBIND11_MODULE(_cuda, module) {
   py::class_<DecoderConfig>(module, "Decoder")
       .def(py::init(&make_config))
       .def("workspace_bytes", &workspace_bytes)
+      .def("extend_workspace_bytes", &extend_workspace_bytes)
       .def("expired", [](const DecoderConfig& config) { return config.mailbox.doorbell->expired != 0; })
       .def("step", &step);
 }

@@ -1,29 +1,12 @@
 // Launches a decode step's kernels, and holds the first and the last: posting the token, and merging the results.
 #include "cuda/hot.cuh"
+#include "cuda/merge.cuh"
 #include "cuda/window.cuh"
 
 namespace skv::cuda {
 namespace {
 
-constexpr int kThreads = kMaxDim;
-
-Workspace allocate_workspace(const DecoderConfig& config, BumpAllocator& memory) {
-  const int64_t heads = config.batch * config.layout.q_heads, rankings = config.batch * config.rankings;
-  Workspace work{};
-  memory.take(work.counters, 1);
-  memory.take(work.plans, config.batch);
-  memory.take(work.queries, heads * config.layout.dim());
-  memory.take(work.rotated, heads * config.layout.dim());
-  memory.take(work.partials, heads * kPartials * (config.layout.dim() + 2));
-  memory.take(work.cpu_out, heads * config.layout.head_dim);
-  memory.take(work.cpu_lse, heads);
-  memory.take(work.masses, heads * kMaxScanParts);
-  memory.take(work.coarse, rankings * kCoarseBins);
-  memory.take(work.fine, rankings * kFineBins);
-  memory.take(work.reaching, rankings * kParts * (kFineBins + 1));
-  memory.take(work.cuts, rankings);
-  return work;
-}
+constexpr int kThreads = kChannelThreads;
 
 // Kernels::rotate, with a thread of the block for each channel.
 __device__ float rotate(float x, int dim) {
@@ -118,43 +101,6 @@ __global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ 
   if (rings && last_to_arrive(c)) ring_doorbell(c);
 }
 
-// Adds the new token to the sequence's length, and copies in the sketch of the tile that it completed, if any.
-__device__ void commit_token(const StepContext& c, int b, int past) {
-  const Layout& layout = c.config.layout;
-  const GraphSlot& slot = c.step.slots[b];
-  const bool completes = slot.sketch && layout.tile_end(past) == past + 1 && layout.tile_index(past) < slot.tiles &&
-                         slot.progress->sketched == layout.tile_begin(past);
-  const int vectors = layout.kv_heads * sketch_bytes(layout.dim(), sketch_width(layout.block_len)) / sizeof(uint4);
-  for (int i = threadIdx.x; completes && i < vectors; i += kThreads) {
-    reinterpret_cast<uint4*>(slot.sketch)[int64_t{layout.tile_index(past)} * vectors + i] =
-        __ldcv(reinterpret_cast<const uint4*>(c.config.mailbox.new_sketch) + b * vectors + i);
-  }
-  __syncthreads();
-  if (threadIdx.x > 0) return;
-  slot.progress->length = past + 1;
-  if (completes) slot.progress->sketched = past + 1;
-}
-
-__device__ float2 block_sums(float x, float y) {
-  __shared__ float2 sums[kThreads / kWarp];
-  const float2 own{warp_sum(x), warp_sum(y)};
-  if (threadIdx.x % kWarp == 0) sums[threadIdx.x / kWarp] = own;
-  __syncthreads();
-  float2 all{};
-  for (const float2& sum : sums) all.x += sum.x, all.y += sum.y;
-  return all;
-}
-
-// Adds a sample's halves to one channel's `sum`, and to the `total`.
-__device__ void add_sample(const Layout& layout, float weight, float2 sums, float2 totals, float& sum, float& total) {
-  if (layout.transform) sums = {rotate(sums.x, layout.dim()), rotate(sums.y, layout.dim())};
-  const bool real = threadIdx.x < layout.head_dim;
-  const float even = real ? sums.x - totals.x / total * sum : 0, odd = real ? sums.y - totals.y / total * sum : 0;
-  const float2 pulls = block_sums(even * odd, (even + odd) * (even + odd));
-  const float factor = sample_factor(weight, (totals.x + totals.y) / total, pulls.x, pulls.y);
-  sum += factor * (sums.x + sums.y), total += factor * (totals.x + totals.y);
-}
-
 // Merges the partial results, with a thread block per query head. A failed step gives NaN, never an earlier answer.
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ StepContext c) {
   const Layout& layout = c.config.layout;
@@ -189,10 +135,13 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   if (layout.transform) sums[2] = rotate(sums[2], dim);
   const float other = exp2f(lse - peak);
   float sum = sums[2] + sums[3] + theirs * other, total = totals[2] + totals[3] + other;
-  if (remainder.count > 0) add_sample(layout, remainder.weight, {sums[0], sums[1]}, {totals[0], totals[1]}, sum, total);
+  if (remainder.count > 0) {
+    if (layout.transform) sums[0] = rotate(sums[0], dim), sums[1] = rotate(sums[1], dim);
+    add_sample(layout.head_dim, remainder.weight, {sums[0], sums[1]}, {totals[0], totals[1]}, sum, total);
+  }
   put(c.step.out, b, head, threadIdx.x, layout.head_dim, answered ? sum / total : NAN);
   if (head > 0) return;
-  if (answered) return commit_token(c, b, past);
+  if (answered) return commit_tokens(c, b, past, past + 1);
   // The ring buffer now holds a token that the CPU does not, so its rows from there on are invalid.
   Progress& progress = *c.step.slots[b].progress;
   if (threadIdx.x == 0 && past >= 0) {

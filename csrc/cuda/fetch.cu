@@ -167,4 +167,8 @@ void fetch(cudaStream_t stream, const StepContext& c) {
   fetch_kernel<<<1 + jobs.chunks + jobs.window + jobs.scoring, kThreads, 0, stream>>>(c, jobs);
 }
 
+void fetch_misses(cudaStream_t stream, const StepContext& c) {
+  fetch_kernel<<<1 + kBlocks, kThreads, 0, stream>>>(c, {kBlocks, 0, 0});
+}
+
 }  // namespace skv::cuda

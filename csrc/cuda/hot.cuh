@@ -64,9 +64,28 @@ class HotRows {
     const int last = *header_, kept = last == kInvalid ? 0 : layout.tile_begin(past);
     __syncthreads();
     if (threadIdx.x == 0) *header_ = past + 1;
-    for (int64_t i = threadIdx.x; last > past && i < places_; i += blockDim.x) {
-      if (tags_[i] > kept) tags_[i] = 0;
-      stamps()[i] = tags_[i] > 0 ? min(stamps()[i], past) : 0;
+    if (last <= past) return;
+    // Every rejected draft comes here, so several loads are in flight at once.
+    constexpr int kAtOnce = 4;
+    int4 *all_tags = reinterpret_cast<int4*>(tags_), *all_stamps = reinterpret_cast<int4*>(stamps());
+    const auto rewind = [&](int& tag, int& stamp) {
+      if (tag > kept) tag = 0;
+      stamp = tag > 0 ? min(stamp, past) : 0;
+    };
+    for (int64_t first = threadIdx.x; first < places_ / 4; first += kAtOnce * blockDim.x) {
+      int4 tags[kAtOnce], used[kAtOnce];
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        if (const int64_t i = first + j * blockDim.x; i < places_ / 4) tags[j] = all_tags[i], used[j] = all_stamps[i];
+      }
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        const int64_t i = first + j * blockDim.x;
+        if (i >= places_ / 4) break;
+        rewind(tags[j].x, used[j].x), rewind(tags[j].y, used[j].y);
+        rewind(tags[j].z, used[j].z), rewind(tags[j].w, used[j].w);
+        all_tags[i] = tags[j], all_stamps[i] = used[j];
+      }
     }
   }
 

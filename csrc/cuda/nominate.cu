@@ -1,4 +1,5 @@
 // From the scan's estimates to each ranking's candidates (cuda/threshold.cuh), and where their rows lie.
+#include "base/extend_params.h"
 #include "cuda/hot.cuh"
 #include "cuda/mass.cuh"
 #include "cuda/threshold.cuh"
@@ -13,6 +14,9 @@ constexpr float kBaseScale = 0x1p96f;
 static_assert(kLevelBase == 96u << 23);
 
 // Gives each token a key from its estimated softmax weight, summed over the heads. The sample is always nominated.
+// With `Pooled` this is a pass of an extend step: a weight is the mean over its tokens, and the last pass gives the
+// keys.
+template <bool Pooled>
 __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ StepContext c) {
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
@@ -20,6 +24,11 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
   const int ranking = own_ranking(), members = layout.kv_heads / c.config.rankings, lane = threadIdx.x % kWarp;
   const int group = layout.group(), passes = head_tiles(group);
   const StepPlan plan = c.work.plans[blockIdx.z];
+  if (Pooled && plan.tiles == 0) return;
+  const int left = plan.info.tokens - plan.first_token,
+            real = Pooled ? min(left, kPassTokens) * group / kPassTokens : group;
+  const bool last = !Pooled || left <= kPassTokens;
+  const float scale = Pooled ? kBaseScale / plan.info.tokens : kBaseScale;
   const Scratch scratch = *c.step.scratch;
   const Histogram histogram(bins);
   const int2 mine = share(plan.tiles, blockIdx.x, kParts);
@@ -39,7 +48,7 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
         levels[j] =
             __ldcs(reinterpret_cast<const uint4*>(scratch.levels + (row + min(first + j, mine.y - 1)) * kTile) + lane);
       }
-      const float factors = head < group ? exp2f(peak - lse[member * group + head]) * kBaseScale : 0;
+      const float factors = head < real ? exp2f(peak - lse[member * group + head]) * scale : 0;
       if ((skipped += kHeadTile) >= group) skipped = 0, ++member;
 #pragma unroll
       for (int j = 0; j < kTilesAtOnce; ++j) {
@@ -59,6 +68,13 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
 #pragma unroll
     for (int j = 0; j < kTilesAtOnce; ++j) {
       if (first + j >= mine.y) break;
+      if constexpr (Pooled) {
+        float4& pooled =
+            reinterpret_cast<float4*>(scratch.pooled + (ranking * scratch.tiles + first + j) * kTile)[lane];
+        const float4 before = plan.first_token > 0 ? pooled : float4{};
+        pooled = {sums[j][0] += before.x, sums[j][1] += before.y, sums[j][2] += before.z, sums[j][3] += before.w};
+        if (!last) continue;
+      }
       const int begin = layout.tiles() == 1 ? (first + j) * layout.block_len : layout.tile_position(first + j);
       const int end = min(plan.high, layout.tiles() == 1 ? begin + layout.block_len : layout.tile_end(begin));
       uint32_t keys[kPerLane];
@@ -75,9 +91,12 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
           make_ushort4(keys[0], keys[1], keys[2], keys[3]);
     }
   }
+  if (!last) return;
   __syncthreads();
-  static_assert(kMaxSample <= kSelectThreads);
-  if (const int token = plan.remainder.token(threadIdx.x); token >= 0 && token < plan.high) {
+  static_assert(kMaxSample + kSinkTokens <= kSelectThreads);
+  const int sink = threadIdx.x - kMaxSample;  // an extend step nominates those that the device lacks
+  const int token = Pooled && sink >= plan.low && sink < kSinkTokens ? sink : plan.remainder.token(threadIdx.x);
+  if (token >= 0 && token < plan.high) {
     if (const int tile = layout.tile_index(token); tile >= mine.x && tile < mine.y) {
       histogram.raise(scratch.keys[(ranking * scratch.tiles + tile) * kTile + token - layout.tile_begin(token)]);
     }
@@ -205,7 +224,15 @@ __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_co
 }  // namespace
 
 void nominate(cudaStream_t stream, const StepContext& c) {
-  weigh_kernel<<<ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream>>>(c);
+  weigh_kernel<false><<<ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream>>>(c);
+  emit_heaviest(stream, c);
+}
+
+void pool_weights(cudaStream_t stream, const StepContext& c) {
+  weigh_kernel<true><<<ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream>>>(c);
+}
+
+void emit_heaviest(cudaStream_t stream, const StepContext& c) {
   refine_kernel<<<ranking_grid(c.config), kSelectThreads, 0, stream>>>(c);
   emit_kernel<<<ranking_grid(c.config), kSelectThreads, 0, stream>>>(c);
 }

@@ -2,6 +2,7 @@
 // the device, so that a captured graph survives the growth. python/sparse_kv/gpu/scratch.py owns the memory.
 #pragma once
 
+#include "base/extend_params.h"
 #include "base/hot_row.h"
 #include "base/mailbox.h"
 #include "base/sketch_layout.h"
@@ -36,6 +37,7 @@ struct Scratch {
   int64_t tiles, capacity;  // of the sketch; candidates per ranking, a multiple of 4
   uint32_t* levels;         // [kv_heads][head tiles][tiles][kTile / 2][2]: two tokens of two heads in a word
   float* peaks;             // [kv_heads][head tiles][tiles][kHeadTile], in base 2
+  float* pooled;            // [rankings][tiles][kTile]: an extend step's weights
   uint16_t* keys;           // [rankings][tiles][kTile]; 0 for a token that may not be chosen
   int32_t* nominated;       // [rankings][capacity]: ascending positions
   uint16_t* exact_keys;     // [rankings][capacity]
@@ -49,21 +51,25 @@ struct Scratch {
   StagingBuffer staging;
 };
 
+// For a `batch` of decode steps, or with `extend` for one extend step, which scans for more queries and rescores
+// nothing.
 inline Scratch allocate_scratch(const Layout& layout, int64_t batch, int64_t rankings, int64_t tiles, int64_t capacity,
-                                BumpAllocator& device, BumpAllocator& host) {
+                                bool extend, BumpAllocator& device, BumpAllocator& host) {
   Scratch scratch{tiles, capacity};
   const int64_t candidates = batch * rankings * capacity, rows = batch * layout.kv_heads * capacity;
-  device.take(scratch.chosen, candidates);  // first, where Python looks for it
-  const int64_t scans = batch * layout.kv_heads * head_tiles(layout.group()) * tiles;
+  const int64_t rescored = extend ? 0 : candidates;
+  device.take(scratch.chosen, rescored);  // first, where Python looks for it, or else for the next
+  device.take(scratch.nominated, candidates);
+  const int64_t scans = batch * layout.kv_heads * head_tiles(layout.group() * (extend ? kPassTokens : 1)) * tiles;
   device.take(scratch.levels, scans * kTile);
   device.take(scratch.peaks, scans * kHeadTile);
+  device.take(scratch.pooled, extend ? rankings * tiles * kTile : 0);
   device.take(scratch.keys, batch * rankings * tiles * kTile);
-  device.take(scratch.nominated, candidates);
-  device.take(scratch.exact_keys, candidates);
-  device.take(scratch.sampled, candidates);
+  device.take(scratch.exact_keys, rescored);
+  device.take(scratch.sampled, rescored);
   device.take(scratch.places, rows);
   device.take(scratch.missing, rows);
-  device.take(scratch.scores, rows * head_tiles(layout.group()));
+  device.take(scratch.scores, extend ? 0 : rows * head_tiles(layout.group()));
   device.take(scratch.misses, rows);
   device.take(scratch.overflow, rows * hot_row(layout).bytes);
   host.take(scratch.staging.ready_flags, ceil_div(rows, kGatherChunk));

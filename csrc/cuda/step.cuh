@@ -1,4 +1,4 @@
-// What the kernels of one decode step share.
+// What the kernels of one step share.
 #pragma once
 
 #include "base/remainder.h"
@@ -37,6 +37,7 @@ struct StepPlan {
   int hot_end;         // rows from here on may still change, and are not kept hot
   bool shared_budget;  // one top-k spans all rankings
   bool gpu_only;       // the CPU has nothing to attend
+  int first_token;     // of one pass of an extend step
 };
 
 // The device's side of the exchange with the CPU.
@@ -60,6 +61,24 @@ struct Workspace {
   int32_t* reaching;         // [rankings][kParts][kFineBins + 1]: keys that reach each of those, and the next bin
   int2* cuts;                // [rankings]: that bin, and how many of its keys win
 };
+
+inline Workspace allocate_workspace(const DecoderConfig& config, BumpAllocator& memory) {
+  const int64_t heads = config.batch * config.layout.q_heads, rankings = config.batch * config.rankings;
+  Workspace work{};
+  memory.take(work.counters, 1);
+  memory.take(work.plans, config.batch);
+  memory.take(work.queries, heads * config.layout.dim());
+  memory.take(work.rotated, heads * config.layout.dim());
+  memory.take(work.partials, heads * kPartials * (config.layout.dim() + 2));
+  memory.take(work.cpu_out, heads * config.layout.head_dim);
+  memory.take(work.cpu_lse, heads);
+  memory.take(work.masses, heads * kMaxScanParts);
+  memory.take(work.coarse, rankings * kCoarseBins);
+  memory.take(work.fine, rankings * kFineBins);
+  memory.take(work.reaching, rankings * kParts * (kFineBins + 1));
+  memory.take(work.cuts, rankings);
+  return work;
+}
 
 // Everything that a step's kernels take as their argument.
 struct StepContext {
@@ -116,5 +135,10 @@ void nominate(cudaStream_t stream, const StepContext& context);  // ends by ring
 void fetch(cudaStream_t stream, const StepContext& context);     // waits for the CPU, and scores the hot rows
 void rescore(cudaStream_t stream, const StepContext& context);
 void attend_chosen(cudaStream_t stream, const StepContext& context);
+
+// An extend step has these in place of the last four. The first follows each pass's scan.
+void pool_weights(cudaStream_t stream, const StepContext& context);
+void emit_heaviest(cudaStream_t stream, const StepContext& context);
+void fetch_misses(cudaStream_t stream, const StepContext& context);
 
 }  // namespace skv::cuda

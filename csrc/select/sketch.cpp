@@ -8,7 +8,7 @@
 namespace skv {
 namespace {
 
-constexpr int kTilesPerItem = 128;
+constexpr int kTilesPerItem = SketchScan::kTilesPerItem;
 
 }  // namespace
 
@@ -19,61 +19,13 @@ void SketchSelector::summarize_block(const Sequence& sequence, int layer, int he
   }
 }
 
-void SketchSelector::list_tiles(const SelectorInput& input, int sketched) {
-  const int block_len = layout_.block_len, tiles_per_block = layout_.tiles();
-  const int32_t* table = input.sequence.table().data();
-  tiles_.resize(layout_.tile_index(sketched));
-  EligibleTile* next = tiles_.data();
-  remainder_ = input.remainder;
-  for (const Run& run : input.eligible) {
-    int block = run.begin / block_len, token = run.begin % block_len / kTile * kTile;
-    for (int position; (position = block * block_len + token) < std::min(run.end, sketched);) {
-      const int tokens = std::min(kTile, block_len - token);
-      *next++ = {table[block] * tiles_per_block + token / kTile,
-                 position,
-                 tokens,
-                 {std::max(0, run.begin - position), std::min(tokens, run.end - position)}};
-      if ((token += tokens) == block_len) token = 0, ++block;
-    }
-  }
-  tiles_.resize(next - tiles_.data());
-}
-
-Estimates SketchSelector::estimates(int head, int first_tile) {
-  const int64_t tiles = std::ssize(tiles_), group = layout_.group(), at = head * group * tiles + first_tile;
-  return {&peaks_[at], &totals_[at], tiles, &levels_[(head * tiles + first_tile) * head_tiles(group) * width()]};
-}
-
-void SketchSelector::scan(Team& team, const SelectorInput& input) {
-  const int tiles = static_cast<int>(tiles_.size()), group = layout_.group();
-  const int items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
-  peaks_.resize(layout_.q_heads * tiles);
-  totals_.resize(peaks_.size());
-  levels_.resize(int64_t{layout_.kv_heads} * head_tiles(group) * tiles * width());
-  team.for_each(layout_.kv_heads * items, [&](int i) {
-    const int head = i / items, first = i % items * kTilesPerItem, count = std::min(kTilesPerItem, tiles - first);
-    const uint8_t *sketches = input.sequence.store().summary(input.layer, 0, head), *list[kTilesPerItem];
-    int32_t tokens[kTilesPerItem];
-    for (int t = 0; t < count; ++t) {
-      list[t] = sketches + tiles_[first + t].stored * tile_bytes();
-      tokens[t] = tiles_[first + t].tokens;
-    }
-    kernels().scan({list, tokens, count, layout_.dim(), width()}, input.query.plain(head * group, group),
-                   estimates(head, first));
-  });
-}
-
 // Writes the estimated weights of some tiles' tokens. Ineligible tokens get -1, and the sample outweighs all others.
 void SketchSelector::weigh(int ranking, int first, int count, float* out) {
-  const int group = layout_.group(), width = this->width();
-  for (int member = 0; member < heads_per_ranking(); ++member) {
-    const int head = ranking * heads_per_ranking() + member;
-    kernels().weigh(estimates(head, first), count, group, width, &lse_[head * group], member > 0, out);
-  }
+  const int width = this->width();
+  scan_.weigh(ranking, first, count, false, out);
+  scan_.mask(first, count, out);
   for (int t = 0; t < count; ++t) {
-    std::fill_n(out + t * width, tiles_[first + t].eligible.begin, -1.f);
-    std::fill(out + t * width + tiles_[first + t].eligible.end, out + (t + 1) * width, -1.f);
-    const EligibleTile& tile = tiles_[first + t];
+    const SketchScan::Tile& tile = scan_.tiles()[first + t];
     for (int s = remainder_.stratum(tile.position); s < remainder_.count; ++s) {
       const int token = remainder_.token(s) - tile.position;
       if (token >= tile.tokens) break;
@@ -85,7 +37,7 @@ void SketchSelector::weigh(int ranking, int first, int count, float* out) {
 // A weight that somewhat more than `wanted` tokens reach, going by a sample of the tiles.
 float SketchSelector::guess_floor(int ranking, int64_t wanted) {
   constexpr int kSampleTiles = 32;
-  const int tiles = static_cast<int>(tiles_.size()), taken = std::min(tiles, kSampleTiles);
+  const int tiles = static_cast<int>(scan_.tiles().size()), taken = std::min(tiles, kSampleTiles);
   float sample[kSampleTiles * kTile];
   for (int i = 0; i < taken; ++i) weigh(ranking, (2 * i + 1) * tiles / (2 * taken), 1, sample + i * width());
   // Heavy tokens come in runs, and the margin covers a whole tile of them.
@@ -96,7 +48,7 @@ float SketchSelector::guess_floor(int ranking, int64_t wanted) {
 // those tokens leave the first-level cache.
 void SketchSelector::shortlist(int ranking, int item, float floor) {
   constexpr int kAtOnce = 16;
-  const int width = this->width(), end = std::min<int>((item + 1) * kTilesPerItem, tiles_.size());
+  const int width = this->width(), end = std::min<int>((item + 1) * kTilesPerItem, scan_.tiles().size());
   Shortlist& list = rankings_[ranking].shortlists[item];
   list.clear();
   list.positions.reserve(kTilesPerItem * width), list.weights.reserve(kTilesPerItem * width);
@@ -109,7 +61,7 @@ void SketchSelector::shortlist(int ranking, int item, float floor) {
     for (int64_t i = 0; i < found; ++i) {
       const int index = indices[i], tile = width == kTile ? index / kTile : index / width;
       weights[i] = weights[index];
-      indices[i] = index + tiles_[first + tile].position - tile * width;
+      indices[i] = index + scan_.tiles()[first + tile].position - tile * width;
     }
     list.add(indices, weights, found);
   }
@@ -124,14 +76,10 @@ int64_t SketchSelector::Ranking::join() {
 }
 
 void SketchSelector::pick_heaviest(Team& team, int64_t wanted) {
-  const int tiles = static_cast<int>(tiles_.size()), items = static_cast<int>(ceil_div(tiles, kTilesPerItem));
-  const int queries = layout_.q_heads / rankings();
-  lse_.resize(layout_.q_heads);
+  const int items = scan_.items();
   rankings_.resize(rankings());
   team.for_each(rankings(), [&](int ranking) {
-    for (int g = ranking * queries; g < (ranking + 1) * queries; ++g) {
-      lse_[g] = kernels().log_sum_exp(&peaks_[g * tiles], &totals_[g * tiles], tiles);
-    }
+    scan_.normalize(ranking);
     rankings_[ranking].floor = guess_floor(ranking, wanted);
     rankings_[ranking].shortlists.resize(items);
   });
@@ -169,9 +117,10 @@ void SketchSelector::nominate(Team& team, const SelectorInput& input) {
     team.for_each(rankings(), [&](int ranking) { take_gpu_candidates(ranking, given, length); });
   } else {
     summarize(team, input.sequence, input.layer, sketched);
-    list_tiles(input, sketched);
-    if (tiles_.empty()) return TokenSelector::nominate(team, input);
-    scan(team, input);
+    scan_.list_tiles(input.sequence, input.eligible, sketched);
+    if (scan_.tiles().empty()) return TokenSelector::nominate(team, input);
+    scan_.scan(team, input.sequence, input.layer, input.query, 0, 1);
+    remainder_ = input.remainder;
     pick_heaviest(team, candidates_for(input.range.tokens));
   }
   for (std::vector<int32_t>& candidates : candidates_) {

@@ -1,10 +1,8 @@
-// SKETCH: nominating more tokens than are wanted, from a few bits of every key (base/sketch_layout.h).
-//
-// A tile's sketch depends on its keys alone, so blocks that hold one can be shared. A tile is sketched when it
-// is full; until then its tokens are all candidates.
+// SKETCH: nominating more tokens than are wanted, from their estimated weights. Tokens whose tile has no sketch yet are
+// all candidates.
 #pragma once
 
-#include "base/sketch_layout.h"
+#include "select/sketch_scan.h"
 #include "select/tokens.h"
 
 namespace skv {
@@ -12,12 +10,13 @@ namespace skv {
 // Nominates candidates by scanning the sketch, for TokenSelector to rescore.
 class SketchSelector final : public TokenSelector {
  public:
-  using TokenSelector::TokenSelector;
+  SketchSelector(const Layout& layout, const SelectorOptions& options)
+      : TokenSelector(layout, options), scan_(layout, heads_per_ranking()) {}
 
   int64_t summary_bytes() const override { return layout_.tiles() * tile_bytes(); }
 
  private:
-  int width() const { return sketch_width(layout_.block_len); }
+  int width() const { return scan_.width(); }
   int64_t tile_bytes() const { return sketch_bytes(layout_.dim(), width()); }
   int summarizable(int tokens) const override { return tokens == layout_.block_len ? tokens : tokens / kTile * kTile; }
   void summarize_block(const Sequence& sequence, int layer, int head, int begin, int from, int to,
@@ -25,20 +24,10 @@ class SketchSelector final : public TokenSelector {
 
   void nominate(Team& team, const SelectorInput& input) override;
   void take_gpu_candidates(int ranking, const GpuCandidates& given, int length);
-  void list_tiles(const SelectorInput& input, int sketched);
-  Estimates estimates(int head, int first_tile);
-  void scan(Team& team, const SelectorInput& input);
   void weigh(int ranking, int first, int count, float* out);
   float guess_floor(int ranking, int64_t wanted);
   void shortlist(int ranking, int item, float floor);
   void pick_heaviest(Team& team, int64_t wanted);
-
-  // A sketched tile that has eligible tokens.
-  struct EligibleTile {
-    int32_t stored;  // its place among the head's sketches
-    int32_t position, tokens;
-    Run eligible;  // as offsets in the tile
-  };
 
   // The tokens of some tiles that reach a floor.
   struct alignas(64) Shortlist {
@@ -64,10 +53,8 @@ class SketchSelector final : public TokenSelector {
   };
 
   Remainder remainder_;
-  std::vector<EligibleTile> tiles_;
+  SketchScan scan_;
   std::vector<Ranking> rankings_;
-  std::vector<float> peaks_, totals_, lse_;
-  std::vector<uint32_t> levels_;
 };
 
 }  // namespace skv

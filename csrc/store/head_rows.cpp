@@ -27,14 +27,14 @@ HeadRows::HeadRows(const Sequence& sequence, int layer, int head, const Query& q
       query_(query),
       layer_(layer),
       head_(head),
-      first_query_(head * layout_.group()),
-      queries_(layout_.group()) {}
+      first_query_(head * query.group()),
+      queries_(query.group()) {}
 
-HeadRows HeadRows::member(int index) const {
-  HeadRows one = *this;
-  one.first_query_ += index;
-  one.queries_ = 1;
-  return one;
+HeadRows HeadRows::member(int index, int count) const {
+  HeadRows some = *this;
+  some.first_query_ += index;
+  some.queries_ = count;
+  return some;
 }
 
 // Gives each row the product of the queries with its tile's mean, computed once per tile.

@@ -9,6 +9,7 @@ from sparse_kv.attention import importance
 from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.cache.kv_cache import KVCache, RowReader
 from sparse_kv.cache.sequence import Sequence, native_batch
+from sparse_kv.core.options import MAX_CANDIDATES
 from sparse_kv.gpu import streams
 from sparse_kv.gpu.decoder import Step
 from sparse_kv.gpu.device import Device
@@ -37,6 +38,17 @@ class AttentionBackend:
         policy = self.cache.policy
         return policy is None or not (policy.listens or policy.decode is not None)
 
+    def short_mode(self, past: int, tokens: int) -> Mode:
+        """Returns how the whole rest of a prompt attends. It is dense unless it is short, and half the rows can go."""
+        options = self.options
+        if not (past and options.sparse and max(2, tokens) <= options.extend_tokens):
+            return Mode.PREFILL
+        if not (options.pools and self.capturable):
+            return Mode.DECODE
+        reach = options.extend_range(past, tokens)
+        sparse = 0 < reach.tokens <= min(MAX_CANDIDATES, (reach.window_begin - reach.sink_end) // 2)
+        return Mode.EXTEND if sparse else Mode.PREFILL
+
     def plan(self, batch: ForwardBatch) -> None:
         """Does what a pass needs before its first layer. A CUDA graph's replay needs nothing else from Python."""
         self._unwritten = []
@@ -49,11 +61,17 @@ class AttentionBackend:
                         importance.compute_importance(self.cache, sequence, layer)
                         sequence.native.clear_importance(layer)
             sequence.importance_stale = entry.mode is Mode.PREFILL
+            if entry.mode is Mode.EXTEND:
+                self._count_extend(entry)
         for where, device in self.devices.items() if batch.slots else ():
-            for sequence in batch.decodes:
+            sequences, first = [entry.sequence for entry in batch.entries], batch.entries[0]
+            for sequence in sequences:
                 for layer in [layer for layer in sequence.gpu_pending if layer in device.dtypes]:
                     self.restore_gpu_state(sequence, layer, where, device.dtypes[layer])
-            device.plan_replay(self._gpu_states(batch.decodes, where))
+            if first.mode is Mode.EXTEND:
+                device.plan_extend_replay(self._gpu_states(sequences, where)[0], first.query_len)
+            else:
+                device.plan_replay(self._gpu_states(sequences, where), first.query_len)
 
     def forward(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, batch: ForwardBatch
@@ -68,6 +86,8 @@ class AttentionBackend:
             own = q[span], k[span], v[span]
             if entry.mode is Mode.PREFILL:
                 parts.append(self._prefill(layer, entry, *own))
+            elif entry.mode is Mode.EXTEND:
+                parts.append(self._extend(layer, entry, *own, batch))
             elif entry.mode is Mode.STREAMED_DECODE:
                 parts.append(self._streamed_decode(layer, entry, *own))
             else:
@@ -118,12 +138,16 @@ class AttentionBackend:
 
     def catch_up(self, sequence: Sequence, like: Tensor) -> None:
         """Brings a sequence's GPU state to its length, from the host's rows, as a decode step needs it to be."""
-        (state,) = self._gpu_states([sequence], like.device)
         for layer in range(self.cache.shape.layers):
-            self.restore_gpu_state(sequence, layer, like.device, like.dtype)
-            if state.lengths[layer] < sequence.length:
-                stored = functools.partial(RowReader(self.cache, sequence).pieces, layer, like=like)
-                state.catch_up(layer, sequence.length, like.dtype, stored)
+            self._catch_up_layer(sequence, layer, like)
+
+    def _catch_up_layer(self, sequence: Sequence, layer: int, like: Tensor) -> GpuSequenceState:
+        (state,) = self._gpu_states([sequence], like.device)
+        self.restore_gpu_state(sequence, layer, like.device, like.dtype)
+        if state.lengths[layer] < sequence.length:
+            stored = functools.partial(RowReader(self.cache, sequence).pieces, layer, like=like)
+            state.catch_up(layer, sequence.length, like.dtype, stored)
+        return state
 
     def _gpu_states(self, sequences: Many[Sequence], where: torch.device) -> list[GpuSequenceState]:
         for sequence in sequences:
@@ -162,9 +186,36 @@ class AttentionBackend:
                 ]
                 sequence.notified[layer] = notified._replace(end=end, chunks=done + len(chunks))
         if not params.sliding:
-            left_out, pairs = sequence.prefill_pairs
-            sequence.prefill_pairs = (left_out + sum(left for _, left in parts), pairs + len(q) * (past + end + 1) / 2)
+            sequence.count_pairs(past, end, sum(left for _, left in parts))
         return parts[0][0] if len(parts) == 1 else torch.cat([out for out, _ in parts])
+
+    def _extend(self, layer: int, entry: BatchEntry, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
+        """Stores several tokens, and attends them over one selection."""
+        sequence, params = entry.sequence, self.cache.params[layer]
+        if layer < self.options.dense_layer_num and not params.sliding:
+            return self._prefill(layer, entry, q, k, v)
+        selection, rows = self.options.selection(layer, params.sliding), sequence.as_batch(entry.past_len)
+        if q.is_cuda:
+            state = self._catch_up_layer(sequence, layer, k)
+            rows, past = (rows._replace(sequences=batch.slots), -1) if batch.slots else (rows, entry.past_len)
+            return self.device(q.device).extend(
+                rows, state, Step(layer, past, q, k, v, selection, params), batch.real_tokens
+            )
+        if params.sliding:  # the native step would give every token the first one's window
+            return self._prefill(layer, entry, q, k, v)
+        out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+        self.cache.run(
+            self.cache.store.native.extend(rows, layer, k, v, selection, q, out, params.scale, params.softcap)
+        )
+        return out
+
+    def _count_extend(self, entry: BatchEntry) -> None:
+        """Counts what an extend step leaves out, in the layers that select."""
+        reach, params = self.options.extend_range(entry.past_len, entry.query_len), self.cache.params
+        left_out = entry.query_len * max(0, reach.window_begin - reach.sink_end - reach.tokens)
+        for layer in range(self.options.dense_layer_num, self.cache.shape.layers):
+            if layer in params and not params[layer].sliding:
+                entry.sequence.count_pairs(entry.past_len, entry.past_len + entry.query_len, left_out)
 
     def _streamed_decode(self, layer: int, entry: BatchEntry, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attends every row. A write waits for the GPU, so it is put off to the last layer, and the bus stays busy."""

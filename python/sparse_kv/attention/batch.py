@@ -18,7 +18,8 @@ class Mode(enum.Enum):
     """How a sequence's new tokens attend."""
 
     DECODE = enum.auto()  # each token takes a native step, with a selection of its own
-    STREAMED_DECODE = enum.auto()  # one token attends every row, on the model's device
+    EXTEND = enum.auto()  # the tokens take one native step, and share a larger selection
+    STREAMED_DECODE = enum.auto()  # the tokens attend every row, on the model's device
     PREFILL = enum.auto()  # a chunk of a prompt: dense, or as a prefill policy says
 
 
@@ -32,6 +33,7 @@ class BatchEntry(NamedTuple):
     remaining: int = 0  # the prompt's tokens after these, where the front end knows
     checkpoints: tuple[int, ...] = ()  # lengths inside the chunk at which to keep the recurrent state
     reader: RowReader | None = None  # in place of the plain one
+    draft: bool = False  # the tokens after the first may be rejected, so the recurrent state is kept after each
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,18 @@ class ForwardBatch:
     decode_past: torch.Tensor | int = -1
     token_index: int = -1
     slots: cpu.SequenceSlots | None = None  # through which a CUDA graph finds the sequences
+    real_tokens: torch.Tensor | None = None  # int32, in a graph of one extend step: those that are not padding
 
     @cached_property
     def decodes(self) -> list[Sequence]:
         """The leading sequences, which take one native step together."""
         single = itertools.takewhile(lambda entry: entry.mode is Mode.DECODE and entry.query_len == 1, self.entries)
         return [entry.sequence for entry in single]
+
+    @cached_property
+    def buffered(self) -> list[Sequence]:
+        """Those whose recurrent state goes into the buffers that a graph can hold: the decodes, or a leading draft."""
+        return self.decodes or [entry.sequence for entry in self.entries[:1] if entry.draft]
 
     @cached_property
     def others(self) -> list[tuple[BatchEntry, slice]]:

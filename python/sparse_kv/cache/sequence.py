@@ -132,6 +132,11 @@ class Sequence:
         if self.recurrent:
             self.recurrent, self._previous = self.checkpoints[self.position].recurrent, (0, {})
 
+    def count_pairs(self, past: int, end: int, left_out: float) -> None:
+        """Counts one layer's attention of the prompt tokens [past, end), towards the prefill's density."""
+        before, pairs = self.prefill_pairs
+        self.prefill_pairs = (before + left_out, pairs + (end - past) * (past + end + 1) / 2)
+
     def usage(self) -> AttentionUsage:
         return AttentionUsage(*self.native.usage(), *self.prefill_pairs)
 

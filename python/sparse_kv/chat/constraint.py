@@ -1,5 +1,6 @@
 """Constrained decoding, by llguidance."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -30,6 +31,11 @@ class GrammarConstraint:
         if not self._matcher.is_stopped():  # under ignore_eos, end tokens go on coming
             self._matcher.consume_token(token_id)
         self._check()
+
+    def fork(self) -> "GrammarConstraint":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -13,7 +13,7 @@ from sparse_kv.cache.io.tensor_file import is_saved_cache
 from sparse_kv.cli import options
 from sparse_kv.cli.output import note, progress_bar
 from sparse_kv.documents.answering import Answer, Document, Index, tokens_per_second
-from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.model import DEFAULT_MODEL, EXTEND_TOKENS, SPECULATIVE_TOKENS, Model
 from sparse_kv.documents.text import read_document
 
 
@@ -35,6 +35,8 @@ def ask(
     threads: options.Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
     dtype: options.Dtype = "auto",
+    extend_tokens: options.ExtendTokens = EXTEND_TOKENS,
+    speculative_tokens: options.SpeculativeTokens = SPECULATIVE_TOKENS,
 ) -> None:
     """Read a document once, or load it, then answer questions about it."""
     questions = questions or []
@@ -51,7 +53,14 @@ def ask(
         )
     name, own_type = (index.model, index.kv_type) if index else (DEFAULT_MODEL, "Q8_0")
     flags = {"budget": budget, "kv_type": own_type if kv_type is None else kv_type, "prefill": prefill, "dtype": dtype}
-    model = Model(name if model_name is None else model_name, device, threads, **flags)
+    model = Model(
+        name if model_name is None else model_name,
+        device,
+        threads,
+        extend_tokens=extend_tokens,
+        speculative_tokens=speculative_tokens,
+        **flags,
+    )
     tokens = index.tokens if index else len(ids := model.chat.document(text))
     model.check_fits("the document has", tokens)
     # LongRoPE's short table serves what fits within it, and a file that was made with it.

@@ -8,7 +8,7 @@ from typer import Option
 from sparse_kv.bench import machine
 from sparse_kv.cli import options
 from sparse_kv.cli.output import can_plot, note, progress_bar, write_json
-from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.model import DEFAULT_MODEL, EXTEND_TOKENS, Model
 from sparse_kv.documents.text import filler, read_document
 from sparse_kv.evaluation import report, run, tasks
 from sparse_kv.evaluation.readings import Readings
@@ -44,25 +44,34 @@ def evaluate(
     threads: options.Threads = None,
     dtype: options.Dtype = "auto",
     readings: Annotated[Path | None, Option(help="A folder that keeps the dense readings for later runs.")] = None,
+    extend_tokens: Annotated[
+        str, Option(help="The longest questions that SKETCH reads sparsely, separated by commas; 1 for none.")
+    ] = str(EXTEND_TOKENS),
+    turns: Annotated[int, Option(min=0, help="Short turns of conversation that come before the questions.")] = 0,
 ) -> None:
     """Compare sparse settings with dense attention on your model."""
     if not _list(lengths) or not all(part.isdecimal() and int(part) >= tasks.SHORTEST for part in _list(lengths)):
         raise ValueError(f"lengths is {lengths!r}, and needs numbers of at least {tasks.SHORTEST}")
+    if not _list(extend_tokens) or not all(part.isdecimal() for part in _list(extend_tokens)):
+        raise ValueError(f"extend-tokens is {extend_tokens!r}, and needs numbers of tokens")
+    extends = list(dict.fromkeys(map(int, _list(extend_tokens))))
     defaults = ("SKETCH", "auto", "") if policy or prefill else (SELECTORS, BUDGETS, FORMATS)
     selector_names, budget_texts, format_names = (
         _list(default if given is None else given)
         for given, default in zip((selectors, budgets, formats), defaults, strict=True)
     )
-    plans = {n: settings_for(n, selector_names, budget_texts, kv_type, format_names) for n in map(int, _list(lengths))}
+    plans = {
+        n: settings_for(n, selector_names, budget_texts, kv_type, format_names, extends)
+        for n in map(int, _list(lengths))
+    }
     for plan in plans.values():
         plan += policy_settings(_list(policy), _list(prefill), kv_type, [x for x in plan if x.budget is not None])
     if not all(plans.values()):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
     source = filler() if text is None else read_document(text)
     model = Model(model_name, device, threads, dtype=dtype)
-    model.check_fits(
-        "the longest document and what follows it take", max(plans) + max(generate + 32, text_tokens, LONGEST_EXCHANGE)
-    )
+    after = max(generate + 32, text_tokens, LONGEST_EXCHANGE)
+    model.check_fits("the longest document and what follows it take", max(plans) + after)
     for setting in (setting for plan in plans.values() for setting in plan):
         SparseCache(model.config, **setting.options)  # refuses a bad one before the long wait
     prose = model.chat.encode(source)
@@ -74,9 +83,12 @@ def evaluate(
     reader = Readings(model, readings)
     for length, settings in plans.items():
         made = [tasks.make_document(model.chat, prose, length, text_tokens, seed + i) for i in range(documents)]
+        talks = [tasks.make_turns(model.chat, document, turns, seed + i) for i, document in enumerate(made)]
+        talk = max(sum(len(turn.prompt + turn.answer) for turn in each) for each in talks)
+        model.check_fits("a document, its turns and what follows them take", length + talk + after)
         passes = len({id(setting.prefill) for setting in settings} | {id(None)})
         with progress_bar(f"Reading and scoring {length:,}", passes * documents * length) as progress:
-            for results in run.evaluate(model, reader, made, settings, generate, seed, progress):
+            for results in run.evaluate(model, reader, made, settings, generate, seed, progress, turns):
                 latest = report.summarize(results)
                 write_json(
                     output / "results.json", {"model": model_name, "machine": machine.describe(), "rows": rows + latest}

@@ -13,3 +13,9 @@ Prefill = Annotated[str, Option(help="The attention that reads a text: dense, mi
 Dtype = Annotated[
     str, Option(help="The model's dtype: float32, bfloat16, float16, or auto: float32 on a CPU, and its own on a GPU.")
 ]
+ExtendTokens = Annotated[
+    int, Option(min=1, help="A new question or tool result of up to this many tokens is read sparsely; 1 for none.")
+]
+SpeculativeTokens = Annotated[
+    int, Option(min=0, help="The most tokens to draft from the context at a step; 0 for none.")
+]

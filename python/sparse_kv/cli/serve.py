@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from sparse_kv.cli import options
-from sparse_kv.documents.model import DEFAULT_MODEL, engine_fields
+from sparse_kv.documents.model import DEFAULT_MODEL, EXTEND_TOKENS, SPECULATIVE_TOKENS, engine_fields
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.engine import Engine
 
@@ -30,6 +30,8 @@ def serve(
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     threads: options.Threads = None,
+    extend_tokens: options.ExtendTokens = EXTEND_TOKENS,
+    speculative_tokens: options.SpeculativeTokens = SPECULATIVE_TOKENS,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
     from sparse_kv.server.access import Access  # here, so that the other commands start without the HTTP libraries
@@ -38,7 +40,16 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise ValueError("--api-key is empty; give a key, or leave the option out")
     access = Access(api_key, [host, *(allow_host or ())], [origin.rstrip("/") for origin in allow_origin or ()])
-    fields = engine_fields(budget=budget, kv_type=kv_type, prefill=prefill, device=device, threads=threads, dtype=dtype)
+    fields = engine_fields(
+        budget=budget,
+        kv_type=kv_type,
+        prefill=prefill,
+        device=device,
+        threads=threads,
+        dtype=dtype,
+        extend_tokens=extend_tokens,
+        speculative_tokens=speculative_tokens,
+    )
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logger.setLevel(logging.INFO)
 

@@ -21,6 +21,9 @@ FORMAT_OF = {torch.float16: "FP16", torch.bfloat16: "BF16", torch.float32: "FP32
 ANCHOR_COUNTS = {"BLOCK_MEAN": 1, "BLOCK_MAX": 1, "QUEST": 2}
 TOKEN_ANCHORS = ("SKETCH", "EXACT")
 MAX_BLOCK_SIZE = 1 << 16
+# Per ranking, on a GPU. For a budget that needs more, the CPU scans its own sketch, and longer steps are dense.
+MAX_CANDIDATES = 1 << 17
+MAX_EXTEND_TOKENS = 1024
 UNLIMITED = -1
 BY_LENGTH = -2
 
@@ -96,6 +99,7 @@ class CacheOptions:
     preselect_block_count: int = 96
     prefill_chunk_size: int = 20480
     max_seq_len: int = checks.MAX_TOKENS
+    extend_tokens: int = 1
     aliases: Mapping[str, str] = field(default_factory=dict)
     # policies/translate.py sets these three.
     policy: "SparsePolicy | None" = None
@@ -116,6 +120,7 @@ class CacheOptions:
             self._check(name, checks.integer, 1)
         self._check("layer_offset", checks.integer, 0, self.layer_step - 1)
         self._check("topk", checks.integer, UNLIMITED)
+        self._check("extend_tokens", checks.integer, 1, MAX_EXTEND_TOKENS)
         self._check("dense_layer_num", checks.integer)
         self._check("preselect_block", checks.flag)
         if self.local_windows_len is not None:
@@ -165,6 +170,15 @@ class CacheOptions:
     def scans_afresh(self) -> bool:
         """Whether the sketch is scanned at every step and layer. A selection that is reused is kept on the CPU."""
         return self.scans_all and self.token_step == self.layer_step == 1
+
+    @property
+    def pools(self) -> bool:
+        """Whether several tokens can share one selection. That takes a fresh scan of the sketch, under a budget."""
+        return self.scans_afresh and self.topk == UNLIMITED
+
+    def extend_range(self, past: int, tokens: int) -> cpu.AttendRange:
+        """Returns what the tokens of an extend step attend in a sparse layer."""
+        return cpu.extend_range(self.selection(self.dense_layer_num), self.block_size, past, tokens)
 
     @property
     def needs_importance(self) -> bool:

@@ -27,8 +27,8 @@ class Answer:
     text: str
     token_ids: list[int]  # without the end token
     finished: bool  # it ended by itself, and not at the limit
-    steps: int  # decode steps, which give every token but the first
-    seconds: float  # in those steps
+    steps: int  # the tokens after the first
+    seconds: float  # that those took
 
 
 class Index(NamedTuple):

@@ -20,6 +20,8 @@ from sparse_kv.policies.hybrid import HybridPolicy
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Tokens through the model at a time: few enough for the CPU's caches, or enough to fill a GPU.
 CHUNKS = {"cpu": 1024, "cuda": 8192}
+# docs/speed.md has the measurements behind these two.
+EXTEND_TOKENS, SPECULATIVE_TOKENS = 128, 15
 
 
 def engine_fields(
@@ -30,6 +32,8 @@ def engine_fields(
     device: str = "auto",
     threads: int | None = None,
     dtype: str | None = None,
+    extend_tokens: int = 1,
+    speculative_tokens: int = 0,
 ) -> dict[str, Any]:
     """Turns the commands' flags into the fields of a Config, and sets torch's threads."""
     if budget not in ("auto", "dense") and not budget.isdecimal():
@@ -49,6 +53,8 @@ def engine_fields(
         "kv_type": kv_type,
         "device": where,
         "dtype": dtype,
+        "extend_tokens": extend_tokens,
+        "speculative_tokens": speculative_tokens,
         "num_threads": threads,
         "max_model_len": None,
         "max_num_batched_tokens": CHUNKS[where.type],

@@ -35,6 +35,7 @@ def options_of(config: Config, dtype: torch.dtype) -> CacheOptions:
         block_selection_mode="SEPARATE",
         budget=budget,
         max_seq_len=config.context_length,
+        extend_tokens=config.extend_tokens,
     )
     options = with_policy(options, policy)
     if options.sparse or config.enable_cpu_offload:

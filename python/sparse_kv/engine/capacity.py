@@ -13,6 +13,7 @@ from sparse_kv.core.native import cpu
 from sparse_kv.core.options import CacheOptions
 from sparse_kv.core.store import BlockStore
 from sparse_kv.engine.config import COMPUTED, Config
+from sparse_kv.gpu.extender import working_bytes
 from sparse_kv.gpu.state import state_bytes
 from sparse_kv.gpu.transfer import PIECE_TOKENS
 from sparse_kv.models.loader import Probe
@@ -121,6 +122,8 @@ def _gpu_capacity(
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     left = int(config.gpu_memory_utilization * total) - (total - free) - _working_bytes(config, store, dtype, row_bytes)
+    # A draft keeps the recurrent state after each of its tokens, in a graph for each length.
+    left -= working_bytes(store, length) + 2 * config.speculative_tokens * probe.state_bytes
     if config.fits_max_model_len:
         length = max(1, bisect_right(range(1, length + 1), left, key=per_sequence))
     if left < per_sequence(length):

@@ -43,7 +43,14 @@ class MoveGpuState(NamedTuple):
     length: int = 0
 
 
-Command = Fork | Retire | Trim | DropCheckpoint | MoveGpuState
+class Reject(NamedTuple):
+    """Takes back the drafted tokens of a sequence's latest step, from `length` on."""
+
+    sequence_id: int
+    length: int
+
+
+Command = Reject | Fork | Retire | Trim | DropCheckpoint | MoveGpuState
 
 
 class ScheduledChunk(NamedTuple):
@@ -57,7 +64,13 @@ class ScheduledChunk(NamedTuple):
     is_decode: bool
     blocks: list[int]  # names that sharers have in common, and that are never reused
     checkpoints: tuple[int, ...] = ()  # lengths in (past, end] at which to keep the recurrent state
-    sampling: SamplingMetadata | None = None  # None while the prompt goes on
+    sampling: tuple[SamplingMetadata, ...] = ()  # for the tokens that follow its last ones; none while a prompt goes on
+    is_whole: bool = False  # it is all that the cache lacked of a prompt that wants an answer
+
+    @property
+    def draft(self) -> list[int]:
+        """The tokens after a decode's first, which are guesses."""
+        return self.token_ids[1:] if self.is_decode else []
 
     @property
     def end(self) -> int:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from sparse_kv.core import checks
-from sparse_kv.core.options import FORMATS, MAX_BLOCK_SIZE
+from sparse_kv.core.options import FORMATS, MAX_BLOCK_SIZE, MAX_EXTEND_TOKENS
 from sparse_kv.engine.eviction import eviction_class
 from sparse_kv.policies.base import SparsePolicy
 from sparse_kv.policies.factory import SparsePolicyType
@@ -23,6 +23,7 @@ DTYPES = {
 }
 BLOCK_MULTIPLE = 256
 COMPUTED = -1
+MAX_SPECULATIVE_TOKENS = 63
 
 
 @dataclass
@@ -74,6 +75,8 @@ class Config:
     num_threads: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache_dir_gb: float = 50.0
+    extend_tokens: int = 1
+    speculative_tokens: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -96,6 +99,8 @@ class Config:
                 self._check(name, checks.integer, 1)
         for name, most in (("tensor_parallel_size", 8), ("num_transfer_streams", 32), ("num_kv_buffers", 64)):
             self._check(name, checks.integer, 1, most)
+        self._check("extend_tokens", checks.integer, 1, MAX_EXTEND_TOKENS)
+        self._check("speculative_tokens", checks.integer, 0, MAX_SPECULATIVE_TOKENS)
         self.gpu_memory_utilization = checks.number(
             "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True
         )

@@ -147,7 +147,8 @@ class DiskTier:
             return self._writer.submit(write)
         written = Future[None]()
         try:
-            written.set_result(write())
+            write()
+            written.set_result(None)
         except Exception as error:
             written.set_exception(error)
         return written

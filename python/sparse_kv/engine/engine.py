@@ -17,10 +17,11 @@ from sparse_kv.core import checks, interrupts
 from sparse_kv.core.memory import reported
 from sparse_kv.engine import executors, tokenizer
 from sparse_kv.engine.cache_options import options_of
-from sparse_kv.engine.commands import Command, ScheduledChunk
+from sparse_kv.engine.commands import Command, Reject, ScheduledChunk
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.detokenizer import Detokenizer
 from sparse_kv.engine.disk_tier import SEGMENT_TOKENS
+from sparse_kv.engine.drafter import PromptLookup
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.persistence import Persistence
 from sparse_kv.engine.prefix_cache import PrefixCache
@@ -58,6 +59,7 @@ class Engine:
         self._weights, self._check_weights = WeightsStamp(worker.model), False
         self._ids, self.outputs = itertools.count(), deque[RequestOutput]()
         self._out_of_memory = False  # the latest step was, for every request
+        self._generated = 0  # tokens, by the latest step
         self.closed = False
 
     @property
@@ -128,6 +130,7 @@ class Engine:
             max_cached=max_cached,
             constraint=constraint,
             detokenizer=self.tokenizer and Detokenizer(self.tokenizer, params.stops, skip_special_tokens),
+            drafter=PromptLookup(tokens, most) if (most := self.config.speculative_tokens) else None,
         )
 
     def new_document(self, token_ids: Sequence[int]) -> Request:
@@ -159,12 +162,16 @@ class Engine:
         self.check_open()
         with interrupts.deferred():
             self._admit()
-            chunks = [ready for chunk in self.scheduler.schedule(decode_only) if (ready := self._with_sampling(chunk))]
+            chunks, self._generated = self.scheduler.schedule(decode_only), 0
+            drafts = len(chunks) <= self.executor.worker.max_drafting and all(chunk.is_decode for chunk in chunks)
+            chunks = [ready for chunk in chunks if (ready := self._with_sampling(chunk, drafts))]
             self._apply()
             if chunks:
                 self._run(chunks)
                 self._apply()
-        return sum(len(chunk.token_ids) for chunk in chunks if not chunk.is_decode) or -len(chunks)
+        return sum(len(chunk.token_ids) for chunk in chunks if not chunk.is_decode) or -max(
+            len(chunks), self._generated
+        )
 
     @reported
     def load_prefix(self, path: Any) -> np.ndarray:
@@ -236,15 +243,20 @@ class Engine:
             if request.computed == len(request):  # a document that is cached whole
                 self._finish(request, self._output(request), "length")
 
-    def _with_sampling(self, chunk: ScheduledChunk) -> ScheduledChunk | None:
+    def _with_sampling(self, chunk: ScheduledChunk, drafts: bool) -> ScheduledChunk | None:
+        """Adds to a chunk what decides the next token, and if the step has `drafts`, the tokens that may follow."""
         request = self.scheduler.running[chunk.request_id]
         if chunk.end < len(request) or not request.max_tokens:
             return chunk
+        drafter = request.drafter if drafts else None
+        draft = drafter.draft(request.output, self.scheduler.draft_room(request)) if drafter else []
         try:
-            return chunk._replace(sampling=request.sampling_metadata())
+            sampling = request.sampling_metadata(draft)
         except Exception as error:
             self._fail(request, error)
             return None
+        draft = drafter.cut(draft[: len(sampling) - 1]) if drafter and draft else []
+        return chunk._replace(token_ids=chunk.token_ids + draft, sampling=(*sampling[: len(draft) + 1],))
 
     def _run(self, chunks: list[ScheduledChunk]) -> None:
         """Runs chunks together. If that fails, it runs each alone, and fails only the requests that are at fault."""
@@ -254,10 +266,12 @@ class Engine:
         except Exception as error:
             if not self.executor.survives_failure:
                 raise
-            failures, first = {chunks[0].request_id: error} if len(chunks) == 1 else {}, error
-        for chunk in chunks if len(chunks) > 1 else ():
+            alone = len(chunks) == 1 and not chunks[0].draft
+            failures, first = {chunks[0].request_id: error} if alone else {}, error
+        for chunk in () if alone else chunks:
             try:
-                self._execute([chunk])
+                plain = chunk._replace(token_ids=chunk.token_ids[:1], sampling=chunk.sampling[:1])
+                self._execute([plain if chunk.draft else chunk])
             except Exception as error:
                 failures[chunk.request_id] = error
         if len(failures) == len(chunks):
@@ -267,7 +281,7 @@ class Engine:
                 raise first
         for request_id, cause in failures.items():
             self._fail(self.scheduler.running[request_id], cause)
-        if not failures and not isinstance(first, MemoryError):
+        if not failures and not isinstance(first, REQUEST_ERRORS if any(x.draft for x in chunks) else MemoryError):
             raise first
 
     @reported
@@ -277,9 +291,9 @@ class Engine:
         samples = self.executor.execute(chunks)
         for chunk in chunks:
             request = self.scheduler.running[chunk.request_id]
-            self.scheduler.update(request, chunk.end, chunk.checkpoints)
+            self.scheduler.update(request, chunk.end - len(chunk.draft), chunk.checkpoints)
             if request.id in samples:
-                self._take(request, samples[request.id])
+                self._accept(request, chunk, samples[request.id])
             elif request.computed == len(request):
                 self._finish(request, self._output(request), "length")
             else:
@@ -287,13 +301,31 @@ class Engine:
                     self._persistence.save(request)
                 self.outputs.append(self._output(request))
 
-    def _take(self, request: Request, sample: Sample) -> None:
-        """Appends a request's new token, and reports it."""
+    def _accept(self, request: Request, chunk: ScheduledChunk, samples: list[Sample]) -> None:
+        """Takes a step's samples for as long as they bear out its draft, and reports each in an output of its own.
+
+        Each was drawn as it would have been without a draft, so the answer is the same, with any sampling and seed.
+        """
+        for sample, drafted in itertools.zip_longest(samples, chunk.draft):
+            output = self._take(request, sample)
+            if output.finish_reason or sample.token_id != drafted:
+                break
+            self.outputs.append(output)
+            self.scheduler.update(request, request.computed + 1, ())
+        if request.computed < chunk.end:
+            self.executor.apply(Reject(chunk.sequence_id, request.computed))
+        if request.drafter and chunk.draft:
+            request.drafter.record(len(chunk.draft), request.computed - chunk.past - 1, len(request.output))
+        self._finish(request, output, output.finish_reason) if output.finish_reason else self.outputs.append(output)
+
+    def _take(self, request: Request, sample: Sample) -> RequestOutput:
+        """Appends a request's new token, and returns the output that reports it."""
         token, params, output = sample.token_id, request.params, self._output(request)
         if token == FAILED:
             message = f"the model's logits are not finite in {self.model.dtype}; try dtype 'bfloat16' or 'float32'"
-            return self._fail(request, ValueError(message))
+            return self._failure(request, ValueError(message))
         request.append(token)
+        self._generated += 1
         output.token_ids, output.logprobs = [token], None if sample.logprobs is None else [sample.logprobs]
         ended = token in self.eos_token_ids and not params.ignore_eos
         reason = "stop" if ended else "length" if len(request.output) == request.max_tokens else None
@@ -301,12 +333,12 @@ class Engine:
             if request.detokenizer is not None:
                 output.text = request.detokenizer.add([] if ended else [token], last=reason is not None)
                 output.stop_string = request.detokenizer.stop_string
-            reason = reason if output.stop_string is None else "stop"
-            if request.constraint is not None and reason is None:
+            output.finish_reason = reason if output.stop_string is None else "stop"
+            if request.constraint is not None and output.finish_reason is None:
                 request.constraint.advance(token)
         except Exception as error:
-            return self._fail(request, error)
-        self._finish(request, output, reason) if reason else self.outputs.append(output)
+            return self._failure(request, error)
+        return output
 
     def _output(self, request: Request) -> RequestOutput:
         return RequestOutput(
@@ -318,9 +350,12 @@ class Engine:
             computed_tokens=request.computed,
         )
 
-    def _fail(self, request: Request, error: Exception) -> None:
+    def _failure(self, request: Request, error: Exception) -> RequestOutput:
         error.request_id = request.id  # type: ignore[attr-defined]
-        self._finish(request, dataclasses.replace(self._output(request), error=error), "error")
+        return dataclasses.replace(self._output(request), error=error, finish_reason="error")
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        self._finish(request, self._failure(request, error), "error")
 
     def _finish(self, request: Request, output: RequestOutput, reason: str) -> None:
         assert request.prefix is not None

@@ -81,7 +81,7 @@ class UniProcExecutor:
     def apply(self, command: Command) -> None:
         self.worker.apply(command)
 
-    def execute(self, chunks: Sequence[ScheduledChunk]) -> dict[int, Sample]:
+    def execute(self, chunks: Sequence[ScheduledChunk]) -> dict[int, list[Sample]]:
         return self.worker.execute(chunks)
 
     def close(self) -> None:
@@ -102,9 +102,9 @@ class ExternalLauncherExecutor(UniProcExecutor):
         self._cores = Cores()
         self.worker = join(config, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", world)))
 
-    def execute(self, chunks: Sequence[ScheduledChunk]) -> dict[int, Sample]:
+    def execute(self, chunks: Sequence[ScheduledChunk]) -> dict[int, list[Sample]]:
         device = self.worker.device
-        digest = zlib.crc32(repr([(chunk.token_ids, chunk.past, chunk.sampling is None) for chunk in chunks]).encode())
+        digest = zlib.crc32(repr([(chunk.token_ids, chunk.past, len(chunk.sampling)) for chunk in chunks]).encode())
         extremes = torch.tensor([digest, -digest], device=device)
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
         if extremes.sum():
@@ -152,7 +152,7 @@ class MultiprocExecutor(UniProcExecutor):
             self._send("apply", command)
             self.worker.apply(command)
 
-    def execute(self, chunks: Sequence[ScheduledChunk]) -> dict[int, Sample]:
+    def execute(self, chunks: Sequence[ScheduledChunk]) -> dict[int, list[Sample]]:
         with self._fatal():
             self._send("execute", chunks)
             return self.worker.execute(chunks)

@@ -45,11 +45,11 @@ class Persistence:
             self.disk.close()
         if config.cache_dir is None:
             return
-        # The selection shapes the keys of generated tokens, and the dtype those of all.
+        # The selection shapes the keys of generated tokens and short prompts, and the dtype those of all.
         facts = {
             "model": [self._identity.settings, self._identity.weights, str(worker.model.dtype), worker.long_rope],
             "cache": [blocks.describe(worker.cache.store)["selector"], options.kv_type, options.v_type],
-            "selection": options.selection(0) if options.sparse else None,
+            "selection": [options.selection(0), options.extend_tokens] if options.sparse else None,
             "policy": options.policy and [type(options.policy).__qualname__, repr(options.policy)],
         }
         self.disk = DiskTier(
@@ -108,6 +108,7 @@ class Persistence:
                 self._apply()
                 self.make_room(len(prefix.blocks))
                 file.load(saved, [worker.sequences[prefix.id]], worker.spec.recurrent_layers, worker.device)
+                worker.sketch(worker.sequences[prefix.id])
                 cache.extend(prefix, tokens)
                 prefix.explicit, prefix.savable = True, False  # other settings may have shaped it
             finally:

@@ -1,14 +1,15 @@
 """One prompt on its way through the engine."""
 
 import random
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 
 from sparse_kv.engine.detokenizer import Detokenizer
+from sparse_kv.engine.drafter import PromptLookup
 from sparse_kv.engine.sampling import SamplingMetadata, SamplingParams
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ class Constraint(Protocol):
     def advance(self, token_id: int) -> None:
         """Takes the token that was chosen."""
 
+    def fork(self) -> "Constraint":
+        """A copy to take through a draft, which may be rejected."""
+
 
 class Request:
     """A prompt, the tokens generated after it, and how far the engine has come with them."""
@@ -48,19 +52,20 @@ class Request:
         max_cached: int | None = None,
         constraint: Constraint | None = None,
         detokenizer: Detokenizer | None = None,
+        drafter: PromptLookup | None = None,
     ) -> None:
         self.id, self.params, self.prompt, self.output = request_id, params, prompt, list[int]()
         self.max_tokens = max_tokens  # 0 only computes the prompt, and keeps it as a document
         self.reserve = reserve  # it starts only with the blocks for all its tokens
         self.boundaries = set(boundaries)  # lengths at which a hybrid model takes a checkpoint
         self.max_cached = max_cached  # the most tokens to reuse
-        self.constraint, self.detokenizer = constraint, detokenizer
+        self.constraint, self.detokenizer, self.drafter = constraint, detokenizer, drafter
         self.prefix: Prefix | None = None  # while it runs
         self.computed = 0  # tokens in its sequence
         self.cached_tokens = self.matched_tokens = 0
         seed = int(torch.randint(2**62, ())) if params.seed is None and params.temperature else params.seed
         self._random = random.Random((seed or 0) % 2**64)
-        self._uniform = self._random.random()
+        self._uniforms = deque([self._random.random()])  # one for each token to come, whether or not it is drafted
         self._counts = Counter[int]()
         self._prompt_set = np.unique(prompt) if params.repetition_penalty != 1 else None
 
@@ -88,12 +93,29 @@ class Request:
             return self.prompt[begin:end]
         return np.concatenate([self.prompt[begin:], np.array(self.output[max(0, begin - size) : end - size], np.int32)])
 
-    def sampling_metadata(self) -> SamplingMetadata:
-        allowed = None if self.constraint is None else self.constraint.allowed()
-        return SamplingMetadata(self.params, self._uniform, self._counts, self._prompt_set, allowed)
+    def sampling_metadata(self, draft: Sequence[int] = ()) -> list[SamplingMetadata]:
+        """What decides the next token, and the one after each drafted token that the constraint allows."""
+        constraint, counts = self.constraint, self._counts
+        allowed = None if constraint is None else constraint.allowed()
+        each = [SamplingMetadata(self.params, self._uniforms[0], counts, self._prompt_set, allowed)]
+        self._uniforms.extend(self._random.random() for _ in range(len(draft) + 1 - len(self._uniforms)))
+        constraint = constraint.fork() if constraint is not None and draft else None
+        for index, token in enumerate(draft, 1):
+            if allowed is not None and not allowed[token]:
+                break
+            try:
+                if constraint is not None:
+                    constraint.advance(token)
+                    allowed = constraint.allowed()
+            except Exception:  # it comes again if the answer really goes this way
+                break
+            counts = counts + Counter([token]) if self.params.penalizes else counts
+            each.append(SamplingMetadata(self.params, self._uniforms[index], counts, self._prompt_set, allowed))
+        return each
 
     def append(self, token_id: int) -> None:
         self.output.append(token_id)
-        self._uniform = self._random.random()
+        self._uniforms.append(self._random.random())
+        self._uniforms.popleft()
         if self.params.penalizes:
             self._counts[token_id] += 1

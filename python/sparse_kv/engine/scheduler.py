@@ -82,6 +82,15 @@ class Scheduler:
         chunks += [self._chunk(request, count) for request, count in counts.items() if count]
         return chunks
 
+    def draft_room(self, request: Request) -> int:
+        """How many tokens a decode may draft: within its answer's length and its blocks, and short of a checkpoint."""
+        assert request.prefix is not None
+        capacity, end = self.cache.capacity, len(request)
+        room = min(request.max_tokens - len(request.output) - 1, len(request.prefix.blocks) * capacity.block_size - end)
+        if capacity.checkpoint_interval:
+            room = min(room, -end % capacity.checkpoint_interval - 1)
+        return min(room, self.max_tokens // len(self.running) - 1)
+
     def update(self, request: Request, computed: int, checkpoints: tuple[int, ...]) -> None:
         """Records that a request's sequence has reached `computed` tokens. Call it before appending a new token."""
         assert request.prefix is not None
@@ -113,6 +122,7 @@ class Scheduler:
             request.is_decoding,
             prefix.blocks,
             (*sorted(checkpoints),),
+            is_whole=(past, end) == (request.cached_tokens, len(request)) and request.max_tokens > 0,
         )
 
     def _make_room(self, request: Request) -> bool:

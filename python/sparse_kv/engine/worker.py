@@ -16,11 +16,13 @@ from sparse_kv.core.store import BlockStore
 from sparse_kv.engine import context
 from sparse_kv.engine.cache_options import options_of
 from sparse_kv.engine.capacity import Capacity, plan_capacity
-from sparse_kv.engine.commands import Command, DropCheckpoint, Fork, MoveGpuState, Retire, ScheduledChunk, Trim
+from sparse_kv.engine.commands import Command, DropCheckpoint, Fork, MoveGpuState, Reject, Retire, ScheduledChunk, Trim
 from sparse_kv.engine.config import COMPUTED, Config
+from sparse_kv.engine.drafter import draft_lengths
 from sparse_kv.engine.eviction import eviction_class
 from sparse_kv.engine.offload import DeviceBlocks, OffloadReader
 from sparse_kv.engine.sampler import FAILED, Sample, sample
+from sparse_kv.engine.warm_up import warm_up
 from sparse_kv.gpu.state import recent_rows
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.loader import load_model, probe
@@ -30,6 +32,8 @@ from sparse_kv.models.spec import ModelSpec
 # A dense decode of fewer tokens stays in the batch's one step, where the CPU attends what the GPU's window lacks.
 # Reading blocks on the GPU takes dozens of calls from Python for each sequence and layer.
 STREAMS_FROM = 8192
+# The most decodes beside which drafts pay. More share the weights' cost already, and on a GPU would lose their graph.
+MAX_DRAFTING = {"cpu": 4, "cuda": 1}
 
 
 def padded_size(count: int) -> int:
@@ -64,6 +68,11 @@ class Worker:
         self.sequences: dict[int, Sequence] = {}
         self._padding: list[Sequence] = []
         self._unprepared: set[int] = set()  # sequences that have been forked or rewound since their last step
+        self._drafted: dict[
+            int, dict[int, dict[str, torch.Tensor]]
+        ] = {}  # the latest step's states, by sequence and length
+        # A rotary table that follows the call's last position would differ under a draft.
+        self.max_drafting = 0 if spec.rope_reads_positions else MAX_DRAFTING[device.type]
         self._state_dtypes = found.state_dtypes
         self._runner = ModelRunner(self.model, self.spec, self.backend, packed=True)
         self._pads = on_gpu and self.backend.capturable
@@ -78,6 +87,9 @@ class Worker:
             not options.sparse and self.backend.capturable and (self.blocks.count or (on_gpu and not options.quantized))
         )
         self._streams_from = (recent_rows(options) if asked else STREAMS_FROM) if streams else None
+        if self._graphs is not None and (config.extend_tokens > 1 or config.speculative_tokens):
+            with torch.cuda.device(device):
+                warm_up(self._runner, self._graphs, draft_lengths(config.speculative_tokens))
 
     def reset_graphs(self) -> None:
         """Drops the CUDA graphs, which hold the addresses of the weights."""
@@ -88,6 +100,10 @@ class Worker:
         """Carries out a command. None takes a block, since those that it would need may not have been freed yet."""
         sequences = self.sequences
         match command:
+            case Reject(key, length):
+                state = self._drafted.pop(key, {}).get(length, {})
+                self.backend.synchronize()
+                sequences[key].truncate(length, {name: x.clone() for name, x in state.items()})
             case Fork(key, None, _):
                 sequences[key] = Sequence(self.cache.store)
                 self._unprepared.add(key)
@@ -117,21 +133,23 @@ class Worker:
                 )
 
     @torch.no_grad()
-    def execute(self, chunks: Many[ScheduledChunk]) -> dict[int, Sample]:
-        """Runs a step, and returns each request's new token. A step that fails leaves every sequence as it was."""
+    def execute(self, chunks: Many[ScheduledChunk]) -> dict[int, list[Sample]]:
+        """Runs a step, and returns each request's samples. A step that fails leaves every sequence as it was."""
         chunks = sorted(chunks, key=lambda x: (self._mode(x) is not Mode.DECODE, len(x.token_ids) > 1, not x.is_decode))
-        sampled = [(i, chunk.sampling) for i, chunk in enumerate(chunks) if chunk.sampling]
+        sampling, self._drafted = [metadata for chunk in chunks for metadata in chunk.sampling], {}
         try:
             with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
                 for chunk in chunks if self._unprepared else ():
                     self._prepare(chunk)
-                result = self._forward(chunks, [i for i, _ in sampled])
+                result = self._forward(chunks)
                 result.commit()
-                samples = sample(result.logits, [metadata for _, metadata in sampled]) if sampled else []
+                samples = sample(result.logits, sampling) if sampling else []
                 # Sampling has waited for the decodes, and one that failed has given NaN. All else may be in flight.
                 if any(self._mode(x) is not Mode.DECODE for x in chunks) or any(x.token_id == FAILED for x in samples):
                     self.backend.synchronize()
                 for chunk in chunks:
+                    if not chunk.is_decode:
+                        self.sketch(self.sequences[chunk.sequence_id])
                     if chunk.end in chunk.checkpoints:
                         self.sequences[chunk.sequence_id].save_checkpoint(rows=False)
         except BaseException:
@@ -143,7 +161,17 @@ class Worker:
             raise
         finally:
             context.reset_context()
-        return {chunks[i].request_id: each for (i, _), each in zip(sampled, samples, strict=True)}
+        for index, states in result.drafted.items():  # any padding comes before the drafts
+            chunk = chunks[index - len(result.batch.entries)]
+            self._drafted[chunk.sequence_id] = dict(enumerate(states, chunk.past + 1))
+        rest = iter(samples)
+        return {x.request_id: list(itertools.islice(rest, len(x.sampling))) for x in chunks if x.sampling}
+
+    def sketch(self, sequence: Sequence) -> None:
+        """Brings a sequence's sketch on the CPU up to date, which the first question would otherwise wait for."""
+        options = self.cache.options
+        if self.device.type == "cpu" and options.scans_all and options.extend_range(sequence.length, 1).tokens:
+            self.cache.run(self.cache.store.native.summarize(sequence.as_batch()))
 
     def _prepare(self, chunk: ScheduledChunk) -> None:
         """Readies a sequence that has been forked, loaded or rewound for its next step."""
@@ -158,33 +186,36 @@ class Worker:
 
     def _mode(self, chunk: ScheduledChunk) -> Mode:
         if not chunk.is_decode:
-            return Mode.PREFILL
+            return self.backend.short_mode(chunk.past, len(chunk.token_ids)) if chunk.is_whole else Mode.PREFILL
         return Mode.DECODE if self._streams_from is None or chunk.past < self._streams_from else Mode.STREAMED_DECODE
 
-    def _forward(self, chunks: list[ScheduledChunk], wanted: list[int]) -> StepResult:
-        """Runs the model. The logits are those after the wanted chunks' last tokens."""
+    def _forward(self, chunks: list[ScheduledChunk]) -> StepResult:
+        """Runs the model. The logits are those that the chunks sample from."""
         entries = [self._entry(chunk) for chunk in chunks]
         self.blocks.plan(name for x in entries if isinstance(x.reader, OffloadReader) for name in x.reader.names)
-        count = sum(entry.mode is Mode.DECODE for entry in entries)
+        count = sum(entry.mode is Mode.DECODE and entry.query_len == 1 for entry in entries)
         padding = self._padding_entries(padded_size(count) - count if self._pads else 0)
         batch = ForwardBatch((*entries[:count], *padding, *entries[count:]))
         ids = [token for chunk in chunks for token in chunk.token_ids]
         token_ids = torch.tensor([*ids[:count], *[0] * len(padding), *ids[count:]], device="cpu")
-        graphs = self._graphs if count == len(chunks) else None
-        if graphs is None or not graphs.replays(len(batch.entries)):
+        graphs = self._graphs if self._graphs and self._graphs.takes(batch) else None
+        if graphs is None or not graphs.replays(batch):
             context.describe(self.cache, chunks, entries, self.device, self.blocks if self._offload else None)
         if graphs is not None:
             result = graphs.run(batch, token_ids)
-            return result._replace(logits=result.logits[:count])
+            return result._replace(logits=result.logits[: count or None])
         ends = list(itertools.accumulate(entry.query_len for entry in batch.entries))
-        last = [ends[i if i < count else i + len(padding)] - 1 for i in wanted or [0]]
-        return self._runner.run(batch, token_ids.to(self.device), last)
+        del ends[count : count + len(padding)]
+        wanted = [at for chunk, end in zip(chunks, ends, strict=True) for at in range(end - len(chunk.sampling), end)]
+        return self._runner.run(batch, token_ids.to(self.device), wanted or [0])
 
     def _entry(self, chunk: ScheduledChunk) -> BatchEntry:
         sequence, mode = self.sequences[chunk.sequence_id], self._mode(chunk)
-        reader = None if mode is Mode.DECODE else OffloadReader(self.cache, sequence, self.blocks, chunk)
+        reader = None if mode in (Mode.DECODE, Mode.EXTEND) else OffloadReader(self.cache, sequence, self.blocks, chunk)
         remaining, inside = max(0, chunk.num_prompt_tokens - chunk.end), (x for x in chunk.checkpoints if x < chunk.end)
-        return BatchEntry(sequence, chunk.past, len(chunk.token_ids), mode, remaining, tuple(inside), reader)
+        return BatchEntry(
+            sequence, chunk.past, len(chunk.token_ids), mode, remaining, tuple(inside), reader, bool(chunk.draft)
+        )
 
     def _padding_entries(self, count: int) -> list[BatchEntry]:
         self._padding += [Sequence(self.cache.store) for _ in range(count - len(self._padding))]

@@ -19,7 +19,11 @@ class _ForcedSession(Session):
     masses: list[torch.Tensor] | None = None
 
     def _mode(self, tokens: int) -> Mode:
-        return Mode.DECODE if self.stepwise else super()._mode(tokens)
+        """Unless each token is a step, a call is a prompt, and attends as one does in the engine."""
+        assert self.backend is not None
+        return (
+            Mode.DECODE if self.stepwise or tokens == 1 else self.backend.short_mode(self.sequences[0].length, tokens)
+        )
 
     def _on_mass(self) -> Callable[[int, torch.Tensor], None] | None:
         masses = self.masses
@@ -39,11 +43,11 @@ class ForcedCache(SparseCache):
         backend = session.open(1, (shape.kv_heads, shape.q_heads, shape.head_dim), like.is_cuda)
         return backend, session.sequences[0]
 
-    def force_steps(self, measure: bool = False) -> list[torch.Tensor]:
+    def force_steps(self, measure: bool = False, *, on: bool = True) -> list[torch.Tensor]:
         """Makes each token of later calls a decode step. With `measure`, the list gets their kept attention."""
         masses: list[torch.Tensor] = []
         self._session.stepwise, self._session.masses = (
-            True,
+            on,
             masses if measure and self._session.options.sparse else None,
         )
         return masses

@@ -36,6 +36,7 @@ def summarize(results: Sequence[Result]) -> list[Row]:
                 "selector": result.selector,
                 "budget": result.budget,
                 "kv_type": result.kv_type,
+                "extend_tokens": result.extend_tokens,
                 "cases": len(pairs),
                 "score": right / len(pairs),
                 "interval": interval(right, len(pairs)),
@@ -55,6 +56,11 @@ def summarize(results: Sequence[Result]) -> list[Row]:
     return rows
 
 
+def label(row: Row) -> str:
+    """Names a row's selector, and says if it read the questions sparsely."""
+    return f"{row['selector']}, extend {row['extend_tokens']}" if row["extend_tokens"] > 1 else str(row["selector"])
+
+
 def table(rows: Sequence[Row]) -> str:
     """Formats the rows as a Markdown table."""
 
@@ -69,7 +75,7 @@ def table(rows: Sequence[Row]) -> str:
     ]
     for row in rows:
         low, high = row["interval"]
-        cells = [row["length"], row["selector"], shown(row["budget"], "d"), row["kv_type"], row["cases"]]
+        cells = [row["length"], label(row), shown(row["budget"], "d"), row["kv_type"], row["cases"]]
         cells += [f"{row['score']:.0%} ({low:.0%} to {high:.0%})", shown(row["share_of_dense"], ".1%")]
         cells += [f"{row['lost']}, {row['gained']}"]
         cells += [shown(row["kl"].get(kind), ".5f") for kind in ("all", "answers", "text", "generation")]
@@ -83,9 +89,9 @@ def plot_scores(rows: Sequence[Row], path: Path) -> None:
     rows = [row for row in rows if row["length"] == max(row["length"] for row in rows)]
     with plots.figure(path, 2) as (scores, kls):
         scores.axhline(rows[0]["score"], color="black", linestyle="--", label="dense")
-        selectors = dict.fromkeys(row["selector"] for row in rows if row["budget"])
+        selectors = dict.fromkeys(label(row) for row in rows if row["budget"])
         for selector, marker in zip(selectors, itertools.cycle("sx^vD+")):
-            line = sorted((row for row in rows if row["selector"] == selector), key=lambda row: row["budget"])
+            line = sorted((row for row in rows if label(row) == selector), key=lambda row: row["budget"])
             budgets = [row["budget"] for row in line]
             errors = [[abs(row["interval"][side] - row["score"]) for row in line] for side in (0, 1)]
             scores.errorbar(budgets, [row["score"] for row in line], errors, marker=marker, capsize=3, label=selector)
@@ -103,12 +109,10 @@ def plot_needles(rows: Sequence[Row], path: Path) -> None:
     """Plots the needles found by depth and length: dense, and each selector at its first budget."""
     lengths = sorted({row["length"] for row in rows})
     depths = sorted({needle["depth"] for needle in rows[0]["needles"]})
-    selectors = list(dict.fromkeys(row["selector"] for row in rows))
+    selectors = list(dict.fromkeys(map(label, rows)))
     with plots.figure(path, len(selectors), width=2.6) as panels:
         for panel, selector in zip(panels, selectors, strict=True):
-            columns = [
-                next(r for r in rows if (r["selector"], r["length"]) == (selector, n))["needles"] for n in lengths
-            ]
+            columns = [next(r for r in rows if (label(r), r["length"]) == (selector, n))["needles"] for n in lengths]
             grid = [
                 [statistics.fmean(x["right"] for x in column if x["depth"] == d) for column in columns] for d in depths
             ]

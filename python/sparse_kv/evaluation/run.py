@@ -1,9 +1,10 @@
 """Scores settings against dense attention on the same prefill.
 
-The document and each question are prefilled once, densely and unquantized, and their keys and values are copied into
-each setting's cache. Everything that is scored is then teacher-forced through that cache's decode path, one step
-per token. A case counts when each of its tokens is the most likely one, which is when greedy decoding writes it.
-For a prefill policy the document and the questions are prefilled again, under that policy.
+The document is prefilled once, densely and unquantized, and its keys and values are copied into each setting's cache.
+So are the questions', unless the setting has `extend_tokens`: then it reads them itself, as the engine would.
+Everything that is scored is teacher-forced through that cache's decode path, one step per token. A case counts when
+each of its tokens is the most likely one, which is when greedy decoding writes it. For a prefill policy the document
+and the questions are prefilled again, under that policy.
 """
 
 import copy
@@ -18,7 +19,7 @@ from sparse_kv.documents.model import Model
 from sparse_kv.evaluation.forcing import ForcedCache
 from sparse_kv.evaluation.readings import Readings, prefill
 from sparse_kv.evaluation.settings import Setting
-from sparse_kv.evaluation.tasks import Document, Question
+from sparse_kv.evaluation.tasks import Document, Question, make_turns
 from sparse_kv.models.forward import logits
 from sparse_kv.policies.base import SparsePolicy
 
@@ -52,6 +53,7 @@ class Result:
     selector: str
     budget: int | None
     kv_type: str
+    extend_tokens: int = 1
     cases: list[Case] = field(default_factory=list)
     drift: dict[str, Drift] = field(
         default_factory=lambda: {kind: Drift() for kind in ("answers", "text", "generation")}
@@ -78,29 +80,41 @@ class _Segment:
 
 @dataclass
 class _Reading:
-    """Caches that hold the document, and the document with each segment's prompt."""
+    """Caches that hold the document, then that with each turn's prompt and answer, then with each segment's prompt."""
 
     policy: SparsePolicy | None
     document: ForcedCache
+    turns: list[ForcedCache]
     prompts: list[ForcedCache]
+
+    @property
+    def end(self) -> ForcedCache:
+        return (self.turns or [self.document])[-1]
 
 
 class Trial:
     """Scores settings on one document, which is prefilled once densely and once for each prefill policy."""
 
     def __init__(
-        self, model: Model, readings: Readings, document: Document, generated: int, seed: int, progress: Progress
+        self,
+        model: Model,
+        readings: Readings,
+        document: Document,
+        generated: int,
+        seed: int,
+        progress: Progress,
+        turns: int = 0,
     ) -> None:
         self._model, self._readings, self._document = model, readings, document
         self._like = torch.empty(0, dtype=model.weights.dtype, device=model.device)
-        self._dense = readings.read(document.ids, None, progress)
+        self._turns = make_turns(model.chat, document, turns, seed)
+        self._progress, self._densely = progress, self._converse(None, readings.read(document.ids, None, progress))
         self._segments = [self._answer(question) for question in document.questions]
-        if document.continuation:
+        if document.continuation and not turns:
             self._segments.append(_Segment("text", [], document.continuation))
         if generated:
             self._segments.append(self._generation(generated, seed))
-        self._progress, self._densely = progress, self._reading(None, self._dense)
-        self._latest = self._densely
+        self._latest = self._ask(self._densely)
         for segment, cache in zip(self._segments, self._densely.prompts, strict=True):
             segment.dense = self._force(copy.deepcopy(cache), segment.forced)
 
@@ -112,15 +126,20 @@ class Trial:
         if setting.prefill is not None and setting.prefill is not self._latest.policy:
             self._latest = self._densely  # which frees the one before
             read = self._readings.read(self._document.ids, setting.prefill, self._progress)
-            self._latest = self._reading(setting.prefill, read)
+            self._latest = self._ask(self._converse(setting.prefill, read))
         reading = self._densely if setting.prefill is None else self._latest
         if setting.prefill is not None:
             result.density.append(reading.document.stats()["prefill_density"])
         document = ForcedCache(self._model.config, threads_num=self._model.threads, **setting.options)
         document.take_from(reading.document, self._like)
+        for turn, prompt in zip(self._turns, reading.turns[::2], strict=True):
+            self._read_prompt(setting, document, turn.prompt, prompt)
+            document.force_steps()
+            prefill(self._model, document, turn.answer)
+            document.force_steps(on=False)
         for segment, prompt in zip(self._segments, reading.prompts, strict=True):
             cache = copy.deepcopy(document)
-            cache.take_from(prompt, self._like)
+            self._read_prompt(setting, cache, segment.prompt, prompt)
             masses = cache.force_steps(measure=segment.kind == "text")
             self._record(result, segment, self._force(cache, segment.forced))
             if masses:
@@ -128,9 +147,24 @@ class Trial:
                 if setting.budget is None:  # a policy has none, so this is what it took
                     result.budget = max(result.budget or 0, round(cache.stats()["max_tokens_attended"]))
 
-    def _reading(self, policy: SparsePolicy | None, document: ForcedCache) -> _Reading:
-        prompts = [self._after(document, x.prompt)[0] if x.prompt else document for x in self._segments]
-        return _Reading(policy, document, prompts)
+    def _read_prompt(self, setting: Setting, cache: ForcedCache, prompt: list[int], read: ForcedCache) -> None:
+        """Adds a prompt to a setting's cache: by its own extend step, or from a cache that has `read` it."""
+        if prompt and setting.extend_tokens > 1:
+            prefill(self._model, cache, prompt)
+        else:
+            cache.take_from(read, self._like)
+
+    def _converse(self, policy: SparsePolicy | None, document: ForcedCache) -> _Reading:
+        """Makes a reading that has the turns so far."""
+        caches = [document]
+        for ids in (part for turn in self._turns for part in (turn.prompt, turn.answer)):
+            caches.append(self._after(caches[-1], ids)[0])
+        return _Reading(policy, document, caches[1:], [])
+
+    def _ask(self, reading: _Reading) -> _Reading:
+        """Adds the segments' prompts to a reading."""
+        reading.prompts = [self._after(reading.end, x.prompt)[0] if x.prompt else reading.end for x in self._segments]
+        return reading
 
     def _after(self, document: ForcedCache, prompt: list[int]) -> tuple[ForcedCache, torch.Tensor]:
         cache = copy.deepcopy(document)
@@ -143,13 +177,15 @@ class Trial:
             text += lead + case
             forced = chat.encode(text)
             spans.append(slice(first - 1, len(forced) - 1))
-        return _Segment("answers", chat.question(question.text), forced, question, spans)
+        return _Segment(
+            "answers", (chat.follow_up if self._turns else chat.question)(question.text), forced, question, spans
+        )
 
     def _generation(self, count: int, seed: int) -> _Segment:
         """Has the dense model write `count` tokens. They are sampled, since small models loop when greedy."""
         chat = self._model.chat
-        prompt = chat.encode(f"\n\n{WRITING_TASK}") + chat.after
-        cache, scores = self._after(self._dense, prompt)
+        prompt = chat.follow_up(WRITING_TASK) if self._turns else chat.encode(f"\n\n{WRITING_TASK}") + chat.after
+        cache, scores = self._after(self._densely.end, prompt)
         writer = ForcedCache(self._model.config, None, FORMAT_OF[self._like.dtype])
         writer.take_from(cache, self._like)
         step, random, tokens = writer.capture(self._model.weights), torch.Generator().manual_seed(seed), []
@@ -185,13 +221,16 @@ def evaluate(
     generated: int,
     seed: int,
     progress: Progress,
+    turns: int = 0,
 ) -> Iterator[list[Result]]:
     """Yields the results so far, dense first, after each setting of each document. Documents have one length."""
     length = len(documents[0].ids)
     results = [Result(length, "dense", None, "exact")]
-    results += [Result(length, setting.selector, setting.budget, setting.kv_type) for setting in settings]
+    results += [
+        Result(length, setting.selector, setting.budget, setting.kv_type, setting.extend_tokens) for setting in settings
+    ]
     for index, document in enumerate(documents):
-        trial = Trial(model, readings, document, generated, seed + index, progress)
+        trial = Trial(model, readings, document, generated, seed + index, progress, turns)
         trial.score_dense(results[0])
         for setting, result in zip(settings, results[1:], strict=True):
             trial.score(setting, result)

@@ -29,6 +29,10 @@ class Setting:
     options: dict[str, Any] = field(repr=False)  # for SparseCache
     prefill: SparsePolicy | None = None  # the policy that prefills the document
 
+    @property
+    def extend_tokens(self) -> int:
+        return int(self.options.get("extend_tokens", 1))
+
 
 def parse_budget(text: str, length: int) -> int:
     """Parses a number of tokens, a share of the length such as 1/64, or "auto" for the default."""
@@ -80,9 +84,17 @@ def _format_options(name: str) -> dict[str, Any]:
 
 
 def settings_for(
-    length: int, selectors: Sequence[str], budgets: Sequence[str], kv_type: str, formats: Sequence[str]
+    length: int,
+    selectors: Sequence[str],
+    budgets: Sequence[str],
+    kv_type: str,
+    formats: Sequence[str],
+    extends: Sequence[int] = (1,),
 ) -> list[Setting]:
-    """Makes a setting of each selector at each budget in `kv_type`, then of dense attention in each of `formats`."""
+    """Makes a setting of each selector at each budget in `kv_type`, then of dense attention in each of `formats`.
+
+    SKETCH, which the commands use, has one for each value of `extend_tokens` in `extends`.
+    """
     kv_type = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4))
     settings = []
     for budget in dict.fromkeys(parse_budget(text, length) for text in budgets):
@@ -92,7 +104,8 @@ def settings_for(
                 options |= {"anchor_type": "EXACT", "local_windows_len": max(1, budget - cpu.SINK_TOKENS)}
             if selector in ("FIXED", "DYNAMIC"):
                 options["anchor_num"] = 2  # as many bytes as QUEST
-            settings.append(Setting(selector, budget, kv_type, options))
+            for tokens in extends if selector == "SKETCH" else (1,):
+                settings.append(Setting(selector, budget, kv_type, options | {"extend_tokens": tokens}))
     for name in (checks.choice("format", name, (*FORMATS, PLAIN_Q4)) for name in formats):
         settings.append(Setting("dense", None, name, _format_options(name) | {"budget": None}))
     return settings

@@ -11,6 +11,7 @@ from sparse_kv.documents.prompt import DocumentPrompt
 
 TASKS = ("needle", "many keys", "long strings", "variables", "many facts", "frequent words")
 SHORTEST = 900
+QUOTED = 4  # tokens in a short turn's question, and in its answer
 
 NEEDLES = (
     "The serial number of the telescope",
@@ -38,6 +39,14 @@ class Question:
     text: str
     answer: list[tuple[str, str]]  # lead, case
     fact: str = ""  # the sentence that holds the answer, if one does
+
+
+@dataclass
+class Turn:
+    """The tokens of a question and of its answer, in a conversation that comes before the scored questions."""
+
+    prompt: list[int]
+    answer: list[int]
 
 
 @dataclass
@@ -137,3 +146,13 @@ def make_document(chat: DocumentPrompt, prose: list[int], length: int, continuat
     prose = prose[start:] + prose[:start]
     ids, used = plant(chat, prose, depths, length)
     return Document(ids, questions, depths, list(itertools.islice(itertools.cycle(prose), used, used + continuation)))
+
+
+def make_turns(chat: DocumentPrompt, document: Document, count: int, seed: int) -> list[Turn]:
+    """Makes a conversation of short turns, each of which asks how the document goes on after a few of its tokens."""
+    rng, turns = random.Random(f"turns {seed}"), list[Turn]()
+    for _ in range(count):
+        at = rng.randrange(len(chat.before) + QUOTED, len(document.ids) - QUOTED)
+        text = f'What follows "{chat.tokenizer.decode(document.ids[at - QUOTED : at]).strip()}"?'
+        turns.append(Turn(chat.follow_up(text) if turns else chat.question(text), document.ids[at : at + QUOTED]))
+    return turns

@@ -26,7 +26,7 @@ TIMEOUT_SECONDS = 30.0
 
 
 class Step(NamedTuple):
-    """One token of each sequence in one layer. Tensors are [batch, heads, head_dim]."""
+    """One layer's new tokens, one of each sequence or several of one. Tensors are [tokens, heads, head_dim]."""
 
     layer: int
     past: torch.Tensor | int  # -1: after what each has stored
@@ -35,19 +35,27 @@ class Step(NamedTuple):
     v: torch.Tensor
     selection: SelectionParams
     params: AttentionParams
-    token_index: int
-    mass: torch.Tensor | None
+    token_index: int = -1
+    mass: torch.Tensor | None = None
 
 
-class Decoder:
-    """Runs decode steps over batches of one size, and owns their doorbell, mapped buffers and workspace."""
+class Launcher:
+    """What steps of one size need: their doorbell, mapped buffers and workspace, and their sequences' addresses."""
 
-    def __init__(self, store: BlockStore, workers: cpu.Pool, scratch: Scratch, size: int) -> None:
+    def __init__(
+        self,
+        store: BlockStore,
+        workers: cpu.Pool,
+        scratch: Scratch,
+        size: int,
+        posted: tuple[int, int],
+        tiles: int,
+        room: int,
+    ) -> None:
+        """`size` counts sequences. The mailbox holds `posted` tokens and heads, new `tiles`, and `room` candidates."""
         self._store, self._workers, self._scratch, self._device = store, workers, scratch, scratch.device
         self._cuda = native.cuda()
         shape, options, device = store.shape, store.options, scratch.device
-        self._scans = store.options.scans_all
-        room = candidates(options, options.max_seq_len)
 
         def mapped(*sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
             count = math.prod(sizes)  # the GPU reads in whole vectors, which may reach past the end
@@ -55,10 +63,10 @@ class Decoder:
 
         self._bell = mapped(cpu.BELL_BYTES, dtype=torch.uint8)
         self._step_info = mapped(size, len(cpu.STEP_INFO_FIELDS), dtype=torch.int32)
-        self._token = mapped(size, shape.q_heads + 2 * shape.kv_heads, shape.head_dim)
+        self._token = mapped(*posted, shape.head_dim)
         self._out, self._lse = mapped(size, shape.q_heads, shape.head_dim), mapped(size, shape.q_heads)
         self._candidates = mapped(size, scratch.rankings, max(1, room), dtype=torch.int32)
-        self._new_sketch = mapped(size, shape.kv_heads, cpu.sketch_bytes(store.layout), dtype=torch.uint8)
+        self._new_sketch = mapped(tiles, shape.kv_heads, cpu.sketch_bytes(store.layout), dtype=torch.uint8)
         self._past = mapped(8, dtype=torch.uint8)
 
         # Per layer and sequence, csrc/cuda/sequence_state.h's GraphSlot, through which graphs find buffers that grow.
@@ -74,8 +82,11 @@ class Decoder:
             room,
             [x.data_ptr() for x in mailbox],
         )
-        self._workspace = torch.zeros(self._native.workspace_bytes(), dtype=torch.uint8, device=device)
+        self._workspace = torch.zeros(self._workspace_bytes(), dtype=torch.uint8, device=device)
         self._capture: tuple[int, cpu.TaskGroup] | None = None
+
+    def _workspace_bytes(self) -> int:
+        return int(self._native.workspace_bytes())
 
     def bytes(self) -> int:
         return self._workspace.nbytes
@@ -107,44 +118,6 @@ class Decoder:
         self._workspace.zero_()
         self._scratch.clear_ready_flags()
 
-    def step(self, batch: NativeBatch, step: Step) -> torch.Tensor:
-        layer, past, q, k, v, selection, params, index, mass = step
-        shape = self._store.shape
-        stream = torch.cuda.current_stream(self._device).cuda_stream
-        out = q.new_empty(q.shape)
-        if isinstance(past, torch.Tensor):
-            past = self._readable(stream, past)
-        posted_q, posted_k, posted_v = self._token.split([shape.q_heads, shape.kv_heads, shape.kv_heads], 1)
-        new_sketch = self._new_sketch if self._scans else None
-        task = self._store.native.decode(
-            batch._replace(lengths=self._step_info[:, 0]),
-            layer,
-            posted_q,
-            selection,
-            params.scale,
-            params.softcap,
-            index,
-            k=posted_k,
-            v=posted_v,
-            out=self._out,
-            lse=self._lse,
-            mass=mass,
-            gpu=(self._bell, self._step_info, self._candidates, new_sketch, TIMEOUT_SECONDS),
-        )
-        arguments = (
-            (self._workspace.data_ptr(), self._slots[layer].data_ptr(), self._scratch.description.data_ptr()),
-            *map(describe, (q, k, v, out)),
-            (past, 0, 0) if isinstance(past, int) else (0, past.data_ptr(), past.element_size()),
-            selection,
-            params.scale,
-            params.softcap,
-            TIMEOUT_SECONDS,
-            self._store.options.scans_afresh and mass is None,
-        )
-        # One native call queues the CPU's polling and the kernels, so that Ctrl-C cannot come between them.
-        self._native.step(stream, self._arm(stream, task), *arguments)
-        return out
-
     def attended(self, b: int) -> list[list[int]]:
         """Returns the positions that the GPU attended at the latest step, per KV head. Nothing may be in flight."""
         info = dict(zip(cpu.STEP_INFO_FIELDS, self._step_info[b].tolist(), strict=True))
@@ -152,6 +125,32 @@ class Decoder:
         sink, recent = range(info["sink_end"]), range(info["recent_begin"], info["past"] + 1)
         heads = range(self._store.shape.kv_heads)
         return [[*sink, *rankings[head % len(rankings)], *recent] for head in heads]
+
+    def _launch(
+        self, task: cpu.Task, step: Step, gpu_selects: bool, extend: tuple[int, int, int] | None = None
+    ) -> torch.Tensor:
+        """Queues the CPU's task and the kernels, and returns the output that they will fill."""
+        stream, past, out = (
+            torch.cuda.current_stream(self._device).cuda_stream,
+            step.past,
+            step.q.new_empty(step.q.shape),
+        )
+        if isinstance(past, torch.Tensor):
+            past = self._readable(stream, past)
+        arguments = (
+            (self._workspace.data_ptr(), self._slots[step.layer].data_ptr(), self._scratch.description.data_ptr()),
+            *map(describe, (step.q, step.k, step.v, out)),
+            (past, 0, 0) if isinstance(past, int) else (0, past.data_ptr(), past.element_size()),
+            step.selection,
+            step.params.scale,
+            step.params.softcap,
+            TIMEOUT_SECONDS,
+            gpu_selects,
+            extend,
+        )
+        # One native call queues the CPU's polling and the kernels, so that Ctrl-C cannot come between them.
+        self._native.step(stream, self._arm(stream, task), *arguments)
+        return out
 
     def _readable(self, stream: int, past: torch.Tensor) -> torch.Tensor:
         """Returns a tensor that this GPU can read, which holds what `past` holds when the step runs."""
@@ -171,3 +170,34 @@ class Decoder:
         group.add(task)
         self._capture = (capture, group) if capture else None
         return self._workers.host_call(group)
+
+
+class Decoder(Launcher):
+    """Runs decode steps over batches of one size."""
+
+    def __init__(self, store: BlockStore, workers: cpu.Pool, scratch: Scratch, size: int) -> None:
+        posted = (size, store.shape.q_heads + 2 * store.shape.kv_heads)
+        super().__init__(
+            store, workers, scratch, size, posted, size, candidates(store.options, store.options.max_seq_len)
+        )
+
+    def step(self, batch: NativeBatch, step: Step) -> torch.Tensor:
+        shape, options = self._store.shape, self._store.options
+        posted_q, posted_k, posted_v = self._token.split([shape.q_heads, shape.kv_heads, shape.kv_heads], 1)
+        new_sketch = self._new_sketch if options.scans_all else None
+        task = self._store.native.decode(
+            batch._replace(lengths=self._step_info[:, 0]),
+            step.layer,
+            posted_q,
+            step.selection,
+            step.params.scale,
+            step.params.softcap,
+            step.token_index,
+            k=posted_k,
+            v=posted_v,
+            out=self._out,
+            lse=self._lse,
+            mass=step.mass,
+            gpu=(self._bell, self._step_info, self._candidates, new_sketch, TIMEOUT_SECONDS),
+        )
+        return self._launch(task, step, options.scans_afresh and step.mass is None)

@@ -8,20 +8,23 @@ import torch
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu import streams
-from sparse_kv.gpu.decoder import Decoder, Step
+from sparse_kv.gpu.decoder import Decoder, Launcher, Step
+from sparse_kv.gpu.extender import Extender, padded_tokens
 from sparse_kv.gpu.scratch import Scratch
-from sparse_kv.gpu.state import GpuSequenceState
+from sparse_kv.gpu.state import GpuSequenceState, candidates, extend_candidates, sketch_tiles
 from sparse_kv.gpu.transfer import Transfer
 
 
 class Device:
-    """Runs writes and decode steps on one GPU, and knows what is in flight there."""
+    """Runs writes, decode steps and extend steps on one GPU, and knows what is in flight there."""
 
     def __init__(self, store: BlockStore, workers: cpu.Pool, transfer: Transfer, device: torch.device) -> None:
         self._store, self._workers, self.transfer, self._device = store, workers, transfer, device
         with streams.scope(device):
-            self._scratch = Scratch(store, device)
+            self._scratch, self._extend_scratch = Scratch(store, device), Scratch(store, device, extend=True)
         self._decoders: dict[int, Decoder] = {}  # by batch size
+        self._extenders: dict[int, Extender] = {}  # by padded tokens
+        self._sliding = 0  # the widest sliding window that an extend step has met
         self.dtypes: dict[int, torch.dtype] = {}  # of the layers that run here
         self._decoding = False  # steps may be in flight
         self._captured = False  # a graph may start steps at any time
@@ -33,9 +36,11 @@ class Device:
                 self._wait()
 
     def bytes(self) -> int:
-        return (
-            self.transfer.bytes() + self._scratch.bytes() + sum(decoder.bytes() for decoder in self._decoders.values())
-        )
+        scratch = self._scratch.bytes() + self._extend_scratch.bytes()
+        return self.transfer.bytes() + scratch + sum(launcher.bytes() for launcher in self._launchers())
+
+    def _launchers(self) -> list[Launcher]:
+        return [*self._decoders.values(), *self._extenders.values()]
 
     def new_state(self) -> GpuSequenceState:
         streams.refuse_capture(self._device, "a sequence's first call on a GPU")
@@ -46,13 +51,13 @@ class Device:
         """Waits for the steps and writes in flight, and raises the first error among them."""
         streams.refuse_capture(self._device, "this call")
         self._wait()
-        expired = [decoder for decoder in self._decoders.values() if decoder.expired]
+        expired = [launcher for launcher in self._launchers() if launcher.expired]
         try:
             self._workers.sync()
         finally:
             with streams.scope(self._device):
-                for decoder in expired:
-                    decoder.reset()
+                for launcher in expired:
+                    launcher.reset()
         if expired:
             raise RuntimeError("the GPU stopped waiting for the CPU's part of a decode step")
 
@@ -64,7 +69,7 @@ class Device:
             with contextlib.suppress(ValueError, RuntimeError, MemoryError):
                 self.synchronize()
             raise
-        if any(decoder.expired for decoder in self._decoders.values()):
+        if any(launcher.expired for launcher in self._launchers()):
             self.synchronize()
 
     def begin_prefill(self) -> None:
@@ -101,28 +106,76 @@ class Device:
             self.synchronize()
         return out
 
-    def plan_replay(self, states: Sequence[GpuSequenceState]) -> None:
-        """Makes room for a decode step that a graph will run. All layers go at once, since a token is waiting."""
+    def extend(
+        self, batch: NativeBatch, state: GpuSequenceState, step: Step, real: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Runs an extend step. In a graph its tokens are padded, and `real` counts the others."""
+        size = padded_tokens(len(step.q))
+        if streams.capturing(self._device):
+            if size not in self._extenders or not self._extenders[size].points_at(step.layer, [state]):
+                streams.refuse_capture(self._device, f"layer {step.layer}'s first extend step of this size")
+            self._captured = True
+        else:
+            self.check()
+            self._sliding, self.dtypes[step.layer] = max(self._sliding, step.params.sliding), step.q.dtype
+            self._plan_extend(step.layer, state, len(step.q))
+        self._decoding = True
+        with torch.cuda.device(self._device):
+            return self._extenders[size].step(batch, step, real)
+
+    def reserve_extend(self, length: int, tokens: int) -> None:
+        """Allocates the working memory of extend steps up to this length, so that none has to wait for that."""
+        with streams.scope(self._device):
+            self._provide_extend(sketch_tiles(self._store, length), tokens)
+
+    def plan_extend_replay(self, state: GpuSequenceState, tokens: int) -> None:
+        """Makes room for an extend step that a graph will run."""
+        for layer in self.dtypes:
+            self._plan_extend(layer, state, tokens)
+
+    def plan_replay(self, states: Sequence[GpuSequenceState], tokens: int) -> None:
+        """Makes room for the decode steps that a graph will run. All layers go at once, since a token is waiting."""
         decoder = self._decoders.get(len(states))
         if decoder and decoder.points_at_all(states) and all(state.has_room_in_all() for state in states):
             for state in states:
-                state.lengths = [length + 1 for length in state.lengths]
+                state.lengths = [length + tokens for length in state.lengths]
             return
         for layer, dtype in self.dtypes.items():
-            self._plan_layer(layer, states, dtype)
+            self._plan_layer(layer, states, dtype, tokens)
 
     def attended(self, size: int) -> list[list[int]]:
         """Returns the positions that the GPU attended, per KV head, for the last of a batch of `size` sequences."""
         self.synchronize()
         return self._decoders[size].attended(size - 1)
 
-    def _plan_layer(self, layer: int, states: Sequence[GpuSequenceState], dtype: torch.dtype) -> None:
+    def extended(self, tokens: int) -> list[list[int]]:
+        """Returns the positions that the first of an extend step's tokens attended, per KV head."""
+        self.synchronize()
+        return self._extenders[padded_tokens(tokens)].attended(0)
+
+    def _plan_layer(self, layer: int, states: Sequence[GpuSequenceState], dtype: torch.dtype, tokens: int = 1) -> None:
         decoder = self._decoders.get(len(states))
         roomy = all(state.has_room(layer, dtype) for state in states)
         if not (roomy and decoder and decoder.points_at(layer, states)):
             self.allocate(layer, states, dtype)
         for state in states:
-            state.lengths[layer] += 1
+            state.lengths[layer] += tokens
+
+    def _plan_extend(self, layer: int, state: GpuSequenceState, tokens: int) -> None:
+        extender = self._extenders.get(size := padded_tokens(tokens))
+        if not (state.has_room(layer, self.dtypes[layer]) and extender and extender.points_at(layer, [state])):
+            with streams.scope(self._device):
+                if not state.has_room(layer, self.dtypes[layer]):
+                    state.reserve(layer, state.lengths[layer], self.dtypes[layer])
+                self._provide_extend(len(state.sketches[layer]), size)
+                if extender is None:
+                    extender = self._extenders[size] = Extender(self._store, self._workers, self._extend_scratch, size)
+                extender.point(layer, [state])
+        state.lengths[layer] += tokens
+
+    def _provide_extend(self, tiles: int, tokens: int) -> None:
+        room = extend_candidates(self._store.options, tiles * cpu.TILE, padded_tokens(tokens), self._sliding)
+        self._extend_scratch.provide(1, tiles, room)
 
     def _wait(self) -> None:
         if self._decoding or self._captured:
@@ -136,7 +189,8 @@ class Device:
             for state in states:
                 if not state.has_room(layer, dtype):
                     state.reserve(layer, state.lengths[layer], dtype)
-            self._scratch.provide(layer, states)
+            tiles = max(len(state.sketches.get(layer, ())) for state in states)
+            self._scratch.provide(len(states), tiles, candidates(self._store.options, tiles * cpu.TILE))
             self.dtypes[layer] = dtype
             if len(states) not in self._decoders:
                 self._decoders[len(states)] = Decoder(self._store, self._workers, self._scratch, len(states))

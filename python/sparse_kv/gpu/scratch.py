@@ -6,16 +6,17 @@ from typing import Any
 import torch
 
 from sparse_kv.core import memory, native
-from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore
-from sparse_kv.gpu.state import GpuSequenceState, candidates
 
 
 class Scratch:
-    """Buffers on the device and in pinned memory, which grow with the batch and the longest sketch."""
+    """Buffers on the device and in pinned memory, which grow with the batch and the longest sketch.
 
-    def __init__(self, store: BlockStore, device: torch.device) -> None:
-        self._store, self.device = store, device
+    Extend steps have their own, since they need many more candidates, and never a batch.
+    """
+
+    def __init__(self, store: BlockStore, device: torch.device, *, extend: bool = False) -> None:
+        self._store, self.device, self._extend = store, device, extend
         self.rankings = 1 if store.options.block_selection_mode == "SHARED" else store.shape.kv_heads
         self._sizes = (0, 0, 0)  # sequences, tiles, candidates
         self._flag_bytes = 0  # they come first on the host
@@ -25,11 +26,9 @@ class Scratch:
     def bytes(self) -> int:
         return self._on_device.nbytes
 
-    def provide(self, layer: int, states: Sequence[GpuSequenceState]) -> None:
-        """Makes room for a step over these sequences, at any length that their sketches can reach."""
-        tiles = max(len(state.sketches.get(layer, ())) for state in states)
-        wanted = (len(states), tiles, candidates(self._store.options, tiles * cpu.TILE))
-        sizes = tuple(map(max, self._sizes, wanted))
+    def provide(self, sequences: int, tiles: int, candidates: int) -> None:
+        """Makes room for a step over sequences with sketches of up to so many tiles."""
+        sizes = tuple(map(max, self._sizes, (sequences, tiles, candidates)))
         if not tiles or sizes == self._sizes:
             return
         torch.cuda.synchronize(self.device)  # torch does not know who is using the pinned memory
@@ -53,4 +52,6 @@ class Scratch:
         return [each[each >= 0].tolist() for each in positions[b, :, :count].cpu()]
 
     def _carve(self, device: int, host: int, sizes: Sequence[int] = (0, 0, 0)) -> Any:
-        return native.cuda().scratch(self._store.layout, sizes[0], self.rankings, *sizes[1:], device, host)
+        return native.cuda().scratch(
+            self._store.layout, sizes[0], self.rankings, *sizes[1:], self._extend, device, host
+        )

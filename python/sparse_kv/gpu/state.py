@@ -8,7 +8,7 @@ import torch
 
 from sparse_kv.core import native
 from sparse_kv.core.native import cpu
-from sparse_kv.core.options import CacheOptions
+from sparse_kv.core.options import MAX_CANDIDATES, CacheOptions
 from sparse_kv.core.store import BlockStore
 from sparse_kv.gpu import streams
 from sparse_kv.gpu.transfer import describe
@@ -16,8 +16,6 @@ from sparse_kv.gpu.transfer import describe
 MAX_RECENT_ROWS = 8192
 # Room in the sketch for tokens that graphs generate with no call on the host.
 HEADROOM = 16384
-# Per ranking. The CPU scans its own sketch for a budget that needs more.
-MAX_CANDIDATES = 1 << 17
 # Enough to keep the candidates of the last several steps. The cap lets a million tokens fit in 24 GB with an 8B model.
 HOT_PER_CANDIDATE, MAX_HOT_ROWS = 3, 24576
 
@@ -39,6 +37,14 @@ def candidates(options: CacheOptions, length: int) -> int:
     return -(-wanted // 4) * 4 if options.scans_all else 0
 
 
+def extend_candidates(options: CacheOptions, length: int, tokens: int, sliding: int) -> int:
+    """Returns the most rows that a ranking fetches at an extend step: the chosen ones, and any of the window."""
+    length = min(length, options.max_seq_len)
+    chosen = min(MAX_CANDIDATES, options.extend_range(length, tokens).tokens)
+    wanted = min(length, max(sliding, chosen + (options.local_windows_len or 64)) + 2 * cpu.TILE)
+    return -(-wanted // 4) * 4
+
+
 def hot_rows(store: BlockStore, length: int) -> int:
     """Returns a KV head's number of hot rows. At any budget and format, their bytes are at most the default's."""
     by_default = native.cuda().candidates_for(cpu.default_budget(1, length))
@@ -47,14 +53,14 @@ def hot_rows(store: BlockStore, length: int) -> int:
     return min(wanted, max_bytes // native.cuda().hot_row_bytes(store.layout))
 
 
-def _sketch_tiles(store: BlockStore, length: int) -> int:
+def sketch_tiles(store: BlockStore, length: int) -> int:
     return store.tile_index(min(store.options.max_seq_len, length + max(2 * HEADROOM, length // 32))) + 1
 
 
 def state_bytes(store: BlockStore, dtype: torch.dtype, length: int) -> int:
     """Returns the GPU memory that a sequence of this length takes, in all layers."""
     ring = 2 * (cpu.SINK_TOKENS + recent_rows(store.options)) * store.shape.head_dim * dtype.itemsize
-    sketch = _sketch_tiles(store, length) * cpu.sketch_bytes(store.layout) * store.options.scans_all
+    sketch = sketch_tiles(store, length) * cpu.sketch_bytes(store.layout) * store.options.scans_all
     hot = hot_rows(store, length) * (8 + native.cuda().hot_row_bytes(store.layout))
     return store.shape.layers * store.shape.kv_heads * (ring + sketch + hot)
 
@@ -115,7 +121,7 @@ class GpuSequenceState:
             raise TypeError(f"the keys have dtype {dtype}, and this layer's earlier ones had {self.rows[layer].dtype}")
         old, limit = self.sketches.get(layer), store.options.max_seq_len
         if store.options.scans_all and (old is None or len(old) <= store.tile_index(min(limit, length + HEADROOM))):
-            size3 = (_sketch_tiles(store, length), store.shape.kv_heads, cpu.sketch_bytes(store.layout))
+            size3 = (sketch_tiles(store, length), store.shape.kv_heads, cpu.sketch_bytes(store.layout))
             self.sketches[layer] = torch.empty(size3, dtype=torch.uint8, device=self.device)
             if old is not None:
                 self.sketches[layer][: len(old)] = old

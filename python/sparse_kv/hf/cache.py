@@ -48,7 +48,8 @@ class SparseCache(Cache):
     """A cache for models loaded with ``attn_implementation="sparse_kv"``. It needs only `config`, and grows as needed.
 
     `budget` caps the tokens attended at a decode step, sink and window included, as a mean over a layer's KV heads.
-    None is dense; "auto" grows with the length. docs/settings.md explains the others.
+    None is dense; "auto" grows with the length. Under a budget, a call of up to `extend_tokens` is sparse too.
+    docs/settings.md explains the others.
     """
 
     _session_type = Session
@@ -79,6 +80,7 @@ class SparseCache(Cache):
         use_attn_sparsity: bool = False,
         attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
         policy: SparsePolicy | None = None,
+        extend_tokens: int = 1,
     ) -> None:
         spec = ModelSpec.of(config)
         # A saved file keeps the arguments that decide results. The others belong to a process.
@@ -96,6 +98,7 @@ class SparseCache(Cache):
             "preselect_block_count": preselect_block_count,
             "prefill_chunk_size": prefill_chunk_size,
             "max_seq_len": max_seq_len,
+            "extend_tokens": extend_tokens,
         }
         if budget is None and topk is not None:
             raise ValueError(f"topk is {topk!r}, and budget=None means dense attention; leave one of them out")
@@ -122,6 +125,7 @@ class SparseCache(Cache):
             preselect_block_count=preselect_block_count,
             prefill_chunk_size=prefill_chunk_size,
             max_seq_len=checks.MAX_TOKENS if max_seq_len is None else max_seq_len,
+            extend_tokens=extend_tokens,
         )
         if policy is not None:
             given = {

@@ -1,8 +1,8 @@
-"""What transformers never shows a cache, and only the call stack can: the model, and generate's prompt."""
+"""What transformers never shows a cache, and only the call stack can: the model, generate's prompt and its draft."""
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -21,9 +21,25 @@ def calling_prompt() -> torch.Tensor | None:
     return prompt if isinstance(prompt, torch.Tensor) and prompt.dim() == 2 else None
 
 
-def _frames_of(method: str) -> Iterator[dict[str, Any]]:
+class Draft(NamedTuple):
+    """The tokens that a call of assisted decoding covers, with those in the cache."""
+
+    known: int  # the prompt's and the accepted ones
+    drafted: int
+
+
+def calling_draft() -> Draft | None:
+    """The draft that the running call checks, if the nearest `generate` is assisted. An assistant has its own."""
+    variables = next(_frames_of("_assisted_decoding", "generate"), {})
+    if "candidate_input_ids" not in variables:
+        return None
+    known = variables["input_ids"].shape[1]
+    return Draft(known, variables["candidate_input_ids"].shape[1] - known)
+
+
+def _frames_of(*methods: str) -> Iterator[dict[str, Any]]:
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), PreTrainedModel):
+        if frame.f_code.co_name in methods and isinstance(frame.f_locals.get("self"), PreTrainedModel):
             yield frame.f_locals
         frame = frame.f_back

@@ -39,7 +39,6 @@ class Inputs:
         self, mask: torch.Tensor | None, positions: torch.Tensor | None, tokens: int, seen: int, lengths: Sequence[int]
     ) -> None:
         """Checks a call of `tokens` after `seen`, of which each sequence has stored `lengths`."""
-        self._check_prompt(seen + tokens)
         if positions is not None:
             self._check_positions(positions, mask, seen, lengths)
         if mask is None:
@@ -59,7 +58,7 @@ class Inputs:
                 raise ValueError("attention_mask has padding between tokens, and a sliding window needs it at the ends")
             self._unscanned = None
 
-    def _check_prompt(self, end: int) -> None:
+    def check_prompt(self, end: int) -> None:
         """Refuses a prompt that differs from the known tokens, which `generate` would skip without a look."""
         known = self.token_ids
         prompt = None if known is None else caller.calling_prompt()

@@ -32,6 +32,8 @@ from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.spec import ModelSpec
 
 MAX_CHECKPOINTS = 16
+# Within `extend_tokens`, a call of up to this many tokens may be a draft, so each token selects by itself.
+MAX_UNANNOUNCED_DRAFT = 16
 # Checkpoints go in this order, oldest first, when there are too many.
 BETWEEN_CHUNKS, BETWEEN_TURNS, RETURNED_TO = range(3)
 
@@ -45,6 +47,8 @@ class _Call:
     batch: ForwardBatch | None = None  # from its first attention layer on
     next_layer: int = 0
     untouched: bool = False  # no layer can have written to the state buffers yet
+    repeated: int = 0  # tokens before `tokens` that the model was given again, though the cache has them
+    drafted: int = 0  # the last of `tokens`, if each takes a decode step
 
 
 class Session:
@@ -92,9 +96,17 @@ class Session:
         if self._call is not None and self._call.untouched:
             return  # the model makes a second mask
         self.conclude()
+        if self.spec.recurrent_layers and self._repeated(tokens):  # those layers cannot skip tokens
+            self._rewind(0)
         self._call = _Call(self.position(), untouched=self.spec.attention_layers[0] == 0 or 0 in self.buffers.layers)
         if not self.buffers.load([sequence.recurrent for sequence in self.sequences]):
             self._recorded = 0
+
+    def _repeated(self, tokens: int) -> int:
+        """How many of a call's tokens are cached. Assisted decoding starts with the whole prompt, whatever is."""
+        position = self.position()
+        draft = caller.calling_draft() if 0 < position < tokens else None
+        return position if draft and tokens == sum(draft) and position < draft.known else 0
 
     def _first_layer_read(self) -> None:
         if self._call is None or self._call.next_layer == self.spec.shape.layers:
@@ -128,7 +140,8 @@ class Session:
             expected = running.next_layer if running else 0
             raise RuntimeError(f"layer {call.layer} ran when SparseCache expected layer {expected}")
         self.inputs.check_window(call.params.sliding)
-        q, k, v = (x.flatten(0, 1) for x in (call.q, call.k, call.v))
+        skipped = running.repeated
+        q, k, v = ((x[:, skipped:] if skipped else x).flatten(0, 1) for x in (call.q, call.k, call.v))
         if (kept := self.inputs.kept(q.device)) is None:
             out = backend.forward(call.layer, q, k, v, call.params, running.batch)
         else:
@@ -140,7 +153,8 @@ class Session:
         running.next_layer += 1
         if running.next_layer == self.spec.shape.layers and not self._watch.needed:
             self.conclude()
-        return out.unflatten(0, call.q.shape[:2])
+        out = out.unflatten(0, (len(call.q), -1))
+        return torch.nn.functional.pad(out, (0, 0, 0, 0, skipped, 0)) if skipped else out
 
     def open(self, count: int, heads: tuple[int, int, int], on_gpu: bool) -> AttentionBackend:
         """Makes sure of a backend for these KV heads, query heads and head size, and of `count` sequences."""
@@ -168,13 +182,21 @@ class Session:
         checks.tensor("the model's queries", q, (None, None, shape.q_heads, shape.head_dim), device=None)
         checks.tensor("the model's values", call.v, (None, None, shape.kv_heads, shape.head_dim), device=None)
         self.inputs.clear()
+        tokens -= (repeated := self._repeated(tokens))
+        drafted = draft.drafted if tokens > 1 and (draft := caller.calling_draft()) else 0
+        options, end = self.options, position + tokens - drafted
+        if drafted >= options.extend_tokens or not options.sparse or options.needs_importance:
+            drafted = 0
         if not streams.capturing(q.device):
             if not position and (model := caller.calling_model()) is not None:
                 self.filled_by = WeightsStamp(model)
-            self.inputs.read(call.mask, call.positions, tokens, position, [each.length for each in self.sequences])
+            positions = None if call.positions is None else call.positions[..., repeated:]
+            self.inputs.check_prompt(end)
+            self.inputs.read(call.mask, positions, tokens, position, [each.length for each in self.sequences])
             backend.cache.store.require_room(len(q) * tokens)
-            self._prepare(backend, tokens)
-        backend.plan(self._plan(tokens, self._mode(tokens) if self.inputs.real is None and position else Mode.PREFILL))
+            self._prepare(backend, tokens, drafted)
+        mode = self._mode(tokens - drafted) if self.inputs.real is None and position else Mode.PREFILL
+        backend.plan(self._plan(tokens, mode, repeated, drafted))
 
     def begin_decode(self) -> ForwardBatch:
         """Begins a decode step that the caller runs, and then ends with `finish`."""
@@ -184,24 +206,30 @@ class Session:
         return self._plan(1, Mode.DECODE)
 
     def _mode(self, tokens: int) -> Mode:
-        return Mode.DECODE if tokens == 1 else Mode.PREFILL
+        """How a call's tokens attend, apart from any announced draft, in a cache that is not empty."""
+        assert self.backend is not None
+        if tokens == 1 or (self.options.sparse and tokens <= min(MAX_UNANNOUNCED_DRAFT, self.options.extend_tokens)):
+            return Mode.DECODE
+        return self.backend.short_mode(min(sequence.length for sequence in self.sequences), tokens)
 
     def _on_mass(self) -> Callable[[int, torch.Tensor], None] | None:
         path = self._sparsity_path
         return None if path is None else functools.partial(sparsity_log.append, path, self.steps)
 
-    def _plan(self, tokens: int, mode: Mode) -> ForwardBatch:
-        counts = self.inputs.counts(tokens, len(self.sequences))
-        entries = (BatchEntry(x, x.length, count, mode) for x, count in zip(self.sequences, counts, strict=True))
+    def _plan(self, tokens: int, mode: Mode, repeated: int = 0, drafted: int = 0) -> ForwardBatch:
+        entries, apart = [], 0 if mode is Mode.DECODE else drafted
+        for sequence, count in zip(self.sequences, self.inputs.counts(tokens, len(self.sequences)), strict=True):
+            entries.append(BatchEntry(sequence, sequence.length, count - apart, mode))
+            entries.append(BatchEntry(sequence, sequence.length + count - apart, apart, Mode.DECODE))
         batch = ForwardBatch(tuple(entry for entry in entries if entry.query_len), self._on_mass())
-        self._call = _Call(self.position(), tokens, batch)
+        self._call = _Call(self.position(), tokens, batch, repeated=repeated, drafted=drafted)
         return batch
 
-    def _prepare(self, backend: AttentionBackend, tokens: int) -> None:
+    def _prepare(self, backend: AttentionBackend, tokens: int, drafted: int = 0) -> None:
         """Checks that a call can run, and takes a checkpoint where a call of several tokens begins or has ended."""
         if self.inputs.real is None:
             self.options.check_length(max(sequence.length for sequence in self.sequences) + tokens)
-        position = self.position()
+        position, tokens = self.position(), tokens - drafted
         lossy = bool(self.spec.recurrent_layers) or self.options.quantized  # a plain rewind would lose something
         wanted = lossy and position > 0 and position not in self._ranks and max(tokens, self._last_tokens) > 1
         try:
@@ -234,7 +262,7 @@ class Session:
             if sequence.position == call.position:  # after a Ctrl-C in here, this runs again
                 sequence.advance(call.tokens - len(padding), state, padding)
         decoded = any(entry.mode is Mode.DECODE for entry in call.batch.entries)
-        self.steps, self._last_tokens = self.steps + call.tokens if decoded else 0, call.tokens
+        self.steps, self._last_tokens = self.steps + call.tokens if decoded else 0, call.tokens - call.drafted
         self._recorded = self._recorded + call.tokens if self.buffers.recording else 0
         self._call = None
 

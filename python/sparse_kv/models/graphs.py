@@ -1,16 +1,17 @@
-"""Decode steps as CUDA graphs, with the CPU's share of attention in them."""
+"""Decode and extend steps as CUDA graphs, with the CPU's share of attention in them."""
 
 import contextlib
 import dataclasses
 import logging
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from sparse_kv.attention.batch import ForwardBatch
+from sparse_kv.attention.batch import ForwardBatch, Mode
 from sparse_kv.core.native import cpu
+from sparse_kv.gpu.extender import padded_tokens
 from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.runner import ModelRunner, StepResult
 
@@ -20,85 +21,119 @@ logger = logging.getLogger("sparse_kv")
 MAX_GATHERED_EXPERTS_BATCH = 16
 
 
-class _Graph:
-    """One batch size's graph, and the buffers whose addresses it holds."""
+class _Kind(NamedTuple):
+    """What batches must have in common to share a graph."""
 
-    def __init__(self, runner: ModelRunner, size: int, device: torch.device) -> None:
-        self.token_ids, self.positions = torch.zeros(2, size, dtype=torch.int64, device=device)
+    mode: Mode
+    sequences: int
+    tokens: int  # of all, with an extend step's padding
+
+    @classmethod
+    def of(cls, batch: ForwardBatch) -> "_Kind":
+        mode, tokens = batch.entries[0].mode, sum(entry.query_len for entry in batch.entries)
+        return cls(mode, len(batch.entries), padded_tokens(tokens) if mode is Mode.EXTEND else tokens)
+
+
+class _Graph:
+    """One kind of batch's graph, and the buffers whose addresses it holds."""
+
+    def __init__(self, runner: ModelRunner, kind: _Kind, device: torch.device) -> None:
+        self.token_ids, self.positions = torch.zeros(2, kind.tokens, dtype=torch.int64, device=device)
+        self.real_tokens = torch.ones(1, dtype=torch.int32, device=device)
         self.next_positions: list[int] = []  # what `positions` holds
-        self.slots, self.bound = cpu.SequenceSlots(size), list[cpu.Sequence]()
+        self.slots, self.bound = cpu.SequenceSlots(kind.sequences), list[cpu.Sequence]()
         self.buffers = StateBuffers(runner.spec)
         self.graph: torch.cuda.CUDAGraph | None = None
         self.logits = torch.empty(0)
+        self.drafted: Mapping[int, list[dict[str, torch.Tensor]]] = {}
         self.warm = False
 
 
 class GraphRunner:
-    """Replays batches of one-token decodes. One graph serves any sequences of its batch size, at any length."""
+    """Replays batches of one-token decodes, or one sequence's draft or extend step.
+
+    One graph serves any sequences of its batch size, at any length.
+    """
 
     def __init__(self, runner: ModelRunner, device: torch.device) -> None:
         self._runner, self.device = runner, device
-        self._graphs: dict[int, _Graph] = {}
-        self._refused: set[int] = set()  # sizes at which the model cannot be captured
+        self._graphs: dict[_Kind, _Graph] = {}
+        self._refused: set[_Kind] = set()  # for which the model cannot be captured
         self._memory = torch.cuda.graph_pool_handle()
 
-    def replays(self, size: int) -> bool:
-        """Whether a step of this size will run no Python in the model."""
-        return size in self._graphs and self._graphs[size].graph is not None
+    def takes(self, batch: ForwardBatch) -> bool:
+        """Whether a batch is of a kind that has graphs. Padding would get into a hybrid model's state."""
+        first, alone = batch.entries[0], len(batch.entries) == 1
+        if first.mode is Mode.EXTEND:
+            return alone and not self._runner.spec.recurrent_layers
+        return not batch.others or (alone and first.draft and first.mode is Mode.DECODE)
+
+    def replays(self, batch: ForwardBatch) -> bool:
+        """Whether a step will run no Python in the model."""
+        return (own := self._graphs.get(_Kind.of(batch))) is not None and own.graph is not None
 
     @torch.inference_mode()
     def run(self, batch: ForwardBatch, token_ids: torch.Tensor) -> StepResult:
-        """Runs one step on [sequences] token ids. The next step overwrites its logits.
+        """Runs one step on [tokens]. It gives all their logits, or an extend step's last, until the next step.
 
-        A size's first step is eager, since libraries set themselves up on first use, which a capture forbids.
+        A kind's first step is eager, since libraries set themselves up on first use, which a capture forbids.
         """
-        runner, size = self._runner, len(batch.entries)
-        if size not in self._graphs:
-            self._graphs[size] = _Graph(runner, size, self.device)
-        own = self._graphs[size]
-        if not own.warm or size in self._refused:
-            with _gathered_experts(runner.model, size):
-                result = runner.run(batch, token_ids.to(self.device))
+        runner, kind, count = self._runner, _Kind.of(batch), len(token_ids)
+        if kind not in self._graphs:
+            self._graphs[kind] = _Graph(runner, kind, self.device)
+        own = self._graphs[kind]
+        if not own.warm or kind in self._refused:
+            with _gathered_experts(runner.model, kind.tokens):
+                result = runner.run(batch, token_ids.to(self.device), [count - 1] if kind.mode is Mode.EXTEND else None)
             own.warm = True
             return result
         planned = dataclasses.replace(batch, slots=own.slots)
         self._bind_slots(own, planned)
         runner.backend.plan(planned)
-        own.buffers.load([sequence.recurrent for sequence in planned.decodes])
-        own.token_ids.copy_(token_ids, non_blocking=True)
+        own.buffers.load([sequence.recurrent for sequence in planned.buffered])
         positions, held, own.next_positions = batch.positions(), own.next_positions, []
+        if kind.mode is Mode.EXTEND:
+            own.real_tokens.fill_(count)
+            token_ids = torch.nn.functional.pad(token_ids, (0, kind.tokens - count))
+            positions += positions[-1:] * (kind.tokens - count)
+        own.token_ids.copy_(token_ids, non_blocking=True)
         if positions != held:
             own.positions.copy_(torch.tensor(positions, device="cpu"))
-        if (graph := own.graph or self._capture(own, planned)) is None:
-            return self.run(batch, token_ids)
+        if (graph := own.graph or self._capture(own, planned, kind)) is None:
+            return self.run(batch, token_ids[:count])
         graph.replay()
         own.next_positions = [position + 1 for position in positions]
-        return StepResult(batch, own.logits, own.buffers.read(size), {})
+        return StepResult(batch, own.logits, own.buffers.read(kind.sequences), {}, own.drafted)
 
     def _bind_slots(self, own: _Graph, batch: ForwardBatch) -> None:
-        natives = [sequence.native for sequence in batch.decodes]
+        natives = [entry.sequence.native for entry in batch.entries]
         if natives != own.bound:
             self._runner.backend.synchronize()
             own.bound = []
             own.slots.bind(natives)
             own.bound = natives
 
-    def _capture(self, own: _Graph, batch: ForwardBatch) -> torch.cuda.CUDAGraph | None:
-        graph, size = torch.cuda.CUDAGraph(), len(batch.entries)
+    def _capture(self, own: _Graph, batch: ForwardBatch, kind: _Kind) -> torch.cuda.CUDAGraph | None:
+        graph = torch.cuda.CUDAGraph()
+        if kind.mode is Mode.EXTEND:
+            padded = batch.entries[0]._replace(query_len=kind.tokens)
+            batch = dataclasses.replace(batch, entries=(padded,), real_tokens=own.real_tokens)
         try:
             with (
                 torch.cuda.device(self.device),
-                _gathered_experts(self._runner.model, size),
+                _gathered_experts(self._runner.model, kind.tokens),
                 torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"),
                 _refusing_waits(),
             ):
-                own.logits, _ = self._runner.forward(batch, own.token_ids, own.positions, own.buffers)
+                keep = own.real_tokens.long() - 1 if kind.mode is Mode.EXTEND else 0
+                own.logits, packed = self._runner.forward(batch, own.token_ids, own.positions, own.buffers, keep)
+                own.drafted = {} if packed is None else packed.drafted
                 own.positions += 1
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            logger.warning("Decode steps of %d sequences run without a CUDA graph, and so slower: %s", size, error)
-            self._refused.add(size)
+            logger.warning("Steps of %d tokens run without a CUDA graph, and so slower: %s", kind.tokens, error)
+            self._refused.add(kind)
             return None
         own.graph = graph
         return graph

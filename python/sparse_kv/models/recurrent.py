@@ -128,9 +128,9 @@ class StateBuffers:
         self._holds = [{name: next(copies) for name in own} for _ in range(rows)]
         return self._holds
 
-    def read_layer(self, index: int) -> RecurrentState:
-        """Returns a copy of one layer's state, in host memory."""
-        return {f"{index}.{name}": x.to("cpu", copy=True) for name, x in self.layers[index].tensors().items()}
+    def read_layer(self, index: int, device: str | None) -> RecurrentState:
+        """Returns a copy of one layer's state, on a device or where it is."""
+        return {f"{index}.{name}": x.to(device, copy=True) for name, x in self.layers[index].tensors().items()}
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {f"{index}.{name}": x for index, layer in self.layers.items() for name, x in layer.tensors().items()}

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,8 @@ class StepResult(NamedTuple):
     logits: torch.Tensor  # [kept tokens, vocabulary]
     states: list[RecurrentState]  # of each entry
     checkpoints: dict[tuple[int, int], dict[str, torch.Tensor]]  # by entry and length
+    # By entry, the states after each of a draft's tokens but the last. A graph's next replay overwrites them.
+    drafted: Mapping[int, list[dict[str, torch.Tensor]]] = {}
 
     def commit(self) -> None:
         for entry, state in zip(self.batch.entries, self.states, strict=True):
@@ -70,21 +72,30 @@ class PackedStates:
 
     def __init__(self, spec: ModelSpec, batch: ForwardBatch, decodes: StepCache, attend: Attend) -> None:
         self._batch, self._decodes = batch, decodes
-        self.others = [StepCache(spec, attend, StateBuffers(spec)) for _ in batch.others]
+        self.others = [decodes] * (len(batch.buffered) - len(batch.decodes))
+        self.drafted = {
+            i: [dict[str, torch.Tensor]() for _ in range(x.query_len - 1)]
+            for i, x in enumerate(batch.entries)
+            if x.draft
+        }
         self.checkpoints: dict[tuple[int, int], dict[str, torch.Tensor]] = defaultdict(dict)
-        for cache, (entry, _) in zip(self.others, batch.others, strict=True):
-            cache.buffers.load([entry.sequence.recurrent])
+        for entry, _ in batch.others[len(self.others) :]:
+            self.others.append(StepCache(spec, attend, StateBuffers(spec)))
+            self.others[-1].buffers.load([entry.sequence.recurrent])
 
     def run(self, layer: int, hidden: torch.Tensor, mix: Callable[[torch.Tensor, Cache], torch.Tensor]) -> torch.Tensor:
-        """Calls a layer for the decodes together, then for each chunk, in pieces that end at its checkpoints."""
+        """Calls a layer for the decodes together, then for each chunk, in pieces that end where a state is kept."""
         count = len(self._batch.decodes)
         parts = [mix(hidden[0, :count, None], self._decodes).transpose(0, 1)] if count else []
         for index, (cache, (entry, span)) in enumerate(zip(self.others, self._batch.others, strict=True), count):
-            shift = span.start - entry.past_len
-            for begin, end in itertools.pairwise((entry.past_len, *entry.checkpoints, span.stop - shift)):
+            shift, last = span.start - entry.past_len, entry.past_len + entry.query_len
+            inside = range(entry.past_len + 1, last) if entry.draft else entry.checkpoints
+            for begin, end in itertools.pairwise((entry.past_len, *inside, last)):
                 parts.append(mix(hidden[:, begin + shift : end + shift], cache))
-                if end in entry.checkpoints:
-                    self.checkpoints[index, end] |= cache.buffers.read_layer(layer)
+                if entry.draft and end < last:
+                    self.drafted[index][begin - entry.past_len] |= cache.buffers.read_layer(layer, None)
+                elif end < last:
+                    self.checkpoints[index, end] |= cache.buffers.read_layer(layer, "cpu")
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -121,14 +132,15 @@ class ModelRunner:
     def run(self, batch: ForwardBatch, token_ids: torch.Tensor, keep: list[int] | None = None) -> StepResult:
         """Runs one pass over [tokens], and keeps the logits at these places among them, or all."""
         self.backend.plan(batch)
-        self._buffers.load([sequence.recurrent for sequence in batch.decodes])
+        self._buffers.load([sequence.recurrent for sequence in batch.buffered])
         positions = torch.tensor(batch.positions(), device=token_ids.device)
         kept = 0 if keep is None else torch.tensor(keep, dtype=torch.int64, device=token_ids.device)
         logits, packed = self.forward(batch, token_ids, positions, self._buffers, kept)
         if packed is None:
             return StepResult(batch, logits, self._buffers.read(len(batch.entries)), {})
-        states = [*self._buffers.read(len(batch.decodes)), *(cache.buffers.read(1)[0] for cache in packed.others)]
-        return StepResult(batch, logits, states, packed.checkpoints)
+        states = self._buffers.read(len(batch.decodes)) if batch.decodes else []
+        states = [*states, *(cache.buffers.read(1)[0] for cache in packed.others)]
+        return StepResult(batch, logits, states, packed.checkpoints, packed.drafted)
 
     def forward(
         self,
@@ -138,7 +150,7 @@ class ModelRunner:
         buffers: StateBuffers,
         keep: torch.Tensor | int = 0,
     ) -> tuple[torch.Tensor, PackedStates | None]:
-        """Calls the model on a planned batch, whose decodes' states are in `buffers`. A CUDA graph captures this."""
+        """Calls the model on a planned batch, whose `buffered` states are in `buffers`. A CUDA graph captures it."""
 
         def attend(call: AttentionCall) -> torch.Tensor:
             interrupts.check()

@@ -16,6 +16,7 @@ from sparse_kv.cli import demo
 from sparse_kv.documents.model import DEFAULT_MODEL, Model
 from sparse_kv.documents.text import filler, read_document
 from sparse_kv.evaluation import report, run, tasks
+from sparse_kv.evaluation.readings import Readings
 from sparse_kv.evaluation.settings import parse_budget, settings_for
 
 REPORT = "Café Müller's report.\nThe total was 4,250 euros.\nThe report was signed by Ada Quill.\n"

@@ -71,6 +71,9 @@ class Script:
         if self.inner:
             self.inner.advance(token_id)
 
+    def fork(self):
+        return Script(self.ids, self.inner and self.inner.fork(), self.vocab_size)
+
 
 class ScriptedEngine(Engine):
     """Begins each answer with `script`, calls `before_step` on its own thread, and keeps what it was given."""

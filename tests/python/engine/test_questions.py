@@ -1,0 +1,84 @@
+"""Short prompts on a cached prefix, which the engine reads by an extend step."""
+
+import pytest
+import torch
+
+import models
+from engines import drain, engine, folder, greedy, outputs, passes, prompt, run, worker
+from sparse_kv import SparseCache
+from sparse_kv.models.loader import load_model
+
+SPARSE = {"budget": 64, "kv_type": "FP32", "enable_cpu_offload": True, "extend_tokens": 40}
+DOCUMENT = prompt(1024)
+
+
+def asked(llm, question, count=6):
+    return outputs(llm, DOCUMENT + question, greedy(count, logprobs=0))
+
+
+def with_document(family="llama", **fields):
+    llm = engine(family, **SPARSE | fields)
+    run(llm, [DOCUMENT], 1)
+    return llm
+
+
+def logprobs(seen):
+    return [each.logprob for output in seen for each in output.logprobs]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "qwen3_5_text", "qwen3_moe"])
+def test_a_question_is_read_as_sparse_cache_reads_it(family, device):
+    llm = with_document(family, device=device)
+    model = load_model(folder(family), llm.model.config, device, torch.float32)
+    for length in (17, 40, 23):
+        seen, cache = (
+            asked(llm, prompt(length)),
+            SparseCache(model.config, 64, "FP32", block_size=256, extend_tokens=40),
+        )
+        answer = [token for output in seen for token in output.token_ids]
+        calls = [DOCUMENT, prompt(length), *([token] for token in answer[:-1])]
+        want = [models.logits(model, torch.tensor([ids], device=device), cache)[0, -1].log_softmax(-1) for ids in calls]
+        assert seen[-1].cached_tokens == 1024 and seen[-1].usage.prefill_density < 0.5
+        assert logprobs(seen) == pytest.approx(
+            [float(x[token]) for x, token in zip(want[1:], answer, strict=True)], abs=0.02
+        )
+
+
+@pytest.mark.parametrize(
+    ("fields", "length"),
+    [({}, 41), ({"extend_tokens": 1}, 1), ({"budget": None}, 20), ({"max_num_batched_tokens": 32}, 36)],
+)
+def test_other_prompts_are_read_densely(fields, length):
+    assert asked(with_document(**fields), prompt(length))[-1].usage.prefill_density == 1
+
+
+def test_a_question_on_a_prefix_from_disk_is_an_extend_step_too(tmp_path):
+    with_document(cache_dir=tmp_path).exit()
+    last = asked(engine(cache_dir=tmp_path, **SPARSE), prompt(9))[-1]
+    assert last.cached_tokens == 1024 and last.usage.prefill_density < 0.5
+    assert asked(engine(cache_dir=tmp_path, **SPARSE | {"extend_tokens": 1}), prompt(9))[-1].cached_tokens == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_questions_run_beside_decodes_and_prefills(family, device):
+    prompts = [prompt(50), DOCUMENT + prompt(1), DOCUMENT + prompt(30), prompt(300)]
+    want = [run(with_document(family, device=device), [ids], 9)[0] for ids in prompts]
+    llm = with_document(family, device=device)
+    numbers = [llm.add_request(prompts[0], greedy(9))]
+    llm.step()
+    numbers += [llm.add_request(ids, greedy(9)) for ids in prompts[1:]]
+    assert llm._engine.step() == 331
+    assert drain(llm) == dict(zip(numbers, want, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_even_the_first_question_and_its_drafts_replay_graphs(family, caplog):
+    llm, eager = (with_document(family, device="cuda", speculative_tokens=7, enforce_eager=x) for x in (False, True))
+    before = worker(llm).backend.devices[torch.device("cuda", 0)].bytes()
+    for length in (1, 16, 17, 40):
+        with passes(llm) as seen:
+            got = asked(llm, prompt(length))
+        assert not seen and logprobs(got) == pytest.approx(logprobs(asked(eager, prompt(length))), abs=0.02)
+    assert "without a CUDA graph" not in caplog.text
+    assert worker(llm).backend.devices[torch.device("cuda", 0)].bytes() == before
