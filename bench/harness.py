@@ -1,5 +1,6 @@
 """What the benchmarks share: a random-weight Llama-8B, its peers, timing and reports."""
 
+import itertools
 import json
 import sys
 from collections.abc import Callable
@@ -82,6 +83,33 @@ class WalkingQueries:
 
     def advance(self) -> None:
         self.queries.mul_(self.correlation).add_(torch.randn_like(self.queries), alpha=(1 - self.correlation**2) ** 0.5)
+
+
+class WalkingTokens:
+    """The same for steps of several tokens, in every model that is loaded later: the walk goes from token to token."""
+
+    STEP, LENGTH = 256, 512  # the most tokens of a step, and of the walk
+
+    def __init__(self, correlation: float) -> None:
+        self._walk, self._queries = (
+            random_rows(LAYERS, 1, Q_HEADS, self.LENGTH),
+            random_rows(LAYERS, 1, Q_HEADS, self.STEP),
+        )
+        for before, own in itertools.pairwise(self._walk.unbind(3)):
+            own.mul_((1 - correlation**2) ** 0.5).add_(before, alpha=correlation)
+        self._signs = torch.ones_like(self._walk[:, :, :, :1])
+        AttentionInterface.register(hook.NAME, self._attend)
+
+    def _attend(self, module: Any, q: torch.Tensor, *rest: Any, **more: Any) -> Any:
+        return hook.attention(module, self._queries[module.layer_idx, :, :, : q.shape[2]], *rest, **more)
+
+    def restart(self) -> None:
+        """Starts a walk that has nothing in common with the last, by giving its channels new signs."""
+        self._signs = torch.randn_like(self._signs).sign()
+        torch.mul(self._walk[:, :, :, : self.STEP], self._signs, out=self._queries)
+
+    def move_to(self, token: int, count: int = 16) -> None:
+        torch.mul(self._walk[:, :, :, token : token + count], self._signs, out=self._queries[:, :, :, :count])
 
 
 def token_seconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 40) -> float:

@@ -1,0 +1,212 @@
+"""Questions and speculation, through the engine at the commands' settings.
+
+python bench/short_steps.py --saved novel.skv    # on a CPU, with a file from `sparse-kv index`
+python bench/short_steps.py                      # on a GPU, with a random-weight Llama-8B and random rows
+
+Random weights do not select or quote as a real model does. So on a GPU the queries follow a random walk from token to
+token, which starts anew for each question, and the answer is forced to quote the context.
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+
+import harness
+from harness import K
+from sparse_kv import SamplingParams
+from sparse_kv.attention.batch import Mode
+from sparse_kv.bench.rig import Rig
+from sparse_kv.documents.answering import Index
+from sparse_kv.documents.model import EXTEND_TOKENS, SPECULATIVE_TOKENS, Model, engine_fields
+from sparse_kv.engine import worker
+from sparse_kv.engine.config import Config
+from sparse_kv.engine.drafter import PromptLookup
+from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.request import Request
+from sparse_kv.engine.sampler import Sample, sample
+
+DEFAULTS = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
+PARTS = ["questions", "speculation", "sweep"]
+QUESTION_TOKENS = 32
+QUOTE = 'Copy the passage that begins "{}" word for word.'
+
+
+class Answer(NamedTuple):
+    """An answer's tokens, and how long it took."""
+
+    token_ids: list[int]
+    first_seconds: float  # from the request to the first token
+    tokens_per_second: float  # after that
+    steps: int
+
+
+class Asker:
+    """Asks questions about a document that an engine holds."""
+
+    def __init__(self, engine: Engine, before_step: Callable[[Request], None] = lambda _: None) -> None:
+        self.engine, self._before_step = engine, before_step
+        self.document, self.random = np.empty(0, np.int32), np.random.default_rng(0)
+
+    def ask(self, question: Any, count: int, drafts: bool = False) -> Answer:
+        engine, prompt = self.engine, np.concatenate([self.document, np.array(question, np.int32)])
+        params, times = SamplingParams(temperature=0, max_tokens=count), [time.perf_counter()]
+        engine.add(request := engine.new_request(prompt, params, max_cached=len(self.document)))
+        request.drafter = request.drafter if drafts else None
+        while engine.has_work:
+            self._before_step(request)
+            engine.step()
+            times.append(time.perf_counter())
+        assert engine.outputs[-1].error is None and request.cached_tokens == len(self.document), engine.outputs[-1]
+        engine.outputs.clear()
+        speed = (len(request.output) - 1) / (times[-1] - times[1] or 1)
+        return Answer(request.output, times[1] - times[0], speed, len(times) - 2)
+
+    def first_token_seconds(self, tokens: int, mode: Mode | None = None) -> float:
+        """Asks with a random piece of the document. A `mode` replaces the engine's own choice."""
+        at, backend = self.random.integers(len(self.document) - tokens), self.engine.executor.worker.backend
+        with mock.patch.object(backend, "short_mode", lambda *_: mode) if mode else contextlib.nullcontext():
+            return self.ask(self.document[at : at + tokens], 3).first_seconds
+
+
+def questions(report: harness.Report, asker: Asker) -> None:
+    first, *later = (asker.first_token_seconds(QUESTION_TOKENS) for _ in range(8))
+    memory = {"gpu_gb": torch.cuda.max_memory_allocated() / 1e9} if torch.cuda.is_initialized() else {}
+    ours, dense = statistics.median(later), min(asker.first_token_seconds(QUESTION_TOKENS, Mode.PREFILL) for _ in "abc")
+    row = {"tokens": len(asker.document), "first_s": first, "later_s": ours, "dense_s": dense}
+    report.add(part="questions", **row, times_dense=dense / ours, **memory)
+
+
+def sweep(report: harness.Report, asker: Asker, sizes: list[int], repeats: int) -> None:
+    for size in sizes:
+        ours, dense = (
+            min(asker.first_token_seconds(size, x) for _ in range(repeats)) for x in (Mode.EXTEND, Mode.PREFILL)
+        )
+        report.add(part="sweep", tokens=len(asker.document), new=size, extend_s=ours, dense_s=dense, ratio=dense / ours)
+
+
+def speculation(report: harness.Report, asker: Asker, case: str, question: Any, count: int, turns: int) -> None:
+    """Times an answer with drafts and without, in turns."""
+    plain, drafted = zip(*([asker.ask(question, count, x) for x in (False, True)] for _ in range(turns)), strict=True)
+    without, ours = (statistics.median(x.tokens_per_second for x in each) for each in (plain, drafted))
+    report.add(
+        part="speculation",
+        case=case,
+        tokens=len(asker.document),
+        answer=len(drafted[0].token_ids),
+        same=plain[0].token_ids == drafted[0].token_ids,
+        tokens_per_step=(len(drafted[0].token_ids) - 1) / drafted[0].steps,
+        plain_per_s=without,
+        drafted_per_s=ours,
+        ratio=ours / without,
+    )
+
+
+def misleading_matches() -> Any:
+    """Has every search, once it is done, find a place that does not go on as the answer does."""
+    search = PromptLookup._longest_match
+    return mock.patch.object(PromptLookup, "_longest_match", lambda self: (search(self), 1000)[1])
+
+
+def on_cpu(report: harness.Report, args: argparse.Namespace) -> None:
+    index = Index.of(args.saved)
+    model = Model(index.model, "cpu", kv_type=index.kv_type, **DEFAULTS)
+    asker = Asker(model.engine(index.tokens + K))
+    asker.document = asker.engine.load_prefix(args.saved)
+    if "questions" in args.parts:
+        questions(report, asker)
+    if "speculation" in args.parts:
+        for at in args.quote_at:
+            start = model.chat.tokenizer.decode(asker.document[at : at + 12]).strip()
+            question = model.chat.question(QUOTE.format(start)) + asker.document[at : at + 4].tolist()
+            speculation(report, asker, f"quoting from token {at}", question, args.answer, 1)
+        with misleading_matches():
+            speculation(report, asker, "nothing accepted", question, args.answer, 2)
+    if "sweep" in args.parts:
+        sweep(report, asker, args.sizes, 1)
+
+
+@contextlib.contextmanager
+def forced(engine: Engine, answer: list[int]) -> Iterator[None]:
+    """Samples as usual, and then replaces the tokens by this answer's."""
+
+    def replaced(logits: torch.Tensor, metadata: Any) -> list[Sample]:
+        (request,) = engine.scheduler.running.values()
+        return [
+            Sample(token) for token, _ in zip(answer[len(request.output) :], sample(logits, metadata), strict=False)
+        ]
+
+    with mock.patch.object(worker, "sample", replaced):
+        yield
+
+
+def lengthen(asker: Asker, length: int) -> None:
+    """Extends the document with random tokens, whose rows are random too."""
+    engine, more = asker.engine, asker.random.integers(1000, 100_000, length - len(asker.document), np.int32)
+    asker.document = np.concatenate([asker.document, more])
+    engine.add(request := engine.new_document(asker.document))
+    engine._admit()
+    assert request.prefix is not None
+    harness.write_random(
+        Rig(engine.executor.worker.backend, engine.executor.worker.sequences[request.prefix.id]), length
+    )
+    engine.scheduler.update(request, length, ())
+    engine.abort(request.id)
+    engine.step()
+
+
+def gpu_asker(longest: int, correlation: float) -> Asker:
+    walk = harness.WalkingTokens(correlation)
+    fields = engine_fields(device="cuda", dtype="bfloat16", **DEFAULTS)
+    fields |= {"max_model_len": longest + 2 * K, "max_num_seqs": 1, "num_kvcache_blocks": longest // 256 + 256}
+    with tempfile.TemporaryDirectory() as folder:
+        engine = Engine(Config(folder, hf_config=harness.llama_8b_config(), load_format="dummy", **fields))
+    return Asker(engine, lambda request: walk.move_to(len(request.output)) if request.output else walk.restart())
+
+
+def on_gpu(report: harness.Report, args: argparse.Namespace) -> None:
+    asker = gpu_asker(max(args.lengths) * K, args.correlation)
+    for length in sorted(args.lengths):
+        lengthen(asker, length * K)
+        torch.cuda.reset_peak_memory_stats()
+        if "questions" in args.parts:
+            questions(report, asker)
+        if "speculation" in args.parts and length == min(args.lengths):
+            quotes = (asker.document[at : at + args.quote].tolist() for at in itertools.count(K, 2 * K))
+            answer = list(itertools.islice(itertools.chain.from_iterable(quotes), args.answer))
+            with forced(asker.engine, answer):
+                speculation(report, asker, f"quotes of {args.quote} tokens", [1] * 8, args.answer, 2)
+            with forced(asker.engine, list(range(args.answer))), misleading_matches():
+                speculation(report, asker, "nothing accepted", [1] * 8, args.answer, 2)
+        if "sweep" in args.parts:
+            sweep(report, asker, [x for x in args.sizes if x <= EXTEND_TOKENS or length == max(args.lengths)], 3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--saved", help="a file from `sparse-kv index`, for the CPU")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 512, 1024], help="on a GPU, in units of 1,024")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[8, 64, 128, 256], help="of the sweep's questions")
+    parser.add_argument("--answer", type=int, default=200, help="the most tokens of an answer")
+    parser.add_argument("--quote", type=int, default=100, help="on a GPU, the tokens of each forced quotation")
+    parser.add_argument(
+        "--quote-at", type=int, nargs="+", default=[5000, 15000, 25000], help="on a CPU, where to quote"
+    )
+    parser.add_argument("--correlation", type=float, default=0.96, help="of a token's queries with the last one's")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    args = parser.parse_args()
+    (on_cpu if args.saved else on_gpu)(harness.Report(args.output, "short_steps"), args)
+
+
+if __name__ == "__main__":
+    main()
