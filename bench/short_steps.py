@@ -185,7 +185,7 @@ def on_gpu(report: harness.Report, args: argparse.Namespace) -> None:
             answer = list(itertools.islice(itertools.chain.from_iterable(quotes), args.answer))
             with forced(asker.engine, answer):
                 speculation(report, asker, f"quotes of {args.quote} tokens", [1] * 8, args.answer, 2)
-            with forced(asker.engine, list(range(args.answer))), misleading_matches():
+            with forced(asker.engine, list(range(10, 10 + args.answer))), misleading_matches():
                 speculation(report, asker, "nothing accepted", [1] * 8, args.answer, 2)
         if "sweep" in args.parts:
             sweep(report, asker, [x for x in args.sizes if x <= EXTEND_TOKENS or length == max(args.lengths)], 3)

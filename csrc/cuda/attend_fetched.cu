@@ -271,16 +271,17 @@ class WarpSoftmax {
   float sums_[kSteps][4] = {}, peak_[2] = {kNoPeak, kNoPeak}, total_[2] = {};  // a total is of this lane's own rows
 };
 
-// The grid is: parts, KV heads, and tiles of queries. If the CPU has failed, the places may be anything.
+// The grid is: KV heads, tiles of queries, and parts, so that the long parts start first. After a failure the places
+// may be anything.
 template <int Rounds>
 __global__ void __launch_bounds__(kThreads, 1)
     attend_fetched_kernel(const __grid_constant__ StepContext c, const __grid_constant__ ExtendContext e) {
   __shared__ RowTile<Rounds> tile;
   __shared__ RowSource sources[kThreads];
   const StepPlan plan = *c.work.plans;
-  const int part = blockIdx.x, kv_head = blockIdx.y, queries = plan.info.tokens * e.group;
-  if (!c.work.counters->answered || blockIdx.z * kWarps * kWarpQueries >= queries) return;
-  const int first_query = (blockIdx.z * kWarps + threadIdx.x / kWarp) * kWarpQueries;
+  const int kv_head = blockIdx.x, part = blockIdx.z, queries = plan.info.tokens * e.group;
+  if (!c.work.counters->answered || blockIdx.y * kWarps * kWarpQueries >= queries) return;
+  const int first_query = (blockIdx.y * kWarps + threadIdx.x / kWarp) * kWarpQueries;
   const PartRows rows(c, plan, e.parts, part, kv_head);
   WarpSoftmax<Rounds> softmax(c, e, plan.info, kv_head, first_query);
   for (int first = rows.range.x; first < rows.range.y; first += kThreads) {
@@ -300,7 +301,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void attend_fetched(cudaStream_t stream, const StepContext& c, const ExtendContext& e) {
   const auto kernel = c.config.layout.dim() <= kRound ? attend_fetched_kernel<1> : attend_fetched_kernel<2>;
-  const dim3 grid(e.parts + kOtherParts, c.config.layout.kv_heads, ceil_div(e.tokens * e.group, kWarps * kWarpQueries));
+  const dim3 grid(c.config.layout.kv_heads, ceil_div(e.tokens * e.group, kWarps * kWarpQueries), e.parts + kOtherParts);
   kernel<<<grid, kThreads, 0, stream>>>(c, e);
 }
 

@@ -146,10 +146,11 @@ SKV_INLINE void write_levels(const int32_t (*dots)[kTile], int width, const Vec&
   }
 }
 
-// `Usual` is full tiles of 128 channels, whose loops unroll. Arguments are copies, which no store can alias.
-template <int Heads, bool Usual>
+// A `Dim` other than 0 is full tiles of that many channels, whose loops unroll. Arguments are copies, which no store
+// can alias.
+template <int Heads, int Dim>
 __attribute__((noinline)) static void scan_heads(SketchTiles list, Queries queries, int head, Estimates out) {
-  const int dim = Usual ? 128 : list.dim, width = Usual ? kTile : list.width;
+  const int dim = Dim ? Dim : list.dim, width = Dim ? kTile : list.width;
   const float* q = queries.q + head * dim;
   alignas(64) float columns[kMaxDim * kHeadTile];
   alignas(64) int32_t dots[Heads][kTile];
@@ -193,8 +194,10 @@ __attribute__((noinline)) static void scan_heads(SketchTiles list, Queries queri
 
 static void scan(const SketchTiles& list, const Queries& queries, const Estimates& out) {
   for_head_tiles(queries.heads, [&](int head, auto heads) {
-    const bool usual = list.dim == 128 && list.width == kTile;
-    (usual ? scan_heads<heads.value, true> : scan_heads<heads.value, false>)(list, queries, head, out);
+    const int dim = list.width == kTile ? list.dim : 0;
+    (dim == 128  ? scan_heads<heads.value, 128>
+     : dim == 64 ? scan_heads<heads.value, 64>
+                 : scan_heads<heads.value, 0>)(list, queries, head, out);
   });
 }
 

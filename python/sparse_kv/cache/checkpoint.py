@@ -4,6 +4,7 @@ Those rows are also held unquantized, in rings that later tokens overwrite. Afte
 from the blocks, and the same question would get other logits than before.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockPart, BlockStore
 from sparse_kv.gpu.snapshot import GpuStateSnapshot
 from sparse_kv.gpu.state import GpuSequenceState
+from sparse_kv.ops.prefill import AttentionParams
 
 GpuStates = dict[torch.device, GpuSequenceState]
 # The most rows of a GPU's ring that are kept. That is all of them, with the default window and blocks of 256.
@@ -42,9 +44,18 @@ class RowCheckpoint(NamedTuple):
         return cls(exact, rows) if exact or rows else None
 
     def restore(
-        self, store: BlockStore, native: cpu.Sequence, length: int, gpu: GpuStates, pending: dict[int, GpuStateSnapshot]
+        self,
+        store: BlockStore,
+        native: cpu.Sequence,
+        length: int,
+        gpu: GpuStates,
+        pending: dict[int, GpuStateSnapshot],
+        params: Mapping[int, AttentionParams],
     ) -> None:
-        """Puts the rows back into a sequence that has just been truncated to their length."""
+        """Puts the rows back into a sequence that has just been truncated to their length.
+
+        A question is waiting, so only those cross the bus that a layer's window still reaches.
+        """
         size = store.options.file_block_size
         for layer, (sink, recent, tile) in self.exact.items():
             if tile:
@@ -53,6 +64,9 @@ class RowCheckpoint(NamedTuple):
         for layer, rows in self.gpu.items():
             state = next((own for own in gpu.values() if layer in own.rows), None)
             if state is not None and layer not in pending:
-                rows.restore_rows(state, layer)
+                selection = store.options.selection(layer, params[layer].sliding if layer in params else length)
+                reach = cpu.attend_range(selection, store.options.block_size, store.options.unit, length + 1)
+                first = max(0, len(rows.recent) - (length - reach.window_begin))
+                rows._replace(recent=rows.recent[first:]).restore_rows(state, layer)
             else:
                 pending[layer] = rows._replace(sketch=pending.get(layer, rows).sketch)

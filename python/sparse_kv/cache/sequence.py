@@ -12,6 +12,7 @@ from sparse_kv.cache.usage import AttentionUsage
 from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu.snapshot import GpuStateSnapshot
 from sparse_kv.gpu.state import GpuSequenceState
+from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.policies.runner import NotifiedBlocks
 
 # The state of a hybrid model's layers that are not attention, by "LAYER.KIND.INDEX", each [1, ...].
@@ -122,10 +123,10 @@ class Sequence:
         for state in self.gpu.values():
             state.truncate(length)
 
-    def restore_rows(self) -> None:
+    def restore_rows(self, params: Mapping[int, AttentionParams]) -> None:
         """Puts back the exact rows of a checkpoint at the present position. A shared last block is copied for that."""
         if (checkpoint := self.checkpoints.get(self.position)) and checkpoint.rows:
-            checkpoint.rows.restore(self.store, self.native, self.length, self.gpu, self.gpu_pending)
+            checkpoint.rows.restore(self.store, self.native, self.length, self.gpu, self.gpu_pending, params)
 
     def move_to_host(self) -> None:
         """Frees the device's copies of the recurrent state. The present position must be a checkpoint."""

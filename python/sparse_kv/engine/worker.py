@@ -178,7 +178,7 @@ class Worker:
         if chunk.sequence_id not in self._unprepared:
             return
         sequence, dtypes = self.sequences[chunk.sequence_id], self._state_dtypes
-        sequence.restore_rows()
+        sequence.restore_rows(self.cache.params)
         sequence.recurrent = {name: x.to(self.device, dtypes.get(name)) for name, x in sequence.recurrent.items()}
         if self.device.type == "cuda" and self._mode(chunk) is not Mode.PREFILL:
             self.backend.catch_up(sequence, torch.empty(0, dtype=self.model.dtype, device=self.device))

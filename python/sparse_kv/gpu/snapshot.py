@@ -42,9 +42,13 @@ class GpuStateSnapshot(NamedTuple):
         with streams.scope(state.device):
             rows = state.rows[layer].transpose(0, 1)
             count = min(len(self.recent), len(rows) - cpu.SINK_TOKENS)
-            rows[: len(self.sink)] = self.sink.to(rows)
-            rows[state.ring_slots(self.length - count, self.length)] = self.recent[len(self.recent) - count :].to(rows)
-            state.progress[layer, :3] = torch.tensor([self.length, self.length - count, len(self.sink)])
+            ring, recent = rows[cpu.SINK_TOKENS :], self.recent[len(self.recent) - count :]
+            first = (self.length - count) % len(ring)
+            unwrapped = min(count, len(ring) - first)
+            progress = torch.tensor([self.length, self.length - count, len(self.sink)], dtype=torch.int32, device="cpu")
+            pairs = (rows, self.sink), (ring[first:], recent[:unwrapped]), (ring, recent[unwrapped:])
+            for target, source in (*pairs, (state.progress[layer], progress)):
+                target[: len(source)].copy_(source, non_blocking=True)
 
     def install(
         self,

@@ -308,7 +308,7 @@ class Session:
         self._call, self._ranks = None, {at: rank for at, rank in self._ranks.items() if at <= position}
         self.inputs.truncate(position)
         for sequence in self.sequences:
-            sequence.restore_rows()
+            sequence.restore_rows(self.backend.cache.params if self.backend else {})
 
     def select(self, rows: Many[int]) -> None:
         """Replaces the sequences with forks of these."""
