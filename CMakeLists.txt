@@ -24,7 +24,8 @@ if(SPARSE_KV_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/store/*.cpp csrc/select/*.cpp csrc/attention/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/store/*.cpp csrc/select/*.cpp csrc/attention/*.cpp
+     csrc/model/*.cpp)
 add_library(core STATIC ${core_sources} csrc/kernels/dispatch.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 

@@ -26,8 +26,9 @@ from harness import K
 from sparse_kv import SamplingParams
 from sparse_kv.attention.batch import Mode
 from sparse_kv.bench.rig import Rig
+from sparse_kv.core.options import EXTEND_TOKENS, SPECULATIVE_TOKENS
 from sparse_kv.documents.answering import Index
-from sparse_kv.documents.model import EXTEND_TOKENS, SPECULATIVE_TOKENS, Model, engine_fields
+from sparse_kv.documents.model import Model, engine_fields
 from sparse_kv.engine import worker
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.drafter import PromptLookup

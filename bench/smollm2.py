@@ -19,7 +19,7 @@ def main() -> None:
     model, report = Model(DEFAULT_MODEL, "cpu"), harness.Report(args.output, "smollm2")
     quiz = make_quiz(model, args.length, len(NEEDLES), args.seed)
     document = Document(model, model.engine(args.length + 100))
-    stock, ours = (take(document, quiz, lambda _: None) for take in (take_quiz_stock, take_quiz))
+    ours, stock = (take(document, quiz, lambda _: None) for take in (take_quiz, take_quiz_stock))
     for name, outcome in {"transformers": stock, "sparse_kv": ours}.items():
         report.add(
             setting=name,

@@ -20,7 +20,7 @@ function(add_module name)
 endfunction()
 
 add_module(_cpu csrc/bindings/cpu_module.cpp csrc/bindings/cache.cpp csrc/bindings/pool.cpp csrc/bindings/probes.cpp csrc/bindings/saved.cpp
-           csrc/bindings/task.cpp)
+           csrc/bindings/layers.cpp csrc/bindings/task.cpp)
 target_link_libraries(_cpu PRIVATE core)
 set_target_properties(_cpu PROPERTIES UNITY_BUILD ON) # most of a binding file's compile time is pybind11's headers
 

@@ -27,6 +27,7 @@ PYBIND11_MODULE(_cpu, module) {
   bind_pool(module);
   bind_probes(module);
   bind_cache(module);
+  bind_layers(module);
   bind_saved(module);
   module.def("check_tensors", [](const Task& task) { task.check_tensors(); });
 

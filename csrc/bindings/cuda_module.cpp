@@ -5,11 +5,13 @@
 #include <array>
 
 #include "base/sketch_layout.h"
+#include "bindings/glue.h"
 #include "bindings/structs.h"
 #include "cuda/blocks.h"
 #include "cuda/decoder.h"
 #include "cuda/extender.h"
 #include "cuda/hooks.h"
+#include "cuda/layers.h"
 
 namespace skv::cuda {
 namespace {
@@ -24,6 +26,13 @@ T* at(uintptr_t address) {
 Tensor to_tensor(const TensorTuple& fields) {
   const auto [data, format, rows, heads, channels] = fields;
   return {at(data), Format{format}, rows, heads, channels};
+}
+
+using MatrixTuple = std::tuple<uintptr_t, int, int, int>;
+
+PackedMatrix to_matrix(const MatrixTuple& fields) {
+  const auto [data, rows, columns, format] = fields;
+  return {at(data), rows, columns, Format{format}};
 }
 
 // A store's pinned pages, with a reference that keeps the store alive until they are unpinned.
@@ -43,7 +52,8 @@ DecoderConfig make_config(const Layout& layout, int unit, int batch, int ranking
 void step(const DecoderConfig& config, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers,
           const TensorTuple& q, const TensorTuple& k, const TensorTuple& v, const TensorTuple& out,
           const std::tuple<int, uintptr_t, int>& past, const SelectionParams& params, float scale, float softcap,
-          double timeout, bool gpu_selects, const std::optional<std::tuple<int, int, uintptr_t>>& extend) {
+          double timeout, bool gpu_selects, const std::pair<uintptr_t, int64_t>& next_weights, bool paged,
+          const std::optional<std::tuple<int, int, uintptr_t>>& extend) {
   if (listener) launch_host(stream, at<HostCall>(listener));
   const StepArguments arguments{at(buffers[0]),
                                 at<GraphSlot>(buffers[1]),
@@ -59,7 +69,10 @@ void step(const DecoderConfig& config, Stream stream, uintptr_t listener, const 
                                 scale,
                                 softcap,
                                 timeout,
-                                gpu_selects};
+                                gpu_selects,
+                                at(next_weights.first),
+                                next_weights.second,
+                                paged};
   if (!extend) return decode_step(stream, config, arguments);
   const auto [size, tokens, real] = *extend;
   extend_step(stream, config, size, arguments, tokens, at<int32_t>(real));
@@ -103,10 +116,24 @@ PYBIND11_MODULE(_cuda, module) {
                                  const TensorTuple& v) {
     decode_blocks(stream, layout, at(image), blocks, to_tensor(k), to_tensor(v));
   });
+  module.def("preload_blocks", [](Stream stream, const Layout& layout, uintptr_t image, int blocks, int first,
+                                  int length, uintptr_t hot, int sets) {
+    preload_blocks(stream, layout, at(image), blocks, first, length, at<int32_t>(hot), sets);
+  });
   module.def("sketch_tiles",
              [](Stream stream, const Layout& layout, const TensorTuple& k, int first, int count, uintptr_t sketch) {
                sketch_tiles(stream, layout, to_tensor(k), first, count, at(sketch));
              });
+
+  module.def("multiply",
+             [](Stream stream, const MatrixTuple& matrix, uintptr_t x, int tokens, uintptr_t out, int format) {
+               multiply(stream, to_matrix(matrix), at(x), tokens, at(out), Format{format});
+             });
+  module.def("unpack", [](Stream stream, const MatrixTuple& matrix, uintptr_t values, int format) {
+    unpack(stream, to_matrix(matrix), at(values), Format{format});
+  });
+  module.attr("MAX_MULTIPLIED") = kMaxMultiplied;
+  bind_glue<Stream>(module, &rms_norm, &rotary);
 
   module.def("scratch", &scratch);
   module.def("hot_row_bytes", [](const Layout& layout) { return hot_row(layout).bytes; });

@@ -56,6 +56,7 @@ class TaskBuilder {
 void bind_pool(py::module_& module);
 void bind_probes(py::module_& module);
 void bind_cache(py::module_& module);
+void bind_layers(py::module_& module);
 void bind_saved(py::module_& module);
 
 }  // namespace skv

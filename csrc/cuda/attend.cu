@@ -1,6 +1,6 @@
-// Attending the heaviest candidates, and the sample.
+// Attending the heaviest candidates and the sample, or for a dense step, whole blocks.
 #include "cuda/hot.cuh"
-#include "cuda/mass.cuh"
+#include "cuda/score.cuh"
 #include "cuda/threshold.cuh"
 
 namespace skv::cuda {
@@ -9,10 +9,10 @@ namespace {
 constexpr int kRowsAtOnce = 8;
 constexpr int kAttendWarps = 8;
 
-// A rescored token: its ranking key, position, row and scores.
+// A rescored token: its ranking key, position, value row and scores.
 struct Candidate {
   int key, position;
-  const uint8_t* row;
+  const uint8_t* value;
   Scores scores;
 };
 
@@ -22,16 +22,17 @@ struct Candidates {
       : scratch(*c.step.scratch),
         head(heads.b * c.config.layout.kv_heads + heads.kv_head),
         ranking(head / (c.config.layout.kv_heads / c.config.rankings)),
-        tile(heads.index) {}
+        tile(heads.index),
+        value_offset(hot_row(c.config.layout).value) {}
 
   __device__ int64_t ranked(int i) const { return ranking * scratch.capacity + i; }
   __device__ Candidate operator[](int i) const {
-    return {scratch.exact_keys[ranked(i)], scratch.nominated[ranked(i)], scratch.places[head * scratch.capacity + i],
-            scratch.scores[tile * scratch.capacity + i]};
+    return {scratch.exact_keys[ranked(i)], scratch.nominated[ranked(i)],
+            scratch.places[head * scratch.capacity + i] + value_offset, scratch.scores[tile * scratch.capacity + i]};
   }
 
   const Scratch scratch;
-  const int head, ranking, tile;
+  const int head, ranking, tile, value_offset;
 };
 
 // A warp's running softmax, for four heads. A lane holds four channels of each round.
@@ -46,7 +47,7 @@ class RunningSoftmax {
     const uint32_t winners = __ballot_sync(kAllLanes, won);
     const int turn = __popc(winners & ((1u << lane) - 1));
     const Scores weight = scores_to_weights(candidate.scores, won);
-    if (won) rows[warp][turn] = candidate.row + hot_row(layout).value, weights[warp][turn] = weight;
+    if (won) rows[warp][turn] = candidate.value, weights[warp][turn] = weight;
     __syncwarp();
 #pragma unroll
     for (int round = 0; round < Rounds; ++round) {
@@ -168,6 +169,7 @@ __device__ void attend_sample(const StepContext& c, const StepPlan& plan, const 
 template <Format F, int Rounds>
 __global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1 ? 3 : 1)
     attend_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
   const StepPlan plan = c.work.plans[blockIdx.z];
   if (plan.info.chosen == 0) return;
   const HeadTile heads(c);
@@ -176,13 +178,44 @@ __global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1 ? 3 : 1)
   running.store_partials(c, heads);
 }
 
+// Each warp takes 32 tokens of the blocks at a time, one for each lane.
+template <Format F, int Rounds>
+__global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1 ? 2 : 1)
+    blocks_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
+  static_assert(kAttendWarps == kScanWarps);
+  const Layout& layout = c.config.layout;
+  const int end = c.work.plans[blockIdx.z].blocks * layout.block_len;
+  if (end == 0) return;
+  const HeadTile heads(c);
+  const GraphSlot slot = c.step.slots[heads.b];
+  const Scorer scorer(c, heads);
+  RunningSoftmax<F, Rounds> running;
+  for (int position = blockIdx.x * blockDim.x + threadIdx.x; position < end; position += gridDim.x * blockDim.x) {
+    const int64_t token =
+        int64_t{slot.block_table[1 + position / layout.block_len]} * layout.block_len + position % layout.block_len;
+    const int64_t at = (token * layout.kv_heads + heads.kv_head) * row_bytes(F, layout.dim());
+    prefetch_together(slot.blocks[1] + at, row_bytes(F, layout.dim()), 0, 1);
+    running.attend(layout, {0, position, slot.blocks[1] + at, scorer.score<F, 8>(slot.blocks[0] + at, {})}, true);
+  }
+  running.store_partials(c, heads);
+}
+
 }  // namespace
+
+void attend_blocks(cudaStream_t stream, const StepContext& c) {
+  const auto kernel = for_format(c.step.k.format, [&]<Format F>() {
+    constexpr Format kPlain = is_quantized(F) ? Format::FP32 : F;  // a model's type is never quantized
+    return c.config.layout.dim() <= kRound ? blocks_kernel<kPlain, 1> : blocks_kernel<kPlain, kMaxDim / kRound>;
+  });
+  launch(kernel, head_tile_grid(c.config, kParts), kAttendWarps * kWarp, 0, stream, c);
+}
 
 void attend_chosen(cudaStream_t stream, const StepContext& c) {
   const auto kernel = for_format(c.config.layout.v_format, [&]<Format F>() {
     return c.config.layout.dim() <= kRound ? attend_kernel<F, 1> : attend_kernel<F, kMaxDim / kRound>;
   });
-  kernel<<<head_tile_grid(c.config, kParts + kSampleParts), kAttendWarps * kWarp, 0, stream>>>(c);
+  launch(kernel, head_tile_grid(c.config, kParts + kSampleParts), kAttendWarps * kWarp, 0, stream, c);
 }
 
 }  // namespace skv::cuda

@@ -276,6 +276,7 @@ class WarpSoftmax {
 template <int Rounds>
 __global__ void __launch_bounds__(kThreads, 1)
     attend_fetched_kernel(const __grid_constant__ StepContext c, const __grid_constant__ ExtendContext e) {
+  await_earlier_kernels();
   __shared__ RowTile<Rounds> tile;
   __shared__ RowSource sources[kThreads];
   const StepPlan plan = *c.work.plans;
@@ -302,7 +303,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 void attend_fetched(cudaStream_t stream, const StepContext& c, const ExtendContext& e) {
   const auto kernel = c.config.layout.dim() <= kRound ? attend_fetched_kernel<1> : attend_fetched_kernel<2>;
   const dim3 grid(c.config.layout.kv_heads, ceil_div(e.tokens * e.group, kWarps * kWarpQueries), e.parts + kOtherParts);
-  kernel<<<grid, kThreads, 0, stream>>>(c, e);
+  launch(kernel, grid, kThreads, 0, stream, c, e);
 }
 
 }  // namespace skv::cuda

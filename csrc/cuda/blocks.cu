@@ -3,15 +3,14 @@
 #include "cuda/blocks.h"
 
 #include "base/sketch_layout.h"
-#include "cuda/rows.cuh"
+#include "cuda/encode.cuh"
+#include "cuda/hot.cuh"
 
 namespace skv::cuda {
 namespace {
 
 constexpr int kThreads = kMaxDim;
 constexpr int kWarps = kThreads / kWarp;
-
-#define SKV_FOR_GROUPS(j, dim) _Pragma("unroll") for (int j = 0; j < kRowRegisters; ++j) if (j * kWarp < (dim))
 
 // The head and tile of one thread block, and where their bytes lie.
 struct TilePlace {
@@ -51,29 +50,6 @@ __device__ void rotate(float (&x)[kRowRegisters], int dim) {
   }
 }
 
-__device__ void encode_row(const float (&x)[kRowRegisters], Format format, int dim, uint8_t* row) {
-  const int lane = threadIdx.x % kWarp;
-  SKV_FOR_GROUPS (j, dim) {
-    const int count = min(kGroup, dim - j * kGroup);
-    if (!is_quantized(format)) {
-      if (lane < count) store_value(row, format, j * kGroup + lane, x[j]);
-      continue;
-    }
-    uint8_t* group = row + j * row_bytes(format, kGroup);
-    const float top = warp_max_magnitude(fabsf(x[j]));
-    const float peak = __shfl_sync(kAllLanes, x[j], __ffs(__ballot_sync(kAllLanes, fabsf(x[j]) == top)) - 1);
-    const float scale = format == Format::Q8_0 ? top / 127 : peak / -8;
-    const float y = __fmul_rn(x[j], fabsf(scale) > 1e-37f ? 1.f / scale : 0.f);
-    if (lane == 0) store_value(group, Format::FP16, 0, scale);
-    if (format == Format::Q8_0) {
-      if (lane < count) group[2 + lane] = static_cast<uint8_t>(static_cast<int>(roundf(y)));
-    } else {
-      const int low = min(15, static_cast<int>(y + 8.5f)), high = __shfl_down_sync(kAllLanes, low, count / 2);
-      if (lane < count / 2) group[2 + lane] = static_cast<uint8_t>(low | high << 4);
-    }
-  }
-}
-
 __device__ float decode_value(const uint8_t* row, Format format, int dim, int channel) {
   if (channel >= dim) return 0;
   if (!is_quantized(format)) return load_value(row, format, channel);
@@ -106,6 +82,27 @@ __global__ void __launch_bounds__(kThreads) encode_kernel(Layout layout, Tensor 
     encode_row(x, value ? layout.v_format : layout.k_format, dim,
                image + tile.rows + i / 2 * layout.pair_bytes() + (value ? layout.k_bytes() : 0));
   }
+}
+
+// Copies stored rows to their homes among the hot rows. The image starts at position `first`.
+__global__ void __launch_bounds__(kThreads)
+    preload_kernel(Layout layout, const uint8_t* __restrict__ image, int first, int length, int32_t* buffer, int sets) {
+  const TilePlace tile = place_of(layout);
+  const HotRows hot(layout, buffer, sets);
+  const HotRow parts = hot_row(layout);
+  const auto copy = [&](uint8_t* to, const uint8_t* from, int bytes) {
+    for (int i = threadIdx.x % kWarp; i < bytes / 2; i += kWarp) {
+      reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(from)[i];
+    }
+  };
+  for (int i = threadIdx.x / kWarp; i < tile.count; i += kWarps) {
+    const uint8_t* pair = image + tile.rows + i * layout.pair_bytes();
+    uint8_t* row = hot.move_in(tile.head, first + tile.first + i);
+    copy(row, pair, layout.k_bytes());
+    copy(row + parts.value, pair + layout.k_bytes(), layout.pair_bytes() - layout.k_bytes());
+    copy(row + parts.mean, image + tile.mean, parts.bytes - parts.mean);
+  }
+  if (blockIdx.x + blockIdx.y + threadIdx.x == 0) hot.cover(length);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -224,6 +221,13 @@ void decode_blocks(Stream stream, const Layout& layout, const uint8_t* image, in
   const auto kernel = plain(layout, k) && plain(layout, v) ? quick : decode_kernel;
   kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, image, k, v);
   check(cudaGetLastError(), "decoding blocks");
+}
+
+void preload_blocks(Stream stream, const Layout& layout, const uint8_t* image, int blocks, int first, int length,
+                    int32_t* hot, int sets) {
+  preload_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(
+      layout, image, first, length, hot, sets);
+  check(cudaGetLastError(), "preloading hot rows");
 }
 
 void sketch_tiles(Stream stream, const Layout& layout, const Tensor& k, int first, int count, uint8_t* sketch) {

@@ -11,6 +11,11 @@ void encode_blocks(Stream stream, const Layout& layout, const Tensor& k, const T
 void decode_blocks(Stream stream, const Layout& layout, const uint8_t* image, int blocks, const Tensor& k,
                    const Tensor& v);
 
+// Makes the blocks' rows hot (cuda/hot.cuh). They start at position `first` of a sequence of `length` tokens. All that
+// are preloaded together must lie within as many consecutive positions as a KV head has hot rows.
+void preload_blocks(Stream stream, const Layout& layout, const uint8_t* image, int blocks, int first, int length,
+                    int32_t* hot, int sets);
+
 // `k` starts where tile `first` of the sequence does. `sketch` is the sequence's [tiles][kv_heads][bytes].
 void sketch_tiles(Stream stream, const Layout& layout, const Tensor& k, int first, int count, uint8_t* sketch);
 

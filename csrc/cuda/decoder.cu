@@ -1,4 +1,5 @@
 // Launches a decode step's kernels, and holds the first and the last: posting the token, and merging the results.
+#include "cuda/encode.cuh"
 #include "cuda/hot.cuh"
 #include "cuda/merge.cuh"
 #include "cuda/window.cuh"
@@ -48,6 +49,11 @@ __device__ StepPlan plan_step(const StepContext& c, int b, int past) {
   StepPlan plan{{past, min(min(progress.sink_end, range.sink_end), recent_begin), recent_begin, -1},
                 range.sink_end,
                 min(range.window_begin, progress.sketched)};
+  if (c.step.paged && slot.block_table && (plan.blocks = min(*slot.block_table, past / layout.block_len)) > 0) {
+    plan.info.sink_end = plan.blocks * layout.block_len;
+    plan.info.recent_begin = max(recent_begin, plan.info.sink_end);
+    plan.gpu_only = plan.info.recent_begin == plan.info.sink_end;
+  }
   if (c.config.max_candidates == 0 || range.tokens == 0) return plan;
   const int wanted = std::min<int64_t>(candidates_for(range.tokens), max(0, plan.high - plan.low));
   const int total = wanted + range.window_begin - max(plan.low, plan.high);
@@ -56,7 +62,7 @@ __device__ StepPlan plan_step(const StepContext& c, int b, int past) {
     if (total > c.step.scratch->capacity || total <= range.tokens) return plan;
     plan.info.chosen = range.tokens;
     plan.info.rescored = total;
-    plan.hot_end = layout.transform ? min(progress.sketched, length - kTile) : progress.sketched;
+    plan.hot_end = layout.transform ? min(progress.sketched, length - kTile) : past;
     plan.shared_budget = range.has_budget;
     plan.gpu_only = plan.info.sink_end == range.sink_end && recent_begin == range.window_begin;
   } else {
@@ -72,6 +78,7 @@ __device__ StepPlan plan_step(const StepContext& c, int b, int past) {
 // Sends the new token to the CPU and plans the step. There is a thread block per head of q, k and v, one for the plan
 // and one for the hot rows.
 __global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ StepContext c, bool rings) {
+  await_earlier_kernels();
   const Layout& layout = c.config.layout;
   const int b = blockIdx.y, channel = threadIdx.x, heads = layout.q_heads + 2 * layout.kv_heads, past = past_of(c, b);
   if (blockIdx.x < heads) {
@@ -101,15 +108,29 @@ __global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ 
   if (rings && last_to_arrive(c)) ring_doorbell(c);
 }
 
+// Makes the new token's row hot if the whole sequence fits, so that no later step has to ask the CPU for it.
+__device__ void keep_hot(const StepContext& c, int b, int head, int past) {
+  const Layout& layout = c.config.layout;
+  const HotRows hot(c, b);
+  const int which = threadIdx.x / kWarp - 1;  // the first warp has the sequence to commit
+  if (layout.transform || past >= hot.capacity() || which < 0 || which > 1) return;
+  float x[kRowRegisters] = {};
+  SKV_FOR_GROUPS (j, layout.dim())
+    x[j] = get(which ? c.step.v : c.step.k, b, head, j * kWarp + threadIdx.x % kWarp, layout.head_dim);
+  encode_row(x, which ? layout.v_format : layout.k_format, layout.dim(),
+             hot.move_in(head, past) + which * hot_row(layout).value);
+}
+
 // Merges the partial results, with a thread block per query head. A failed step gives NaN, never an earlier answer.
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
   const Layout& layout = c.config.layout;
   const int b = blockIdx.y, head = blockIdx.x, row = b * layout.q_heads + head, dim = layout.dim();
   __shared__ float2 masses[kPartials];
   const StepInfo info = c.work.plans[b].info;
   const int channel = min(static_cast<int>(threadIdx.x), dim - 1), past = info.past;
   const float* partials = c.work.partials + row * kPartials * (dim + 2);
-  const int parts = info.chosen > 0 ? kPartials : kRowParts;
+  const int parts = info.chosen > 0 ? kPartials : kRowParts + (c.work.plans[b].blocks > 0 ? kParts : 0);
   float values[kPartials], peak = kNoPeak;
 #pragma unroll
   for (int part = 0; part < kPartials; ++part) values[part] = part < parts ? partials[part * (dim + 2) + channel] : 0;
@@ -140,6 +161,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
     add_sample(layout.head_dim, remainder.weight, {sums[0], sums[1]}, {totals[0], totals[1]}, sum, total);
   }
   put(c.step.out, b, head, threadIdx.x, layout.head_dim, answered ? sum / total : NAN);
+  if (answered && head < layout.kv_heads) keep_hot(c, b, head, past);
   if (head > 0) return;
   if (answered) return commit_tokens(c, b, past, past + 1);
   // The ring buffer now holds a token that the CPU does not, so its rows from there on are invalid.
@@ -168,10 +190,11 @@ void decode_step(Stream stream_handle, const DecoderConfig& config, const StepAr
   const bool scans = config.max_candidates > 0 &&
                      (params.budget != SelectionParams::kUnlimited || params.top_blocks != SelectionParams::kUnlimited);
   c.step.gpu_selects &= scans;
+  c.step.paged &= !scans && params.sliding == 0;
   const dim3 post_grid(layout.q_heads + 2 * layout.kv_heads + 2, config.batch);
-  post_kernel<<<post_grid, kThreads, 0, stream>>>(c, !scans || c.step.gpu_selects);
+  launch(post_kernel, post_grid, kThreads, 0, stream, c, !scans);
   if (scans) {
-    scan(stream, c);
+    scan(stream, c, c.step.gpu_selects);
     nominate(stream, c);
   }
   fetch(stream, c);
@@ -179,8 +202,8 @@ void decode_step(Stream stream_handle, const DecoderConfig& config, const StepAr
     rescore(stream, c);
     attend_chosen(stream, c);
   }
-  merge_kernel<<<dim3(layout.q_heads, config.batch), kThreads, 0, stream>>>(c);
-  check(cudaGetLastError(), "launching a decode step");
+  if (c.step.paged) attend_blocks(stream, c);
+  launch(merge_kernel, dim3(layout.q_heads, config.batch), kThreads, 0, stream, c);
 }
 
 }  // namespace skv::cuda

@@ -42,6 +42,9 @@ struct StepArguments {
   float scale, softcap;
   double timeout;    // seconds to wait for the CPU
   bool gpu_selects;  // the GPU rescores and attends its candidates, where it would otherwise hand them to the CPU
+  const uint8_t* next_weights;  // what the model reads after attention, to prefetch during the wait for rows
+  int64_t next_bytes;
+  bool paged;  // a dense step attends the blocks that its slots name
 };
 
 int64_t workspace_bytes(const DecoderConfig& config);

@@ -42,7 +42,7 @@ __device__ StepPlan plan_extend(const StepContext& c, int past, int count) {
   plan.info.tokens = count;
   plan.info.candidates = wanted;
   plan.info.chosen = plan.info.rescored = total;
-  plan.hot_end = layout.transform ? min(progress.sketched, past + count - kTile) : progress.sketched;
+  plan.hot_end = layout.transform ? min(progress.sketched, past + count - kTile) : past;
   plan.tiles = wanted > 0 ? layout.tile_index(plan.high - 1) + 1 : 0;
   if (wanted < plan.high - plan.low) plan.remainder = remainder_of(c.step.params, range);
   return plan;
@@ -69,6 +69,7 @@ __device__ void post_token(const StepContext& c, const ExtendContext& e, int tok
 // There is a thread block per token, one for the plans, and one for the hot rows.
 __global__ void __launch_bounds__(kChannelThreads)
     post_tokens_kernel(const __grid_constant__ StepContext c, const __grid_constant__ ExtendContext e) {
+  await_earlier_kernels();
   const int past = c.step.past >= 0 ? c.step.past : c.step.slots->progress->length;
   const int count = e.real ? min(max(*e.real, 1), e.tokens) : e.tokens;
   if (blockIdx.x < e.size) {
@@ -102,6 +103,7 @@ __device__ void keep_resident(const StepContext& c, const StepInfo& info, int to
 // Merges the partial results, with a thread block per query head and token. A failed step gives NaN.
 __global__ void __launch_bounds__(kChannelThreads)
     merge_tokens_kernel(const __grid_constant__ StepContext c, const __grid_constant__ ExtendContext e) {
+  await_earlier_kernels();
   const Layout& layout = c.config.layout;
   const int head = blockIdx.x, token = blockIdx.y, dim = layout.dim(), channel = min(int(threadIdx.x), dim - 1);
   const StepInfo info = c.work.plans->info;
@@ -155,19 +157,18 @@ void extend_step(Stream stream_handle, const DecoderConfig& config, int size, co
   StepContext c{config, arguments};
   ExtendContext e = allocate_extend(c, size, memory);
   e.tokens = tokens, e.real = real;
-  post_tokens_kernel<<<size + 2, kChannelThreads, 0, stream>>>(c, e);
+  launch(post_tokens_kernel, size + 2, kChannelThreads, 0, stream, c, e);
   for (int pass = 0; arguments.params.budget != SelectionParams::kUnlimited && pass * kPassTokens < tokens; ++pass) {
     StepContext own = c;
     own.work.plans = e.pass_plans + pass;
     own.work.queries = e.queries + int64_t{pass} * c.config.layout.q_heads * c.config.layout.dim();
-    scan(stream, own);
+    scan(stream, own, false);
     pool_weights(stream, own);
   }
   emit_heaviest(stream, c);
   fetch_misses(stream, c);
   attend_fetched(stream, c, e);
-  merge_tokens_kernel<<<dim3(config.layout.q_heads, tokens), kChannelThreads, 0, stream>>>(c, e);
-  check(cudaGetLastError(), "launching an extend step");
+  launch(merge_tokens_kernel, dim3(config.layout.q_heads, tokens), kChannelThreads, 0, stream, c, e);
 }
 
 }  // namespace skv::cuda

@@ -120,12 +120,23 @@ __device__ void score_hot(const StepContext& c, const HeadTile& heads, int part)
   });
 }
 
+// Starts one thread block's share of the model's next weights on their way to L2, since memory idles during the wait.
+__device__ void prefetch_weights(const StepContext& c, int block) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kBytes = 4096;
+  const int64_t at = (int64_t{block} + threadIdx.x * kBlocks) * kBytes;
+  if (at + kBytes > c.step.next_bytes) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(c.step.next_weights + at), "r"(kBytes));
+#endif
+}
+
 // Copies this thread block's gather chunks to the device. If the CPU fails, the rows hold anything: the kernels that
 // follow stay in bounds, and the merge gives NaN.
 __device__ void receive_chunks(const StepContext& c, int block) {
   __shared__ uint4* places[kGatherChunk];
   const Scratch scratch = *c.step.scratch;
   const int misses = c.work.counters->misses, vectors = hot_row(c.config.layout).bytes / sizeof(uint4);
+  if (misses > 0) prefetch_weights(c, block);
   for (int first = block * kGatherChunk; first < misses; first += kBlocks * kGatherChunk) {
     const int rows = min(kGatherChunk, misses - first);
     const uint4* chunk = reinterpret_cast<const uint4*>(scratch.staging.rows) + int64_t{first} * vectors;
@@ -146,6 +157,7 @@ struct Jobs {
 };
 
 __global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constant__ StepContext c, Jobs jobs) {
+  await_earlier_kernels();
   int block = static_cast<int>(blockIdx.x) - 1;
   if (block < 0) return receive_answer(c);
   if (block < jobs.chunks) return receive_chunks(c, block);
@@ -164,11 +176,11 @@ void fetch(cudaStream_t stream, const StepContext& c) {
   const dim3 scoring = head_tile_grid(c.config, c.step.gpu_selects ? kParts : 0);
   const Jobs jobs{c.step.gpu_selects ? kBlocks : 0, c.config.batch * c.config.layout.q_heads * kWindowBlocks,
                   static_cast<int>(scoring.x * scoring.y * scoring.z)};
-  fetch_kernel<<<1 + jobs.chunks + jobs.window + jobs.scoring, kThreads, 0, stream>>>(c, jobs);
+  launch(fetch_kernel, 1 + jobs.chunks + jobs.window + jobs.scoring, kThreads, 0, stream, c, jobs);
 }
 
 void fetch_misses(cudaStream_t stream, const StepContext& c) {
-  fetch_kernel<<<1 + kBlocks, kThreads, 0, stream>>>(c, {kBlocks, 0, 0});
+  launch(fetch_kernel, 1 + kBlocks, kThreads, 0, stream, c, Jobs{kBlocks, 0, 0});
 }
 
 }  // namespace skv::cuda

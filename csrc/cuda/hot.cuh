@@ -12,12 +12,27 @@ namespace skv::cuda {
 // Looks up, inserts and invalidates one sequence's hot rows. Each set evicts its least recently used row.
 class HotRows {
  public:
-  __device__ HotRows(const StepContext& c, int b)
-      : sets_(static_cast<int>(c.step.slots[b].hot_sets)),
-        places_(int64_t{c.config.layout.kv_heads} * sets_ * kHotWays),
-        bytes_(hot_row(c.config.layout).bytes),
-        header_(c.step.slots[b].hot),
+  __device__ HotRows(const Layout& layout, int32_t* buffer, int sets)
+      : sets_(sets),
+        places_(int64_t{layout.kv_heads} * sets_ * kHotWays),
+        bytes_(hot_row(layout).bytes),
+        header_(buffer),
         tags_(header_ + kHotHeader) {}
+  __device__ HotRows(const StepContext& c, int b)
+      : HotRows(c.config.layout, c.step.slots[b].hot, static_cast<int>(c.step.slots[b].hot_sets)) {}
+
+  // How many consecutive positions have homes of their own.
+  __device__ int capacity() const { return sets_ * kHotWays; }
+
+  // Returns a row's home, which it takes from whatever was there. A row may then be held twice, with the same bytes.
+  __device__ uint8_t* move_in(int head, int position) const {
+    const int64_t place = set_of(head, position) + position / sets_ % kHotWays;
+    tags_[place] = position + 1, stamps()[place] = 1;
+    return row(place);
+  }
+
+  // Notes that rows up to this length have moved in, so that a rewind drops them.
+  __device__ void cover(int length) const { *header_ = max(*header_, length); }
 
   // Returns a row and marks it as used, or null on a miss. `now` is the sequence's length.
   __device__ const uint8_t* find(int head, int position, int now) const {
@@ -97,9 +112,11 @@ class HotRows {
  private:
   static constexpr int kInvalid = INT32_MAX;
 
-  // Multiplying by the golden ratio spreads runs of positions evenly.
-  __device__ int64_t set_of(int head, int position) const {
-    return (int64_t{head} * sets_ + __umulhi(position * 0x9e3779b9u, sets_)) * kHotWays;
+  // Each stretch of `sets_` positions fills every set once, so a whole sequence fits exactly. The stretches start at
+  // sets that follow the golden ratio, so that tokens at a regular distance do not meet in one.
+  __device__ int64_t set_of(int head, uint32_t position) const {
+    const uint32_t sets = sets_, set = position % sets + __umulhi(position / sets * 0x9e3779b9u, sets);
+    return (int64_t{head} * sets + (set < sets ? set : set - sets)) * kHotWays;
   }
   __device__ int32_t* stamps() const { return tags_ + places_; }
   __device__ uint8_t* row(int64_t place) const {

@@ -18,6 +18,7 @@ static_assert(kLevelBase == 96u << 23);
 // keys.
 template <bool Pooled>
 __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
   const Layout& layout = c.config.layout;
@@ -105,6 +106,7 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
 }
 
 __global__ void __launch_bounds__(kSelectThreads) refine_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
   const StepPlan plan = c.work.plans[blockIdx.z];
   const uint16_t* keys = c.step.scratch->keys + own_ranking() * c.step.scratch->tiles * kTile;
   const int2 mine = share(plan.tiles, blockIdx.x, kParts);
@@ -169,13 +171,14 @@ __device__ int2 list_winners(const StepContext& c, const StepPlan& plan, const S
   return {threshold.above_before + min(threshold.tied_before, threshold.ties), above + min(tied, threshold.ties)};
 }
 
-// Finds the hot rows of some candidates, and lists the others as misses.
-__device__ void look_up(const StepContext& c, const StepPlan& plan, const Scratch& scratch, const int32_t* nominated,
+// Finds the hot rows of some candidates, and lists the others as misses. Returns whether there were any.
+__device__ bool look_up(const StepContext& c, const StepPlan& plan, const Scratch& scratch, const int32_t* nominated,
                         int2 range) {
   __shared__ MissedRow missed[kSelectThreads];  // scattered words would each cross the bus alone
   __shared__ int first_miss;
   const int members = c.config.layout.kv_heads / c.config.rankings, count = range.y - range.x;
   const HotRows hot(c, blockIdx.z);
+  bool any = false;
   for (int done = 0; done < count * members; done += kSelectThreads) {
     const int item = done + threadIdx.x, candidate = range.x + item % count;
     MissedRow row{own_ranking() * members + item / count, -1};
@@ -190,15 +193,19 @@ __device__ void look_up(const StepContext& c, const StepPlan& plan, const Scratc
     const uint32_t missing = __ballot_sync(kAllLanes, row.position >= 0);
     const int2 misses = over_warps<kSelectWarps>(__popc(missing));
     const int index = misses.x + __popc(missing & ((1u << threadIdx.x % kWarp) - 1));
+    if (misses.y == 0) continue;
+    any = true;
     if (threadIdx.x == 0) first_miss = atomicAdd(&c.work.counters->misses, misses.y);
     if (row.position >= 0) missed[index] = row;
     __syncthreads();
     if (row.position >= 0) scratch.misses[first_miss + index] = {row, candidate};
     if (threadIdx.x < misses.y) scratch.staging.missed[first_miss + threadIdx.x] = missed[threadIdx.x];
   }
+  return any;
 }
 
 __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
   const StepPlan plan = c.work.plans[blockIdx.z];
   const Scratch scratch = *c.step.scratch;
   int32_t* nominated = scratch.nominated + own_ranking() * scratch.capacity;
@@ -210,11 +217,11 @@ __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_co
     range.y = plan.info.rescored;
   }
   __syncthreads();
-  if (plan.info.chosen > 0) look_up(c, plan, scratch, nominated, range);
+  const bool missed = plan.info.chosen > 0 && look_up(c, plan, scratch, nominated, range);
   for (int i = range.x + threadIdx.x; !c.step.gpu_selects && i < range.y; i += kSelectThreads) {
     c.config.mailbox.candidates[int64_t{own_ranking()} * c.config.max_candidates + i] = nominated[i];
   }
-  if (!last_to_arrive(c)) return;
+  if (!last_to_arrive(c, missed || !c.step.gpu_selects)) return;
   if (!c.step.gpu_selects) return ring_doorbell(c);
   const volatile Counters& counters = *c.work.counters;
   *static_cast<volatile uint64_t*>(&c.config.mailbox.doorbell->posted) =
@@ -224,17 +231,17 @@ __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_co
 }  // namespace
 
 void nominate(cudaStream_t stream, const StepContext& c) {
-  weigh_kernel<false><<<ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream>>>(c);
+  launch(weigh_kernel<false>, ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream, c);
   emit_heaviest(stream, c);
 }
 
 void pool_weights(cudaStream_t stream, const StepContext& c) {
-  weigh_kernel<true><<<ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream>>>(c);
+  launch(weigh_kernel<true>, ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream, c);
 }
 
 void emit_heaviest(cudaStream_t stream, const StepContext& c) {
-  refine_kernel<<<ranking_grid(c.config), kSelectThreads, 0, stream>>>(c);
-  emit_kernel<<<ranking_grid(c.config), kSelectThreads, 0, stream>>>(c);
+  launch(refine_kernel, ranking_grid(c.config), kSelectThreads, 0, stream, c);
+  launch(emit_kernel, ranking_grid(c.config), kSelectThreads, 0, stream, c);
 }
 
 }  // namespace skv::cuda

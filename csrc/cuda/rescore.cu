@@ -8,6 +8,7 @@ namespace {
 // Scores the rows that have just come, and sums the masses of all, in an order that hot rows do not change.
 template <Format F>
 __global__ void __launch_bounds__(kScanWarps* kWarp, 2) score_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
   const HeadTile heads(c);
   const Scorer scorer(c, heads);
   float2 mass{kNoPeak, 0};  // of head lane / 8
@@ -29,6 +30,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp, 2) score_kernel(const __gri
 
 // Gives each candidate a key from its exact softmax weight, summed over the heads, and records where the sample lies.
 __global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
   extern __shared__ float lse[];
   __shared__ int bins[kCoarseBins];
   const Layout& layout = c.config.layout;
@@ -59,6 +61,7 @@ __global__ void __launch_bounds__(kSelectThreads) reweigh_kernel(const __grid_co
 }
 
 __global__ void __launch_bounds__(kSelectThreads) cut_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
   const StepPlan plan = c.work.plans[blockIdx.z];
   const int ranking = own_ranking();
   const uint16_t* keys = c.step.scratch->exact_keys + ranking * c.step.scratch->capacity;
@@ -70,9 +73,9 @@ __global__ void __launch_bounds__(kSelectThreads) cut_kernel(const __grid_consta
 
 void rescore(cudaStream_t stream, const StepContext& c) {
   const auto kernel = for_format(c.config.layout.k_format, [&]<Format F>() { return score_kernel<F>; });
-  kernel<<<head_tile_grid(c.config, kParts), kScanWarps * kWarp, 0, stream>>>(c);
-  reweigh_kernel<<<ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream>>>(c);
-  cut_kernel<<<ranking_grid(c.config), kSelectThreads, 0, stream>>>(c);
+  launch(kernel, head_tile_grid(c.config, kParts), kScanWarps * kWarp, 0, stream, c);
+  launch(reweigh_kernel, ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream, c);
+  launch(cut_kernel, ranking_grid(c.config), kSelectThreads, 0, stream, c);
 }
 
 }  // namespace skv::cuda

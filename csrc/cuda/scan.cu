@@ -29,16 +29,22 @@ __device__ float reciprocal(float x) {
 // `Words` bounds the code words per token, which keeps a tile in registers.
 template <int Words>
 __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
   constexpr int kSlotRounds = Words * kSlotsPerWord / kWarp, kMeanRounds = Words, kQuads = (Words + 3) / 4;
   __shared__ float4 columns[kMeanRounds * kWarp];         // the four heads' queries, per channel
   __shared__ int4 weights[kScanWarps][Words][kHeadTile];  // byte b of component j is for slot 4 * b + j
   const Layout& layout = c.config.layout;
+  if (blockIdx.x == scan_parts(layout)) {  // a spare thread block rings, so that no other waits for the bus
+    if (blockIdx.y + blockIdx.z + threadIdx.x > 0) return;
+    __threadfence_system();
+    return ring_doorbell(c);
+  }
   const HeadTile own(c);
   const int b = blockIdx.z, kv_head = own.kv_head, first_head = own.first, heads = own.count;
   const int dim = layout.dim(), width = sketch_width(layout.block_len), channels = sketch_channels(dim);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, tiles = c.work.plans[b].tiles;
   const int bytes = sketch_bytes(dim, width), tiles_per_block = layout.tiles();
-  const int first_tile = blockIdx.x * kScanWarps + warp, stride = gridDim.x * kScanWarps;
+  const int first_tile = blockIdx.x * kScanWarps + warp, stride = scan_parts(layout) * kScanWarps;
   const uint8_t* sketch = c.step.slots[b].sketch + kv_head * bytes;
   const Scratch scratch = *c.step.scratch;
   const auto ask_for = [&](int t) {
@@ -166,10 +172,10 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
 
 }  // namespace
 
-void scan(cudaStream_t stream, const StepContext& c) {
+void scan(cudaStream_t stream, const StepContext& c, bool rings) {
   const int words = sketch_channels(c.config.layout.dim()) / kSlotsPerWord;
   const auto kernel = words <= 2 ? scan_kernel<2> : words <= 4 ? scan_kernel<4> : scan_kernel<8>;
-  kernel<<<head_tile_grid(c.config, scan_parts(c.config.layout)), kScanWarps * kWarp, 0, stream>>>(c);
+  launch(kernel, head_tile_grid(c.config, scan_parts(c.config.layout) + rings), kScanWarps * kWarp, 0, stream, c);
 }
 
 }  // namespace skv::cuda

@@ -28,6 +28,9 @@ struct GraphSlot {
   int64_t tiles;
   int32_t* hot;
   int64_t hot_sets;
+  // For dense attention, the first blocks may lie among the engine's (python/sparse_kv/engine/offload.py).
+  const int32_t* block_table;  // how many do, then the place of each; or null
+  const uint8_t* blocks[2];    // keys and values, [places][block_len][kv_heads][head_dim] in the model's type
 };
 
 }  // namespace skv::cuda

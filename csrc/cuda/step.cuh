@@ -3,8 +3,8 @@
 
 #include "base/remainder.h"
 #include "base/sketch_layout.h"
-#include "cuda/common.cuh"
 #include "cuda/decoder.h"
+#include "cuda/launch.cuh"
 
 namespace skv::cuda {
 
@@ -37,6 +37,7 @@ struct StepPlan {
   int hot_end;         // rows from here on may still change, and are not kept hot
   bool shared_budget;  // one top-k spans all rankings
   bool gpu_only;       // the CPU has nothing to attend
+  int blocks;          // that a dense step attends where they lie. They stand in for the sink.
   int first_token;     // of one pass of an extend step
 };
 
@@ -88,11 +89,11 @@ struct StepContext {
 };
 
 // Every thread block of a launch calls this after its last write to the mailbox. It is true for one thread, once
-// all those writes have arrived.
-__device__ inline bool last_to_arrive(const StepContext& c) {
+// all those writes have arrived. Waiting for the bus takes microseconds, so a thread block says if it `wrote` any.
+__device__ inline bool last_to_arrive(const StepContext& c, bool wrote = true) {
   __syncthreads();
   if (threadIdx.x > 0) return false;
-  __threadfence_system();  // covers what the barrier has ordered before it
+  wrote ? __threadfence_system() : __threadfence();  // covers what the barrier has ordered before it
   Counters& counters = *c.work.counters;
   if (atomicAdd(&counters.arrivals, 1) + 1 < gridDim.x * gridDim.y * gridDim.z) return false;
   counters.arrivals = 0;
@@ -130,13 +131,14 @@ inline dim3 head_tile_grid(const DecoderConfig& config, int parts) {
 __device__ inline int own_ranking() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
 // These launch a step's kernels, in this order.
-void scan(cudaStream_t stream, const StepContext& context);
+void scan(cudaStream_t stream, const StepContext& context, bool rings);
 void nominate(cudaStream_t stream, const StepContext& context);  // ends by ringing, or by posting the misses
 void fetch(cudaStream_t stream, const StepContext& context);     // waits for the CPU, and scores the hot rows
 void rescore(cudaStream_t stream, const StepContext& context);
 void attend_chosen(cudaStream_t stream, const StepContext& context);
+void attend_blocks(cudaStream_t stream, const StepContext& context);  // for a dense step, in place of the last two
 
-// An extend step has these in place of the last four. The first follows each pass's scan.
+// An extend step has these in place of all but the scan. The first follows each pass's scan.
 void pool_weights(cudaStream_t stream, const StepContext& context);
 void emit_heaviest(cudaStream_t stream, const StepContext& context);
 void fetch_misses(cudaStream_t stream, const StepContext& context);

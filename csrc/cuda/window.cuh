@@ -21,7 +21,8 @@ __device__ inline int ring_index(const StepContext& c, int position) {
 __device__ inline void attend_window(const StepContext& c, int b, int head, int part) {
   const Layout& layout = c.config.layout;
   const int lane = threadIdx.x % kWarp, dim = layout.dim(), kv_head = head / layout.group();
-  const StepInfo info = c.work.plans[b].info;
+  StepInfo info = c.work.plans[b].info;
+  if (c.work.plans[b].blocks > 0) info.sink_end = 0;
   const Tensor keys = resident(c, b, 0), values = resident(c, b, 1);
   float q[kRowRegisters], weighted[kRowRegisters] = {}, peak = -1e38f, total = 0;
 #pragma unroll

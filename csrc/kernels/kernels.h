@@ -59,6 +59,13 @@ struct Estimates {
   uint32_t* levels;  // [tiles][head tiles][width]
 };
 
+// A model's weights: contiguous rows, each of whole groups.
+struct Matrix {
+  uint8_t* data;
+  int rows, columns;
+  Format format;
+};
+
 // One instruction set's kernels, as function pointers.
 struct Kernels {
   const char* name;
@@ -90,6 +97,9 @@ struct Kernels {
   void (*scan)(const SketchTiles& tiles, const Queries& queries, const Estimates& out);
   // out[tile * width + token] (+)= the token's estimated weight, summed over heads, given each head's lse.
   void (*weigh)(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add, float* out);
+
+  // out[t * stride + r] = x[t] . the matrix's row r.
+  void (*multiply)(const Matrix& matrix, const float* x, int tokens, float* out, int64_t stride);
 };
 
 // The table in use: the best that the CPU has, unless `use_isa` chose another.

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with SKV_SIMD_HEADER naming its vector layer.
 #include "kernels/attend.h"
+#include "kernels/multiply.h"
 #include "kernels/read.h"
 #include "kernels/scan.h"
 #include "kernels/vector_products.h"
@@ -25,6 +26,7 @@ const Kernels kKernels{SKV_NAME(SKV_ISA),
                        collect_values,
                        read,
                        scan,
-                       weigh};
+                       weigh,
+                       multiply};
 
 }  // namespace skv::SKV_ISA

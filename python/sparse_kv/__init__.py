@@ -16,6 +16,7 @@ from sparse_kv.engine.short_conv import (
     ShortConvAttentionMetadataBuilder,
 )
 from sparse_kv.hf.cache import SparseCache
+from sparse_kv.hf.prepare import prepare
 from sparse_kv.models.hook import register as _register
 from sparse_kv.policies.base import FullAttentionPolicy, PolicyContext, SparsePolicy
 from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
@@ -55,6 +56,7 @@ __all__ = [
     "XAttentionPolicy",
     "create_sparse_policy",
     "get_context",
+    "prepare",
     "reset_context",
     "set_context",
 ]

@@ -62,6 +62,7 @@ class DynamicScaledDotProductAttention:
         max_batch_size: int = 32,
         attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
         policy: SparsePolicy | None = None,
+        gpu_cache_gb: float | str = 0.0,
     ) -> None:
         self.max_seq_len, self.block_size, self.config, self.device = max_seq_len, block_size, config, device
         self.local_windows_len, self.topk, self.threads_num = local_windows_len, topk, threads_num
@@ -93,6 +94,7 @@ class DynamicScaledDotProductAttention:
             preselect_block_count=preselect_block_count,
             prefill_chunk_size=prefill_chunk_size,
             max_seq_len=max_seq_len,
+            gpu_cache_gb=gpu_cache_gb,
         )
         self._blocks = -(-options.max_seq_len // options.block_size)
         capacity = checks.integer("max_batch_size * max_seq_len / block_size", self.max_batch_size * self._blocks)

@@ -1,6 +1,7 @@
 """The attention backend: stores a forward pass's keys and values, and attends. Every front end calls it."""
 
 import functools
+import weakref
 from collections.abc import Sequence as Many
 
 import torch
@@ -30,6 +31,9 @@ class AttentionBackend:
     def __init__(self, cache: KVCache) -> None:
         self.cache, self.options = cache, cache.options
         self.devices: dict[torch.device, Device] = {}
+        # By layer, what the model reads after attention: a hint, which must not keep the weights alive.
+        self.next_weights = weakref.WeakValueDictionary[int, Tensor]()
+        self.paged = False  # dense decodes on a GPU attend the blocks that their states name
         self._unwritten: list[tuple[int, Sequence, int, Tensor, Tensor]] = []  # of streamed decodes
 
     @property
@@ -61,6 +65,8 @@ class AttentionBackend:
                         importance.compute_importance(self.cache, sequence, layer)
                         sequence.native.clear_importance(layer)
             sequence.importance_stale = entry.mode is Mode.PREFILL
+            if entry.mode is not Mode.PREFILL:
+                self.preload(sequence)
             if entry.mode is Mode.EXTEND:
                 self._count_extend(entry)
         for where, device in self.devices.items() if batch.slots else ():
@@ -127,6 +133,14 @@ class AttentionBackend:
     def prepare_capture(self, layer: int, sequences: Many[Sequence], like: Tensor) -> None:
         """Allocates what a layer's decode steps over these sequences need, for a graph that the caller captures."""
         self.device(like.device).allocate(layer, self._gpu_states(sequences, like.device), like.dtype)
+        for sequence in sequences:
+            self.preload(sequence)
+
+    def preload(self, sequence: Sequence) -> None:
+        """Fills a sequence's share of each GPU's spare memory with its rows."""
+        for where, state in sequence.gpu.items():
+            if state.to_preload:
+                self.device(where).preload(sequence.as_batch(), state)
 
     def restore_gpu_state(self, sequence: Sequence, layer: int, where: torch.device, dtype: torch.dtype) -> None:
         """Puts a layer's pending snapshot on the GPU, whose place and dtype only a call shows."""
@@ -237,7 +251,7 @@ class AttentionBackend:
             out = self.device(q.device).decode(
                 rows._replace(sequences=batch.slots) if batch.slots else rows,
                 self._gpu_states(sequences, q.device),
-                Step(layer, past, q, k, v, selection, params, index, mass),
+                Step(layer, past, q, k, v, selection, params, index, mass, self.next_weights.get(layer), self.paged),
             )
         else:
             out, rows = torch.empty(q.shape, dtype=q.dtype, device=q.device), rows._replace(lengths=int(past))

@@ -5,15 +5,16 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from sparse_kv.cache.io.tensor_file import is_saved_cache
 from sparse_kv.cli import options
 from sparse_kv.cli.output import note, progress_bar
+from sparse_kv.core.options import EXTEND_TOKENS, SPECULATIVE_TOKENS
 from sparse_kv.documents.answering import Answer, Document, Index, tokens_per_second
-from sparse_kv.documents.model import DEFAULT_MODEL, EXTEND_TOKENS, SPECULATIVE_TOKENS, Model
+from sparse_kv.documents.model import DEFAULT_MODEL, Model
 from sparse_kv.documents.text import read_document
 
 
@@ -37,6 +38,7 @@ def ask(
     dtype: options.Dtype = "auto",
     extend_tokens: options.ExtendTokens = EXTEND_TOKENS,
     speculative_tokens: options.SpeculativeTokens = SPECULATIVE_TOKENS,
+    quantize: Annotated[str | None, Option(help=options.QUANTIZE_HELP, show_default="a saved file's, or none")] = None,
 ) -> None:
     """Read a document once, or load it, then answer questions about it."""
     questions = questions or []
@@ -52,7 +54,13 @@ def ask(
             f"{file} was made with the model in {index.model}, which is gone; give its new place with --model"
         )
     name, own_type = (index.model, index.kv_type) if index else (DEFAULT_MODEL, "Q8_0")
-    flags = {"budget": budget, "kv_type": own_type if kv_type is None else kv_type, "prefill": prefill, "dtype": dtype}
+    flags: dict[str, Any] = {
+        "budget": budget,
+        "kv_type": own_type if kv_type is None else kv_type,
+        "prefill": prefill,
+        "dtype": dtype,
+    }
+    flags["quantize"] = quantize or (index and index.quantization)
     model = Model(
         name if model_name is None else model_name,
         device,

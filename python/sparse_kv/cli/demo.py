@@ -15,9 +15,10 @@ def demo(
     device: options.Device = "auto",
     threads: options.Threads = None,
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
 ) -> None:
     """Plant facts in a long document, and ask for them with sparse_kv and with stock transformers."""
-    model = Model(model_name, device, threads, dtype=dtype)
+    model = Model(model_name, device, threads, dtype=dtype, quantize=quantize)
     model.check_fits("the demo takes", LENGTH + 100)
     quiz, outcomes = make_quiz(model, LENGTH, FACTS), {}
     document = Document(model, model.engine(LENGTH + 100))

@@ -8,11 +8,13 @@ from typer import Option
 from sparse_kv.bench import machine
 from sparse_kv.cli import options
 from sparse_kv.cli.output import can_plot, note, progress_bar, write_json
-from sparse_kv.documents.model import DEFAULT_MODEL, EXTEND_TOKENS, Model
+from sparse_kv.core import checks
+from sparse_kv.core.options import EXTEND_TOKENS
+from sparse_kv.documents.model import DEFAULT_MODEL, Model
 from sparse_kv.documents.text import filler, read_document
 from sparse_kv.evaluation import report, run, tasks
 from sparse_kv.evaluation.readings import Readings
-from sparse_kv.evaluation.settings import PLAIN_Q4, policy_settings, settings_for
+from sparse_kv.evaluation.settings import PLAIN_Q4, policy_settings, quantized_settings, settings_for
 from sparse_kv.hf.cache import SparseCache
 
 LONGEST_EXCHANGE = 200  # tokens of a task's question and answer
@@ -48,6 +50,9 @@ def evaluate(
         str, Option(help="The longest questions that SKETCH reads sparsely, separated by commas; 1 for none.")
     ] = str(EXTEND_TOKENS),
     turns: Annotated[int, Option(min=0, help="Short turns of conversation that come before the questions.")] = 0,
+    quantize: Annotated[
+        str | None, Option(help="int8 or int4: score those weights too. The defaults then shrink.")
+    ] = None,
 ) -> None:
     """Compare sparse settings with dense attention on your model."""
     if not _list(lengths) or not all(part.isdecimal() and int(part) >= tasks.SHORTEST for part in _list(lengths)):
@@ -55,7 +60,7 @@ def evaluate(
     if not _list(extend_tokens) or not all(part.isdecimal() for part in _list(extend_tokens)):
         raise ValueError(f"extend-tokens is {extend_tokens!r}, and needs numbers of tokens")
     extends = list(dict.fromkeys(map(int, _list(extend_tokens))))
-    defaults = ("SKETCH", "auto", "") if policy or prefill else (SELECTORS, BUDGETS, FORMATS)
+    defaults = ("SKETCH", "auto", "") if policy or prefill or quantize else (SELECTORS, BUDGETS, FORMATS)
     selector_names, budget_texts, format_names = (
         _list(default if given is None else given)
         for given, default in zip((selectors, budgets, formats), defaults, strict=True)
@@ -65,7 +70,11 @@ def evaluate(
         for n in map(int, _list(lengths))
     }
     for plan in plans.values():
-        plan += policy_settings(_list(policy), _list(prefill), kv_type, [x for x in plan if x.budget is not None])
+        sparse = [x for x in plan if x.budget is not None]
+        plan += policy_settings(_list(policy), _list(prefill), kv_type, sparse)
+        plan += (
+            [] if quantize is None else quantized_settings(checks.quantization("quantize", quantize), kv_type, sparse)
+        )
     if not all(plans.values()):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
     source = filler() if text is None else read_document(text)
@@ -86,7 +95,7 @@ def evaluate(
         talks = [tasks.make_turns(model.chat, document, turns, seed + i) for i, document in enumerate(made)]
         talk = max(sum(len(turn.prompt + turn.answer) for turn in each) for each in talks)
         model.check_fits("a document, its turns and what follows them take", length + talk + after)
-        passes = len({id(setting.prefill) for setting in settings} | {id(None)})
+        passes = len({id(setting.prefill) for setting in settings} | {id(None)}) + (quantize is not None)
         with progress_bar(f"Reading and scoring {length:,}", passes * documents * length) as progress:
             for results in run.evaluate(model, reader, made, settings, generate, seed, progress, turns):
                 latest = report.summarize(results)

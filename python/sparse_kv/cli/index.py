@@ -26,6 +26,7 @@ def index(
     device: options.Device = "auto",
     threads: options.Threads = None,
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
 ) -> None:
     """Read a document once, and save its cache for later questions."""
     if output is None and file == "-":
@@ -35,7 +36,7 @@ def index(
     if file != "-" and os.path.exists(output) and os.path.samefile(file, output):
         raise ValueError(f"{output} is the document itself; give another file to write with -o")
     atomic.check_target(output)
-    model = Model(model_name, device, threads, kv_type=kv_type, prefill=prefill, dtype=dtype)
+    model = Model(model_name, device, threads, kv_type=kv_type, prefill=prefill, dtype=dtype, quantize=quantize)
     ids = model.chat.document(text)
     model.check_fits("the document has", len(ids))
     model.check_fits("the document and the shortest question take", len(ids) + len(model.chat.question("?")) + 1)

@@ -19,3 +19,5 @@ ExtendTokens = Annotated[
 SpeculativeTokens = Annotated[
     int, Option(min=0, help="The most tokens to draft from the context at a step; 0 for none.")
 ]
+QUANTIZE_HELP = "Quantize the weights as they load: int8 or int4."
+Quantize = Annotated[str | None, Option(help=QUANTIZE_HELP)]

@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from sparse_kv.cli import options
-from sparse_kv.documents.model import DEFAULT_MODEL, EXTEND_TOKENS, SPECULATIVE_TOKENS, engine_fields
+from sparse_kv.core.options import EXTEND_TOKENS, SPECULATIVE_TOKENS
+from sparse_kv.documents.model import DEFAULT_MODEL, engine_fields
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.engine import Engine
 
@@ -32,6 +33,7 @@ def serve(
     threads: options.Threads = None,
     extend_tokens: options.ExtendTokens = EXTEND_TOKENS,
     speculative_tokens: options.SpeculativeTokens = SPECULATIVE_TOKENS,
+    quantize: options.Quantize = None,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
     from sparse_kv.server.access import Access  # here, so that the other commands start without the HTTP libraries
@@ -47,6 +49,7 @@ def serve(
         device=device,
         threads=threads,
         dtype=dtype,
+        quantize=quantize,
         extend_tokens=extend_tokens,
         speculative_tokens=speculative_tokens,
     )

@@ -54,6 +54,11 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value.upper()
 
 
+def quantization(name: str, value: Any) -> str:
+    """Checks for a quantization of weights, given in any case, and returns it in lower case."""
+    return choice(name, value, ("INT8", "INT4")).lower()
+
+
 def path(name: str, value: Any) -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f"{name} is a {type(value).__name__}, and needs a path")

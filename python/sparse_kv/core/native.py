@@ -5,10 +5,13 @@ import functools
 import importlib
 import os
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from sparse_kv import _cpu as cpu
+
+_PROCESS = os.getpid()
 
 if forced := os.environ.get("SPARSE_KV_ISA"):
     cpu.use_isa(forced.lower())
@@ -28,3 +31,16 @@ def torch_openmp() -> int:
     """Returns the address of GOMP_parallel in the OpenMP runtime that torch uses, or 0 if torch uses none."""
     function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     return (ctypes.cast(function, ctypes.c_void_p).value or 0) if function else 0
+
+
+def torch_threads() -> tuple[int, int]:
+    """Returns that address, or 0 in a fork, which has lost torch's threads, and their number."""
+    return torch_openmp() if os.getpid() == _PROCESS else 0, torch.get_num_threads()
+
+
+def launch(name: str, like: torch.Tensor, *args: Any) -> None:
+    """Calls a function that both modules have, on a tensor's device: on its current stream, or on torch's threads."""
+    if not like.is_cuda:
+        return getattr(cpu, name)(torch_threads(), *args)
+    with torch.cuda.device(like.device):
+        getattr(cuda(), name)(torch.cuda.current_stream().cuda_stream, *args)

@@ -17,6 +17,7 @@ FORMATS = ("FP16", "BF16", "FP32", "Q8_0", "Q4_0")
 ANCHORS = ("BLOCK_MEAN", "BLOCK_MAX", "QUEST", "FIXED", "DYNAMIC", "SKETCH", "EXACT")
 
 QUANTIZED = ("Q8_0", "Q4_0")
+QUANTIZATIONS = {"int8": "Q8_0", "int4": "Q4_0"}  # of weights
 FORMAT_OF = {torch.float16: "FP16", torch.bfloat16: "BF16", torch.float32: "FP32"}
 ANCHOR_COUNTS = {"BLOCK_MEAN": 1, "BLOCK_MAX": 1, "QUEST": 2}
 TOKEN_ANCHORS = ("SKETCH", "EXACT")
@@ -24,6 +25,8 @@ MAX_BLOCK_SIZE = 1 << 16
 # Per ranking, on a GPU. For a budget that needs more, the CPU scans its own sketch, and longer steps are dense.
 MAX_CANDIDATES = 1 << 17
 MAX_EXTEND_TOKENS = 1024
+# The defaults of `prepare` and the commands. docs/speed.md has the measurements behind them.
+EXTEND_TOKENS, SPECULATIVE_TOKENS = 128, 15
 UNLIMITED = -1
 BY_LENGTH = -2
 
@@ -100,6 +103,7 @@ class CacheOptions:
     prefill_chunk_size: int = 20480
     max_seq_len: int = checks.MAX_TOKENS
     extend_tokens: int = 1
+    gpu_cache_gb: float | str = 0.0  # GPU memory up to which hot rows grow past their usual number, or "auto"
     aliases: Mapping[str, str] = field(default_factory=dict)
     # policies/translate.py sets these three.
     policy: "SparsePolicy | None" = None
@@ -121,6 +125,8 @@ class CacheOptions:
         self._check("layer_offset", checks.integer, 0, self.layer_step - 1)
         self._check("topk", checks.integer, UNLIMITED)
         self._check("extend_tokens", checks.integer, 1, MAX_EXTEND_TOKENS)
+        if self.gpu_cache_gb != "auto":
+            self._check("gpu_cache_gb", checks.number, 0)
         self._check("dense_layer_num", checks.integer)
         self._check("preselect_block", checks.flag)
         if self.local_windows_len is not None:

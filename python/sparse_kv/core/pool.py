@@ -1,13 +1,9 @@
 """The thread pool, and how it shares the cores with torch."""
 
-import os
-
 import torch
 
 from sparse_kv.core import checks, native
 from sparse_kv.core.native import cpu
-
-_PROCESS = os.getpid()
 
 
 def new_pool(name: str, threads: int | None, *, beside_gpu: bool = False) -> cpu.Pool:
@@ -23,5 +19,5 @@ def new_pool(name: str, threads: int | None, *, beside_gpu: bool = False) -> cpu
 
 def run(pool: cpu.Pool, task: cpu.Task) -> None:
     """Runs a task now, after those queued, on torch's threads if torch has enough."""
-    borrow = pool.threads <= torch.get_num_threads() and os.getpid() == _PROCESS  # a fork has lost torch's
-    pool.run(task, native.torch_openmp() if borrow else 0)
+    openmp, threads = native.torch_threads()
+    pool.run(task, openmp if pool.threads <= threads else 0)

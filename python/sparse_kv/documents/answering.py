@@ -38,6 +38,7 @@ class Index(NamedTuple):
     tokens: int
     kv_type: str
     long_rope: bool
+    quantization: str | None
 
     @classmethod
     def of(cls, path: str) -> "Index":
@@ -45,7 +46,13 @@ class Index(NamedTuple):
             if "model" not in reader.facts.get("notes", {}):
                 raise reader.refusal("is a saved cache, but not one of a document that sparse-kv index has read")
             file = ModelFile(reader)
-            return cls(str(file.info.notes["model"]), file.position, file.storage["kv_type"], file.info.long_rope)
+            return cls(
+                str(file.info.notes["model"]),
+                file.position,
+                file.storage["kv_type"],
+                file.info.long_rope,
+                reader.facts.get("quantization"),
+            )
 
 
 class Document:

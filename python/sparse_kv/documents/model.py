@@ -1,5 +1,6 @@
 """A language model as the commands name it: its config and prompt at once, and its weights when they are needed."""
 
+import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,13 @@ from sparse_kv.core.pool import new_pool
 from sparse_kv.documents.prompt import DocumentPrompt
 from sparse_kv.engine.config import DTYPES, Config
 from sparse_kv.engine.engine import Engine
+from sparse_kv.models.forward import CHUNKS
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.spec import ModelSpec
 from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Tokens through the model at a time: few enough for the CPU's caches, or enough to fill a GPU.
-CHUNKS = {"cpu": 1024, "cuda": 8192}
-# docs/speed.md has the measurements behind these two.
-EXTEND_TOKENS, SPECULATIVE_TOKENS = 128, 15
 
 
 def engine_fields(
@@ -31,7 +29,8 @@ def engine_fields(
     prefill: str = "dense",
     device: str = "auto",
     threads: int | None = None,
-    dtype: str | None = None,
+    dtype: str = "auto",
+    quantize: str | None = None,
     extend_tokens: int = 1,
     speculative_tokens: int = 0,
 ) -> dict[str, Any]:
@@ -40,10 +39,9 @@ def engine_fields(
         raise ValueError(f"budget is {budget!r}, and needs a number of tokens, auto or dense")
     prefill = checks.choice("prefill", prefill, ("DENSE", "MINFERENCE", "XATTN"))
     where = checks.device("device", ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
-    if dtype not in (None, "auto"):
-        checks.choice("dtype", dtype, DTYPES)
-    else:  # most CPUs multiply 16-bit matrices many times slower than 32-bit ones
-        dtype = "float32" if where.type == "cpu" else None
+    checks.choice("dtype", dtype, ("AUTO", *DTYPES))
+    if quantize is not None:
+        quantize = checks.quantization("quantize", quantize)
     torch.set_num_threads(new_pool("threads", threads).threads)
     return {
         "budget": int(budget) if budget.isdecimal() else None if budget == "dense" else budget,
@@ -53,6 +51,7 @@ def engine_fields(
         "kv_type": kv_type,
         "device": where,
         "dtype": dtype,
+        "quantization": quantize,
         "extend_tokens": extend_tokens,
         "speculative_tokens": speculative_tokens,
         "num_threads": threads,
@@ -92,7 +91,15 @@ class Model:
     @functools.cached_property
     def weights(self) -> Any:
         """The transformers model by itself, for use with a SparseCache."""
-        return load_model(self.name, self.config, self.device, DTYPES.get(str(self._fields["dtype"]).upper()))
+        dtype, quantization = DTYPES.get(self._fields["dtype"].upper(), "auto"), self._fields["quantization"]
+        return load_model(self.name, self.config, self.device, dtype, quantization=quantization)
+
+    def quantized(self, quantization: str | None) -> "Model":
+        """The same model, with weights that are quantized when they load."""
+        other = copy.copy(self)
+        other._fields = self._fields | {"quantization": quantization}
+        vars(other).pop("weights", None)
+        return other
 
     def check_fits(self, what: str, tokens: int) -> None:
         if tokens > self.context:

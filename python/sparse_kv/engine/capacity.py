@@ -45,6 +45,7 @@ class Capacity:
     max_model_len: int = 0
     device_blocks: int = 0
     gpu_state_budget: int = 0
+    gpu_spare_bytes: int = 0  # for sequences' GPU state and any more hot rows: all that blocks and working memory leave
     gpu_state_bytes: Callable[[int], int] = lambda tokens: 0  # of a sequence this long
 
     def blocks_for(self, tokens: int) -> int:
@@ -96,10 +97,13 @@ def plan_capacity(
         logger.warning(
             "max_model_len is lowered from %d to the %d tokens that fit in memory.", options.max_seq_len, length
         )
+    kept, shape = min(host, max(0, kept)) if offload or device.type == "cuda" else 0, store.shape
+    kept_bytes = kept * size * shape.layers * 2 * shape.kv_heads * shape.head_dim * dtype.itemsize
     return replace(
         capacity,
         host_blocks=host,
-        device_blocks=min(host, max(0, kept)) if offload or device.type == "cuda" else 0,
+        device_blocks=kept,
+        gpu_spare_bytes=max(0, capacity.gpu_spare_bytes - kept_bytes),
         checkpoints=max(MIN_CHECKPOINTS, checkpoints),
         checkpoint_interval=interval,
         max_model_len=length,
@@ -138,7 +142,8 @@ def _gpu_capacity(
     sequences = max(1, min(config.max_num_seqs, int(share / PADDING / per_sequence(0))))
     budget = share - int(spare * sequences) * per_sequence(0)
     capacity = replace(capacity, sequences=sequences, max_model_len=length, gpu_state_budget=budget)
-    return replace(capacity, gpu_state_bytes=per_sequence), (left - share) // per_block
+    spare_bytes = left - sequences * STATE_COPIES * probe.state_bytes
+    return replace(capacity, gpu_state_bytes=per_sequence, gpu_spare_bytes=spare_bytes), (left - share) // per_block
 
 
 def _sequence_bytes(store: BlockStore, dtype: torch.dtype, recurrent_bytes: int, tokens: int) -> int:

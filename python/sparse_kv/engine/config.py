@@ -77,6 +77,7 @@ class Config:
     cache_dir_gb: float = 50.0
     extend_tokens: int = 1
     speculative_tokens: int = 0
+    quantization: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -139,7 +140,11 @@ class Config:
         if self.policy is not None and self.sparse_policy is not SparsePolicyType.FULL:
             raise ValueError(f"sparse_policy is {self.sparse_policy.name} and policy is given; leave one of them out")
         if self.dtype is not None:
-            checks.choice("dtype", str(self.dtype).removeprefix("torch."), DTYPES)
+            checks.choice("dtype", str(self.dtype).removeprefix("torch."), (*DTYPES, "AUTO"))
+        if self.quantization is not None:
+            self._check("quantization", checks.quantization)
+            if self.tensor_parallel_size > 1:
+                raise ValueError("quantization is given, and needs a tensor_parallel_size of 1")
 
     def _check_cache_dir(self) -> None:
         self.cache_dir_gb = checks.number("cache_dir_gb", self.cache_dir_gb, 0, above=True)
@@ -183,9 +188,9 @@ class Config:
         return self.hf_config.get_text_config(decoder=True)
 
     @property
-    def torch_dtype(self) -> torch.dtype | None:
-        """The dtype, or None for the model's own."""
-        return None if self.dtype is None else DTYPES[str(self.dtype).removeprefix("torch.").upper()]
+    def torch_dtype(self) -> torch.dtype | str | None:
+        """The dtype, "auto", or None for the model's own."""
+        return None if self.dtype is None else DTYPES.get(str(self.dtype).removeprefix("torch.").upper(), "auto")
 
     def with_prefix(self, prefix: str) -> dict[str, Any]:
         """The fields whose names start so, under the rest of their names."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from collections.abc import Sequence as Many
 
 import torch
@@ -27,7 +27,7 @@ class DeviceBlocks:
         self.loaded_tokens = 0  # from the host, summed over layers
         self._free = list(reversed(range(count)))
         self._filled: dict[int, set[int]] = {}  # per slot, the layers that have been copied
-        self._rows: dict[int, torch.Tensor] = {}  # per layer, [2, count * size, kv_heads, head_dim]
+        self.rows: dict[int, torch.Tensor] = {}  # per layer, [2, count * size, kv_heads, head_dim]
         self._step = 0
 
     def plan(self, names: Iterable[int]) -> None:
@@ -64,8 +64,11 @@ class DeviceBlocks:
     def read(self, layer: int, slots: Many[int]) -> torch.Tensor:
         """Returns the rows of these slots, without a copy where they are adjacent."""
         runs = [[slot for _, slot in run] for _, run in itertools.groupby(enumerate(slots), lambda at: at[1] - at[0])]
-        parts = [self._rows[layer][:, run[0] * self.size : (run[-1] + 1) * self.size] for run in runs]
+        parts = [self.rows[layer][:, run[0] * self.size : (run[-1] + 1) * self.size] for run in runs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    def is_whole(self, slot: int, layers: Set[int]) -> bool:
+        return self._filled[slot] >= layers
 
     def fill(self, layer: int, slots: dict[int, int], begin: int, piece: torch.Tensor) -> None:
         """Keeps what has a slot of a sequence's rows from `begin` on. `slots` is by place in the sequence."""
@@ -74,10 +77,10 @@ class DeviceBlocks:
         for index in range(begin // size, -(-end // size)):
             if (slot := slots.get(index)) is None:
                 continue
-            if layer not in self._rows:
-                self._rows[layer] = piece.new_empty(2, self.count * size, *piece.shape[2:])
+            if layer not in self.rows:
+                self.rows[layer] = piece.new_empty(2, self.count * size, *piece.shape[2:])
             low, high, shift = max(begin, index * size), min(end, (index + 1) * size), (slot - index) * size
-            self._rows[layer][:, low + shift : high + shift] = piece[:, low - begin : high - begin]
+            self.rows[layer][:, low + shift : high + shift] = piece[:, low - begin : high - begin]
             if high % size == 0:
                 self._filled[slot].add(layer)
 
@@ -109,6 +112,16 @@ class OffloadReader(RowReader):
         if self.names and all(name in self.blocks.slots for name in self.names):
             return self.pieces(layer, 0, end, like)
         return super().partial_pieces(layer, end, pattern, like)
+
+    def page_in(self, like: torch.Tensor) -> None:
+        """Copies what the device lacks of the first blocks that have slots, and tells the sequence where they lie."""
+        blocks, layers = self.blocks, {layer for layer, params in self.cache.params.items() if not params.sliding}
+        places = [blocks.slots[name] for name in itertools.takewhile(blocks.slots.__contains__, self.names)]
+        first = next((index for index, slot in enumerate(places) if not blocks.is_whole(slot, layers)), len(places))
+        for layer in sorted(layers) if first < len(places) else ():
+            for _ in self._pieces(layer, first * blocks.size, len(places) * blocks.size, like):
+                pass  # reading a block keeps it
+        self.sequence.gpu[like.device].use_blocks(places, blocks.rows)
 
     def _pieces(self, layer: int, begin: int, end: int, like: torch.Tensor) -> Iterator[torch.Tensor]:
         blocks, size = self.blocks, self.blocks.size

@@ -48,6 +48,7 @@ class Persistence:
         # The selection shapes the keys of generated tokens and short prompts, and the dtype those of all.
         facts = {
             "model": [self._identity.settings, self._identity.weights, str(worker.model.dtype), worker.long_rope],
+            "quantization": self._identity.quantization,
             "cache": [blocks.describe(worker.cache.store)["selector"], options.kv_type, options.v_type],
             "selection": [options.selection(0), options.extend_tokens] if options.sparse else None,
             "policy": options.policy and [type(options.policy).__qualname__, repr(options.policy)],
@@ -108,7 +109,7 @@ class Persistence:
                 self._apply()
                 self.make_room(len(prefix.blocks))
                 file.load(saved, [worker.sequences[prefix.id]], worker.spec.recurrent_layers, worker.device)
-                worker.sketch(worker.sequences[prefix.id])
+                worker.settle(worker.sequences[prefix.id])
                 cache.extend(prefix, tokens)
                 prefix.explicit, prefix.savable = True, False  # other settings may have shaped it
             finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence as Many
 
@@ -24,8 +25,9 @@ from sparse_kv.engine.offload import DeviceBlocks, OffloadReader
 from sparse_kv.engine.sampler import FAILED, Sample, sample
 from sparse_kv.engine.warm_up import warm_up
 from sparse_kv.gpu.state import recent_rows
+from sparse_kv.models.fusion import fuse
 from sparse_kv.models.graphs import GraphRunner
-from sparse_kv.models.loader import load_model, probe
+from sparse_kv.models.loader import load_model, probe, run_trial
 from sparse_kv.models.runner import ModelRunner, StepResult, pack_recurrent_layers
 from sparse_kv.models.spec import ModelSpec
 
@@ -50,17 +52,30 @@ class Worker:
         self.device, self._offload = device, config.enable_cpu_offload
         # Keys are stored for good, so they cannot follow LongRoPE from one table to the other.
         self.long_rope = spec.rope_switch is not None and config.context_length > spec.rope_switch
-        how = {"long_rope": self.long_rope, "dummy": config.load_format == "dummy", "ranks": ranks}
+        how = {
+            "long_rope": self.long_rope,
+            "dummy": config.load_format == "dummy",
+            "ranks": ranks,
+            "quantization": config.quantization,
+        }
         self.model = load_model(config.model, config.hf_config, device, config.torch_dtype, **how)  # type: ignore[arg-type]
         found, options = probe(self.model, spec), options_of(config, self.model.dtype)
         self.spec, self.vocab_size, on_gpu = found.spec, found.vocab_size, device.type == "cuda"
+        if ranks == 1 and not config.enforce_eager:
+            fuse(self.model, functools.partial(run_trial, self.model, spec))
         pack_recurrent_layers(self.model, spec)
         capacity = plan_capacity(config, found, options, device, self.model.dtype, local_ranks)
         self.capacity = capacity = capacity if ranks == 1 else _least_of_ranks(capacity, device)
         # Sequences of padding take a block each. The disk tier loads into a fork, which copies the last block.
         spare = (padded_size(capacity.sequences) // 4 if on_gpu else 0) + (config.cache_dir is not None)
         blocks = capacity.host_blocks + spare
-        store = BlockStore(self.spec.shape, dataclasses.replace(options, max_seq_len=capacity.max_model_len), blocks)
+        store = BlockStore(
+            self.spec.shape,
+            dataclasses.replace(
+                options, max_seq_len=capacity.max_model_len, gpu_cache_gb=capacity.gpu_spare_bytes / 1e9
+            ),
+            blocks,
+        )
         workers = pool.new_pool("num_threads", config.num_threads, beside_gpu=on_gpu)
         self.cache = KVCache(store, workers, [layer.cache_index for layer in spec.layers])
         self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
@@ -87,6 +102,10 @@ class Worker:
             not options.sparse and self.backend.capturable and (self.blocks.count or (on_gpu and not options.quantized))
         )
         self._streams_from = (recent_rows(options) if asked else STREAMS_FROM) if streams else None
+        # In a graph, the step's own kernel reads the blocks, if the GPU has room for them, and they need no padding.
+        plain = not options.key_transform and self.spec.shape.head_dim % 16 == 0
+        self.backend.paged = bool(streams and self._replays and self.blocks.count and plain)
+        self._like = torch.empty(0, dtype=self.model.dtype, device=device)
         if self._graphs is not None and (config.extend_tokens > 1 or config.speculative_tokens):
             with torch.cuda.device(device):
                 warm_up(self._runner, self._graphs, draft_lengths(config.speculative_tokens))
@@ -148,8 +167,8 @@ class Worker:
                 if any(self._mode(x) is not Mode.DECODE for x in chunks) or any(x.token_id == FAILED for x in samples):
                     self.backend.synchronize()
                 for chunk in chunks:
-                    if not chunk.is_decode:
-                        self.sketch(self.sequences[chunk.sequence_id])
+                    if not chunk.is_decode and chunk.end >= chunk.num_prompt_tokens:
+                        self.settle(self.sequences[chunk.sequence_id])
                     if chunk.end in chunk.checkpoints:
                         self.sequences[chunk.sequence_id].save_checkpoint(rows=False)
         except BaseException:
@@ -167,10 +186,12 @@ class Worker:
         rest = iter(samples)
         return {x.request_id: list(itertools.islice(rest, len(x.sampling))) for x in chunks if x.sampling}
 
-    def sketch(self, sequence: Sequence) -> None:
-        """Brings a sequence's sketch on the CPU up to date, which the first question would otherwise wait for."""
+    def settle(self, sequence: Sequence) -> None:
+        """Does what a sequence's first question would otherwise wait for, once its prompt has been read or loaded."""
         options = self.cache.options
-        if self.device.type == "cpu" and options.scans_all and options.extend_range(sequence.length, 1).tokens:
+        if self.device.type == "cuda":
+            self.backend.preload(sequence)
+        elif options.scans_all and options.extend_range(sequence.length, 1).tokens:
             self.cache.run(self.cache.store.native.summarize(sequence.as_batch()))
 
     def _prepare(self, chunk: ScheduledChunk) -> None:
@@ -181,18 +202,27 @@ class Worker:
         sequence.restore_rows(self.cache.params)
         sequence.recurrent = {name: x.to(self.device, dtypes.get(name)) for name, x in sequence.recurrent.items()}
         if self.device.type == "cuda" and self._mode(chunk) is not Mode.PREFILL:
-            self.backend.catch_up(sequence, torch.empty(0, dtype=self.model.dtype, device=self.device))
+            self.backend.catch_up(sequence, self._like)
         self._unprepared.remove(chunk.sequence_id)
 
     def _mode(self, chunk: ScheduledChunk) -> Mode:
         if not chunk.is_decode:
             return self.backend.short_mode(chunk.past, len(chunk.token_ids)) if chunk.is_whole else Mode.PREFILL
-        return Mode.DECODE if self._streams_from is None or chunk.past < self._streams_from else Mode.STREAMED_DECODE
+        if self._streams_from is None or chunk.past < self._streams_from:
+            return Mode.DECODE
+        return (
+            Mode.DECODE
+            if self.backend.paged and chunk.past // self.blocks.size <= self.blocks.count
+            else Mode.STREAMED_DECODE
+        )
 
     def _forward(self, chunks: list[ScheduledChunk]) -> StepResult:
         """Runs the model. The logits are those that the chunks sample from."""
         entries = [self._entry(chunk) for chunk in chunks]
         self.blocks.plan(name for x in entries if isinstance(x.reader, OffloadReader) for name in x.reader.names)
+        for entry in entries:
+            if entry.mode is Mode.DECODE and isinstance(entry.reader, OffloadReader):
+                entry.reader.page_in(self._like)
         count = sum(entry.mode is Mode.DECODE and entry.query_len == 1 for entry in entries)
         padding = self._padding_entries(padded_size(count) - count if self._pads else 0)
         batch = ForwardBatch((*entries[:count], *padding, *entries[count:]))
@@ -211,7 +241,8 @@ class Worker:
 
     def _entry(self, chunk: ScheduledChunk) -> BatchEntry:
         sequence, mode = self.sequences[chunk.sequence_id], self._mode(chunk)
-        reader = None if mode in (Mode.DECODE, Mode.EXTEND) else OffloadReader(self.cache, sequence, self.blocks, chunk)
+        reads = self.backend.paged or mode not in (Mode.DECODE, Mode.EXTEND)
+        reader = OffloadReader(self.cache, sequence, self.blocks, chunk) if reads else None
         remaining, inside = max(0, chunk.num_prompt_tokens - chunk.end), (x for x in chunk.checkpoints if x < chunk.end)
         return BatchEntry(
             sequence, chunk.past, len(chunk.token_ids), mode, remaining, tuple(inside), reader, bool(chunk.draft)

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from sparse_kv.documents.answering import Answer, Document, Progress, tokens_per_second
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler
 from sparse_kv.evaluation.tasks import NEEDLES, plant
 from sparse_kv.models.forward import cache_keyword, last_logits
-from sparse_kv.models.hook import NAME
 
 ANSWER_TOKENS = 24
 
@@ -60,9 +59,10 @@ def take_quiz(document: Document, quiz: Quiz, progress: Progress) -> Outcome:
 
 
 def take_quiz_stock(document: Document, quiz: Quiz, progress: Progress) -> Outcome:
-    """Answers with the same weights under transformers' own cache, attention and `generate`."""
-    model, weights, answers = document.model, document.engine.model, []
-    weights.set_attn_implementation("sdpa")
+    """Answers with the unmodified model, in the same dtype. It closes the engine, to make room."""
+    model, dtype, answers = document.model, document.engine.model.dtype, []
+    document.engine.close()
+    weights = AutoModelForCausalLM.from_pretrained(model.name, dtype=dtype, device_map={"": model.device}).eval()
     start, cache = time.perf_counter(), DynamicCache(config=model.config)
     int(last_logits(weights, cache, model.tensor(quiz.ids)).argmax())  # which waits for a GPU
     reading = time.perf_counter() - start
@@ -88,7 +88,6 @@ def take_quiz_stock(document: Document, quiz: Quiz, progress: Progress) -> Outco
         cache.crop(len(quiz.ids) - cache.get_seq_length())
         text, seconds = model.chat.tokenizer.decode(tokens, skip_special_tokens=True), clock.times[-1] - clock.times[1]
         answers.append(Answer(question, text.strip(), tokens, tokens[-1] in ends, len(tokens) - 1, seconds))
-    weights.set_attn_implementation(NAME)
     return Outcome(reading, answers, quiz.recalled(answers))
 
 

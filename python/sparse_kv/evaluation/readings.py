@@ -13,9 +13,9 @@ import xxhash
 from sparse_kv.cache.io.identity import ModelIdentity
 from sparse_kv.core.options import FORMAT_OF
 from sparse_kv.documents.answering import Progress
-from sparse_kv.documents.model import CHUNKS, Model
+from sparse_kv.documents.model import Model
 from sparse_kv.evaluation.forcing import ForcedCache
-from sparse_kv.models.forward import last_logits
+from sparse_kv.models.forward import chunk_edges, last_logits
 from sparse_kv.policies.base import SparsePolicy
 from sparse_kv.policies.hybrid import HybridPolicy
 
@@ -24,10 +24,7 @@ logger = logging.getLogger("sparse_kv")
 
 def prefill(model: Model, cache: Any, ids: list[int], progress: Progress = lambda _: None) -> torch.Tensor:
     """Feeds a prompt to a SparseCache in chunks, and returns the last token's logits, [1, vocabulary]."""
-    size = CHUNKS[model.device.type]
-    # Under LongRoPE the first call decides the table for all that follow.
-    first = max(size, (model.spec.rope_switch or 0) + 1)
-    for begin, end in itertools.pairwise([0, *range(first, len(ids), size), len(ids)]):
+    for begin, end in itertools.pairwise(chunk_edges(0, len(ids), model.device, model.spec)):
         scores = last_logits(model.weights, cache, model.tensor(ids[begin:end]))
         progress(end - begin)
     return scores
@@ -37,13 +34,14 @@ class Readings:
     """Prefills documents into unquantized caches. With a folder, a dense reading is made only once."""
 
     def __init__(self, model: Model, folder: Path | None = None) -> None:
-        self._model, self._folder = model, folder
+        self.model, self._folder = model, folder
+        self._quantized: dict[str | None, Readings] = {}
         if folder is not None:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def read(self, ids: list[int], policy: SparsePolicy | None, progress: Progress) -> ForcedCache:
         """Returns a cache that holds the tokens, prefilled densely or under a policy."""
-        model, path = self._model, None if policy is not None else self._path(ids)
+        model, path = self.model, None if policy is not None else self._path(ids)
         if path is not None and path.exists():
             try:
                 cache = ForcedCache.load(path, model.weights, threads_num=model.threads)
@@ -63,6 +61,12 @@ class Readings:
                 logger.warning("A reading could not be kept: %s", error)
         return cache
 
+    def quantized(self, quantization: str | None) -> "Readings":
+        """The readings of the same model with quantized weights, which are loaded once."""
+        if quantization not in self._quantized:
+            self._quantized[quantization] = Readings(self.model.quantized(quantization), self._folder)
+        return self._quantized[quantization]
+
     def _path(self, ids: list[int]) -> Path | None:
         """Names a reading's file after all that shapes it."""
         if self._folder is None:
@@ -71,6 +75,7 @@ class Readings:
 
     @functools.cached_property
     def _identity(self) -> list[Any]:
-        weights = self._model.weights
+        weights = self.model.weights
         identity = ModelIdentity(weights)
-        return [sorted(identity.settings.items()), identity.weights, str(weights.dtype), weights.device.type]
+        facts = [sorted(identity.settings.items()), identity.weights, str(weights.dtype), weights.device.type]
+        return facts if identity.quantization is None else [*facts, identity.quantization]

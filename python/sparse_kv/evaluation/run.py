@@ -3,8 +3,8 @@
 The document is prefilled once, densely and unquantized, and its keys and values are copied into each setting's cache.
 So are the questions', unless the setting has `extend_tokens`: then it reads them itself, as the engine would.
 Everything that is scored is teacher-forced through that cache's decode path, one step per token. A case counts when
-each of its tokens is the most likely one, which is when greedy decoding writes it. For a prefill policy the document
-and the questions are prefilled again, under that policy.
+each of its tokens is the most likely one, which is when greedy decoding writes it. For a prefill policy or quantized
+weights, the document and the questions are prefilled again, under those.
 """
 
 import copy
@@ -82,6 +82,7 @@ class _Segment:
 class _Reading:
     """Caches that hold the document, then that with each turn's prompt and answer, then with each segment's prompt."""
 
+    model: Model
     policy: SparsePolicy | None
     document: ForcedCache
     turns: list[ForcedCache]
@@ -93,7 +94,7 @@ class _Reading:
 
 
 class Trial:
-    """Scores settings on one document, which is prefilled once densely and once for each prefill policy."""
+    """Scores settings on one document, which is prefilled densely, and again for each policy or quantization."""
 
     def __init__(
         self,
@@ -108,7 +109,8 @@ class Trial:
         self._model, self._readings, self._document = model, readings, document
         self._like = torch.empty(0, dtype=model.weights.dtype, device=model.device)
         self._turns = make_turns(model.chat, document, turns, seed)
-        self._progress, self._densely = progress, self._converse(None, readings.read(document.ids, None, progress))
+        self._progress = progress
+        self._densely = self._converse(readings, None)
         self._segments = [self._answer(question) for question in document.questions]
         if document.continuation and not turns:
             self._segments.append(_Segment("text", [], document.continuation))
@@ -116,59 +118,59 @@ class Trial:
             self._segments.append(self._generation(generated, seed))
         self._latest = self._ask(self._densely)
         for segment, cache in zip(self._segments, self._densely.prompts, strict=True):
-            segment.dense = self._force(copy.deepcopy(cache), segment.forced)
+            segment.dense = _force(model, copy.deepcopy(cache), segment.forced)
 
     def score_dense(self, result: Result) -> None:
         for segment in self._segments:
             self._record(result, segment, segment.dense)
 
     def score(self, setting: Setting, result: Result) -> None:
-        if setting.prefill is not None and setting.prefill is not self._latest.policy:
-            self._latest = self._densely  # which frees the one before
-            read = self._readings.read(self._document.ids, setting.prefill, self._progress)
-            self._latest = self._ask(self._converse(setting.prefill, read))
-        reading = self._densely if setting.prefill is None else self._latest
+        readings = self._readings if setting.quantization is None else self._readings.quantized(setting.quantization)
+        model, known = readings.model, (self._densely, self._latest)
+        reading = next((x for x in known if x.model is model and x.policy is setting.prefill), None)
+        if reading is None:
+            known, self._latest = (self._densely,) * 2, self._densely  # which frees the one before
+            reading = self._latest = self._ask(self._converse(readings, setting.prefill))
         if setting.prefill is not None:
             result.density.append(reading.document.stats()["prefill_density"])
         document = ForcedCache(self._model.config, threads_num=self._model.threads, **setting.options)
         document.take_from(reading.document, self._like)
         for turn, prompt in zip(self._turns, reading.turns[::2], strict=True):
-            self._read_prompt(setting, document, turn.prompt, prompt)
+            self._read_prompt(model, setting, document, turn.prompt, prompt)
             document.force_steps()
-            prefill(self._model, document, turn.answer)
+            prefill(model, document, turn.answer)
             document.force_steps(on=False)
         for segment, prompt in zip(self._segments, reading.prompts, strict=True):
             cache = copy.deepcopy(document)
-            self._read_prompt(setting, cache, segment.prompt, prompt)
+            self._read_prompt(model, setting, cache, segment.prompt, prompt)
             masses = cache.force_steps(measure=segment.kind == "text")
-            self._record(result, segment, self._force(cache, segment.forced))
+            self._record(result, segment, _force(model, cache, segment.forced))
             if masses:
                 result.mass.append(torch.stack(masses).mean().item())
                 if setting.budget is None:  # a policy has none, so this is what it took
                     result.budget = max(result.budget or 0, round(cache.stats()["max_tokens_attended"]))
 
-    def _read_prompt(self, setting: Setting, cache: ForcedCache, prompt: list[int], read: ForcedCache) -> None:
+    def _read_prompt(
+        self, model: Model, setting: Setting, cache: ForcedCache, prompt: list[int], read: ForcedCache
+    ) -> None:
         """Adds a prompt to a setting's cache: by its own extend step, or from a cache that has `read` it."""
         if prompt and setting.extend_tokens > 1:
-            prefill(self._model, cache, prompt)
+            prefill(model, cache, prompt)
         else:
             cache.take_from(read, self._like)
 
-    def _converse(self, policy: SparsePolicy | None, document: ForcedCache) -> _Reading:
-        """Makes a reading that has the turns so far."""
-        caches = [document]
+    def _converse(self, readings: Readings, policy: SparsePolicy | None) -> _Reading:
+        """Reads the document and the turns."""
+        caches = [readings.read(self._document.ids, policy, self._progress)]
         for ids in (part for turn in self._turns for part in (turn.prompt, turn.answer)):
-            caches.append(self._after(caches[-1], ids)[0])
-        return _Reading(policy, document, caches[1:], [])
+            caches.append(_after(readings.model, caches[-1], ids)[0])
+        return _Reading(readings.model, policy, caches[0], caches[1:], [])
 
     def _ask(self, reading: _Reading) -> _Reading:
         """Adds the segments' prompts to a reading."""
-        reading.prompts = [self._after(reading.end, x.prompt)[0] if x.prompt else reading.end for x in self._segments]
+        model, end = reading.model, reading.end
+        reading.prompts = [_after(model, end, x.prompt)[0] if x.prompt else end for x in self._segments]
         return reading
-
-    def _after(self, document: ForcedCache, prompt: list[int]) -> tuple[ForcedCache, torch.Tensor]:
-        cache = copy.deepcopy(document)
-        return cache, prefill(self._model, cache, prompt)
 
     def _answer(self, question: Question) -> _Segment:
         chat, text, forced, spans = self._model.chat, "", [], []
@@ -185,7 +187,7 @@ class Trial:
         """Has the dense model write `count` tokens. They are sampled, since small models loop when greedy."""
         chat = self._model.chat
         prompt = chat.follow_up(WRITING_TASK) if self._turns else chat.encode(f"\n\n{WRITING_TASK}") + chat.after
-        cache, scores = self._after(self._densely.end, prompt)
+        cache, scores = _after(self._model, self._densely.end, prompt)
         writer = ForcedCache(self._model.config, None, FORMAT_OF[self._like.dtype])
         writer.take_from(cache, self._like)
         step, random, tokens = writer.capture(self._model.weights), torch.Generator().manual_seed(seed), []
@@ -195,11 +197,6 @@ class Trial:
             if len(tokens) > count:
                 return _Segment("generation", prompt, [int(token) for token in tokens])
             scores = step(tokens[-1])
-
-    def _force(self, cache: ForcedCache, forced: list[int]) -> torch.Tensor:
-        """Feeds tokens, and returns the log-probabilities after each but the last."""
-        parts = self._model.tensor(forced[:-1]).split(FORCED_AT_ONCE, 1)
-        return torch.cat([logits(self._model.weights, cache, part)[0].float().log_softmax(-1).cpu() for part in parts])
 
     def _record(self, result: Result, segment: _Segment, got: torch.Tensor) -> None:
         drift, wanted = result.drift[segment.kind], torch.tensor(segment.forced[1:])
@@ -211,6 +208,17 @@ class Trial:
             if question := segment.question:
                 right = bool((ours.argmax(-1) == wanted[span]).all())
                 result.cases.append(Case(question.task, self._document.depths.get(question.fact), right))
+
+
+def _after(model: Model, document: ForcedCache, prompt: list[int]) -> tuple[ForcedCache, torch.Tensor]:
+    cache = copy.deepcopy(document)
+    return cache, prefill(model, cache, prompt)
+
+
+def _force(model: Model, cache: ForcedCache, forced: list[int]) -> torch.Tensor:
+    """Feeds tokens, and returns the log-probabilities after each but the last."""
+    parts = model.tensor(forced[:-1]).split(FORCED_AT_ONCE, 1)
+    return torch.cat([logits(model.weights, cache, part)[0].float().log_softmax(-1).cpu() for part in parts])
 
 
 def evaluate(

@@ -28,6 +28,7 @@ class Setting:
     kv_type: str
     options: dict[str, Any] = field(repr=False)  # for SparseCache
     prefill: SparsePolicy | None = None  # the policy that prefills the document
+    quantization: str | None = None  # of the weights, which then read the document too
 
     @property
     def extend_tokens(self) -> int:
@@ -77,6 +78,15 @@ def policy_settings(
         policy = create_sparse_policy(name, min_length=0)  # or a short document would say nothing about it
         settings += [replace(x, selector=f"{name} + {x.selector}", prefill=policy) for x in (alone, *decodings)]
     return settings
+
+
+def quantized_settings(quantization: str, kv_type: str, decodings: Sequence[Setting]) -> list[Setting]:
+    """Makes a setting of quantized weights alone, and one with each of `decodings`."""
+    kv_type = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4))
+    alone = Setting("dense", None, kv_type, _format_options(kv_type) | {"budget": None})
+    return [
+        replace(x, selector=f"{quantization} + {x.selector}", quantization=quantization) for x in (alone, *decodings)
+    ]
 
 
 def _format_options(name: str) -> dict[str, Any]:

@@ -23,6 +23,8 @@ from sparse_kv.ops.prefill import AttentionParams
 
 # How long either side waits for the other before it gives up and reports an error.
 TIMEOUT_SECONDS = 30.0
+# Of the L2 cache. The candidates' rows need the rest.
+PREFETCHED_SHARE = 0.4
 
 
 class Step(NamedTuple):
@@ -37,6 +39,16 @@ class Step(NamedTuple):
     params: AttentionParams
     token_index: int = -1
     mass: torch.Tensor | None = None
+    next_weights: torch.Tensor | None = None  # that the model reads after attention
+    paged: bool = False  # dense attention finds blocks on the GPU
+
+
+def _prefetched(weights: torch.Tensor | None) -> tuple[int, int]:
+    """The address and size of as much of some weights as is worth holding in the GPU's L2 cache."""
+    if weights is None or not weights.is_cuda or weights.data_ptr() % 16:
+        return 0, 0
+    room = torch.cuda.get_device_properties(weights.device).L2_cache_size
+    return weights.data_ptr(), min(weights.nbytes, int(PREFETCHED_SHARE * room))
 
 
 class Launcher:
@@ -146,6 +158,8 @@ class Launcher:
             step.params.softcap,
             TIMEOUT_SECONDS,
             gpu_selects,
+            _prefetched(step.next_weights),
+            step.paged,
             extend,
         )
         # One native call queues the CPU's polling and the kernels, so that Ctrl-C cannot come between them.

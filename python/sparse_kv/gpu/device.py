@@ -1,6 +1,7 @@
 """One GPU's part in the attention backend."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,8 +11,9 @@ from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu import streams
 from sparse_kv.gpu.decoder import Decoder, Launcher, Step
 from sparse_kv.gpu.extender import Extender, padded_tokens
+from sparse_kv.gpu.hot_budget import HotBudget
 from sparse_kv.gpu.scratch import Scratch
-from sparse_kv.gpu.state import GpuSequenceState, candidates, extend_candidates, sketch_tiles
+from sparse_kv.gpu.state import GpuSequenceState, candidates, extend_candidates, sketch_tiles, state_bytes
 from sparse_kv.gpu.transfer import Transfer
 
 
@@ -22,6 +24,8 @@ class Device:
         self._store, self._workers, self.transfer, self._device = store, workers, transfer, device
         with streams.scope(device):
             self._scratch, self._extend_scratch = Scratch(store, device), Scratch(store, device, extend=True)
+        spare = store.options.gpu_cache_gb and store.options.scans_afresh
+        self._budget = HotBudget(store, device, functools.partial(state_bytes, store)) if spare else None
         self._decoders: dict[int, Decoder] = {}  # by batch size
         self._extenders: dict[int, Extender] = {}  # by padded tokens
         self._sliding = 0  # the widest sliding window that an extend step has met
@@ -45,7 +49,7 @@ class Device:
     def new_state(self) -> GpuSequenceState:
         streams.refuse_capture(self._device, "a sequence's first call on a GPU")
         with streams.scope(self._device):
-            return GpuSequenceState(self._store, self._device)
+            return GpuSequenceState(self._store, self._device, self._budget)
 
     def synchronize(self) -> None:
         """Waits for the steps and writes in flight, and raises the first error among them."""
@@ -86,6 +90,15 @@ class Device:
             state.reserve(layer, past + len(k), k.dtype)
             self.transfer.write(row, layer, past, k, v)
             state.write(layer, past, k, v, lambda begin, end: self.transfer.pieces(row, layer, begin, end, k.dtype))
+
+    def preload(self, row: NativeBatch, state: GpuSequenceState) -> None:
+        """Fills the hot rows that a sequence has beyond the usual ones, if a prompt has added to it."""
+        if not state.to_preload or streams.capturing(self._device):
+            return
+        self.synchronize()
+        with streams.scope(self._device):
+            for layer in sorted(state.to_preload):
+                state.preload(layer, self.transfer, row, row.listed[0].length(layer))
 
     def decode(self, batch: NativeBatch, states: Sequence[GpuSequenceState], step: Step) -> torch.Tensor:
         layer, size = step.layer, len(states)

@@ -2,16 +2,18 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
 from sparse_kv.core import native
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import MAX_CANDIDATES, CacheOptions
-from sparse_kv.core.store import BlockStore
+from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu import streams
-from sparse_kv.gpu.transfer import describe
+from sparse_kv.gpu.hot_budget import HEADROOM as HOT_HEADROOM
+from sparse_kv.gpu.hot_budget import HotBudget
+from sparse_kv.gpu.transfer import Transfer, describe
 
 MAX_RECENT_ROWS = 8192
 # Room in the sketch for tokens that graphs generate with no call on the host.
@@ -46,7 +48,7 @@ def extend_candidates(options: CacheOptions, length: int, tokens: int, sliding: 
 
 
 def hot_rows(store: BlockStore, length: int) -> int:
-    """Returns a KV head's number of hot rows. At any budget and format, their bytes are at most the default's."""
+    """Returns a KV head's usual number of hot rows. At any budget and format, their bytes are at most the default's."""
     by_default = native.cuda().candidates_for(cpu.default_budget(1, length))
     max_bytes = min(MAX_HOT_ROWS, HOT_PER_CANDIDATE * by_default) * store.shape.head_dim * 17 // 8
     wanted = min(length, HOT_PER_CANDIDATE * _nominated(store.options, length)) if store.options.scans_afresh else 0
@@ -68,8 +70,8 @@ def state_bytes(store: BlockStore, dtype: torch.dtype, length: int) -> int:
 class GpuSequenceState:
     """One sequence's buffers on one GPU, for the layers that run there."""
 
-    def __init__(self, store: BlockStore, device: torch.device) -> None:
-        self._store, self.device = store, device
+    def __init__(self, store: BlockStore, device: torch.device, budget: HotBudget | None = None) -> None:
+        self._store, self.device, self._budget = store, device, budget
         # Per layer, csrc/cuda/sequence_state.h's Progress. Every field is a position, so a rewind clamps them all.
         self.progress = torch.zeros(store.shape.layers, 4, dtype=torch.int32, device=device)
         self.rows: dict[int, torch.Tensor] = {}  # [2, sink + recent, kv_heads, head_dim]
@@ -78,9 +80,18 @@ class GpuSequenceState:
         self.lengths = [0] * store.shape.layers  # bounds, since a step's length may be known only on the GPU
         self.slots: dict[int, tuple[int, ...]] = {}  # csrc/cuda/sequence_state.h's GraphSlot
         self._provided: dict[int, int] = {}  # the length at which to reserve again
+        self._extra_rows = 0  # hot rows that the budget allows beyond the usual number
+        self._preloaded: dict[int, int] = {}  # by layer with extra rows: the blocks that have been made hot
+        self.to_preload: set[int] = set()  # the layers among those that have been written or emptied since
+        self._block_places: list[int] = []  # of the first blocks, among the engine's
+        self._block_table = torch.empty(0)
+        self._blocks: dict[int, tuple[int, ...]] = {}  # by layer, the slot's fields for those
 
     def clone(self) -> "GpuSequenceState":
+        """A copy without hot rows. It gets only the usual number, since beam search makes copies at every step."""
         other = copy.copy(self)
+        other._budget, other._extra_rows, other._preloaded, other.to_preload = None, 0, {}, set()
+        other._block_places, other._block_table, other._blocks = [], torch.empty(0), {}
         other.lengths, other.slots, other._provided, other._hot = list(self.lengths), {}, {}, {}
         with streams.scope(self.device):
             other.progress = self.progress.clone()
@@ -95,6 +106,9 @@ class GpuSequenceState:
             for layer in self._hot if forget_hot or not length else ():
                 self._forget_hot(layer, self._store.tile_begin(length))
         self.lengths = [min(own, length) for own in self.lengths]
+        self._preloaded = {
+            layer: min(own, length // self._store.options.block_size) for layer, own in self._preloaded.items()
+        }
 
     def bytes(self) -> int:
         return sum(
@@ -125,10 +139,17 @@ class GpuSequenceState:
             self.sketches[layer] = torch.empty(size3, dtype=torch.uint8, device=self.device)
             if old is not None:
                 self.sketches[layer][: len(old)] = old
+        if self._budget is not None:
+            self._budget.update(self, length, dtype)
         sets = self._reserve_hot(layer, length)
         sketch = self.sketches.get(layer, torch.empty(0))
         kept = (self.progress[layer].data_ptr(), self.rows[layer].data_ptr(), sketch.data_ptr(), len(sketch))
-        self.slots[layer] = (*kept, self._hot[layer][1].data_ptr() if sets else 0, sets)
+        self.slots[layer] = (
+            *kept,
+            self._hot[layer][1].data_ptr() if sets else 0,
+            sets,
+            *self._blocks.get(layer, (0, 0, 0)),
+        )
         self._provided[layer] = length + min(HEADROOM // 16, max(cpu.TILE, length // 8))
 
     def _reserve_hot(self, layer: int, length: int) -> int:
@@ -137,13 +158,62 @@ class GpuSequenceState:
         Growing empties it, so a shortfall of up to 10% is tolerated.
         """
         cuda, held = native.cuda(), self._hot[layer][0] if layer in self._hot else 0
-        sets = hot_rows(self._store, length) // cuda.HOT_WAYS
+        usual = hot_rows(self._store, length)
+        extra = min(int(0.9 * self._extra_rows), int(HOT_HEADROOM * length) - usual) if usual else 0
+        sets = (usual + extra) // cuda.HOT_WAYS
         if 0.9 * sets <= held:
             return held
+        self._drop_hot(layer)
+        if extra > usual // 8 or usual + extra > length:
+            self._preloaded[layer] = 0
+            self.to_preload.add(layer)
         places = self._store.shape.kv_heads * sets * cuda.HOT_WAYS
         words = cuda.HOT_HEADER + places * (2 + cuda.hot_row_bytes(self._store.layout) // 4)
         self._hot[layer] = (sets, torch.zeros(words, dtype=torch.int32, device=self.device))
         return sets
+
+    def _drop_hot(self, layer: int) -> None:
+        for by_layer in (self._hot, self._preloaded):
+            by_layer.pop(layer, None)
+        self.to_preload.discard(layer)
+
+    def limit_extra_rows(self, count: int) -> None:
+        """Sets how many more hot rows it may have. If it has more than that, its next step starts with none."""
+        self._extra_rows, ways = count, native.cuda().HOT_WAYS
+        most = count + hot_rows(self._store, max(self.lengths))
+        for layer in [layer for layer in self._preloaded if self._hot[layer][0] * ways > most]:
+            self._drop_hot(layer)
+            self._provided[layer] = -1
+
+    def preload(self, layer: int, transfer: Transfer, row: NativeBatch, length: int) -> None:
+        """Fills a layer's hot rows with the latest whole blocks that they lack, as far as there is room."""
+        cuda, size, (sets, words) = native.cuda(), self._store.options.block_size, self._hot[layer]
+        last = transfer.final_blocks(length)
+        first, stream = (
+            max(self._preloaded[layer], last - sets * cuda.HOT_WAYS // size),
+            torch.cuda.current_stream(self.device),
+        )
+        for begin, count, image in transfer.images(row, layer, first, last):
+            cuda.preload_blocks(
+                stream.cuda_stream, self._store.layout, image, count, begin * size, length, words.data_ptr(), sets
+            )
+        self._preloaded[layer] = last
+        self.to_preload.discard(layer)
+
+    def use_blocks(self, places: list[int], rows: Mapping[int, torch.Tensor]) -> None:
+        """Says where dense steps find the first blocks: at these places in each layer's [2, tokens, heads, head_dim]."""
+        if places == self._block_places:
+            return
+        with streams.scope(self.device):
+            if not self._blocks:
+                most = self._store.options.max_seq_len // self._store.options.block_size
+                self._block_table = torch.zeros(1 + most, dtype=torch.int32, device=self.device)
+                self._blocks = {
+                    layer: tuple(x.data_ptr() for x in (self._block_table, *own)) for layer, own in rows.items()
+                }
+                self._provided = {}
+            self._block_table[: 1 + len(places)] = torch.tensor([len(places), *places], dtype=torch.int32, device="cpu")
+        self._block_places = places
 
     def _forget_hot(self, layer: int, begin: int) -> None:
         cuda, (sets, words) = native.cuda(), self._hot[layer]
@@ -171,6 +241,9 @@ class GpuSequenceState:
         sink_end = min(end, sink) if past <= sink_end else sink_end
         if layer in self._hot:
             self._forget_hot(layer, self._store.tile_begin(past))
+        if layer in self._preloaded:
+            self._preloaded[layer] = min(self._preloaded[layer], past // self._store.options.block_size)
+            self.to_preload.add(layer)
         if layer in self.sketches:
             sketched = self._sketch(layer, self._store.tile_begin(min(sketched, past)), past, k, stored)
         progress = torch.tensor([end, recent_begin, sink_end, sketched], dtype=torch.int32)

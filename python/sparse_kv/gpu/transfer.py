@@ -118,6 +118,20 @@ class Transfer:
                     rows[:, low - start : high - start] = ragged.to(self._device, non_blocking=True)
             yield rows[:, max(0, begin - start) :]
 
+    def final_blocks(self, length: int) -> int:
+        """How many of a sequence's blocks are whole, and hold no rows that the CPU keeps more exactly."""
+        return max(0, length - self._exact) // self._block
+
+    def images(self, row: NativeBatch, layer: int, first: int, last: int) -> Iterator[tuple[int, int, int]]:
+        """Brings blocks over as they are stored. Yields each piece's first block, its count and its address."""
+        self._drop_ahead()
+        for begin in range(first, last, self.piece_blocks):
+            count = min(self.piece_blocks, last - begin)
+            slot = self._send(self._runs(row, layer, begin, begin + count), begin, count, None)
+            self._stream.wait_event(slot.filled)
+            yield begin, count, slot.buffer.data_ptr()
+            slot.emptied.record(self._stream)
+
     @contextlib.contextmanager
     def reading_ahead(self, row: NativeBatch, layer: int, end: int) -> Iterator[None]:
         """Starts copying the first pieces before `end`. Their rows must not change inside the `with` block.
@@ -163,7 +177,7 @@ class Transfer:
 
     def _spans(self, begin: int, end: int) -> list[tuple[int, int]]:
         """Returns each piece's first block, and the end of the piece's blocks that go by DMA."""
-        whole = (end - self._exact) // self._block
+        whole = self.final_blocks(end)
         firsts = range(begin // self._block, -(-end // self._block) if begin < end else 0, self.piece_blocks)
         return [(first, max(first, min(first + self.piece_blocks, whole))) for first in firsts]
 

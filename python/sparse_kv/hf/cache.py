@@ -81,6 +81,7 @@ class SparseCache(Cache):
         attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
         policy: SparsePolicy | None = None,
         extend_tokens: int = 1,
+        gpu_cache_gb: float | Literal["auto"] = 0.0,
     ) -> None:
         spec = ModelSpec.of(config)
         # A saved file keeps the arguments that decide results. The others belong to a process.
@@ -126,6 +127,7 @@ class SparseCache(Cache):
             prefill_chunk_size=prefill_chunk_size,
             max_seq_len=checks.MAX_TOKENS if max_seq_len is None else max_seq_len,
             extend_tokens=extend_tokens,
+            gpu_cache_gb=gpu_cache_gb,
         )
         if policy is not None:
             given = {

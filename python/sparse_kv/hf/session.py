@@ -96,13 +96,13 @@ class Session:
         if self._call is not None and self._call.untouched:
             return  # the model makes a second mask
         self.conclude()
-        if self.spec.recurrent_layers and self._repeated(tokens):  # those layers cannot skip tokens
+        if self.spec.recurrent_layers and self.repeated(tokens):  # those layers cannot skip tokens
             self._rewind(0)
         self._call = _Call(self.position(), untouched=self.spec.attention_layers[0] == 0 or 0 in self.buffers.layers)
         if not self.buffers.load([sequence.recurrent for sequence in self.sequences]):
             self._recorded = 0
 
-    def _repeated(self, tokens: int) -> int:
+    def repeated(self, tokens: int) -> int:
         """How many of a call's tokens are cached. Assisted decoding starts with the whole prompt, whatever is."""
         position = self.position()
         draft = caller.calling_draft() if 0 < position < tokens else None
@@ -182,8 +182,9 @@ class Session:
         checks.tensor("the model's queries", q, (None, None, shape.q_heads, shape.head_dim), device=None)
         checks.tensor("the model's values", call.v, (None, None, shape.kv_heads, shape.head_dim), device=None)
         self.inputs.clear()
-        tokens -= (repeated := self._repeated(tokens))
-        drafted = draft.drafted if tokens > 1 and (draft := caller.calling_draft()) else 0
+        tokens -= (repeated := self.repeated(tokens))
+        draft = caller.calling_draft() if tokens > 1 else None
+        drafted = draft.drafted if draft and position + tokens == sum(draft) else 0
         options, end = self.options, position + tokens - drafted
         if drafted >= options.extend_tokens or not options.sparse or options.needs_importance:
             drafted = 0

@@ -7,6 +7,11 @@ from typing import Any
 import torch
 from transformers.masking_utils import create_causal_mask
 
+from sparse_kv.models.spec import ModelSpec
+
+# Tokens through the model at a time: few enough for the CPU's caches, or enough to fill a GPU.
+CHUNKS = {"cpu": 1024, "cuda": 8192}
+
 
 @functools.cache
 def cache_keyword() -> str:
@@ -14,6 +19,13 @@ def cache_keyword() -> str:
     silently ignore `cache`.
     """
     return "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+
+
+def chunk_edges(begin: int, end: int, device: torch.device, spec: ModelSpec, least: int = 1) -> list[int]:
+    """Where the chunks of a prompt begin and end. If there are several, each has at least `least` tokens."""
+    size = max(CHUNKS[device.type], least)
+    first = max(begin + size, (spec.rope_switch or 0) + 1)  # under LongRoPE, the first call decides the table for all
+    return [begin, *range(first, end - least + 1, size), end]
 
 
 @torch.inference_mode()

@@ -14,6 +14,7 @@ from sparse_kv.core.native import cpu
 from sparse_kv.gpu.extender import padded_tokens
 from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.runner import ModelRunner, StepResult
+from sparse_kv.models.spec import ModelSpec
 
 logger = logging.getLogger("sparse_kv")
 
@@ -60,6 +61,7 @@ class GraphRunner:
         self._graphs: dict[_Kind, _Graph] = {}
         self._refused: set[_Kind] = set()  # for which the model cannot be captured
         self._memory = torch.cuda.graph_pool_handle()
+        runner.backend.next_weights.update(_output_projections(runner.model, runner.spec))
 
     def takes(self, batch: ForwardBatch) -> bool:
         """Whether a batch is of a kind that has graphs. Padding would get into a hybrid model's state."""
@@ -137,6 +139,16 @@ class GraphRunner:
             return None
         own.graph = graph
         return graph
+
+
+def _output_projections(model: Any, spec: ModelSpec) -> dict[int, torch.Tensor]:
+    """The stored weights that follow attention, by the cache's layer, where they have their usual name."""
+    found = {}
+    for module in model.modules():
+        weight, layer = getattr(getattr(module, "o_proj", None), "weight", None), getattr(module, "layer_idx", None)
+        if isinstance(weight, torch.Tensor) and layer in spec.attention_layers:
+            found[spec.attention_layers.index(layer)] = getattr(weight, "stored", weight)
+    return found
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ transformers hands neither the attention nor the mask function its cache, so the
 returns: a `Handoff` in place of keys and values, and `OUR_OFFSET` among the mask's sizes.
 """
 
+import functools
+import logging
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
@@ -18,6 +20,8 @@ from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers
 from sparse_kv.models.spec import ModelSpec, refusal
 from sparse_kv.ops import prefill
 from sparse_kv.ops.prefill import AttentionParams
+
+logger = logging.getLogger("sparse_kv")
 
 NAME = "sparse_kv"
 
@@ -172,6 +176,8 @@ def attention(
             raise refusal(getattr(getattr(module, "config", None), "model_type", type(module).__name__), reason)
     params = AttentionParams(options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap") or 0.0)
     if not ours:
+        if getattr(module, "is_causal", True):  # an image encoder never has a cache
+            _warn_of_no_cache()
         if params.softcap:
             return _soft_capped(query, key, value, attention_mask, params), None
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
@@ -184,6 +190,14 @@ def attention(
     q, k, v = (x.transpose(1, 2).to(query.dtype) for x in (query, key.keys, key.values))  # autocast may mix dtypes
     call = AttentionCall(key.layer, q, k, v, params._replace(sliding=sliding), real, options.get("position_ids"))
     return key.target.attend(call), None
+
+
+@functools.cache
+def _warn_of_no_cache() -> None:
+    logger.warning(
+        "A model with sparse_kv's attention ran without a SparseCache, so it attended densely, as it would without "
+        "sparse_kv. Call sparse_kv.prepare(model) and use generate, or pass a SparseCache."
+    )
 
 
 def _soft_capped(

@@ -4,13 +4,15 @@ import functools
 import json
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import xxhash
 
 from sparse_kv.cache.io.tensor_file import Reader, bytes_of
+from sparse_kv.core.options import QUANTIZATIONS
+from sparse_kv.ops.packed import PackedWeight
 
 # Config fields that change keys or values, and that no weight shows.
 SETTINGS = (
@@ -64,12 +66,17 @@ def decoder_of(model: Any) -> Any:
 
 
 class ModelIdentity:
-    """A model's settings, and digests of its weights, which are computed when first needed."""
+    """A model's settings, and digests of its weights, which are computed when first needed.
+
+    The digests are those of the checkpoint, also where the model has been quantized.
+    """
 
     def __init__(self, model: Any, config: Any = None) -> None:
         self._decoder = decoder_of(model)
         self.settings = settings(self._decoder.config if config is None else config)
         self._digest = functools.cache(functools.partial(_digest, self._decoder))
+        formats = {x.format for x in self._decoder.parameters() if isinstance(x, PackedWeight)}
+        self.quantization = next((name for name in reversed(QUANTIZATIONS) if QUANTIZATIONS[name] in formats), None)
 
     @property
     def weights(self) -> dict[str, str]:
@@ -82,6 +89,12 @@ class ModelIdentity:
             saved = {dtype: reader.facts["weights"][name] for name, dtype in ROUNDINGS.items()}
         if not any(self._digest(dtype) == digest for dtype, digest in saved.items()):
             raise reader.refusal("is from another model: the weights differ")
+        # Keys from the full weights only do a quantized model good. Those from quantized ones would harm any other.
+        if (theirs := reader.facts.get("quantization")) not in (None, self.quantization):
+            raise reader.refusal(
+                f"was made with {theirs} weights, and this model's are {self.quantization or 'not quantized'}; load it "
+                f"with --quantize {theirs} (quantization= in LLM), or read the text again"
+            )
 
 
 class WeightsStamp:
@@ -114,7 +127,7 @@ class WeightsStamp:
 def _digest(model: torch.nn.Module, dtype: torch.dtype) -> str:
     """Hashes every weight with its layer's number. Names and order are left out, since releases change them."""
     parts = set()
-    for name, tensor in model.state_dict().items():
+    for name, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, torch.Tensor):
             continue
         if tensor.is_meta or hasattr(tensor, "device_mesh"):
@@ -123,10 +136,19 @@ def _digest(model: torch.nn.Module, dtype: torch.dtype) -> str:
             )
         layer = re.search(r"(?:^|\.)(\d+)\.", name)
         checksum = xxhash.xxh3_128(layer[1].encode() if layer else b"")
-        for chunk in tensor.reshape(-1).split(CHUNK_VALUES):
-            checksum.update(bytes_of(_sums(chunk.to(dtype) if chunk.is_floating_point() else chunk)))
+        for sums in weight_sums(tensor, dtype):
+            checksum.update(bytes_of(sums))
         parts.add(checksum.digest())
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(parts)))
+
+
+def weight_sums(weight: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Yields what the digest takes of one weight, rounded to a dtype."""
+    if isinstance(weight, PackedWeight) and weight.source_sums:
+        yield from weight.source_sums[dtype]
+        return
+    for chunk in getattr(weight, "stored", weight).detach().reshape(-1).split(CHUNK_VALUES):
+        yield _sums(chunk.to(dtype) if chunk.is_floating_point() else chunk)
 
 
 def _sums(values: torch.Tensor) -> torch.Tensor:

@@ -58,7 +58,14 @@ def save(
         "long_rope": info.long_rope,
         "scorings": [{"scale": float(x.scale), "softcap": float(x.softcap), "sliding": int(x.sliding)} for x in params],
     }
-    facts = {"settings": identity.settings, "weights": identity.weights, "session": session, "notes": dict(info.notes)}
+    facts: dict[str, Any] = {
+        "settings": identity.settings,
+        "weights": identity.weights,
+        "session": session,
+        "notes": dict(info.notes),
+    }
+    if identity.quantization is not None:
+        facts["quantization"] = identity.quantization
     sequence_io.save(path, cache, sequences, facts, tensors, block_size=block_size)
 
 

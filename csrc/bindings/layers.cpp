@@ -1,0 +1,47 @@
+// A model's own layers. A token has hundreds of these calls, so they take addresses, and run at once on torch's
+// threads.
+#include "model/layers.h"
+
+#include "bindings/glue.h"
+#include "bindings/task.h"
+
+namespace skv {
+namespace {
+
+// The address of torch's GOMP_parallel, or 0, and its number of threads.
+using Threads = std::pair<uintptr_t, int>;
+using MatrixTuple = std::tuple<uintptr_t, int, int, int>;
+
+Matrix to_matrix(const MatrixTuple& fields) {
+  const auto [address, rows, columns, format] = fields;
+  return {reinterpret_cast<uint8_t*>(address), rows, columns, Format{format}};
+}
+
+float* floats(uintptr_t address) { return reinterpret_cast<float*>(address); }
+
+template <class Body, class... Args>
+void on_threads(Threads threads, Body body, const Args&... args) {
+  OpenMpTeam team(reinterpret_cast<OpenMpTeam::Parallel>(threads.first), threads.first ? threads.second : 1);
+  py::gil_scoped_release release;
+  body(team, args...);
+}
+
+}  // namespace
+
+void bind_layers(py::module_& module) {
+  module.def("multiply", [](Threads threads, const MatrixTuple& matrix, uintptr_t x, int tokens, uintptr_t out) {
+    on_threads(threads, multiply, to_matrix(matrix), floats(x), tokens, floats(out));
+  });
+  module.def("pack", [](Threads threads, uintptr_t values, const MatrixTuple& matrix) {
+    on_threads(threads, pack, floats(values), to_matrix(matrix));
+  });
+  module.def("unpack", [](Threads threads, const MatrixTuple& matrix, uintptr_t values, int format) {
+    if (Format{format} != Format::FP32) throw py::type_error("the CPU unpacks only to float32");
+    on_threads(threads, unpack, to_matrix(matrix), floats(values));
+  });
+  bind_glue<Threads>(
+      module, [](Threads threads, const NormArguments& norm) { on_threads(threads, rms_norm, norm); },
+      [](Threads threads, const RotaryArguments& rope) { on_threads(threads, rotary, rope); });
+}
+
+}  // namespace skv

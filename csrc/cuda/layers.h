@@ -1,0 +1,27 @@
+// A model's own layers on the GPU: products with quantized weights, and the glue between its matrices.
+#pragma once
+
+#include "base/glue.h"
+#include "cuda/tensor.h"
+
+namespace skv::cuda {
+
+// Q8_0 or Q4_0 weights, with ggml's values in another order. A row is padded to spans of 128 columns, and holds all its
+// codes, then all its float16 scales, then zeros up to a multiple of 32 bytes. Within each 64 bytes of codes the
+// 32-bit words are transposed, so that the 16 bytes of lane t have the t-th word of each 16 that ggml stores together.
+struct PackedMatrix {
+  const uint8_t* data;
+  int rows, columns;
+  Format format;
+};
+
+constexpr int kMaxMultiplied = 32;
+
+// out[tokens][rows] = x[tokens][columns] times the matrix, transposed, for up to kMaxMultiplied tokens in 16 bits.
+void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int tokens, void* out, Format format);
+void unpack(Stream stream, const PackedMatrix& matrix, void* values, Format format);
+
+void rms_norm(Stream stream, const NormArguments& norm);
+void rotary(Stream stream, const RotaryArguments& rope);
+
+}  // namespace skv::cuda

@@ -1,0 +1,102 @@
+#include "model/layers.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+namespace skv {
+namespace {
+
+// A work item's weights stay in the second-level cache while every token passes over them.
+constexpr int64_t kValuesPerItem = 1 << 16;
+constexpr int kRowsPerTile = 12;  // a multiple of every kernel's
+// From this many tokens on, decoding a quantized item once is quicker than in every tile.
+constexpr int kDecodesFrom = 9;
+
+// Calls body(first, count) for stretches of rows, on one thread if there is little to do.
+template <class Body>
+void for_rows(Team& team, int64_t rows, int64_t columns, Body body) {
+  const int64_t each = round_up(ceil_div(kValuesPerItem, columns), kRowsPerTile);
+  team.for_each(static_cast<int>(ceil_div(rows, each)),
+                [&](int i) { body(i * each, static_cast<int>(std::min(each, rows - i * each))); });
+}
+
+Matrix part_of(const Matrix& matrix, int64_t first, int count) {
+  return {matrix.data + first * row_bytes(matrix.format, matrix.columns), count, matrix.columns, matrix.format};
+}
+
+// Rows are whole groups, so many of them are one long row to the codecs.
+void decode(const Matrix& part, float* out) { kernels().decode(part.format, part.data, part.rows * part.columns, out); }
+
+void rotate_row(const RotaryArguments& rope, const float* __restrict x, const float* cos, const float* sin,
+                float* __restrict out) {
+  const int half = rope.rotary / 2;
+  for (int c = 0; c < half; ++c) out[c] = x[c] * cos[c] - x[c + half] * sin[c];
+  for (int c = half; c < rope.rotary; ++c) out[c] = x[c] * cos[c] + x[c - half] * sin[c];
+  std::copy(x + rope.rotary, x + rope.head_dim, out + rope.rotary);
+}
+
+}  // namespace
+
+void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, float* out) {
+  for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
+    Matrix part = part_of(matrix, first, count);
+    if (is_quantized(part.format) && tokens >= kDecodesFrom) {
+      thread_local std::vector<float> decoded;
+      decoded.resize(std::max<size_t>(decoded.size(), int64_t{count} * part.columns));
+      decode(part, decoded.data());
+      part = {reinterpret_cast<uint8_t*>(decoded.data()), count, part.columns, Format::FP32};
+    }
+    kernels().multiply(part, x, tokens, out + first, matrix.rows);
+  });
+}
+
+void pack(Team& team, const float* values, const Matrix& matrix) {
+  for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
+    kernels().encode(matrix.format, values + first * matrix.columns, count * matrix.columns,
+                     part_of(matrix, first, count).data);
+  });
+}
+
+void unpack(Team& team, const Matrix& matrix, float* values) {
+  for_rows(team, matrix.rows, matrix.columns,
+           [&](int64_t first, int count) { decode(part_of(matrix, first, count), values + first * matrix.columns); });
+}
+
+void rms_norm(Team& team, const NormArguments& norm) {
+  constexpr int kSums = 16;  // side by side, so that the loop vectorizes
+  const float* weight = static_cast<const float*>(norm.weight);
+  const int columns = norm.columns;
+  for_rows(team, norm.rows, columns, [&](int64_t first, int count) {
+    for (int64_t row = first; row < first + count; ++row) {
+      const float* x = static_cast<const float*>(norm.x) + row * columns;
+      float *out = static_cast<float*>(norm.out) + row * columns, sums[kSums] = {}, total = 0;
+      int c = 0;
+      for (; c + kSums <= columns; c += kSums) {
+        for (int i = 0; i < kSums; ++i) sums[i] += x[c + i] * x[c + i];
+      }
+      for (; c < columns; ++c) total += x[c] * x[c];
+      for (const float sum : sums) total += sum;
+      const float factor = 1 / std::sqrt(total / columns + norm.epsilon), offset = norm.offset;
+      for (c = 0; c < columns; ++c) out[c] = x[c] * factor * (offset + weight[c]);
+    }
+  });
+}
+
+void rotary(Team& team, const RotaryArguments& rope) {
+  const int64_t per_token = int64_t{rope.heads[0] + rope.heads[1]} * rope.head_dim;
+  for_rows(team, int64_t{rope.batch} * rope.tokens, per_token, [&](int64_t first, int count) {
+    for (int64_t i = first; i < first + count; ++i) {
+      const auto at = [&](const HeadTensor& tensor, int head) {
+        return static_cast<float*>(tensor.data) + tensor.row(i / rope.tokens, head, i % rope.tokens);
+      };
+      for (int which = 0; which < 2; ++which) {
+        for (int head = 0; head < rope.heads[which]; ++head) {
+          rotate_row(rope, at(rope.in[which], head), at(rope.cos, 0), at(rope.sin, 0), at(rope.out[which], head));
+        }
+      }
+    }
+  });
+}
+
+}  // namespace skv

@@ -1,0 +1,20 @@
+// A model's own layers on the CPU, in float32: products with packed weights, and the glue between them.
+#pragma once
+
+#include "base/glue.h"
+#include "kernels/kernels.h"
+#include "runtime/team.h"
+
+namespace skv {
+
+// out[tokens][rows] = x[tokens][columns] times the matrix, transposed. It is meant for up to a few dozen tokens.
+void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, float* out);
+
+// Convert between a matrix and floats [rows][columns].
+void pack(Team& team, const float* values, const Matrix& matrix);
+void unpack(Team& team, const Matrix& matrix, float* values);
+
+void rms_norm(Team& team, const NormArguments& norm);
+void rotary(Team& team, const RotaryArguments& rope);
+
+}  // namespace skv

@@ -1,0 +1,70 @@
+"""Linear layers that take the same input, computed as one product."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from sparse_kv.ops.packed import PackedWeight
+
+# Past this many tokens a product fills the device by itself, and the parts' outputs are better kept contiguous.
+MAX_TOKENS = 256
+
+
+class JoinedLinear:
+    """Lays some layers' weights side by side, which stay their parameters. The first to be called computes for all."""
+
+    @classmethod
+    def of(cls, layers: Sequence[Any]) -> "JoinedLinear | None":
+        """Joins layers, if they are plain ones of one kind, on a GPU or quantized. Other products gain nothing."""
+        if not all(type(layer) is torch.nn.Linear and "forward" not in vars(layer) for layer in layers):
+            return None
+        weights = [layer.weight for layer in layers]
+        kinds = {(type(x), getattr(x, "format", None), x.shape[1], x.dtype, x.device) for x in weights}
+        if len(kinds) > 1 or len({layer.bias is None for layer in layers}) > 1:
+            return None
+        if isinstance(first := weights[0], PackedWeight):
+            return cls(layers) if first.stored.dtype == torch.uint8 else None
+        return cls(layers) if type(first) is torch.nn.Parameter and first.is_cuda else None
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._parameters = [layer._parameters for layer in layers]  # the layers themselves would make a cycle
+        self._sizes = [layer.out_features for layer in layers]
+        self._joined: list[Any] = [self._join(name) for name in ("weight", "bias")]
+        self._addresses = self._where()
+        self._latest: tuple[torch.Tensor | None, dict[int, torch.Tensor]] = (None, {})  # the outputs not yet asked for
+        for index, layer in enumerate(layers):
+            layer.forward = functools.partial(self._forward, index)
+
+    def part(self) -> None:
+        """Has each layer compute for itself again."""
+        self._joined = []
+
+    def _join(self, name: str) -> torch.Tensor | None:
+        parts = [each[name] for each in self._parameters]
+        if parts[0] is None:
+            return None
+        field = "stored" if isinstance(parts[0], PackedWeight) else "data"
+        whole = torch.cat([getattr(part, field) for part in parts])
+        for part, view in zip(parts, whole.split(self._sizes), strict=True):
+            setattr(part, field, view)
+        return parts[0].like(whole) if field == "stored" else whole
+
+    def _where(self) -> list[int]:
+        tensors = (x for each in self._parameters for x in each.values() if x is not None)
+        return [getattr(x, "stored", x).data_ptr() for x in tensors]
+
+    def _forward(self, index: int, input: torch.Tensor) -> torch.Tensor:
+        seen, outputs = self._latest
+        if seen is not input or index not in outputs:
+            if self._joined and self._where() != self._addresses:  # the user has replaced or moved one
+                self.part()
+            # A sibling that comes unannounced has an input of its own, or the first was not called.
+            if index or not self._joined or torch.is_grad_enabled() or input.numel() > MAX_TOKENS * input.shape[-1]:
+                return functional.linear(input, self._parameters[index]["weight"], self._parameters[index]["bias"])
+            outputs = dict(enumerate(functional.linear(input, *self._joined).split_with_sizes(self._sizes, -1)))
+        out = outputs.pop(index)
+        self._latest = (input if outputs else None, outputs)
+        return out

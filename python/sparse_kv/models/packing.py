@@ -1,0 +1,110 @@
+"""Packing a model's matrices, as they load or afterwards: kept in 16 bits on a CPU, or quantized."""
+
+import contextlib
+import ctypes
+import logging
+import mmap
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from sparse_kv.cache.io.identity import ROUNDINGS, weight_sums
+from sparse_kv.core.options import FORMAT_OF, QUANTIZATIONS
+from sparse_kv.ops.packed import GROUP, PackedWeight
+
+logger = logging.getLogger("sparse_kv")
+
+# Smaller matrices, such as routers and gates, save nothing and decide much.
+MIN_ROWS = 64
+EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+# Below this many parameters, int4 changes answers so much that it gets a warning. docs/quality.md has the figures.
+INT4_POOR_BELOW = 7e9
+MADV_PAGEOUT = 21
+
+
+class Packer:
+    """Decides the format of each of a model's weights, and packs them."""
+
+    def __init__(
+        self, config: Any, stored: torch.dtype, dtype: torch.dtype, device: torch.device, quantization: str | None
+    ) -> None:
+        """`stored` is the checkpoint's dtype, and `dtype` the one to compute in."""
+        self._stored, self._dtype, self._device, self._quantization = stored, dtype, device, quantization
+        self._vocabulary = config.get_text_config(decoder=True).vocab_size
+
+    def _format(self, module: torch.nn.Module, name: str, weight: torch.Tensor) -> str | None:
+        matrix = name == "weight" and (type(module) is torch.nn.Linear or isinstance(module, torch.nn.Embedding))
+        experts = name in EXPERT_WEIGHTS and weight.dim() == 3
+        if not (matrix or experts) or weight.shape[-1] % GROUP or weight.shape[-2] < MIN_ROWS:
+            return None
+        if self._quantization is None:
+            return FORMAT_OF[self._stored]
+        if isinstance(module, torch.nn.Embedding) or weight.shape[-2] == self._vocabulary:
+            return "Q8_0"  # every logit would feel four bits
+        return QUANTIZATIONS[self._quantization]
+
+    def _pack(self, weight: torch.Tensor, format: str) -> PackedWeight:
+        packed = PackedWeight.of(weight, format, self._dtype, self._device)
+        packed._is_hf_initialized = True  # type: ignore[attr-defined]
+        if self._quantization is not None:
+            packed.source_sums = {dtype: [*weight_sums(weight, dtype)] for dtype in ROUNDINGS.values()}
+        return packed
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Packs each weight as transformers loads it on this thread, to the CPU, so the full model is never held."""
+        thread = threading.get_ident()
+
+        def hook(module: torch.nn.Module, name: str, weight: Any) -> Any:
+            if threading.get_ident() != thread or type(weight) is not torch.nn.Parameter:
+                return None
+            if (format := self._format(module, name, weight)) is None:
+                return None
+            if weight.is_meta:  # in the checkpoint's dtype it arrives as a view of the file, and not as a copy
+                return None if weight.dtype == self._stored else torch.nn.Parameter(weight.to(self._stored))
+            if not getattr(weight, "_is_hf_initialized", False):
+                return None
+            packed = self._pack(weight, format)
+            if self._quantization is not None:
+                _page_out(weight)
+            return packed
+
+        with register_module_parameter_registration_hook(hook):
+            yield
+
+    def finish(self, model: Any) -> None:
+        """Packs the weights that are left, and moves all else to the device."""
+        done: dict[int, tuple[Any, Any]] = {}  # so that tied weights stay one
+        for module in model.modules():
+            for name, weight in list(module._parameters.items()):
+                if weight is None or isinstance(weight, PackedWeight):
+                    continue
+                if id(weight) not in done and (format := self._format(module, name, weight)) is not None:
+                    done[id(weight)] = (weight, self._pack(weight, format))
+                if id(weight) in done:
+                    module._parameters[name] = done[id(weight)][1]
+                else:
+                    weight.data = weight.data.to(self._device, self._widened(weight))
+            for name, buffer in module.named_buffers(recurse=False):
+                module._buffers[name] = buffer.to(self._device, self._widened(buffer))
+        if self._device.type == "cpu" and any(x.dim() == 3 for x in model.parameters() if isinstance(x, PackedWeight)):
+            model.set_experts_implementation("eager")  # the others unpack every expert
+        if self._quantization == "int4" and (count := sum(x.numel() for x in model.parameters())) < INT4_POOR_BELOW:
+            logger.warning(
+                "int4 changes the answers of a model as small as this one (%.1f billion parameters). Prefer int8, or "
+                "check with sparse-kv eval --quantize int4.",
+                count / 1e9,
+            )
+
+    def _widened(self, x: torch.Tensor) -> torch.dtype:
+        return self._dtype if x.dtype == self._stored != torch.float32 else x.dtype
+
+
+def _page_out(weight: torch.Tensor) -> None:
+    """Gives a mapped checkpoint's pages back, which would count as ours until its last tensor has gone."""
+    begin = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
+    size = max(0, weight.data_ptr() + weight.nbytes - begin) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(begin), ctypes.c_size_t(size), MADV_PAGEOUT)
