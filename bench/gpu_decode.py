@@ -8,28 +8,36 @@ Graphs get slower from about a process's fourth, so each peer has its own proces
 
 import argparse
 import collections
+import gc
 import itertools
 import multiprocessing
 import re
+import statistics
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 import harness
 from harness import LAYERS, K
+from sparse_kv import DynamicScaledDotProductAttention, prepare
 from sparse_kv.bench import plots
-from sparse_kv.bench.workloads import KV_HEADS
+from sparse_kv.bench.rig import Rig
+from sparse_kv.bench.workloads import KV_HEADS, Q_HEADS, median_seconds
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import BY_LENGTH
 from sparse_kv.evaluation.forcing import ForcedCache
-from sparse_kv.gpu import state
+from sparse_kv.gpu import hot_budget
+from sparse_kv.models import hook
+from sparse_kv.models.forward import CHUNKS, cache_keyword, last_logits
 
-SMALL_CARD = 23.5 * 2**30  # what a 24 GB card leaves beside the CUDA context
 CHANGE = 0.30  # of the chosen rows at each step: bench/captured.py
-HOT = state.HOT_PER_CANDIDATE
+PARTS = ["peer", "generate", "hard", "int4", "budget", "operator", "profile"]
+PEER, OURS, WORST = "dense, cache in GPU memory", "sparse_kv", "sparse_kv, if every chosen row changes"
 
 
 class Walk(harness.WalkingQueries):
@@ -68,14 +76,74 @@ class Walk(harness.WalkingQueries):
             self.correlation = max(0.0, 1 - (1 - self.correlation) * (change / self.change()) ** 2)
 
 
-def configure(cache: ForcedCache, budget: int, hot: int) -> None:
-    """Changes the settings of a filled cache, which saves filling another."""
+def on_card(gib: float) -> None:
+    """Refuses more GPU memory than a card of this size leaves beside the CUDA context."""
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((gib - 0.5) * 2**30 / torch.cuda.mem_get_info()[1])
+
+
+def configure(cache: ForcedCache, budget: int = BY_LENGTH, spare: bool = True) -> None:
+    """Changes the settings of a filled cache, which saves filling another. `spare` is gpu_cache_gb="auto"."""
     backend, sequence = harness.rig_of(cache)
+    backend.synchronize()
     object.__setattr__(backend.options, "budget", budget)
-    state.HOT_PER_CANDIDATE = hot
-    for kept in sequence.gpu.values():
-        kept._hot.clear()
+    for where, kept in sequence.gpu.items():
+        for layer in range(LAYERS):
+            kept._drop_hot(layer)
         kept._provided.clear()
+        kept._budget._limit = hot_budget._spare_bytes(where) + kept.bytes() if spare else 0
+        kept._budget._sizes.clear()
+    torch.cuda.empty_cache()
+
+
+def refill(cache: ForcedCache, tokens: int) -> None:
+    """Brings a cache to a length. A shorter one starts anew, since a sketch's memory never shrinks."""
+    if cache.get_seq_length() > tokens:
+        cache.truncate(0)
+        harness.rig_of(cache).sequence.gpu.clear()
+    harness.fill(cache, tokens)
+
+
+def generate_seconds(model: Any, cache: ForcedCache, walk: Walk, tokens: int = 40) -> float:
+    """Measures the median time between the tokens of the prepared model's `generate`."""
+    times, ids = [], harness.random_ids(cache.get_seq_length() + 1)
+    streamer = SimpleNamespace(put=lambda _: (times.append(time.perf_counter()), walk.advance()), end=lambda: None)
+    model.generate(ids, max_new_tokens=tokens, eos_token_id=None, streamer=streamer, **{cache_keyword(): cache})
+    return statistics.median(b - a for a, b in itertools.pairwise(times))
+
+
+def prefill_seconds(model: Any) -> float:
+    """Times a prompt's first chunk, where the weights take the largest share."""
+    harness.use_attention(model, hook.NAME)
+    cache, ids = ForcedCache(model.config), harness.random_ids(CHUNKS["cuda"])
+    return median_seconds(lambda: (cache.truncate(0), last_logits(model, cache, ids).cpu()), 3)
+
+
+@torch.inference_mode()
+def operator_microseconds(length: int, correlation: float, gpu_cache_gb: float, threads: int) -> float:
+    """Times a layer of DynamicScaledDotProductAttention, in a graph of all 32, at the default's number of rows."""
+    sketch = {"anchor_type": "SKETCH", "kv_type": "Q8_0", "block_selection_mode": "SEPARATE", "max_batch_size": 1}
+    sizes = (length + K, 128, harness.llama_8b_config(), "cuda", 0, cpu.default_budget(1, length) // 128 - 1, threads)
+    attention = DynamicScaledDotProductAttention(*sizes, **sketch, gpu_cache_gb=gpu_cache_gb)
+    q, (k, v), past = (
+        harness.random_rows(LAYERS, 1, 1, Q_HEADS),
+        harness.random_rows(2, 1, 1, KV_HEADS),
+        torch.tensor([length], dtype=torch.int32).cuda(),
+    )
+    for layer in range(LAYERS):
+        attention.apply(layer, 1, 0, q[layer], k, v)
+    harness.write_random(Rig(attention._backend, attention._sequences[0]), length)
+    for layer in range(LAYERS):
+        attention.apply(layer, 1, length, q[layer], k, v)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for layer in range(LAYERS):
+            attention.apply(layer, 1, past, q[layer], k, v, "generate")
+
+    def step() -> None:
+        q.mul_(correlation).add_(torch.randn_like(q), alpha=(1 - correlation**2) ** 0.5)
+        past.add_(1), graph.replay(), torch.cuda.synchronize()
+
+    return 1e6 * median_seconds(step, 60) / LAYERS
 
 
 def kernel_microseconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 5) -> dict[str, float]:
@@ -105,60 +173,93 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
 
 
 def peer(tokens: int) -> dict[str, Any]:
-    return harness.dense_token_seconds(harness.llama_8b(), tokens)
+    """With no tokens, it times the model without attention."""
+    model = prepare(harness.llama_8b())
+    if tokens:
+        return harness.dense_token_seconds(model, tokens)
+    return {
+        "ms": 1e3 * harness.token_seconds(harness.graphed(model, lambda _, q, *a, **k: (q.transpose(1, 2), None), 0))
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[32, 128, 512, 1024], help="in units of 1,024")
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS, help="beside the default's own time")
     parser.add_argument("--change", type=float, default=CHANGE)
     parser.add_argument("--kv-type", default="Q8_0")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
-    report, lengths = harness.Report(args.output, "gpu_decode"), sorted(K * length for length in args.lengths)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as apart:
-        peers = {
-            tokens: report.add(setting="dense, cache in GPU memory", tokens=tokens, **row)
-            for tokens, row in zip(lengths, apart.map(peer, lengths), strict=True)
-        }
+    report, lengths, peers = harness.Report(args.output, "gpu_decode"), sorted(K * n for n in args.lengths), {}
+    if "peer" in args.parts:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as apart:
+            peers = dict(zip([0, *lengths], apart.map(peer, [0, *lengths]), strict=True))
+        for tokens, row in peers.items():
+            report.add(setting=PEER if tokens else "no attention", tokens=tokens, **row)
 
-    torch.cuda.set_per_process_memory_fraction(SMALL_CARD / torch.cuda.mem_get_info()[1])
-    model = harness.llama_8b()
-    cache, correlations = ForcedCache(model.config, kv_type=args.kv_type, threads_num=args.threads), {}
+    on_card(24)
+    model, correlations = prepare(harness.llama_8b()), {}
+    prefill = prefill_seconds(model) if "int4" in args.parts else 0
+    cache = ForcedCache(model.config, kv_type=args.kv_type, threads_num=args.threads, gpu_cache_gb="auto")
 
-    def measure(name: str, walk: Walk, tokens: int, steps: int) -> None:
-        ms = 1e3 * harness.token_seconds(walk, steps)
-        speed = {"ms": ms, "tokens_per_s": 1e3 / ms, "times_peer": peers[tokens]["ms"] / ms}
-        rows = {"change": walk.change(3), "fetched": walk.fetched(), "budget": round(cache.stats()["tokens_attended"])}
-        report.add(setting=name, tokens=tokens, **speed, **rows, gpu_gb=torch.cuda.max_memory_allocated() / 1e9)
+    def measure(name: str, walk: Walk, tokens: int, seconds: float) -> None:
+        row = {"ms": 1e3 * seconds, "tokens_per_s": 1 / seconds, "change": walk.change(3), "fetched": walk.fetched()}
+        row |= {"times_peer": peers[tokens]["ms"] / row["ms"]} if peers else {}
+        row |= {"budget": round(cache.stats()["tokens_attended"]), "gpu_gb": torch.cuda.max_memory_allocated() / 1e9}
+        report.add(setting=name, tokens=tokens, **row)
         cache.truncate(tokens)
+        torch.cuda.reset_peak_memory_stats()
 
     walk = Walk(model, cache)
     for tokens in lengths:
         harness.fill(cache, tokens)
-        configure(cache, BY_LENGTH, HOT)
+        configure(cache)
         walk.tune(args.change)
         correlations[tokens] = walk.correlation
-        measure("default budget", walk, tokens, 60)
-        walk.correlation = 0.0
-        measure("default budget, every row changes", walk, tokens, 15)
-        configure(cache, BY_LENGTH, 0)
-        measure("default budget, no hot rows", walk, tokens, 15)
-    for tokens in reversed(lengths):
-        cache.truncate(tokens)
-        configure(cache, 4 * cpu.default_budget(1, tokens), HOT)
-        walk = Walk(model, cache)
-        walk.tune(args.change)
-        measure("four times the budget", walk, tokens, 20)
-    plot(report.rows, args.output / "gpu_decode.png")
-
-    # Last, since the profiler slows every graph launch that follows it.
-    walk = Walk(model, cache)
-    for tokens in lengths:
-        harness.fill(cache, tokens)
-        configure(cache, BY_LENGTH, HOT)
-        walk.correlation = correlations[tokens]
+        measure(OURS, walk, tokens, harness.token_seconds(walk, 60))
+        if "generate" in args.parts:
+            measure("generate", walk, tokens, generate_seconds(model, cache, walk))
+        if "hard" in args.parts:
+            walk.correlation = 0.0
+            measure(WORST, walk, tokens, harness.token_seconds(walk, 15))
+            walk.correlation = correlations[tokens]
+            configure(cache, spare=False)
+            measure("no spare memory", walk, tokens, harness.token_seconds(walk, 40))
+    if "int4" in args.parts:
+        del model, walk
+        gc.collect()
+        torch.cuda.set_per_process_memory_fraction(1.0)  # random weights are made whole, and then packed
+        model = prepare(harness.llama_8b("int4"))
+        configure(cache, spare=False)
+        report.add(setting="prefill", bfloat16_s=prefill, int4_over_that=prefill_seconds(model) / prefill)
+        on_card(16e9 / 2**30)
+        configure(cache)
+        torch.cuda.reset_peak_memory_stats()
+        (walk := Walk(model, cache)).correlation = correlations[tokens]
+        measure("int4 weights, in 16 GB", walk, tokens, harness.token_seconds(walk, 60))
+        del model, walk
+        gc.collect()
+        configure(cache, spare=False)
+        on_card(24)
+        model = prepare(harness.llama_8b())
+    for tokens in lengths if "budget" in args.parts else ():
+        refill(cache, tokens)
+        configure(cache, 4 * cpu.default_budget(1, tokens))
+        (walk := Walk(model, cache)).tune(args.change)
+        measure("four times the budget", walk, tokens, harness.token_seconds(walk, 20))
+    if peers:
+        plot([row for row in report.rows if row["setting"] in (PEER, OURS, WORST)], args.output / "gpu_decode.png")
+    if "operator" in args.parts:
+        tokens = lengths[min(1, len(lengths) - 1)]
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        for spare in (0.0, 6.9):
+            each = operator_microseconds(tokens, correlations[tokens], spare, args.threads or 15)
+            report.add(setting="operator", tokens=tokens, gpu_cache_gb=spare, microseconds_a_layer=each)
+    for tokens in lengths if "profile" in args.parts else ():  # last, since it slows every later launch of a graph
+        refill(cache, tokens)
+        configure(cache)
+        (walk := Walk(model, cache)).correlation = correlations[tokens]
         harness.token_seconds(walk, 15)  # fills the hot rows
         report.add(setting="microseconds per layer", tokens=tokens, **kernel_microseconds(walk))
 

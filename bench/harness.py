@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
+from transformers import AttentionInterface, LlamaConfig
 
 from sparse_kv.bench import machine
 from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
 from sparse_kv.evaluation.forcing import ForcedCache
 from sparse_kv.models import hook
+from sparse_kv.models.loader import load_model
 
 LAYERS = 32
 K = 1024
@@ -28,10 +29,9 @@ def llama_8b_config() -> LlamaConfig:
     )
 
 
-def llama_8b() -> Any:
-    config = llama_8b_config()
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sparse_kv").eval()
+def llama_8b(quantization: str | None = None) -> Any:
+    gpu = torch.device("cuda")
+    return load_model("", llama_8b_config(), gpu, torch.bfloat16, quantization=quantization, dummy=True)
 
 
 def use_attention(model: Any, attention: Callable[..., Any] | str) -> None:

@@ -4,12 +4,14 @@
 
 #include "bindings/glue.h"
 #include "bindings/task.h"
+#include "model/prefill.h"
 
 namespace skv {
 namespace {
 
 // The address of torch's GOMP_parallel, or 0, and its number of threads.
 using Threads = std::pair<uintptr_t, int>;
+using RowsTuple = std::tuple<uintptr_t, int64_t, int64_t, int, int>;
 using MatrixTuple = std::tuple<uintptr_t, int, int, int>;
 
 Matrix to_matrix(const MatrixTuple& fields) {
@@ -18,6 +20,11 @@ Matrix to_matrix(const MatrixTuple& fields) {
 }
 
 float* floats(uintptr_t address) { return reinterpret_cast<float*>(address); }
+
+FloatRows to_rows(const RowsTuple& fields) {
+  const auto [address, token_stride, head_stride, tokens, heads] = fields;
+  return {floats(address), token_stride, head_stride, tokens, heads};
+}
 
 template <class Body, class... Args>
 void on_threads(Threads threads, Body body, const Args&... args) {
@@ -38,6 +45,12 @@ void bind_layers(py::module_& module) {
   module.def("unpack", [](Threads threads, const MatrixTuple& matrix, uintptr_t values, int format) {
     if (Format{format} != Format::FP32) throw py::type_error("the CPU unpacks only to float32");
     on_threads(threads, unpack, to_matrix(matrix), floats(values));
+  });
+  module.def("attend_prefill", [](Threads threads, const RowsTuple& q, const RowsTuple& k, const RowsTuple& v, int dim,
+                                  int offset, int sliding, float scale, float softcap, uintptr_t out, uintptr_t lse) {
+    on_threads(threads, attend_prefill,
+               PrefillArguments{to_rows(q), to_rows(k), to_rows(v), dim, offset, sliding, scale, softcap, floats(out),
+                                floats(lse)});
   });
   bind_glue<Threads>(
       module, [](Threads threads, const NormArguments& norm) { on_threads(threads, rms_norm, norm); },

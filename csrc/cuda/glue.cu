@@ -5,11 +5,11 @@
 namespace skv::cuda {
 namespace {
 
-// Calls pick.template operator()<type>().
+// Calls `pick` with a value of the format's type.
 template <class Pick>
 auto for_type(Format format, Pick pick) {
-  if (format == Format::FP32) return pick.template operator()<float>();
-  return format == Format::FP16 ? pick.template operator()<__half>() : pick.template operator()<__nv_bfloat16>();
+  if (format == Format::FP32) return pick(float{});
+  return format == Format::FP16 ? pick(__half{}) : pick(__nv_bfloat16{});
 }
 
 constexpr int kHeld = 8;  // values that a thread keeps in registers; a row of more than 8,192 is read twice
@@ -71,13 +71,13 @@ __global__ void __launch_bounds__(kRotaryWarps* kWarp) rotary_kernel(const __gri
 }  // namespace
 
 void rms_norm(Stream stream, const NormArguments& norm) {
-  const auto kernel = for_type(norm.format, []<class T>() { return norm_kernel<T>; });
+  const auto kernel = for_type(norm.format, []<class T>(T) { return norm_kernel<T>; });
   const int threads = std::min<int>(1024, round_up(ceil_div(norm.columns, kHeld), kWarp));
   launch(kernel, dim3(norm.rows), threads, 0, stream_of(stream), norm);
 }
 
 void rotary(Stream stream, const RotaryArguments& rope) {
-  const auto kernel = for_type(rope.format, []<class T>() { return rotary_kernel<T>; });
+  const auto kernel = for_type(rope.format, []<class T>(T) { return rotary_kernel<T>; });
   const dim3 grid(rope.batch * rope.tokens, ceil_div(rope.heads[0] + rope.heads[1], kRotaryWarps));
   launch(kernel, grid, kRotaryWarps * kWarp, 0, stream_of(stream), rope);
 }

@@ -66,6 +66,24 @@ struct Matrix {
   Format format;
 };
 
+// A panel is [rows][Kernels::panel_width], with a token in each column. Its kernels take this many rows at a time.
+constexpr int kPanelRows = 6;
+constexpr int kBlockKeys = 12 * kPanelRows;
+
+// Up to kBlockKeys keys and values, `stride` floats apart. Both counts must be readable up to a multiple of kPanelRows.
+struct KeyBlock {
+  const float *k, *v;
+  const float* bias;  // optional: an amount to add to each key's scores
+  int count, position, dim, stride;
+};
+
+// A panel of scaled queries, with SoftmaxState's fields, and the positions that each query sees. Peaks start finite.
+struct QueryPanel {
+  const float* q;
+  float *weighted, *peak, *total;
+  const int32_t *begin, *end;
+};
+
 // One instruction set's kernels, as function pointers.
 struct Kernels {
   const char* name;
@@ -100,6 +118,12 @@ struct Kernels {
 
   // out[t * stride + r] = x[t] . the matrix's row r.
   void (*multiply)(const Matrix& matrix, const float* x, int tokens, float* out, int64_t stride);
+
+  int panel_width;
+  // The panel `out` += a[rows][depth] times a panel of `depth` rows.
+  void (*multiply_panel)(const float* a, int rows, int depth, const float* panel, float* out);
+  // Adds keys to the queries' state. Without `masks`, each query sees them all.
+  void (*attend_panel)(const KeyBlock& block, const QueryPanel& panel, float softcap, bool masks);
 };
 
 // The table in use: the best that the CPU has, unless `use_isa` chose another.

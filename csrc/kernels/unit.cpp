@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with SKV_SIMD_HEADER naming its vector layer.
 #include "kernels/attend.h"
 #include "kernels/multiply.h"
+#include "kernels/panel.h"
 #include "kernels/read.h"
 #include "kernels/scan.h"
 #include "kernels/vector_products.h"
@@ -27,6 +28,9 @@ const Kernels kKernels{SKV_NAME(SKV_ISA),
                        read,
                        scan,
                        weigh,
-                       multiply};
+                       multiply,
+                       kPanelWidth,
+                       multiply_panel,
+                       attend_panel};
 
 }  // namespace skv::SKV_ISA

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "model/aligned.h"
+
 namespace skv {
 namespace {
 
@@ -12,6 +14,9 @@ constexpr int64_t kValuesPerItem = 1 << 16;
 constexpr int kRowsPerTile = 12;  // a multiple of every kernel's
 // From this many tokens on, decoding a quantized item once is quicker than in every tile.
 constexpr int kDecodesFrom = 9;
+// From this many on, they go into panels: kPanelTokens at a time, against blocks of weights that stay in the caches.
+constexpr int kPanelsFrom = 65, kPanelTokens = 1024;
+constexpr int kBlockRows = 16 * kPanelRows, kBlockColumns = 3 * kGroup;
 
 // Calls body(first, count) for stretches of rows, on one thread if there is little to do.
 template <class Body>
@@ -36,9 +41,53 @@ void rotate_row(const RotaryArguments& rope, const float* __restrict x, const fl
   std::copy(x + rope.rotary, x + rope.head_dim, out + rope.rotary);
 }
 
+void multiply_panels(Team& team, const Matrix& matrix, const float* x, int tokens, float* out) {
+  const int width = kernels().panel_width, panels = ceil_div(tokens, width);
+  const int64_t columns = matrix.columns;
+  thread_local std::vector<float> shared, own;
+  float* transposed = aligned_floats(shared, panels * columns * width);
+  team.for_each(panels, [&](int panel) {
+    float* to = transposed + panel * columns * width;
+    for (int first = 0; first < columns; first += kGroup) {
+      for (int t = 0; t < width; ++t) {
+        const float* from = x + std::min(panel * width + t, tokens - 1) * columns;
+        for (int c = first; c < first + kGroup; ++c) to[c * width + t] = from[c];
+      }
+    }
+  });
+  team.for_each(ceil_div(matrix.rows, kBlockRows), [&](int item) {
+    const int first = item * kBlockRows, rows = std::min(kBlockRows, matrix.rows - first);
+    const int floats = kBlockRows * (kBlockColumns + panels * width);
+    float *weights = aligned_floats(own, floats), *sums = weights + kBlockRows * kBlockColumns;
+    std::fill_n(weights, floats, 0.f);
+    for (int64_t column = 0; column < columns; column += kBlockColumns) {
+      const int depth = std::min<int>(kBlockColumns, columns - column);
+      for (int r = 0; r < rows; ++r) {
+        const uint8_t* row = part_of(matrix, first + r, 1).data + row_bytes(matrix.format, column);
+        kernels().decode(matrix.format, row, depth, weights + r * depth);
+      }
+      for (int panel = 0; panel < panels; ++panel) {
+        kernels().multiply_panel(weights, rows, depth, transposed + (panel * columns + column) * width,
+                                 sums + panel * kBlockRows * width);
+      }
+    }
+    for (int64_t t = 0; t < tokens; ++t) {
+      const float* from = sums + t / width * kBlockRows * width + t % width;
+      for (int r = 0; r < rows; ++r) out[t * matrix.rows + first + r] = from[r * width];
+    }
+  });
+}
+
 }  // namespace
 
 void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, float* out) {
+  if (tokens >= kPanelsFrom) {
+    for (int64_t t = 0; t < tokens; t += kPanelTokens) {
+      multiply_panels(team, matrix, x + t * matrix.columns, std::min<int>(kPanelTokens, tokens - t),
+                      out + t * matrix.rows);
+    }
+    return;
+  }
   for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
     Matrix part = part_of(matrix, first, count);
     if (is_quantized(part.format) && tokens >= kDecodesFrom) {

@@ -7,7 +7,7 @@
 
 namespace skv {
 
-// out[tokens][rows] = x[tokens][columns] times the matrix, transposed. It is meant for up to a few dozen tokens.
+// out[tokens][rows] = x[tokens][columns] times the matrix, transposed.
 void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, float* out);
 
 // Convert between a matrix and floats [rows][columns].

@@ -4,7 +4,7 @@ import types
 
 import sparse_kv
 
-CACHES = "CPUInfer CPUInferKVCache DynamicScaledDotProductAttention SparseCache"
+CACHES = "CPUInfer CPUInferKVCache DynamicScaledDotProductAttention SparseCache prepare"
 POLICIES = """
     PolicyContext SparsePolicy FullAttentionPolicy VerticalSlashPolicy VerticalSlashConfig StreamingLLMPolicy
     StreamingLLMConfig QuestPolicy QuestConfig BlockMetadataManager HybridPolicy SparsePolicyType create_sparse_policy

@@ -201,7 +201,7 @@ class GpuSequenceState:
         self.to_preload.discard(layer)
 
     def use_blocks(self, places: list[int], rows: Mapping[int, torch.Tensor]) -> None:
-        """Says where dense steps find the first blocks: at these places in each layer's [2, tokens, heads, head_dim]."""
+        """Says at which places dense steps find the first blocks, in each layer's [2, tokens, heads, head_dim]."""
         if places == self._block_places:
             return
         with streams.scope(self.device):

@@ -31,9 +31,9 @@ def prepare(model: Any, **cache_options: Any) -> Any:
     Each `generate` or `pipeline` call that brings no cache gets a new SparseCache. Prompts are read in chunks. Steps
     are fused, and on a GPU replay a CUDA graph. On a CPU a 16-bit model keeps its matrices, and computes in float32.
     """
-    if not isinstance(model, GenerationMixin) or not isinstance(model, torch.nn.Module):
+    if not isinstance(model, GenerationMixin):
         raise TypeError(f"model is a {type(model).__name__}, and needs a transformers model that can generate")
-    options = {"extend_tokens": EXTEND_TOKENS, "gpu_cache_gb": "auto"} | cache_options
+    options: dict[str, Any] = {"extend_tokens": EXTEND_TOKENS, "gpu_cache_gb": "auto"} | cache_options
     SparseCache(model.config, **options)
     if isinstance(getattr(model.generate, "func", None), _Prepared):
         model.generate.func.options = options
@@ -47,7 +47,7 @@ def prepare(model: Any, **cache_options: Any) -> Any:
         raise
     weights = [x for x in model.parameters() if x.is_floating_point()]
     if model.dtype.itemsize == 2 and all(type(x) is torch.nn.Parameter and x.is_cpu for x in weights):
-        Packer(model.config, model.dtype, torch.float32, model.device, None).finish(model)
+        Packer(model.dtype, torch.float32, model.device, None).finish(model)
     fuse(model, functools.partial(run_trial, model, spec))
     prepared = _Prepared(options)
     model.generate = functools.update_wrapper(functools.partial(prepared, model.generate, model), model.generate)
@@ -67,7 +67,7 @@ class _Prepared:
 
     def __call__(self, generate: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         """Generates, with a SparseCache unless the caller has chosen otherwise."""
-        config = kwargs.get("generation_config") or (args[1:2] or [None])[0] or model.generation_config
+        config = kwargs.get("generation_config") or (args[1] if len(args) > 1 else None) or model.generation_config
         chosen = any(kwargs.get(name) is not None for name in (*CACHE_KEYWORDS, "cache_implementation"))
         if not chosen and kwargs.get("use_cache") is not False:
             kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_KEYWORDS}

@@ -25,11 +25,12 @@ ROTARY = "apply_rotary_pos_emb"
 @torch.no_grad()
 def fuse(model: Any, trial: Callable[[], Any]) -> None:
     """Fuses what it can of a model, in place. `trial` runs a few tokens through it; if that fails, all is undone."""
-    classes, joins = {module: type(module) for module in model.modules()}, list[JoinedLinear]()
+    classes: dict[Any, Any] = {module: type(module) for module in model.modules()}
+    joins: list[JoinedLinear] = []
     try:
-        for module in classes:
+        for module, original in classes.items():
             if "forward" not in vars(module):  # another library may have taken it over
-                module.__class__ = _fused_norm(module) or _with_fused_rotary(type(module)) or type(module)
+                module.__class__ = _fused_norm(module) or _with_fused_rotary(original) or original
             joins += filter(None, (JoinedLinear.of([getattr(module, x, None) for x in names]) for names in SIBLINGS))
         trial()
     except Exception as error:
@@ -60,7 +61,7 @@ def _noise(*size: int) -> torch.Tensor:
 
 
 def _fused_norm(module: Any) -> type | None:
-    kind, weight = type(module), module._parameters.get("weight")
+    kind, weight = module.__class__, module._parameters.get("weight")
     field = next((name for name in ("variance_epsilon", "eps") if isinstance(getattr(module, name, None), float)), None)
     if not kind.__name__.endswith("RMSNorm") or hasattr(kind, "_sparse_kv_fused") or field is None or weight is None:
         return None

@@ -46,7 +46,7 @@ def load_model(
         if quantization is not None:
             raise ValueError(f"quantization is {quantization!r}, and {name} is quantized already; leave it out")
     elif quantization is not None or (widens and stored.itemsize == 2 and ranks == 1):
-        packer = Packer(config, stored, dtype or stored, device, quantization)
+        packer = Packer(stored, dtype or stored, device, quantization)
         with packer.loading():
             model = _load(name, config, device if dummy else torch.device("cpu"), dtype or stored, dummy)
         packer.finish(model)

@@ -9,7 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from sparse_kv.cache.io.identity import ROUNDINGS, weight_sums
 from sparse_kv.core.options import FORMAT_OF, QUANTIZATIONS
@@ -19,6 +22,7 @@ logger = logging.getLogger("sparse_kv")
 
 # Smaller matrices, such as routers and gates, save nothing and decide much.
 MIN_ROWS = 64
+HEADS = ("lm_head", "embed_out")
 EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 # Below this many parameters, int4 changes answers so much that it gets a warning. docs/quality.md has the figures.
 INT4_POOR_BELOW = 7e9
@@ -28,12 +32,10 @@ MADV_PAGEOUT = 21
 class Packer:
     """Decides the format of each of a model's weights, and packs them."""
 
-    def __init__(
-        self, config: Any, stored: torch.dtype, dtype: torch.dtype, device: torch.device, quantization: str | None
-    ) -> None:
+    def __init__(self, stored: torch.dtype, dtype: torch.dtype, device: torch.device, quantization: str | None) -> None:
         """`stored` is the checkpoint's dtype, and `dtype` the one to compute in."""
         self._stored, self._dtype, self._device, self._quantization = stored, dtype, device, quantization
-        self._vocabulary = config.get_text_config(decoder=True).vocab_size
+        self._heads: set[torch.nn.Module] = set()
 
     def _format(self, module: torch.nn.Module, name: str, weight: torch.Tensor) -> str | None:
         matrix = name == "weight" and (type(module) is torch.nn.Linear or isinstance(module, torch.nn.Embedding))
@@ -42,7 +44,7 @@ class Packer:
             return None
         if self._quantization is None:
             return FORMAT_OF[self._stored]
-        if isinstance(module, torch.nn.Embedding) or weight.shape[-2] == self._vocabulary:
+        if isinstance(module, torch.nn.Embedding) or module in self._heads:
             return "Q8_0"  # every logit would feel four bits
         return QUANTIZATIONS[self._quantization]
 
@@ -72,7 +74,11 @@ class Packer:
                 _page_out(weight)
             return packed
 
-        with register_module_parameter_registration_hook(hook):
+        def find_head(parent: torch.nn.Module, name: str, module: torch.nn.Module) -> None:
+            if name in HEADS:
+                self._heads.add(module)
+
+        with register_module_module_registration_hook(find_head), register_module_parameter_registration_hook(hook):
             yield
 
     def finish(self, model: Any) -> None:

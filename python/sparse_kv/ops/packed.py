@@ -14,10 +14,8 @@ from sparse_kv.core.options import FORMAT_OF, FORMATS, QUANTIZED
 GROUP = 32  # columns that share a scale
 SPAN = 128  # columns that a GPU loads together
 CODE_BYTES = {"Q8_0": 32, "Q4_0": 16}  # of a group
-# Past this many tokens, the CPU's matrix product on unpacked weights is the quicker one.
-MAX_CPU_TOKENS = 64
-# Values that are packed or unpacked at a time, on the CPU and on a GPU.
-SLAB_VALUES = {"cpu": 1 << 22, "cuda": 1 << 27}
+# Values that the CPU packs at a time, and that a GPU unpacks for a product with many tokens.
+PACKED_VALUES, UNPACKED_VALUES = 1 << 22, 1 << 27
 
 
 class PackedWeight(torch.Tensor):
@@ -29,6 +27,8 @@ class PackedWeight(torch.Tensor):
     stored: torch.Tensor  # [..., rows, a row in its format]: ggml's on the CPU, and csrc/cuda/layers.h's on a GPU
     format: str
     source_sums: dict[torch.dtype, list[torch.Tensor]]  # of the weights before they were quantized, to identify them
+    _columns: int
+    _dtype: torch.dtype
 
     def __new__(cls, stored: torch.Tensor, format: str, columns: int, dtype: torch.dtype) -> "PackedWeight":
         size = (*stored.shape[:-1], columns)
@@ -46,7 +46,7 @@ class PackedWeight(torch.Tensor):
             return cls(stored, format, columns, dtype)
         rows = weight.reshape(-1, columns)
         packed = torch.empty(len(rows), columns // GROUP * (2 + CODE_BYTES[format]), dtype=torch.uint8, device="cpu")
-        step = max(1, SLAB_VALUES["cpu"] // columns)
+        step = max(1, PACKED_VALUES // columns)
         for source, target in zip(rows.split(step), packed.split(step), strict=True):
             values = source.cpu().float().contiguous()
             cpu.pack(native.torch_threads(), values.data_ptr(), _matrix(target, format, columns))
@@ -67,24 +67,24 @@ class PackedWeight(torch.Tensor):
             native.launch("unpack", stored, matrix, values.data_ptr(), FORMATS.index(FORMAT_OF[dtype]))
         return values.to(self._dtype)
 
-    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+    def linear(self, x: torch.Tensor) -> torch.Tensor:
         """Returns [..., columns] times the transposed weights."""
         stored, columns = self.stored, self._columns
         if x.shape[-1] != columns or x.device != stored.device or stored.dim() != 2 or x.requires_grad:
             return functional.linear(x, self.unpack())
         tokens, size = x.numel() // columns, (*x.shape[:-1], len(stored))
         matrix = stored.data_ptr(), len(stored), columns, FORMATS.index(self.format)
-        if not x.is_cuda and tokens <= MAX_CPU_TOKENS:
+        if not x.is_cuda:
             values, out = x.float().contiguous(), x.new_empty(size, dtype=torch.float32)
             cpu.multiply(native.torch_threads(), matrix, values.data_ptr(), tokens, out.data_ptr())
             return out.to(x.dtype)
-        if x.is_cuda and 0 < tokens <= native.cuda().MAX_MULTIPLIED and x.element_size() == 2:
+        if 0 < tokens <= native.cuda().MAX_MULTIPLIED and x.element_size() == 2:
             values, out = x if x.is_contiguous() and not x.data_ptr() % 8 else x.flatten().clone(), x.new_empty(size)
             native.launch(
                 "multiply", x, matrix, values.data_ptr(), tokens, out.data_ptr(), FORMATS.index(FORMAT_OF[x.dtype])
             )
             return out
-        out, step = x.new_empty(size), max(1, SLAB_VALUES[x.device.type] // columns)
+        out, step = x.new_empty(size), max(1, UNPACKED_VALUES // columns)
         for rows, target in zip(stored.split(step), out.view(tokens, len(stored)).split(step, 1), strict=True):
             torch.mm(x.reshape(tokens, columns), self.unpack(rows).to(x.dtype).T, out=target)
         return out
@@ -99,7 +99,7 @@ class PackedWeight(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is functional.linear and not kwargs and type(args[0]) is not cls and type(args[1]) is cls:
-            out = args[1].multiply(args[0])
+            out = args[1].linear(args[0])
             return out if len(args) < 3 or args[2] is None else out + args[2]
         if function is functional.embedding and kwargs.get("max_norm") is None:
             return args[1].unpack(functional.embedding(args[0], args[1].stored))
@@ -112,7 +112,7 @@ class PackedWeight(torch.Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError(
                 "packed weights cannot be changed; load the model with an explicit dtype, and unquantized"

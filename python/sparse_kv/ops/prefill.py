@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sparse_kv.core import native
+
 aten = torch.ops.aten
 Partial = tuple[torch.Tensor, torch.Tensor]
 
@@ -16,6 +18,8 @@ Partial = tuple[torch.Tensor, torch.Tensor]
 CUDNN_MULTIPLE = 1024
 # Scores held at once by the plain path.
 PLAIN_SCORES = 1 << 24
+# With fewer queries a KV head, most lanes of the CPU's kernel would be idle.
+NATIVE_QUERIES = 32
 
 
 class AttentionParams(NamedTuple):
@@ -28,6 +32,8 @@ class AttentionParams(NamedTuple):
 
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:
     """Attends causally, with the first query `offset` positions after the first key."""
+    if q.is_cpu and len(q) * q.shape[1] >= NATIVE_QUERIES * k.shape[1] and all(map(_is_plain, (q, k, v))):
+        return _native(q, k, v, offset, params)
     if not params.softcap and not 0 < params.sliding < offset + len(q):
         if offset >= len(k) - 1:
             return _fused(q, k, v, False, params.scale)
@@ -65,6 +71,19 @@ def masked(
     weights = logits.sub_(lse.nan_to_num(neginf=0.0)).exp_()
     out = weights.view(k.shape[1], -1, len(k)) @ v.transpose(0, 1).float()
     return out.view(q.shape[1], len(q), -1).transpose(0, 1), lse.squeeze(-1).T
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    return x.dtype == torch.float32 and not x.requires_grad
+
+
+def _native(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:
+    tensors = [x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v)]
+    rows = [(x.data_ptr(), *x.stride()[:2], *x.shape[:2]) for x in tensors]
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2])
+    scoring = offset, params.sliding, params.scale, params.softcap
+    native.launch("attend_prefill", q, *rows, q.shape[2], *scoring, out.data_ptr(), lse.data_ptr())
+    return out, lse
 
 
 def _banded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:

@@ -4,11 +4,13 @@ import contextlib
 import json
 
 import pytest
+import torch
 import transformers
 
 import engines
 from chat.families import USER, ids_of, new_processor, tokenizer_of, tool
 from chat.test_parser import FIRST, HERMES, SECOND, TOOLS
+from engine.test_speculation import drafting
 from sparse_kv import LLM, SamplingParams
 from sparse_kv.chat.request import ChatRequest
 from test_docs import examples
@@ -16,11 +18,11 @@ from test_docs import examples
 SMALL = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
 
 
-def tiny(folder, model, family):
+def tiny(folder, model, family, **fields):
     tokenizer = tokenizer_of(family)
     engines.build(model, vocab_size=len(tokenizer) + 5).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return LLM(str(folder), device="cpu", kvcache_block_size=256, num_kvcache_blocks=64)
+    return LLM(str(folder), device="cpu", kvcache_block_size=256, num_kvcache_blocks=64, **fields)
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +105,25 @@ def test_free_reasoning_then_json_and_turn_two_reuses_all_before_the_answer(tmp_
         assert first["reasoning"] == "Hm {" and list(json.loads(first["text"])) == ["ok"]
         (second,) = chat(llm, [*messages, {"role": "assistant", "content": first["text"]}, *USER], engines.greedy(1))
         assert second["cached_tokens"] >= len(llm.tokenizer.apply_chat_template(messages)["input_ids"])
+
+
+@pytest.mark.parametrize("length", [1, 4])
+@pytest.mark.parametrize("model", ["llama", "lfm2"])
+def test_drafts_change_neither_the_end_of_reasoning_nor_the_json(tmp_path, model, length):
+    with tiny(tmp_path, model, "xml", speculative_tokens=4) as llm:
+        end = ids_of("xml", "</think>")
+        llm.model.lm_head.register_forward_hook(
+            lambda *call: call[-1].index_add(-1, torch.tensor(end), torch.full_like(call[-1][..., :1], 3.5))
+        )
+        prompt = llm.tokenizer.apply_chat_template(USER, add_generation_prompt=True)["input_ids"]
+        params = SamplingParams(seed=2, max_tokens=300, repetition_penalty=1.2, json_schema=SMALL)
+        with drafting({len(prompt): []}, [0]):
+            (want,) = chat(llm, USER, params)
+        llm.reset_prefix_cache()
+        with drafting({len(prompt): want["token_ids"]}, [length]) as fared:
+            assert chat(llm, USER, params) == [want]
+    assert want["reasoning"] and list(json.loads(want["text"])) == ["ok"]
+    assert {accepted == drafted for drafted, accepted in fared} == {True, False}
 
 
 @pytest.mark.hub

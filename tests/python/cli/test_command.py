@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from commands import run_command
-from models import exact_cache, generate, twins
+from models import exact_cache, generate, logits, twins
 from sparse_kv.cli import demo
 from sparse_kv.documents.model import DEFAULT_MODEL, Model
 from sparse_kv.documents.text import filler, read_document
@@ -166,6 +166,29 @@ def test_eval_writes_its_table_json_and_plots(command, tiny_folder, tmp_path):
     assert len(rows) == 6 and all(row["cases"] == 41 for row in rows.values())
     small, whole = rows["SKETCH", 125, "Q8_0"], rows["SKETCH", 2000, "Q8_0"]
     assert whole["kl"]["all"] < 1e-4 < small["kl"]["all"] and small["mass"] < 0.9 and whole["mass"] > 0.9999
+
+
+@pytest.mark.hub
+def test_eval_scores_questions_turns_and_weights_and_keeps_its_readings(command, tiny_folder, tmp_path):
+    options = ["--lengths", 1200, "--budgets", 100, "--extend-tokens", "1,128", "--turns", 2, "--generate", 0]
+    options += ["--quantize", "int8", "--readings", tmp_path / "kept", "--text-tokens", 8, "-o", tmp_path]
+    assert command("eval", "--model", tiny_folder, *options)[0] == 0
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    kl = {(row["selector"], row["extend_tokens"]): row["kl"]["all"] for row in rows}
+    assert len(kl) == 6 and 0 < kl["int8 + dense", 1] < kl["SKETCH", 1] < kl["SKETCH", 128]
+    assert len(list((tmp_path / "kept").iterdir())) == 2
+
+
+@pytest.mark.hub
+def test_a_kept_reading_is_loaded_and_a_damaged_one_is_made_again(tiny_folder, tmp_path, caplog):
+    readings, ids, chunks = Readings(Model(str(tiny_folder), "cpu"), tmp_path), list(range(1100)), []
+    caches = [readings.read(ids, None, chunks.append) for _ in range(2)]
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-100])
+    caches.append(readings.read(ids, None, chunks.append))
+    assert chunks == [1024, 76, 1100, 1024, 76] and "read again" in caplog.text
+    first, *others = (logits(readings.model.weights, torch.tensor([[5]]), cache) for cache in caches)
+    assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.hub

@@ -91,3 +91,14 @@ def test_the_context_is_lowered_to_what_fits_and_the_estimate_holds():
     assert 10**5 < llm.config.max_model_len < 2**28
     run(llm, [prompt(3000)], 3)
     assert 0.8 < worker(llm).sequences[0].bytes("cuda") / worker(llm).capacity.gpu_state_bytes(3002) < 1.05
+
+
+@pytest.mark.parametrize("blocks", [3, 64])
+def test_exact_decoding_of_long_sequences_replays_a_graph(blocks, monkeypatch):
+    """With three blocks, the GPU holds only some of what the batch reads."""
+    monkeypatch.setattr("sparse_kv.engine.worker.STREAMS_FROM", 512)
+    llm = engine(enable_cpu_offload=True, num_gpu_blocks=blocks, device="cuda")
+    prompts = [prompt(1000), prompt(1000)[:800] + prompt(200), prompt(700)]
+    with passes(llm) as seen:
+        assert_stock("llama", prompts, run(llm, prompts, 300))
+    assert len(seen) < 10 or blocks == 3

@@ -94,3 +94,25 @@ def test_a_selection_to_be_reused_is_left_to_the_cpu(reuse):
         outputs.append(feed(attention, tensors, 3000, 3001, "generate"))
         assert bool(fetched(attention)) != bool(options)
     close(*outputs, 5e-3)
+
+
+@pytest.mark.parametrize("kv_type", ["Q8_0", "Q4_0", "BF16"])
+def test_a_context_that_fits_is_never_fetched_and_gets_the_same_results(kv_type):
+    first, second, runs, counts = qkv(20300, "cuda"), qkv(20300, "cuda"), [], []
+    script = [(first, 0, 9000, "prefill"), (first, 9000, 20000, "prefill")]
+    script += [(first, i, i + 1, "generate") for i in range(20000, 20300)]
+    script += [(second, 5000, 20290, "prefill"), *((first, i, i + 1, "generate") for i in range(20290, 20300))]
+    for limit in (0, 0.012, "auto"):
+        attention = operator("cuda", max_seq_len=21000, kv_type=kv_type, gpu_cache_gb=limit, **SKETCH)
+        steps = [(feed(attention, *step), step[3] == "generate" and fetched(attention)) for step in script]
+        runs.append(torch.cat([out for out, _ in steps], 1))
+        counts.append(sum(count for _, count in steps))
+    assert torch.equal(runs[0], runs[1]) and torch.equal(runs[0], runs[2])
+    assert counts[0] >= counts[1] and counts[2] < 0.002 * counts[0], counts
+
+
+def test_sequences_share_the_limit():
+    attention = operator("cuda", layers=1, max_seq_len=41000, kv_type="Q8_0", gpu_cache_gb=0.012, **SKETCH)
+    tensors = qkv(40001, "cuda", batch=2)
+    feed(attention, tensors, 0, 40000), feed(attention, tensors, 40000, 40001, "generate")
+    assert 9e6 < sum(sequence.bytes("cuda") for sequence in attention._sequences) <= 12e6

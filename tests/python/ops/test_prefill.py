@@ -36,6 +36,18 @@ def test_any_cut_of_the_keys_merges_to_float64(length, queries, cuts, softcap, s
         close(got, want)
 
 
+@pytest.mark.parametrize(("q_heads", "head_dim"), [(2, 64), (6, 20), (16, 256)])
+@pytest.mark.parametrize("params", [AttentionParams(0.1), AttentionParams(0.1, 2.0, 100)])
+def test_every_cpu_kernel_equals_float64(isa, q_heads, head_dim, params):
+    q, k, v = (x[0] for x in qkv(333, q_heads=q_heads, head_dim=head_dim))
+    visible = prefill.band(150, 333, 183, params.sliding, q.device)
+    want = reference.attention(q[183:], k, v, visible, scale=0.1, softcap=params.softcap)
+    for got, wanted in zip(prefill.attend(q[183:], k, v, 183, params), want, strict=True):
+        close(got, wanted)
+    k[300, 0, 3] = torch.nan
+    assert prefill.attend(q[183:], k, v, 183, params)[0][117, 0].isnan().all()
+
+
 @pytest.mark.gpu
 def test_flash_attn_is_called_as_it_documents(monkeypatch):
     calls = []

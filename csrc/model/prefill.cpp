@@ -1,0 +1,100 @@
+#include "model/prefill.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kernels/kernels.h"
+#include "model/aligned.h"
+
+namespace skv {
+namespace {
+
+// Queries that share each copy of a block of keys. Their state stays in the second-level cache.
+constexpr int kItemQueries = 256;
+
+// Some consecutive queries of one KV head, counted by token and then by query head, and their attention so far.
+class Item {
+ public:
+  Item(const PrefillArguments& args, int head, int64_t first, int count)
+      : args_(args), head_(head), first_(first), count_(count) {
+    thread_local std::vector<float> memory;
+    thread_local std::vector<int32_t> reach;
+    const int queries = round_up(count, width_), floats = queries * (2 * padded_ + 2) + 2 * kBlockKeys * stride_;
+    q_ = aligned_floats(memory, floats);
+    std::fill_n(q_, floats, 0.f);
+    weighted_ = q_ + queries * padded_, peak_ = weighted_ + queries * padded_, total_ = peak_ + queries;
+    k_ = total_ + queries, v_ = k_ + kBlockKeys * stride_;
+    std::fill_n(peak_, queries, std::numeric_limits<float>::lowest());
+    reach.resize(2 * queries);
+    begin_ = reach.data(), end_ = begin_ + queries;
+    for (int i = 0; i < queries; ++i) {
+      const int64_t query = first + std::min(i, count - 1), end = args.offset + query / group_ + 1;
+      begin_[i] = args.sliding ? std::clamp<int64_t>(end - args.sliding, 0, args.k.tokens) : 0;
+      end_[i] = std::clamp<int64_t>(end, 0, args.k.tokens);
+      const float* q = args.q.row(query / group_, head * group_ + query % group_);
+      for (int c = 0; c < args.dim; ++c) q_[lane(i, c)] = q[c] * args.scale;
+    }
+  }
+
+  void attend() {
+    for (int position = begin_[0], end = end_[count_ - 1]; position < end; position += kBlockKeys) {
+      const int count = std::min(kBlockKeys, end - position);
+      for (int i = 0; i < count; ++i) copy(position + i, i);
+      attend({k_, v_, nullptr, count, position, args_.dim, stride_});
+    }
+  }
+
+  void finish() const {
+    for (int i = 0; i < count_; ++i) {
+      const int64_t row = (first_ + i) / group_ * args_.q.heads + head_ * group_ + (first_ + i) % group_;
+      const float factor = total_[i] == 0 ? 0 : 1 / total_[i];
+      for (int c = 0; c < args_.dim; ++c) args_.out[row * args_.dim + c] = weighted_[lane(i, c)] * factor;
+      args_.lse[row] = peak_[i] + std::log(total_[i]);
+    }
+  }
+
+ private:
+  int lane(int query, int channel) const { return (query / width_ * padded_ + channel) * width_ + query % width_; }
+
+  // Rows a power of two apart would evict each other from the first-level cache.
+  void copy(int token, int place) {
+    std::copy_n(args_.k.row(token, head_), args_.dim, k_ + place * stride_);
+    std::copy_n(args_.v.row(token, head_), args_.dim, v_ + place * stride_);
+  }
+
+  void attend(const KeyBlock& block) {
+    const int end = block.position + block.count;
+    for (int i = 0; i < count_; i += width_) {
+      const int last = i + width_ - 1;
+      if (end <= begin_[i] || block.position >= end_[last]) continue;
+      const QueryPanel panel{q_ + i * padded_, weighted_ + i * padded_, peak_ + i, total_ + i, begin_ + i, end_ + i};
+      kernels().attend_panel(block, panel, args_.softcap, block.position < begin_[last] || end > end_[i]);
+    }
+  }
+
+  const PrefillArguments& args_;
+  const int head_;
+  const int64_t first_;
+  const int count_, width_ = kernels().panel_width, group_ = args_.q.heads / args_.k.heads;
+  const int padded_ = round_up(args_.dim, kPanelRows), stride_ = round_up(padded_, 16) | 16;
+  float *q_, *weighted_, *peak_, *total_, *k_, *v_;
+  int32_t *begin_, *end_;
+};
+
+}  // namespace
+
+void attend_prefill(Team& team, const PrefillArguments& args) {
+  const int heads = args.k.heads, width = kernels().panel_width;
+  const int64_t queries = int64_t{args.q.tokens} * args.q.heads / heads;
+  const int64_t each = std::clamp<int64_t>(round_up(queries * heads / team.size(), width), width, kItemQueries);
+  const int items = ceil_div(queries, each) * heads;
+  team.for_each(items, [&](int i) {
+    const int64_t first = (items - 1 - i) / heads * each;  // the last queries see the most
+    Item item(args, i % heads, first, std::min(each, queries - first));
+    item.attend();
+    item.finish();
+  });
+}
+
+}  // namespace skv

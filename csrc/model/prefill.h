@@ -1,0 +1,29 @@
+// Attention of many queries over plain float32 rows.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/team.h"
+
+namespace skv {
+
+// [tokens][heads][dim], with contiguous channels.
+struct FloatRows {
+  const float* data;
+  int64_t token_stride, head_stride;
+  int tokens, heads;
+
+  const float* row(int64_t token, int head) const { return data + token * token_stride + head * head_stride; }
+};
+
+// Query i sees the keys up to `offset` + i, and of those only the last `sliding` if that is not 0.
+struct PrefillArguments {
+  FloatRows q, k, v;
+  int dim, offset, sliding;
+  float scale, softcap;
+  float *out, *lse;  // contiguous. A query that sees nothing gets zeros, and minus infinity.
+};
+
+void attend_prefill(Team& team, const PrefillArguments& args);
+
+}  // namespace skv

@@ -1,0 +1,60 @@
+"""Products with packed weights, against gguf's quantizers and float64."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import reference
+from reference import close
+from sparse_kv.ops.packed import PackedWeight
+
+CPU = torch.device("cpu")
+
+
+def check_product(format, rows, columns, tokens, dtype=torch.float32, device=CPU, tolerance=1e-5):
+    weight, x = torch.randn(rows, columns) / columns**0.5, torch.randn(1, tokens, columns).to(device, dtype)
+    packed, stored = PackedWeight.of(weight, format, dtype, device), reference.stored(weight, format)
+    assert torch.equal(packed.unpack().cpu(), stored.to(dtype))
+    close(functional.linear(x, packed), x.cpu().double() @ stored.double().T, tolerance)
+
+
+@pytest.mark.parametrize("format", ["BF16", "FP16", "Q8_0", "Q4_0"])
+def test_every_cpu_kernel_equals_float64(isa, format):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 64, 65, 1030):
+        check_product(format, 101, 224, tokens)
+
+
+@given(st.sampled_from(["BF16", "Q8_0", "Q4_0"]), st.integers(1, 300), st.integers(1, 40), st.integers(0, 140))
+def test_any_shape_equals_float64(format, rows, groups, tokens):
+    check_product(format, rows, 32 * groups, tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_0"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3), (torch.float32, 1e-5)])
+def test_every_gpu_kernel_equals_float64(format, dtype, tolerance):
+    for tokens in (0, 1, 8, 9, 17, 32, 33):
+        for rows, columns in ((101, 224), (64, 4736)):
+            check_product(format, rows, columns, tokens, dtype, torch.device("cuda"), tolerance)
+
+
+@pytest.mark.parametrize("format", ["BF16", "Q8_0", "Q4_0"])
+def test_a_drafts_tokens_get_the_products_that_they_would_alone(format):
+    packed, x = PackedWeight.of(torch.randn(70, 256), format, torch.float32, CPU), torch.randn(64, 256)
+    assert torch.equal(functional.linear(x, packed), torch.stack([functional.linear(row, packed) for row in x]))
+
+
+def test_other_operations_see_the_values_and_cannot_change_them(device):
+    weight, bias, ids = torch.randn(3, 70, 64), torch.randn(70).to(device), torch.tensor([[69, 0]]).to(device)
+    packed, stored = PackedWeight.of(weight, "Q8_0", torch.float32, device), reference.stored(weight, "Q8_0").to(device)
+    assert torch.equal(functional.embedding(ids, packed[1]), stored[1][ids])
+    assert torch.equal(copy.deepcopy(packed).transpose(1, 2) * 2, stored.transpose(1, 2) * 2)
+    close(functional.linear(stored[0], packed[2], bias), functional.linear(stored[0], stored[2], bias), 1e-4)
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        packed.mul_(2)
+    with pytest.raises(RuntimeError, match="shapes"):
+        functional.linear(stored[0, :, :32], packed[0])
