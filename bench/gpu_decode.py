@@ -256,7 +256,7 @@ def main() -> None:
         for spare in (0.0, 6.9):
             each = operator_microseconds(tokens, correlations[tokens], spare, args.threads or 15)
             report.add(setting="operator", tokens=tokens, gpu_cache_gb=spare, microseconds_a_layer=each)
-    for tokens in lengths if "profile" in args.parts else ():  # last, since it slows every later launch of a graph
+    for tokens in lengths[::-1] if "profile" in args.parts else ():  # last, since it slows every later graph
         refill(cache, tokens)
         configure(cache)
         (walk := Walk(model, cache)).correlation = correlations[tokens]

@@ -1,5 +1,6 @@
 // Attending the heaviest candidates and the sample, or for a dense step, whole blocks.
 #include "cuda/hot.cuh"
+#include "cuda/receive.cuh"
 #include "cuda/score.cuh"
 #include "cuda/threshold.cuh"
 
@@ -170,6 +171,11 @@ template <Format F, int Rounds>
 __global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1 ? 3 : 1)
     attend_kernel(const __grid_constant__ StepContext c) {
   await_earlier_kernels();
+  static_assert(kAttendWarps * kWarp == kReceiveThreads);
+  if (blockIdx.x == kParts + kSampleParts) {  // a spare thread block
+    if (blockIdx.y + blockIdx.z == 0) receive_answer(c);
+    return;
+  }
   const StepPlan plan = c.work.plans[blockIdx.z];
   if (plan.info.chosen == 0) return;
   const HeadTile heads(c);
@@ -215,7 +221,7 @@ void attend_chosen(cudaStream_t stream, const StepContext& c) {
   const auto kernel = for_format(c.config.layout.v_format, [&]<Format F>() {
     return c.config.layout.dim() <= kRound ? attend_kernel<F, 1> : attend_kernel<F, kMaxDim / kRound>;
   });
-  launch(kernel, head_tile_grid(c.config, kParts + kSampleParts), kAttendWarps * kWarp, 0, stream, c);
+  launch(kernel, head_tile_grid(c.config, kParts + kSampleParts + 1), kAttendWarps * kWarp, 0, stream, c);
 }
 
 }  // namespace skv::cuda

@@ -112,10 +112,11 @@ class HotRows {
  private:
   static constexpr int kInvalid = INT32_MAX;
 
-  // Each stretch of `sets_` positions fills every set once, so a whole sequence fits exactly. The stretches start at
-  // sets that follow the golden ratio, so that tokens at a regular distance do not meet in one.
+  // Each stretch of `sets_` positions fills every set once, and a way's stretches all do so alike, so any run of
+  // `capacity` positions fits exactly. The ways start at sets that follow the golden ratio, so that tokens at a regular
+  // distance do not meet in one.
   __device__ int64_t set_of(int head, uint32_t position) const {
-    const uint32_t sets = sets_, set = position % sets + __umulhi(position / sets * 0x9e3779b9u, sets);
+    const uint32_t sets = sets_, set = position % sets + __umulhi(position / sets % kHotWays * 0x9e3779b9u, sets);
     return (int64_t{head} * sets + (set < sets ? set : set - sets)) * kHotWays;
   }
   __device__ int32_t* stamps() const { return tags_ + places_; }

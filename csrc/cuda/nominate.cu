@@ -224,6 +224,7 @@ __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_co
   if (!last_to_arrive(c, missed || !c.step.gpu_selects)) return;
   if (!c.step.gpu_selects) return ring_doorbell(c);
   const volatile Counters& counters = *c.work.counters;
+  if (counters.misses > 0) release_to_cpu();
   *static_cast<volatile uint64_t*>(&c.config.mailbox.doorbell->posted) =
       static_cast<uint64_t>(counters.misses) << 32 | counters.ticket;
 }

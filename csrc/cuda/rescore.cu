@@ -1,4 +1,5 @@
 // Ranking the candidates by their stored keys. It follows select/tokens.cpp.
+#include "cuda/receive.cuh"
 #include "cuda/score.cuh"
 #include "cuda/threshold.cuh"
 
@@ -9,6 +10,9 @@ namespace {
 template <Format F>
 __global__ void __launch_bounds__(kScanWarps* kWarp, 2) score_kernel(const __grid_constant__ StepContext c) {
   await_earlier_kernels();
+  if (c.work.counters->misses == 0 && blockIdx.z == 0) {
+    prefetch_weights(c, blockIdx.y * gridDim.x + blockIdx.x, gridDim.x * gridDim.y);
+  }
   const HeadTile heads(c);
   const Scorer scorer(c, heads);
   float2 mass{kNoPeak, 0};  // of head lane / 8

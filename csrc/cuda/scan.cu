@@ -36,7 +36,6 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
   const Layout& layout = c.config.layout;
   if (blockIdx.x == scan_parts(layout)) {  // a spare thread block rings, so that no other waits for the bus
     if (blockIdx.y + blockIdx.z + threadIdx.x > 0) return;
-    __threadfence_system();
     return ring_doorbell(c);
   }
   const HeadTile own(c);

@@ -97,12 +97,15 @@ __device__ inline bool last_to_arrive(const StepContext& c, bool wrote = true) {
   Counters& counters = *c.work.counters;
   if (atomicAdd(&counters.arrivals, 1) + 1 < gridDim.x * gridDim.y * gridDim.z) return false;
   counters.arrivals = 0;
-  // Acquires the other thread blocks' writes, and releases them to the CPU ahead of the caller's store to the doorbell.
-  asm volatile("fence.acq_rel.sys;" ::: "memory");
+  __threadfence();
   return true;
 }
 
+// Releases the writes that this thread has seen to the CPU, ahead of its store to the doorbell.
+__device__ inline void release_to_cpu() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
 __device__ inline void ring_doorbell(const StepContext& c) {
+  release_to_cpu();
   *static_cast<volatile uint32_t*>(&c.config.mailbox.doorbell->rung) = ++c.work.counters->ticket;
 }
 
@@ -133,7 +136,7 @@ __device__ inline int own_ranking() { return blockIdx.z * gridDim.y + blockIdx.y
 // These launch a step's kernels, in this order.
 void scan(cudaStream_t stream, const StepContext& context, bool rings);
 void nominate(cudaStream_t stream, const StepContext& context);  // ends by ringing, or by posting the misses
-void fetch(cudaStream_t stream, const StepContext& context);     // waits for the CPU, and scores the hot rows
+void fetch(cudaStream_t stream, const StepContext& context);     // waits for the missed rows, and scores the hot rows
 void rescore(cudaStream_t stream, const StepContext& context);
 void attend_chosen(cudaStream_t stream, const StepContext& context);
 void attend_blocks(cudaStream_t stream, const StepContext& context);  // for a dense step, in place of the last two

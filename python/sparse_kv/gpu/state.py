@@ -159,7 +159,7 @@ class GpuSequenceState:
         """
         cuda, held = native.cuda(), self._hot[layer][0] if layer in self._hot else 0
         usual = hot_rows(self._store, length)
-        extra = min(int(0.9 * self._extra_rows), int(HOT_HEADROOM * length) - usual) if usual else 0
+        extra = min(int(0.95 * self._extra_rows), int(HOT_HEADROOM * length) - usual) if usual else 0
         sets = (usual + extra) // cuda.HOT_WAYS
         if 0.9 * sets <= held:
             return held

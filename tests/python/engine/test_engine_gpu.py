@@ -83,7 +83,9 @@ def test_a_prefix_hit_takes_over_the_sketch_and_the_hot_rows():
     assert len(sketches) == 1
 
 
-def test_the_context_is_lowered_to_what_fits_and_the_estimate_holds():
+def test_the_context_is_lowered_to_what_fits_and_the_estimate_holds(monkeypatch):
+    """The estimate is of what a sequence needs. Spare memory, which is taken back when others come, is left out."""
+    monkeypatch.setattr("sparse_kv.gpu.hot_budget.HotBudget.update", lambda *_: None)
     hf_config = copy.deepcopy(stock_model().config)
     hf_config.max_position_embeddings = 2**28
     fields = {"hf_config": hf_config, "budget": 200, "enable_cpu_offload": True, "num_gpu_blocks": 0, "device": "cuda"}

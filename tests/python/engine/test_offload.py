@@ -33,7 +33,10 @@ def test_quantized_answers_do_not_depend_on_which_blocks_are_kept(kv_type, devic
 def test_only_the_blocks_that_do_not_fit_are_loaded_again(field, count, device):
     llm = engine(enable_cpu_offload=True, device=device, **{field: count})
     run(llm, [prompt(768)], 3)
-    assert worker(llm).blocks.loaded_tokens == 2 * (768 + 769 - 256 * count)
+    resident = (
+        device.type == "cuda" and count == 3
+    )  # a graph then finds the token after the blocks among its latest rows
+    assert worker(llm).blocks.loaded_tokens == 2 * (768 + 769 - 256 * count - resident)
 
 
 @pytest.mark.parametrize(("policy", "evicted"), [("lru", 1), ("fifo", 0), ("engines.Newest", 2)])

@@ -12,6 +12,12 @@ SPARSE = {"budget": 64, "kv_type": "FP32", "enable_cpu_offload": True, "extend_t
 DOCUMENT = prompt(1024)
 
 
+@pytest.fixture(autouse=True)
+def unfused(monkeypatch):
+    """What is compared must round alike, since a last bit can change which rows are chosen."""
+    monkeypatch.setattr("sparse_kv.engine.worker.fuse", lambda *_: None)
+
+
 def asked(llm, question, count=6):
     return outputs(llm, DOCUMENT + question, greedy(count, logprobs=0))
 

@@ -147,7 +147,7 @@ def test_built_in_policies_are_captured_and_cross_their_threshold_in_the_graph(p
     logits(ours, ids[:, :40], cache)
     step = cache.capture(ours)
     close(torch.stack([step(token) for token in ids[:, 40:].split(1, 1)], 1), want, 2e-4)
-    assert step._graphs.replays(2)
+    assert [kind.sequences for kind, own in step._graphs._graphs.items() if own.graph] == [2]
 
 
 def test_a_user_s_policy_decides_both_phases_and_hears_of_every_block(device):
