@@ -61,8 +61,10 @@ def step_seconds(step: Callable[[], Any], walk: harness.WalkingQueries, steps: i
 
 def against_capture(report: harness.Report, length: int, correlation: float) -> None:
     """Times `LLM.step` and SparseCache's captured step in turns, on one model and the same queries."""
-    llm = engine(length, 1, kv_type="Q8_0", sparse_policy="SKETCH", num_gpu_blocks=0, kvcache_block_size=256)
-    walk, cache, token = harness.WalkingQueries(llm.model), ForcedCache(llm.model.config), harness.random_ids(1).cpu()
+    sketch = {"kv_type": "Q8_0", "sparse_policy": "SKETCH", "num_gpu_blocks": 0, "kvcache_block_size": 256}
+    llm = engine(length, 1, **sketch, **harness.within_card())
+    cache = ForcedCache(llm.model.config, gpu_cache_gb=llm._engine.executor.worker.cache.options.gpu_cache_gb)
+    walk, token = harness.WalkingQueries(llm.model), harness.random_ids(1).cpu()
     add_filled(llm, length)
     harness.fill(cache, length)
     walk.correlation, captured = correlation, cache.capture(llm.model)
@@ -73,7 +75,7 @@ def against_capture(report: harness.Report, length: int, correlation: float) -> 
 
 
 def batch(report: harness.Report, length: int, sequences: int, correlations: list[float]) -> None:
-    llm = engine(length, sequences, kv_type="Q8_0", sparse_policy="SKETCH", num_gpu_blocks=0)
+    llm = engine(length, sequences, kv_type="Q8_0", sparse_policy="SKETCH", num_gpu_blocks=0, **harness.within_card(32))
     walk = harness.WalkingQueries(llm.model, sequences)
     requests, seconds = [add_filled(llm, length) for _ in range(sequences)], {}
     for count in (sequences, 1):
@@ -124,7 +126,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--length", type=int, default=128, help="in units of 1,024")
     parser.add_argument("--sequences", type=int, default=8)
-    parser.add_argument("--gpu-blocks", type=int, nargs="+", default=[0, 128])
+    parser.add_argument("--gpu-blocks", type=int, nargs="+", default=[0, 130])
     parser.add_argument("--correlations", type=float, nargs="+", default=[0.96, 0.0], help="of a query with the last")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()

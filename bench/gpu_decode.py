@@ -8,6 +8,7 @@ Graphs get slower from about a process's fourth, so each peer has its own proces
 
 import argparse
 import collections
+import copy
 import gc
 import itertools
 import multiprocessing
@@ -30,13 +31,14 @@ from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import KV_HEADS, Q_HEADS, median_seconds
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import BY_LENGTH
+from sparse_kv.core.pool import new_pool
 from sparse_kv.evaluation.forcing import ForcedCache
 from sparse_kv.gpu import hot_budget
 from sparse_kv.models import hook
 from sparse_kv.models.forward import CHUNKS, cache_keyword, last_logits
 
 CHANGE = 0.30  # of the chosen rows at each step: bench/captured.py
-PARTS = ["peer", "generate", "hard", "int4", "budget", "operator", "profile"]
+PARTS = ["peer", "generate", "desktop", "hard", "int4", "budget", "operator", "profile"]
 PEER, OURS, WORST = "dense, cache in GPU memory", "sparse_kv", "sparse_kv, if every chosen row changes"
 
 
@@ -96,6 +98,28 @@ def configure(cache: ForcedCache, budget: int = BY_LENGTH, spare: bool = True) -
     torch.cuda.empty_cache()
 
 
+class Desktop:
+    """Serves a cache from four threads and AVX2 inside a `with` block, which gives the decode step."""
+
+    def __init__(self, model: Any, cache: ForcedCache, walk: Walk) -> None:
+        self._backend, self._isa = harness.rig_of(cache).backend, cpu.active_isa()
+        self._others, self._walk = (new_pool("threads", 4), {}), copy.copy(walk)
+        self._walk._step = cache.capture(model)
+
+    def __enter__(self) -> Walk:
+        self._swap("avx2")
+        return self._walk
+
+    def __exit__(self, *_: Any) -> None:
+        self._swap(self._isa)
+
+    def _swap(self, isa: str) -> None:
+        backend = self._backend
+        backend.synchronize()
+        self._others, (backend.cache.workers, backend.devices) = (backend.cache.workers, backend.devices), self._others
+        cpu.use_isa(isa)
+
+
 def refill(cache: ForcedCache, tokens: int) -> None:
     """Brings a cache to a length. A shorter one starts anew, since a sketch's memory never shrinks."""
     if cache.get_seq_length() > tokens:
@@ -147,13 +171,18 @@ def operator_microseconds(length: int, correlation: float, gpu_cache_gb: float, 
 
 
 def kernel_microseconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 5) -> dict[str, float]:
-    """Returns each kernel's time per layer. `fetch` is mostly the wait for the CPU."""
+    """Returns what each kernel adds to a layer: a kernel starts early, so that is from the end of the one before."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         harness.token_seconds(step, tokens - 1)
     totals: dict[str, float] = collections.defaultdict(float)
-    for event in profile.key_averages():
-        ours = re.search(r"skv::.*::(\w+)_kernel", event.key)
-        totals[ours[1] if ours else "model"] += event.device_time_total / tokens / LAYERS
+    events = sorted((x for x in profile.events() if x.device_type.name == "CUDA"), key=lambda x: x.time_range.end)
+    for before, event in itertools.pairwise(events):
+        ours, idle = (
+            re.search(r"skv::.*::(\w+)_kernel", event.name),
+            max(0, event.time_range.start - before.time_range.end),
+        )
+        totals[ours[1] if ours else "model"] += (event.time_range.end - before.time_range.end - idle) / tokens / LAYERS
+        totals["idle"] += idle / tokens / LAYERS
     return totals
 
 
@@ -212,6 +241,7 @@ def main() -> None:
         torch.cuda.reset_peak_memory_stats()
 
     walk = Walk(model, cache)
+    desktop = Desktop(model, cache, walk)
     for tokens in lengths:
         harness.fill(cache, tokens)
         configure(cache)
@@ -220,6 +250,10 @@ def main() -> None:
         measure(OURS, walk, tokens, harness.token_seconds(walk, 60))
         if "generate" in args.parts:
             measure("generate", walk, tokens, generate_seconds(model, cache, walk))
+        if "desktop" in args.parts:
+            with desktop as slower:
+                slower.correlation = walk.correlation
+                measure("four threads and AVX2", slower, tokens, harness.token_seconds(slower, 30))
         if "hard" in args.parts:
             walk.correlation = 0.0
             measure(WORST, walk, tokens, harness.token_seconds(walk, 15))
@@ -227,18 +261,20 @@ def main() -> None:
             configure(cache, spare=False)
             measure("no spare memory", walk, tokens, harness.token_seconds(walk, 40))
     if "int4" in args.parts:
-        del model, walk
+        del model
+        walk._step = desktop._walk._step = None  # transformers' registry keeps the walk
         gc.collect()
         torch.cuda.set_per_process_memory_fraction(1.0)  # random weights are made whole, and then packed
         model = prepare(harness.llama_8b("int4"))
         configure(cache, spare=False)
         report.add(setting="prefill", bfloat16_s=prefill, int4_over_that=prefill_seconds(model) / prefill)
-        on_card(16e9 / 2**30)
+        on_card(16)
         configure(cache)
         torch.cuda.reset_peak_memory_stats()
         (walk := Walk(model, cache)).correlation = correlations[tokens]
         measure("int4 weights, in 16 GB", walk, tokens, harness.token_seconds(walk, 60))
-        del model, walk
+        del model
+        walk._step = None
         gc.collect()
         configure(cache, spare=False)
         on_card(24)

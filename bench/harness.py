@@ -34,6 +34,12 @@ def llama_8b(quantization: str | None = None) -> Any:
     return load_model("", llama_8b_config(), gpu, torch.bfloat16, quantization=quantization, dummy=True)
 
 
+def within_card(gib: int = 24) -> dict[str, Any]:
+    """The fields of Config that keep an engine within a card of this size."""
+    share = gib * 2**30 / torch.cuda.get_device_properties(0).total_memory
+    return {"gpu_memory_utilization": share, "max_num_batched_tokens": 2048, "num_kv_buffers": 2}
+
+
 def use_attention(model: Any, attention: Callable[..., Any] | str) -> None:
     """Sets a model's attention. A function registered under a new name gets no mask."""
     if callable(attention):

@@ -167,7 +167,7 @@ def lengthen(asker: Asker, length: int) -> None:
 
 def gpu_asker(longest: int, correlation: float) -> Asker:
     walk = harness.WalkingTokens(correlation)
-    fields = engine_fields(device="cuda", dtype="bfloat16", **DEFAULTS)
+    fields = engine_fields(device="cuda", dtype="bfloat16", **DEFAULTS) | harness.within_card()
     fields |= {"max_model_len": longest + 2 * K, "max_num_seqs": 1, "num_kvcache_blocks": longest // 256 + 256}
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(Config(folder, hf_config=harness.llama_8b_config(), load_format="dummy", **fields))

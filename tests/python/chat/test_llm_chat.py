@@ -120,7 +120,8 @@ def test_drafts_change_neither_the_end_of_reasoning_nor_the_json(tmp_path, model
         with drafting({len(prompt): []}, [0]):
             (want,) = chat(llm, USER, params)
         llm.reset_prefix_cache()
-        with drafting({len(prompt): want["token_ids"]}, [length], wrong=0.5) as fared:
+        (space,) = ids_of("xml", " ")  # which the schema mostly allows, so that the model has to reject it
+        with drafting({len(prompt): want["token_ids"]}, [length], 0.3, space) as fared:
             assert chat(llm, USER, params) == [want]
     assert want["reasoning"] and list(json.loads(want["text"])) == ["ok"]
     assert {accepted == drafted for drafted, accepted in fared} == {True, False}

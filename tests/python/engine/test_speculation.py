@@ -16,14 +16,17 @@ SPARSE = {"budget": 100, "kv_type": "Q8_0", "enable_cpu_offload": True}
 
 
 @contextlib.contextmanager
-def drafting(answers, lengths, wrong=0.2):
+def drafting(answers, lengths, wrong=0.2, instead=None):
     """Drafts the known answers, which are by prompt length, with some tokens wrong. Yields how each draft fared."""
     rng, fared = random.Random(0), []
 
     def draft(self, output, room):
         right = answers[self._prompt_length][len(output) :] + [7] * 16
         return self.cut(
-            [2 + x % 254 if rng.random() < wrong else x for x in right[: max(0, min(room, rng.choice(lengths)))]]
+            [
+                instead or 2 + x % 254 if rng.random() < wrong else x
+                for x in right[: max(0, min(room, rng.choice(lengths)))]
+            ]
         )
 
     with pytest.MonkeyPatch.context() as patch:

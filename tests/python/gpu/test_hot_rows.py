@@ -108,7 +108,8 @@ def test_a_context_that_fits_is_never_fetched_and_gets_the_same_results(kv_type)
         runs.append(torch.cat([out for out, _ in steps], 1))
         counts.append(sum(count for _, count in steps))
     assert torch.equal(runs[0], runs[1]) and torch.equal(runs[0], runs[2])
-    assert counts[0] >= counts[1] and counts[2] < 0.002 * counts[0], counts
+    # Under the key transform a row may change until it leaves the latest 128, so each new one is fetched when needed.
+    assert counts[0] >= counts[1] and counts[2] < (0.01 if kv_type == "Q4_0" else 0.002) * counts[0], counts
 
 
 def test_sequences_share_the_limit():
