@@ -157,9 +157,9 @@ def lengthen(asker: Asker, length: int) -> None:
     engine.add(request := engine.new_document(asker.document))
     engine._admit()
     assert request.prefix is not None
-    harness.write_random(
-        Rig(engine.executor.worker.backend, engine.executor.worker.sequences[request.prefix.id]), length
-    )
+    own = engine.executor.worker
+    harness.write_random(Rig(own.backend, own.sequences[request.prefix.id]), length)
+    own.settle(own.sequences[request.prefix.id])
     engine.scheduler.update(request, length, ())
     engine.abort(request.id)
     engine.step()

@@ -113,15 +113,15 @@ def test_drafts_change_neither_the_end_of_reasoning_nor_the_json(tmp_path, model
     with tiny(tmp_path, model, "xml", speculative_tokens=4) as llm:
         end = ids_of("xml", "</think>")
         llm.model.lm_head.register_forward_hook(
-            lambda *call: call[-1].index_add(-1, torch.tensor(end), torch.full_like(call[-1][..., :1], 2))
+            lambda *call: call[-1].index_add(-1, torch.tensor(end), torch.full_like(call[-1][..., :1], 1))
         )
         prompt = llm.tokenizer.apply_chat_template(USER, add_generation_prompt=True)["input_ids"]
-        params = SamplingParams(seed=2, max_tokens=300, repetition_penalty=1.2, json_schema=SMALL)
+        params = SamplingParams(seed=2, max_tokens=900, repetition_penalty=1.2, json_schema=SMALL)
         with drafting({len(prompt): []}, [0]):
             (want,) = chat(llm, USER, params)
         llm.reset_prefix_cache()
         (space,) = ids_of("xml", " ")  # which the schema mostly allows, so that the model has to reject it
-        with drafting({len(prompt): want["token_ids"]}, [length], 0.3, space) as fared:
+        with drafting({len(prompt): want["token_ids"]}, [length], 0.4, space) as fared:
             assert chat(llm, USER, params) == [want]
     assert want["reasoning"] and list(json.loads(want["text"])) == ["ok"]
     assert {accepted == drafted for drafted, accepted in fared} == {True, False}
