@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import aiohttp
 from transformers import AutoTokenizer
@@ -85,7 +86,10 @@ def streaming(service: Service, call: Callable[..., Any], document: str, count: 
 def own_work(service: Service, call: Callable[..., Any], chats: list[list[str]]) -> dict[str, Any]:
     """The time from the client's first byte to the start of the model."""
     starts, times = [], []
-    with service.engine.model.register_forward_pre_hook(lambda *_: starts.append(time.monotonic())):
+    execute = service.engine.executor.execute
+    with mock.patch.object(
+        service.engine.executor, "execute", lambda x: (starts.append(time.monotonic()), execute(x))[1]
+    ):
         for turns in chats:
             starts.clear()
             reply = call(stream, body(turns, 1))

@@ -87,7 +87,7 @@ class Device:
         self.begin_prefill()
         past = int(row.lengths)
         with streams.scope(self._device):
-            state.reserve(layer, past + len(k), k.dtype)
+            state.reserve(layer, past + len(k), k.dtype, prefill=True)
             self.transfer.write(row, layer, past, k, v)
             state.write(layer, past, k, v, lambda begin, end: self.transfer.pieces(row, layer, begin, end, k.dtype))
 
@@ -199,9 +199,9 @@ class Device:
     def allocate(self, layer: int, states: Sequence[GpuSequenceState], dtype: torch.dtype) -> None:
         """Allocates all that a layer's decode steps over these sequences need, so that they can be captured."""
         with streams.scope(self._device):
-            for state in states:
-                if not state.has_room(layer, dtype):
-                    state.reserve(layer, state.lengths[layer], dtype)
+            # One sequence's growth may take spare memory from another that has had its turn.
+            while short := next((state for state in states if not state.has_room(layer, dtype)), None):
+                short.reserve(layer, short.lengths[layer], dtype)
             tiles = max(len(state.sketches.get(layer, ())) for state in states)
             self._scratch.provide(len(states), tiles, candidates(self._store.options, tiles * cpu.TILE))
             self.dtypes[layer] = dtype

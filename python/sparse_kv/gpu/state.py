@@ -82,7 +82,7 @@ class GpuSequenceState:
         self._provided: dict[int, int] = {}  # the length at which to reserve again
         self._extra_rows = 0  # hot rows that the budget allows beyond the usual number
         self._preloaded: dict[int, int] = {}  # by layer with extra rows: the blocks that have been made hot
-        self.to_preload: set[int] = set()  # the layers among those that have been written or emptied since
+        self.to_preload: set[int] = set()  # the layers that may have been written or emptied since
         self._block_places: list[int] = []  # of the first blocks, among the engine's
         self._block_table = torch.empty(0)
         self._blocks: dict[int, tuple[int, ...]] = {}  # by layer, the slot's fields for those
@@ -125,8 +125,11 @@ class GpuSequenceState:
     def has_room_in_all(self) -> bool:
         return max(self.lengths) <= min(self._provided.values(), default=-1)
 
-    def reserve(self, layer: int, length: int, dtype: torch.dtype) -> None:
-        """Makes room for a sequence of this length. Addresses may change."""
+    def reserve(self, layer: int, length: int, dtype: torch.dtype, *, prefill: bool = False) -> None:
+        """Makes room for a sequence of this length. Addresses may change.
+
+        A `prefill` leaves spare memory for `preload` to take, since growing with every chunk would fragment it.
+        """
         store = self._store
         if layer not in self.rows:
             size = (2, cpu.SINK_TOKENS + recent_rows(store.options), store.shape.kv_heads, store.shape.head_dim)
@@ -141,7 +144,7 @@ class GpuSequenceState:
                 self.sketches[layer][: len(old)] = old
         if self._budget is not None:
             self._budget.update(self, length, dtype)
-        sets = self._reserve_hot(layer, length)
+        sets = self._reserve_hot(layer, length, 0 if prefill else self._extra_rows)
         sketch = self.sketches.get(layer, torch.empty(0))
         kept = (self.progress[layer].data_ptr(), self.rows[layer].data_ptr(), sketch.data_ptr(), len(sketch))
         self.slots[layer] = (
@@ -151,15 +154,18 @@ class GpuSequenceState:
             *self._blocks.get(layer, (0, 0, 0)),
         )
         self._provided[layer] = length + min(HEADROOM // 16, max(cpu.TILE, length // 8))
+        if prefill and self._budget is not None:
+            self._provided[layer] = -1
+            self.to_preload.add(layer)
 
-    def _reserve_hot(self, layer: int, length: int) -> int:
+    def _reserve_hot(self, layer: int, length: int, extra_rows: int) -> int:
         """Grows a layer's hot-row cache, and returns its number of sets.
 
         Growing empties it, so a shortfall of up to 10% is tolerated.
         """
         cuda, held = native.cuda(), self._hot[layer][0] if layer in self._hot else 0
         usual = hot_rows(self._store, length)
-        extra = min(int(0.95 * self._extra_rows), int(HOT_HEADROOM * length) - usual) if usual else 0
+        extra = min(int(0.95 * extra_rows), int(HOT_HEADROOM * length) - usual) if usual else 0
         sets = (usual + extra) // cuda.HOT_WAYS
         if 0.9 * sets <= held:
             return held
@@ -175,18 +181,25 @@ class GpuSequenceState:
     def _drop_hot(self, layer: int) -> None:
         for by_layer in (self._hot, self._preloaded):
             by_layer.pop(layer, None)
-        self.to_preload.discard(layer)
 
     def limit_extra_rows(self, count: int) -> None:
         """Sets how many more hot rows it may have. If it has more than that, its next step starts with none."""
         self._extra_rows, ways = count, native.cuda().HOT_WAYS
         most = count + hot_rows(self._store, max(self.lengths))
-        for layer in [layer for layer in self._preloaded if self._hot[layer][0] * ways > most]:
+        excess = [layer for layer in self._preloaded if self._hot[layer][0] * ways > most]
+        for layer in excess:
             self._drop_hot(layer)
             self._provided[layer] = -1
+        if excess:
+            torch.cuda.empty_cache()  # or smaller buffers would split these, and keep them from ever being reused
 
     def preload(self, layer: int, transfer: Transfer, row: NativeBatch, length: int) -> None:
         """Fills a layer's hot rows with the latest whole blocks that they lack, as far as there is room."""
+        if not self.has_room(layer, self.rows[layer].dtype):
+            self.reserve(layer, self.lengths[layer], self.rows[layer].dtype)
+        self.to_preload.discard(layer)
+        if layer not in self._preloaded:
+            return
         cuda, size, (sets, words) = native.cuda(), self._store.options.block_size, self._hot[layer]
         last = transfer.final_blocks(length)
         first, stream = (
@@ -198,7 +211,6 @@ class GpuSequenceState:
                 stream.cuda_stream, self._store.layout, image, count, begin * size, length, words.data_ptr(), sets
             )
         self._preloaded[layer] = last
-        self.to_preload.discard(layer)
 
     def use_blocks(self, places: list[int], rows: Mapping[int, torch.Tensor]) -> None:
         """Says at which places dense steps find the first blocks, in each layer's [2, tokens, heads, head_dim]."""

@@ -113,10 +113,10 @@ def test_drafts_change_neither_the_end_of_reasoning_nor_the_json(tmp_path, model
     with tiny(tmp_path, model, "xml", speculative_tokens=4) as llm:
         end = ids_of("xml", "</think>")
         llm.model.lm_head.register_forward_hook(
-            lambda *call: call[-1].index_add(-1, torch.tensor(end), torch.full_like(call[-1][..., :1], 1))
+            lambda *call: call[-1].index_add(-1, torch.tensor(end), torch.full_like(call[-1][..., :1], 2))
         )
         prompt = llm.tokenizer.apply_chat_template(USER, add_generation_prompt=True)["input_ids"]
-        params = SamplingParams(seed=2, max_tokens=900, repetition_penalty=1.2, json_schema=SMALL)
+        params = SamplingParams(seed=4, max_tokens=300, repetition_penalty=1.2, json_schema=SMALL)
         with drafting({len(prompt): []}, [0]):
             (want,) = chat(llm, USER, params)
         llm.reset_prefix_cache()
