@@ -21,7 +21,14 @@ def gpu(monkeypatch):
     monkeypatch.setattr(streams, "scope", lambda _: contextlib.nullcontext())
     for owner, name in [(device, "Scratch"), (device, "Decoder"), (torch.cuda, "current_stream")]:
         monkeypatch.setattr(owner, name, mock.MagicMock())
-    options = CacheOptions(anchor_type="SKETCH", kv_type="Q8_0", budget=512, block_size=128, gpu_cache_gb=LIMIT / 1e9)
+    options = CacheOptions(
+        anchor_type="SKETCH",
+        block_selection_mode="SEPARATE",
+        kv_type="Q8_0",
+        budget=512,
+        block_size=128,
+        gpu_cache_gb=LIMIT / 1e9,
+    )
     transfer = mock.Mock(final_blocks=lambda length: length // 128, images=lambda *_: ())
     store = BlockStore(Shape(LAYERS, 2, 4, 64), options, 0)
     return device.Device(store, mock.Mock(), transfer, torch.device("cpu"))
