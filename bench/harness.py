@@ -55,11 +55,13 @@ def random_ids(count: int) -> torch.Tensor:
     return torch.randint(1000, (1, count), device="cuda")
 
 
-def write_random(rig: Rig, length: int) -> None:
+def write_random(rig: Rig, length: int, device: Any = "cuda") -> None:
     """Extends a sequence with random rows, through the path that prefill stores them by."""
+    shape, dtype = rig.backend.cache.shape, torch.float32 if str(device) == "cpu" else torch.bfloat16
     while (count := min(32 * K, length - rig.sequence.length)) > 0:
-        for layer in range(LAYERS):
-            rig.write(layer, rig.sequence.length, *random_rows(2, count, KV_HEADS))
+        for layer in range(shape.layers):
+            rows = torch.randn(2, count, shape.kv_heads, shape.head_dim, dtype=dtype, device=device)
+            rig.write(layer, rig.sequence.length, *rows)
         rig.sequence.advance(count, {})
     rig.backend.synchronize()
 

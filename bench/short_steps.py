@@ -12,20 +12,17 @@ import contextlib
 import itertools
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 
 import harness
+from asking import Asker
 from harness import K
-from sparse_kv import SamplingParams
 from sparse_kv.attention.batch import Mode
-from sparse_kv.bench.rig import Rig
 from sparse_kv.core.options import EXTEND_TOKENS, SPECULATIVE_TOKENS
 from sparse_kv.documents.answering import Index
 from sparse_kv.documents.model import Model, engine_fields
@@ -33,50 +30,12 @@ from sparse_kv.engine import worker
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.drafter import PromptLookup
 from sparse_kv.engine.engine import Engine
-from sparse_kv.engine.request import Request
 from sparse_kv.engine.sampler import Sample, sample
 
 DEFAULTS = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
 PARTS = ["questions", "speculation", "sweep"]
 QUESTION_TOKENS = 32
 QUOTE = 'Copy the passage that begins "{}" word for word.'
-
-
-class Answer(NamedTuple):
-    """An answer's tokens, and how long it took."""
-
-    token_ids: list[int]
-    first_seconds: float  # from the request to the first token
-    tokens_per_second: float  # after that
-    steps: int
-
-
-class Asker:
-    """Asks questions about a document that an engine holds."""
-
-    def __init__(self, engine: Engine, before_step: Callable[[Request], None] = lambda _: None) -> None:
-        self.engine, self._before_step = engine, before_step
-        self.document, self.random = np.empty(0, np.int32), np.random.default_rng(0)
-
-    def ask(self, question: Any, count: int, drafts: bool = False) -> Answer:
-        engine, prompt = self.engine, np.concatenate([self.document, np.array(question, np.int32)])
-        params, times = SamplingParams(temperature=0, max_tokens=count), [time.perf_counter()]
-        engine.add(request := engine.new_request(prompt, params, max_cached=len(self.document)))
-        request.drafter = request.drafter if drafts else None
-        while engine.has_work:
-            self._before_step(request)
-            engine.step()
-            times.append(time.perf_counter())
-        assert engine.outputs[-1].error is None and request.cached_tokens == len(self.document), engine.outputs[-1]
-        engine.outputs.clear()
-        speed = (len(request.output) - 1) / (times[-1] - times[1] or 1)
-        return Answer(request.output, times[1] - times[0], speed, len(times) - 2)
-
-    def first_token_seconds(self, tokens: int, mode: Mode | None = None) -> float:
-        """Asks with a random piece of the document. A `mode` replaces the engine's own choice."""
-        at, backend = self.random.integers(len(self.document) - tokens), self.engine.executor.worker.backend
-        with mock.patch.object(backend, "short_mode", lambda *_: mode) if mode else contextlib.nullcontext():
-            return self.ask(self.document[at : at + tokens], 3).first_seconds
 
 
 def questions(report: harness.Report, asker: Asker) -> None:
@@ -150,21 +109,6 @@ def forced(engine: Engine, answer: list[int]) -> Iterator[None]:
         yield
 
 
-def lengthen(asker: Asker, length: int) -> None:
-    """Extends the document with random tokens, whose rows are random too."""
-    engine, more = asker.engine, asker.random.integers(1000, 100_000, length - len(asker.document), np.int32)
-    asker.document = np.concatenate([asker.document, more])
-    engine.add(request := engine.new_document(asker.document))
-    engine._admit()
-    assert request.prefix is not None
-    own = engine.executor.worker
-    harness.write_random(Rig(own.backend, own.sequences[request.prefix.id]), length)
-    own.settle(own.sequences[request.prefix.id])
-    engine.scheduler.update(request, length, ())
-    engine.abort(request.id)
-    engine.step()
-
-
 def gpu_asker(longest: int, correlation: float) -> Asker:
     walk = harness.WalkingTokens(correlation)
     fields = engine_fields(device="cuda", dtype="bfloat16", **DEFAULTS) | harness.within_card()
@@ -177,7 +121,7 @@ def gpu_asker(longest: int, correlation: float) -> Asker:
 def on_gpu(report: harness.Report, args: argparse.Namespace) -> None:
     asker = gpu_asker(max(args.lengths) * K, args.correlation)
     for length in sorted(args.lengths):
-        lengthen(asker, length * K)
+        asker.lengthen(length * K)
         torch.cuda.reset_peak_memory_stats()
         if "questions" in args.parts:
             questions(report, asker)

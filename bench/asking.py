@@ -1,0 +1,67 @@
+"""Timing questions about a document that an engine holds."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+
+import harness
+from sparse_kv import SamplingParams
+from sparse_kv.attention.batch import Mode
+from sparse_kv.bench.rig import Rig
+from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.request import Request
+
+
+class Answer(NamedTuple):
+    """An answer's tokens, and how long it took."""
+
+    token_ids: list[int]
+    first_seconds: float  # from the request to the first token
+    tokens_per_second: float  # after that
+    steps: int
+
+
+class Asker:
+    """Asks questions about a document that an engine holds."""
+
+    def __init__(self, engine: Engine, before_step: Callable[[Request], None] = lambda _: None) -> None:
+        self.engine, self._before_step = engine, before_step
+        self.document, self.random = np.empty(0, np.int32), np.random.default_rng(0)
+
+    def ask(self, question: Any, count: int, drafts: bool = False, ignore_eos: bool = False) -> Answer:
+        engine, prompt = self.engine, np.concatenate([self.document, np.array(question, np.int32)])
+        params, times = SamplingParams(temperature=0, max_tokens=count, ignore_eos=ignore_eos), [time.perf_counter()]
+        engine.add(request := engine.new_request(prompt, params, max_cached=len(self.document)))
+        request.drafter = request.drafter if drafts else None
+        while engine.has_work:
+            self._before_step(request)
+            engine.step()
+            times.append(time.perf_counter())
+        assert engine.outputs[-1].error is None and request.cached_tokens == len(self.document), engine.outputs[-1]
+        engine.outputs.clear()
+        speed = (len(request.output) - 1) / (times[-1] - times[1] or 1)
+        return Answer(request.output, times[1] - times[0], speed, len(times) - 2)
+
+    def first_token_seconds(self, tokens: int, mode: Mode | None = None) -> float:
+        """Asks with a random piece of the document. A `mode` replaces the engine's own choice."""
+        at, backend = self.random.integers(len(self.document) - tokens), self.engine.executor.worker.backend
+        with mock.patch.object(backend, "short_mode", lambda *_: mode) if mode else contextlib.nullcontext():
+            return self.ask(self.document[at : at + tokens], 3).first_seconds
+
+    def lengthen(self, length: int) -> None:
+        """Extends the document with random tokens, whose rows are random too."""
+        engine, more = self.engine, self.random.integers(1000, 100_000, length - len(self.document), np.int32)
+        self.document = np.concatenate([self.document, more])
+        engine.add(request := engine.new_document(self.document))
+        engine._admit()
+        assert request.prefix is not None
+        own = engine.executor.worker
+        harness.write_random(Rig(own.backend, own.sequences[request.prefix.id]), length, engine.config.device)
+        own.settle(own.sequences[request.prefix.id])
+        engine.scheduler.update(request, length, ())
+        engine.abort(request.id)
+        engine.step()
