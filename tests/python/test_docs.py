@@ -17,18 +17,24 @@ EXAMPLES = examples("api.md")
 
 
 @pytest.mark.hub
-def test_the_cache_example_generates_and_rewinds():
+def test_the_prepare_example_answers():
     exec(EXAMPLES[0], names := {})
+    assert "Paris" in names["AutoTokenizer"].from_pretrained(names["name"]).decode(names["ids"][0])
+
+
+@pytest.mark.hub
+def test_the_cache_example_generates_and_rewinds():
+    exec(EXAMPLES[1], names := {})
     assert (names["ids"].shape[1], names["cache"].get_seq_length()) == (9, 5)
 
 
 def test_the_operator_example_attends():
-    exec(EXAMPLES[1], names := {})
+    exec(EXAMPLES[2], names := {})
     assert (names["prompt"].shape, names["token"].shape) == ((1, 4, 1000, 64), (1, 4, 1, 64))
 
 
 def test_the_block_example_stores_one_token():
-    exec(EXAMPLES[2], names := {})
+    exec(EXAMPLES[3], names := {})
     assert names["lengths"].item() == 1
     assert (names["out"][:, :, ::4] - names["v"]).abs().max() < 0.02
 

@@ -122,7 +122,8 @@ class Scheduler:
             request.is_decoding,
             prefix.blocks,
             (*sorted(checkpoints),),
-            is_whole=(past, end) == (request.cached_tokens, len(request)) and request.max_tokens > 0,
+            # A prompt that comes again lacks one token. That stays dense, so that it answers as it did the first time.
+            is_whole=(past, end) == (request.cached_tokens, len(request)) and request.max_tokens > 0 and count > 1,
         )
 
     def _make_room(self, request: Request) -> bool:

@@ -96,7 +96,8 @@ def test_the_kernel_equals_masked_attention(columns, softcap, dtype, dim):
         check_kernel(position, count, cuts, columns, softcap, "cuda", dtype, dim)
 
 
-def test_what_a_pattern_leaves_out_is_not_multiplied():
+def test_what_a_pattern_leaves_out_is_not_multiplied(monkeypatch):
+    monkeypatch.setattr("sparse_kv.ops.prefill.NATIVE_QUERIES", 1 << 30)  # so that the counter sees every product
     (q, k, v), flash = (x[0] for x in planted(1024, 5)), torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     with FlopCounterMode(display=False, custom_mapping={flash: lambda q, k, *_, **__: q[:3].numel() * k[2]}) as counter:
         SPARSE["xattention"]().sparse_prefill_attention(q, k, v, 0)
