@@ -16,7 +16,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import harness
 from sparse_kv.attention.batch import Mode
 from sparse_kv.bench.rig import Rig
-from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.core.defaults import DEFAULT_MODEL
+from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler
 from sparse_kv.evaluation.forcing import ForcedCache
 

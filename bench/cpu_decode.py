@@ -19,7 +19,7 @@ import harness
 from asking import Asker
 from harness import K
 from server_rig import GRANITE
-from sparse_kv.core.options import EXTEND_TOKENS
+from sparse_kv.core.defaults import EXTEND_TOKENS
 from sparse_kv.documents.model import Model
 
 READ, WRITTEN, REPEATS = 256, 48, 3

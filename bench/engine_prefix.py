@@ -8,7 +8,7 @@ from pathlib import Path
 
 import harness
 from sparse_kv import LLM, SamplingParams
-from sparse_kv.documents.model import DEFAULT_MODEL
+from sparse_kv.core.defaults import DEFAULT_MODEL
 
 PREFIX, QUESTION = 7000, 20
 

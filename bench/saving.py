@@ -15,7 +15,8 @@ import torch
 import harness
 from sparse_kv import DynamicScaledDotProductAttention, SparseCache
 from sparse_kv.bench.rig import Rig
-from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.core.defaults import DEFAULT_MODEL
+from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler
 from sparse_kv.evaluation.readings import prefill
 from sparse_kv.models.forward import last_logits

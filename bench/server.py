@@ -23,7 +23,7 @@ from transformers import AutoTokenizer
 
 from harness import K, Report, within_card
 from server_rig import GRANITE, SHAPES, load, random_model, served
-from sparse_kv.core.options import EXTEND_TOKENS, SPECULATIVE_TOKENS
+from sparse_kv.core.defaults import EXTEND_TOKENS, SPECULATIVE_TOKENS
 from sparse_kv.documents.model import engine_fields
 from sparse_kv.server.access import Access
 from sparse_kv.server.apis.chat_completions import ChatReply

@@ -23,8 +23,8 @@ import harness
 from asking import Asker
 from harness import K
 from sparse_kv.attention.batch import Mode
-from sparse_kv.core.options import EXTEND_TOKENS, SPECULATIVE_TOKENS
-from sparse_kv.documents.answering import Index
+from sparse_kv.core.defaults import EXTEND_TOKENS, SPECULATIVE_TOKENS
+from sparse_kv.documents.index import Index
 from sparse_kv.documents.model import Model, engine_fields
 from sparse_kv.engine import worker
 from sparse_kv.engine.config import Config

@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 import harness
+from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.documents.answering import Document
-from sparse_kv.documents.model import DEFAULT_MODEL, Model
+from sparse_kv.documents.model import Model
 from sparse_kv.evaluation.quiz import make_quiz, take_quiz, take_quiz_stock
 from sparse_kv.evaluation.tasks import NEEDLES
 

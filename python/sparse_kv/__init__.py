@@ -1,64 +1,30 @@
 """Long-context decoding from a quantized KV cache in host RAM.
 
-Importing the package registers ``attn_implementation="sparse_kv"`` with transformers. Only the names below are public.
+Importing the package registers ``attn_implementation="sparse_kv"`` with transformers. Only the names in `_api.py` are
+public.
 """
 
-from sparse_kv.cpu_infer import CPUInfer, CPUInferKVCache
-from sparse_kv.dynamic_attention import DynamicScaledDotProductAttention
-from sparse_kv.engine.config import Config
-from sparse_kv.engine.context import Context, get_context, reset_context, set_context
-from sparse_kv.engine.eviction import EvictionPolicy
-from sparse_kv.engine.llm import LLM
-from sparse_kv.engine.sampling import SamplingParams
-from sparse_kv.engine.short_conv import (
-    ShortConvAttentionBackend,
-    ShortConvAttentionMetadata,
-    ShortConvAttentionMetadataBuilder,
-)
-from sparse_kv.hf.cache import SparseCache
-from sparse_kv.hf.prepare import prepare
-from sparse_kv.models.hook import register as _register
-from sparse_kv.policies.base import FullAttentionPolicy, PolicyContext, SparsePolicy
-from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
-from sparse_kv.policies.hybrid import HybridPolicy
-from sparse_kv.policies.metadata import BlockMetadataManager
-from sparse_kv.policies.minference import MInferencePolicy
-from sparse_kv.policies.quest import QuestConfig, QuestPolicy
-from sparse_kv.policies.window import StreamingLLMConfig, StreamingLLMPolicy, VerticalSlashConfig, VerticalSlashPolicy
-from sparse_kv.policies.xattention import XAttentionPolicy
+import importlib
+import os
+import sys
+import typing
 
-__all__ = [
-    "LLM",
-    "BlockMetadataManager",
-    "CPUInfer",
-    "CPUInferKVCache",
-    "Config",
-    "Context",
-    "DynamicScaledDotProductAttention",
-    "EvictionPolicy",
-    "FullAttentionPolicy",
-    "HybridPolicy",
-    "MInferencePolicy",
-    "PolicyContext",
-    "QuestConfig",
-    "QuestPolicy",
-    "SamplingParams",
-    "ShortConvAttentionBackend",
-    "ShortConvAttentionMetadata",
-    "ShortConvAttentionMetadataBuilder",
-    "SparseCache",
-    "SparsePolicy",
-    "SparsePolicyType",
-    "StreamingLLMConfig",
-    "StreamingLLMPolicy",
-    "VerticalSlashConfig",
-    "VerticalSlashPolicy",
-    "XAttentionPolicy",
-    "create_sparse_policy",
-    "get_context",
-    "prepare",
-    "reset_context",
-    "set_context",
-]
+__version__ = "0.2.0"
 
-_register()
+
+def _runs_as_command() -> bool:
+    """Whether this process is `sparse-kv` or `python -m sparse_kv`, whose help should not wait seconds for torch."""
+    program = "".join(sys.argv[:1])
+    return os.path.basename(program) == "sparse-kv" or (program == "-m" and sys.orig_argv[-len(sys.argv)] == __name__)
+
+
+if typing.TYPE_CHECKING or not _runs_as_command():
+    from sparse_kv._api import *  # noqa: F403
+    from sparse_kv._api import __all__ as __all__
+else:
+
+    def __getattr__(name: str) -> typing.Any:
+        """Imports the public names once a user's own module, such as a policy for `eval`, asks for one."""
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("sparse_kv._api"), name)

@@ -13,7 +13,6 @@ from sparse_kv.core.native import cpu
 from sparse_kv.cpu_infer import CPUInfer
 
 Row = dict[str, Any]
-SECTIONS = ("dense", "peers", "sparse", "threads", "long", "wide")
 
 
 class Bench:

@@ -1,5 +1,7 @@
 """From a chat request to what the engine runs."""
 
+import copy
+import itertools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +13,7 @@ import numpy as np
 from sparse_kv.chat.constraint import GrammarConstraint, Vocabulary
 from sparse_kv.chat.formats import FORMATS, Functions
 from sparse_kv.chat.grammar import AnswerGrammar, json_rule
-from sparse_kv.chat.messages import expect, plain_messages, plain_tools
+from sparse_kv.chat.messages import Message, expect, joined, plain_messages, plain_tools
 from sparse_kv.chat.parser import AnswerParser
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.schemas import at
@@ -22,6 +24,7 @@ from sparse_kv.engine.sampling import SamplingParams
 
 logger = logging.getLogger("sparse_kv")
 
+DOCUMENT = "DOCUMENT-GOES-HERE"
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -49,6 +52,7 @@ class ChatProcessor:
         max_tokens: int | None = None,  # the context's length: far longer prompts are refused before they are tokenized
     ) -> None:
         self._limit = max_tokens
+        self.document = np.empty(0, np.int32)  # the tokens of an index, which every prompt continues
         self._encoder = Encoder(tokenizer)
         self._template = Template(tokenizer, self._encoder, cache_dir) if tokenizer.chat_template else None
         self._vocabulary = Vocabulary(tokenizer, eos_token_ids, vocab_size)
@@ -63,6 +67,12 @@ class ChatProcessor:
         """The processor for an engine's model."""
         config, model = engine.config, (engine.generation_config, engine.eos_token_ids, engine.vocab_size)
         return cls(engine.tokenizer, *model, cache_dir=config.cache_dir, max_tokens=config.max_model_len)
+
+    def about(self, document: np.ndarray) -> "ChatProcessor":
+        """The processor for chats on an index's tokens, which end inside the first user message."""
+        other = copy.copy(self)
+        other.document = document
+        return other
 
     def warm_up(self) -> None:
         """Does the work that the first request with a schema would wait for, and logs what the model can do."""
@@ -88,7 +98,7 @@ class ChatProcessor:
         else:
             ending = text[-100:].rstrip()
             in_reasoning, may_reason = ending.endswith(opener), template.reasons and not ending.endswith(closer)
-        ids, end = self._encoder.encode(text, self._limit), template.message_end
+        ids, end = self._tokens(text), template.message_end
         constraint = self._constraint(request, functions, forced, in_reasoning, may_reason)
         parallel = request.parallel_tool_calls
         parser = AnswerParser(template.format, self._encoder, functions, parallel=parallel, in_reasoning=in_reasoning)
@@ -96,7 +106,7 @@ class ChatProcessor:
         return ChatPrompt(ids, boundaries[boundaries < len(ids)].tolist(), constraint, parser)
 
     def count_tokens(self, request: ChatRequest) -> int:
-        return len(self._encoder.encode(self._render(request, plain_tools(request.tools))[0], self._limit))
+        return len(self._tokens(self._render(request, plain_tools(request.tools))[0]))
 
     def encode(self, text: str) -> np.ndarray:
         """The tokens of a raw prompt, in which markers count. It begins with one BOS if the tokenizer adds one."""
@@ -115,6 +125,9 @@ class ChatProcessor:
         """A constraint for a raw prompt: JSON from the first token on."""
         return self._vocabulary.constraint(f"start: {json_rule(expect('json_schema', schema, Mapping))}")
 
+    def _tokens(self, text: str) -> np.ndarray:
+        return np.concatenate([self.document, self._encoder.encode(text, self._limit)])
+
     def _checked_template(self) -> Template:
         if self._template is None:
             raise ValueError("the model has no chat template; give it plain text to complete, or use an instruct model")
@@ -129,12 +142,19 @@ class ChatProcessor:
         prefill = messages[-1]["content"] if request.continue_final_message else None
         if prefill is not None and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
             raise ValueError("the message to continue needs to be an assistant's, without tool calls")
-        options = template.thinking_options(request.thinking, request.reasoning_effort)
+        thinking = request.thinking
+        if len(self.document):
+            if functions:
+                raise ValueError("tools cannot be used with a loaded index, since templates list them before its text")
+            messages = _after_document(messages)
+            thinking = False if thinking is None and request.reasoning_effort is None else thinking  # as it was read
+        options = template.thinking_options(thinking, request.reasoning_effort)
         options |= expect("template_kwargs", request.template_kwargs, Mapping)
         try:
-            return template.render(messages, functions, options, prefill is not None), prefill
+            text = template.render(messages, functions, options, prefill is not None)
         except RecursionError:
             raise ValueError("the tools or the calls' arguments are nested too deeply") from None
+        return text.partition(DOCUMENT)[2] if len(self.document) else text, prefill
 
     def _constraint(
         self, request: ChatRequest, functions: Functions, forced: bool, in_reasoning: bool, may_reason: bool
@@ -156,6 +176,12 @@ class ChatProcessor:
             options.append(grammar.calls(functions, forced=forced, parallel=several, after_text=after_text))
         reasoning = grammar.reasoning(opened=in_reasoning) if in_reasoning or may_reason else ""
         return self._vocabulary.constraint(grammar.lark(f"{reasoning} ({' | '.join(options)})"))
+
+
+def _after_document(messages: list[Message]) -> list[Message]:
+    """Opens a conversation with a user message that starts with DOCUMENT. A system message's text follows that."""
+    opening = list(itertools.takewhile(lambda message: message["role"] in ("system", "user"), messages))
+    return [joined("user", [{"content": DOCUMENT}, *opening]), *messages[len(opening) :]]
 
 
 def _choose(choice: Any, functions: Functions) -> tuple[Functions, bool]:

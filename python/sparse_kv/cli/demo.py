@@ -1,10 +1,8 @@
 """sparse-kv demo."""
 
 from sparse_kv.cli import options
-from sparse_kv.cli.output import progress_bar
-from sparse_kv.documents.answering import Document
-from sparse_kv.documents.model import DEFAULT_MODEL, Model
-from sparse_kv.evaluation.quiz import make_quiz, take_quiz, take_quiz_stock
+from sparse_kv.cli.output import quiet_libraries
+from sparse_kv.core.defaults import DEFAULT_MODEL
 
 LENGTH = 3500  # about a minute on two cores
 FACTS = 3
@@ -18,6 +16,12 @@ def demo(
     quantize: options.Quantize = None,
 ) -> None:
     """Plant facts in a long document, and ask for them with sparse_kv and with stock transformers."""
+    from sparse_kv.cli.progress import progress_bar
+    from sparse_kv.documents.answering import Document
+    from sparse_kv.documents.model import Model
+    from sparse_kv.evaluation.quiz import make_quiz, take_quiz, take_quiz_stock
+
+    quiet_libraries()
     model = Model(model_name, device, threads, dtype=dtype, quantize=quantize)
     model.check_fits("the demo takes", LENGTH + 100)
     quiz, outcomes = make_quiz(model, LENGTH, FACTS), {}

@@ -5,20 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from sparse_kv.bench import machine
 from sparse_kv.cli import options
-from sparse_kv.cli.output import can_plot, note, progress_bar, write_json
-from sparse_kv.core import checks
-from sparse_kv.core.options import EXTEND_TOKENS
-from sparse_kv.documents.model import DEFAULT_MODEL, Model
-from sparse_kv.documents.text import filler, read_document
-from sparse_kv.evaluation import report, run, tasks
-from sparse_kv.evaluation.readings import Readings
-from sparse_kv.evaluation.settings import PLAIN_Q4, policy_settings, quantized_settings, settings_for
-from sparse_kv.hf.cache import SparseCache
+from sparse_kv.cli.output import can_plot, note, quiet_libraries, write_json
+from sparse_kv.core.defaults import DEFAULT_MODEL, EXTEND_TOKENS
 
 LONGEST_EXCHANGE = 200  # tokens of a task's question and answer
-BUDGETS, SELECTORS, FORMATS = "auto,1/64", "SKETCH,EXACT,QUEST,WINDOW", f"Q8_0,Q4_0,{PLAIN_Q4}"
+BUDGETS, SELECTORS, FORMATS = "auto,1/64", "SKETCH,EXACT,QUEST,WINDOW", "Q8_0,Q4_0,Q4_0-PLAIN"
 
 
 def _list(text: str) -> list[str]:
@@ -55,6 +47,20 @@ def evaluate(
     ] = None,
 ) -> None:
     """Compare sparse settings with dense attention on your model."""
+    from sparse_kv.documents.sources import read_document
+    from sparse_kv.documents.text import filler
+
+    source = filler() if text is None else read_document(text)
+
+    from sparse_kv.bench import machine
+    from sparse_kv.cli.progress import progress_bar
+    from sparse_kv.core import checks
+    from sparse_kv.documents.model import Model
+    from sparse_kv.evaluation import report, run, tasks
+    from sparse_kv.evaluation.readings import Readings
+    from sparse_kv.evaluation.settings import policy_settings, quantized_settings, settings_for
+    from sparse_kv.hf.cache import SparseCache
+
     if not _list(lengths) or not all(part.isdecimal() and int(part) >= tasks.SHORTEST for part in _list(lengths)):
         raise ValueError(f"lengths is {lengths!r}, and needs numbers of at least {tasks.SHORTEST}")
     if not _list(extend_tokens) or not all(part.isdecimal() for part in _list(extend_tokens)):
@@ -77,7 +83,7 @@ def evaluate(
         )
     if not all(plans.values()):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
-    source = filler() if text is None else read_document(text)
+    quiet_libraries()
     model = Model(model_name, device, threads, dtype=dtype)
     after = max(generate + 32, text_tokens, LONGEST_EXCHANGE)
     model.check_fits("the longest document and what follows it take", max(plans) + after)

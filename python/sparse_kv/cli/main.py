@@ -1,13 +1,17 @@
-"""The entry point, and the one place where errors become messages."""
+"""The entry point, and the one place where errors become messages.
+
+Each command imports torch and the runtime only once its arguments have passed, since that takes seconds.
+"""
 
 import io
 import logging
 import sys
+import warnings
+from typing import Annotated
 
-import transformers
 import typer
 
-from sparse_kv.bench import machine
+from sparse_kv import __version__
 from sparse_kv.cli.ask import ask
 from sparse_kv.cli.bench import bench
 from sparse_kv.cli.demo import demo
@@ -30,9 +34,26 @@ app.command("eval")(evaluate)
 app.command()(bench)
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"sparse-kv {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Takes the options that come before a command."""
+
+
 @app.command()
 def info() -> None:
     """Show the kernel in use, the threads and the state of CUDA."""
+    from sparse_kv.bench import machine
+
     for name, value in machine.describe().items():
         print(f"{name}: {value}")
 
@@ -40,10 +61,10 @@ def info() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer may not fit the locale
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    logging.getLogger("pypdf").setLevel(logging.ERROR)
     try:
-        app(prog_name="sparse-kv")
+        with warnings.catch_warnings(action=None if sys.warnoptions else "ignore"):
+            app(prog_name="sparse-kv")
     except (ValueError, OSError, MemoryError, RuntimeError) as error:
         named = isinstance(error, OSError) and error.filename
         message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else str(error)

@@ -4,14 +4,17 @@ from typing import Annotated
 
 from typer import Option
 
+from sparse_kv.core.defaults import DEFAULT_MODEL
+
 ModelName = Annotated[str, Option("--model", help="A Hugging Face name or a folder.")]
+Budget = Annotated[str, Option(help="Tokens attended per step: a number, auto or dense.")]
 Device = Annotated[str, Option(help="Where the model runs: auto, cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the usable cores")]
 KV_TYPE_HELP = "The cache's format: FP16, BF16, FP32, Q8_0 or Q4_0."
 KvType = Annotated[str, Option(help=KV_TYPE_HELP)]
 Prefill = Annotated[str, Option(help="The attention that reads a text: dense, minference or xattn.")]
 Dtype = Annotated[
-    str, Option(help="The model's dtype: float32, bfloat16, float16, or auto: float32 on a CPU, and its own on a GPU.")
+    str, Option(help="The model's dtype: float32, bfloat16, float16, or auto: its own, computed in float32 on a CPU.")
 ]
 ExtendTokens = Annotated[
     int, Option(min=1, help="A new question or tool result of up to this many tokens is read sparsely; 1 for none.")
@@ -21,3 +24,14 @@ SpeculativeTokens = Annotated[
 ]
 QUANTIZE_HELP = "Quantize the weights as they load: int8 or int4."
 Quantize = Annotated[str | None, Option(help=QUANTIZE_HELP)]
+Include = Annotated[list[str] | None, Option(help="In folders, read only the files that match, as in .gitignore.")]
+Exclude = Annotated[list[str] | None, Option(help="In folders, skip what matches. Both can be repeated.")]
+System = Annotated[str | None, Option(help="A system message, which comes before the document.")]
+
+# For the commands that take an index, whose own values are the defaults.
+SavedModelName = Annotated[
+    str | None,
+    Option("--model", help="A Hugging Face name or a folder.", show_default=f"an index's, or {DEFAULT_MODEL}"),
+]
+SavedKvType = Annotated[str | None, Option(help=KV_TYPE_HELP, show_default="an index's, or Q8_0")]
+SavedQuantize = Annotated[str | None, Option(help=QUANTIZE_HELP, show_default="an index's, or none")]

@@ -25,8 +25,6 @@ MAX_BLOCK_SIZE = 1 << 16
 # Per ranking, on a GPU. For a budget that needs more, the CPU scans its own sketch, and longer steps are dense.
 MAX_CANDIDATES = 1 << 17
 MAX_EXTEND_TOKENS = 1024
-# The defaults of `prepare` and the commands. docs/speed.md has the measurements behind them.
-EXTEND_TOKENS, SPECULATIVE_TOKENS = 128, 15
 UNLIMITED = -1
 BY_LENGTH = -2
 

@@ -1,13 +1,14 @@
 """A document in the engine's prefix cache, and answers to questions about it."""
 
-import os
+import contextlib
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
-from sparse_kv.cache.io.model_file import ModelFile
-from sparse_kv.cache.io.tensor_file import Reader
+import numpy as np
+
 from sparse_kv.cache.usage import AttentionUsage
 from sparse_kv.documents.model import Model
 from sparse_kv.engine.engine import Engine
@@ -31,30 +32,6 @@ class Answer:
     seconds: float  # that those took
 
 
-class Index(NamedTuple):
-    """What the header of a file from `sparse-kv index` says."""
-
-    model: str
-    tokens: int
-    kv_type: str
-    long_rope: bool
-    quantization: str | None
-
-    @classmethod
-    def of(cls, path: str) -> "Index":
-        with Reader(path) as reader, reader.parsing():
-            if "model" not in reader.facts.get("notes", {}):
-                raise reader.refusal("is a saved cache, but not one of a document that sparse-kv index has read")
-            file = ModelFile(reader)
-            return cls(
-                str(file.info.notes["model"]),
-                file.position,
-                file.storage["kv_type"],
-                file.info.long_rope,
-                reader.facts.get("quantization"),
-            )
-
-
 class Document:
     """A document's tokens, which an engine has read or loaded."""
 
@@ -62,32 +39,44 @@ class Document:
         self.model, self.engine = model, engine
         self.ids: list[int] = []
         self.seconds = 0.0  # to read or load it
+        self.read_tokens = 0  # that went through the model
         self.usage = AttentionUsage()
 
-    def read(self, ids: list[int], progress: Progress) -> None:
-        start, done = time.perf_counter(), 0
-        for output in self._run(self.engine.new_document(ids)):
-            progress(output.computed_tokens - done)
-            done = output.computed_tokens
-        self.ids, self.seconds = ids, time.perf_counter() - start
+    def read(self, ids: list[int], progress: Progress, boundaries: Iterable[int] = (), until: float = math.inf) -> None:
+        """Reads on from the tokens that it has, which must begin these. What is read stays, however the call ends.
 
-    def load(self, path: str) -> None:
+        It stops after the chunk in which `time.monotonic` passes `until`. `boundaries` are Engine.new_document's.
+        """
+        start, done, request = time.perf_counter(), len(self.ids), self.engine.new_document(ids, boundaries)
+        try:
+            with contextlib.closing(self._run(request)) as outputs:
+                for output in outputs:
+                    progress(output.computed_tokens - done)
+                    done = output.computed_tokens
+                    if time.monotonic() >= until:
+                        break
+        finally:
+            self.ids = ids[: max(request.computed, len(self.ids))]
+            self.read_tokens += request.computed - request.cached_tokens
+            self.seconds += time.perf_counter() - start
+
+    def load(self, path: str, start_of: np.ndarray | None = None) -> None:
+        """Loads a saved document, or only as much of it as can begin the tokens `start_of`."""
         start = time.perf_counter()
-        self.ids = self.engine.load_prefix(path).tolist()
+        self.ids = self.engine.load_prefix(path, start_of).tolist()
         self.seconds = time.perf_counter() - start
 
-    def save(self, path: str) -> None:
-        name = self.model.name
-        self.engine.save_prefix(path, self.ids, {"model": os.path.abspath(name) if os.path.isdir(name) else name})
+    def save(self, path: str, notes: Mapping[str, Any]) -> None:
+        self.engine.save_prefix(path, self.ids, notes)
 
-    def answer(self, question: str, limit: int, write: Write, history: list[int] | None = None) -> Answer:
-        """Answers greedily. `history` has the tokens of the earlier turns, and gets this one's once it is whole."""
+    def answer(self, question: str, params: SamplingParams, write: Write, history: list[int] | None = None) -> Answer:
+        """Answers a question. `history` has the tokens of the earlier turns, and gets this one's once it is whole."""
         earlier, prompt = history or [], self.model.chat
         asked = prompt.follow_up(question) if earlier else prompt.question(question)
         # Nothing of another question is reused, so that an answer does not depend on the ones before it.
         request = self.engine.new_request(
             self.ids + earlier + asked,
-            SamplingParams(temperature=0, max_tokens=limit),
+            params,
             skip_special_tokens=True,
             max_cached=len(self.ids) + len(earlier),
         )
@@ -103,7 +92,7 @@ class Document:
             history += asked + tokens
         return Answer(question, text.strip(), tokens, finished, len(times) - 1, times[-1] - times[0])
 
-    def _run(self, request: Request) -> Iterator[RequestOutput]:
+    def _run(self, request: Request) -> Generator[RequestOutput, None, None]:
         engine = self.engine
         try:
             engine.add(request)

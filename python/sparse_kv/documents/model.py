@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,18 @@ import torch
 import transformers
 
 from sparse_kv.core import checks
+from sparse_kv.core.defaults import INSTRUCTION
 from sparse_kv.core.pool import new_pool
 from sparse_kv.documents.prompt import DocumentPrompt
+from sparse_kv.documents.sources import Sources
 from sparse_kv.engine.config import DTYPES, Config
 from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.request import ContextLengthError
 from sparse_kv.models.forward import CHUNKS
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.spec import ModelSpec
 from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def engine_fields(
@@ -70,16 +72,27 @@ def engine_fields(
 class Model:
     """Loads the config and tokenizer at once, and the weights only when asked, so that bad input fails fast."""
 
-    def __init__(self, name: str, device: str = "auto", threads: int | None = None, **flags: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        device: str = "auto",
+        threads: int | None = None,
+        *,
+        system: str | None = None,
+        instruction: str = INSTRUCTION,
+        **flags: Any,
+    ) -> None:
         self._fields = engine_fields(device=device, threads=threads, **flags)
         self.name, self.device, self.threads = name, self._fields["device"], threads
         try:
             self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.spec = ModelSpec.of(self.config)
-            self.chat = DocumentPrompt(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except OSError as error:
             place = "folder" if Path(name).is_dir() else "name"
             raise OSError(f"no model could be loaded from the {place} '{name}': {error}") from error
+        self.chat = DocumentPrompt(tokenizer, system, instruction)
+        self.address = os.path.abspath(name) if os.path.isdir(name) else name  # by which a saved file finds it
         text_config = self.config.get_text_config(decoder=True)
         self.context: int = getattr(text_config, "max_position_embeddings", None) or checks.MAX_TOKENS
 
@@ -100,6 +113,20 @@ class Model:
         other._fields = self._fields | {"quantization": quantization}
         vars(other).pop("weights", None)
         return other
+
+    def encode_document(self, sources: Sources) -> list[int]:
+        """Returns the tokens of a document, and refuses one that leaves no room for a question."""
+        try:
+            ids = self.chat.document("".join(sources.sections()), self.context)
+            if len(ids) + len(self.chat.question("?")) < self.context:
+                return ids
+            count = f"{len(ids):,}"
+        except ContextLengthError as error:
+            count = f"over {error.prompt_tokens:,}"
+        raise ValueError(
+            f"the document has {count} tokens, and with a question needs to fit the context of {self.name}, which is "
+            f"{self.context:,}; choose another --model, or {sources.remedy()}"
+        )
 
     def check_fits(self, what: str, tokens: int) -> None:
         if tokens > self.context:

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from jinja2 import TemplateError
+
 from sparse_kv.chat.tokens import SURROGATE, Encoder
-from sparse_kv.documents.text import composed
+from sparse_kv.core.defaults import INSTRUCTION
+from sparse_kv.documents.text import normalized
 
 MARKER = "MESSAGE-GOES-HERE"
 
@@ -11,14 +14,26 @@ MARKER = "MESSAGE-GOES-HERE"
 class DocumentPrompt:
     """Words a document and its questions as a chat. Users' own text never becomes one of the template's tokens."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, system: str | None = None, instruction: str = INSTRUCTION) -> None:
+        """`instruction` follows each question. Without one, a question stands as it was given."""
+        self.tokenizer, self.system, self._instruction = tokenizer, system and normalized(system).strip(), instruction
+        self.is_dated = "strftime_now" in str(tokenizer.chat_template)  # so `before` differs from day to day
         self._encoder = Encoder(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
         if tokenizer.chat_template:
             self.before, self.after = self._around("user")
         else:
             self.before = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
             self.after = tokenizer.encode("\nAnswer:", add_special_tokens=False)
+        if self.system:
+            self.before = self._with_system(self.system)
+
+    def _with_system(self, text: str) -> list[int]:
+        """The tokens before the document. Where the template has no place for a system message, it leads the user's."""
+        try:
+            before, between, _ = self._around("system", "user")
+        except (ValueError, TemplateError):
+            return self.before + self.encode(f"{text}\n\n")
+        return before + self.encode(text) + between
 
     def _around(self, *roles: str) -> list[list[int]]:
         """The template's tokens before, between and after messages."""
@@ -30,28 +45,28 @@ class DocumentPrompt:
             raise ValueError("the model's chat template does not hold each message exactly once")
         return [self.tokenizer.encode(part, add_special_tokens=False) for part in whole.split(MARKER)]
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """Tokenizes a user's text. Far past `limit` tokens it gives up, with a ContextLengthError."""
         if SURROGATE.search(text):  # what Python makes of bytes that the locale cannot decode
             raise ValueError(f"the text {text[:60]!a} is not valid in this terminal's encoding")
         if self._encoder is None:  # such a tokenizer can keep only its special tokens out of text
             return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        return self._encoder.encode(self._encoder.escape(text)).tolist()
+        return self._encoder.encode(self._encoder.escape(text), limit).tolist()
 
-    def document(self, text: str) -> list[int]:
-        return self.before + self.encode(text.strip())
+    def document(self, text: str, limit: int | None = None) -> list[int]:
+        return self.before + self.encode(text.strip(), limit)
 
     def question(self, text: str) -> list[int]:
         """The tokens of a first question, which end the message that the document began."""
-        return self.encode(f"\n\n{_worded(text)}") + self.after
+        return self.encode(f"\n\n{self._worded(text)}") + self.after
 
     def follow_up(self, text: str) -> list[int]:
         """The tokens that end an answer, and ask the next question."""
         if not self.tokenizer.chat_template:
             return self.question(text)
         *_, between, after = self._around("user", "assistant", "user")
-        return between + self.encode(_worded(text)) + after
+        return between + self.encode(self._worded(text)) + after
 
-
-def _worded(question: str) -> str:
-    """Adds a reminder to a question. Small models answer from a long document only with one."""
-    return f"Question: {composed(question).strip()} Answer from the document."
+    def _worded(self, question: str) -> str:
+        question = normalized(question).strip()
+        return f"Question: {question} {self._instruction}" if self._instruction else question

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from sparse_kv.core import checks
+from sparse_kv.core.defaults import CACHE_DIR_GB
 from sparse_kv.core.options import FORMATS, MAX_BLOCK_SIZE, MAX_EXTEND_TOKENS
 from sparse_kv.engine.eviction import eviction_class
 from sparse_kv.policies.base import SparsePolicy
@@ -74,7 +75,7 @@ class Config:
     load_format: str = "auto"
     num_threads: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
-    cache_dir_gb: float = 50.0
+    cache_dir_gb: float = CACHE_DIR_GB
     extend_tokens: int = 1
     speculative_tokens: int = 0
     quantization: str | None = None

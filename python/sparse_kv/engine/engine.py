@@ -133,11 +133,11 @@ class Engine:
             drafter=PromptLookup(tokens, most) if (most := self.config.speculative_tokens) else None,
         )
 
-    def new_document(self, token_ids: Sequence[int]) -> Request:
-        """Makes a request that only computes its prompt, and keeps it as a prefix."""
+    def new_document(self, token_ids: Sequence[int], boundaries: Iterable[int] = ()) -> Request:
+        """Makes a request that only computes its prompt, and keeps it as a prefix with checkpoints at `boundaries`."""
         tokens = tokenizer.encode(token_ids, self.tokenizer, self.vocab_size)
         self._room(len(tokens), None)
-        return Request(next(self._ids), tokens, SamplingParams(temperature=0), 0)
+        return Request(next(self._ids), tokens, SamplingParams(temperature=0), 0, boundaries=boundaries)
 
     def add(self, request: Request) -> None:
         self.check_open()
@@ -174,13 +174,13 @@ class Engine:
         )
 
     @reported
-    def load_prefix(self, path: Any) -> np.ndarray:
-        """Keeps a saved cache as a prefix, and returns its tokens."""
+    def load_prefix(self, path: Any, start_of: np.ndarray | None = None) -> np.ndarray:
+        """Keeps a saved cache as a prefix, or as much of it as can begin the tokens `start_of`. Returns its tokens."""
         self.check_open()
         if self.config.tensor_parallel_size > 1:
             raise ValueError(f"tensor_parallel_size is {self.config.tensor_parallel_size}, and a saved cache needs 1")
         self._notice_new_weights()
-        return self._persistence.load_prefix(checks.path("path", path))
+        return self._persistence.load_prefix(checks.path("path", path), start_of)
 
     @reported
     def save_prefix(self, path: str, token_ids: Sequence[int], notes: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from sparse_kv.core.native import cpu
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.disk_tier import DiskTier
 from sparse_kv.engine.prefix_cache import MIN_SHARED, PrefixCache
-from sparse_kv.engine.radix_tree import Match
+from sparse_kv.engine.radix_tree import Match, common_prefix
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.scheduler import Scheduler
 from sparse_kv.engine.worker import Worker
@@ -92,13 +92,22 @@ class Persistence:
         if self.disk is not None and self.disk.busy and self._worker.cache.store.native.free_blocks() < blocks:
             self.disk.flush()
 
-    def load_prefix(self, path: str) -> np.ndarray:
-        """Keeps a saved cache as a prefix, and returns its tokens."""
+    def load_prefix(self, path: str, start_of: np.ndarray | None) -> np.ndarray:
+        """Keeps a saved cache as a prefix, and returns its tokens. A part of one comes with its checkpoints."""
         worker, cache = self._worker, self._cache
         with Reader(path) as reader:
             file = ModelFile(reader)
             self._identity.check(reader)
-            tokens = self._checked_tokens(file)
+            tokens, checkpoints = self._checked_tokens(file), []
+            if start_of is not None:
+                length = common_prefix(tokens, start_of)
+                if worker.spec.recurrent_layers:
+                    checkpoints = [at for at in file.checkpoints if at <= length]
+                    length = length if length == file.position else max(checkpoints, default=0)
+                if not len(tokens := tokens[:length]):
+                    return tokens
+            if len(tokens) > worker.capacity.max_model_len:
+                raise reader.refusal(f"holds {len(tokens)} tokens, and max_model_len is {cache.capacity.max_model_len}")
             saved = SavedSequences(reader, worker.cache, worker.device, len(tokens), reblock=True)
             if (prefix := cache.open(Match(), len(tokens))) is None:
                 raise MemoryError(
@@ -109,8 +118,9 @@ class Persistence:
                 self._apply()
                 self.make_room(len(prefix.blocks))
                 file.load(saved, [worker.sequences[prefix.id]], worker.spec.recurrent_layers, worker.device)
+                file.load_checkpoints(worker.sequences[prefix.id], checkpoints, worker.spec.recurrent_layers)
                 worker.settle(worker.sequences[prefix.id])
-                cache.extend(prefix, tokens)
+                cache.extend(prefix, tokens, checkpoints)
                 prefix.explicit, prefix.savable = True, False  # other settings may have shaped it
             finally:
                 cache.retire(prefix)
@@ -119,11 +129,13 @@ class Persistence:
 
     def save_prefix(self, path: str, tokens: np.ndarray, notes: Mapping[str, Any]) -> None:
         """Writes a document that is in the prefix cache, as a file that SparseCache can load too."""
+        self._apply()
         worker, (match, _) = self._worker, self._cache.match(tokens)
         if match.key is None or not worker.sequences[match.key].length == match.length == len(tokens):
             raise RuntimeError("the document is not in the prefix cache; read it before saving it")
         info = CacheInfo(long_rope=worker.long_rope, token_ids=torch.from_numpy(tokens)[None], notes=notes)
-        model_file.save(path, worker.cache, [worker.sequences[match.key]], self._identity, info, cpu.TILE)
+        sequence = worker.sequences[match.key]
+        model_file.save(path, worker.cache, [sequence], self._identity, info, cpu.TILE, checkpoints=True)
 
     def _checked_tokens(self, file: ModelFile) -> np.ndarray:
         reader, ids, worker = file.reader, file.info.token_ids, self._worker
@@ -131,8 +143,6 @@ class Persistence:
             raise reader.refusal("does not name all its tokens; save the cache again with token_ids=")
         if file.count > 1 or reader.integers("0.padding", file.position):
             raise reader.refusal("has several sequences or padding, and a prefix needs one sequence with none")
-        if ids.shape[1] > worker.capacity.max_model_len:
-            raise reader.refusal(f"holds {ids.shape[1]} tokens, and max_model_len is {worker.capacity.max_model_len}")
         if file.info.long_rope != worker.long_rope:
             side = "above" if file.info.long_rope else "at most"
             raise reader.refusal(

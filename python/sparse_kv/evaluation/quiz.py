@@ -11,10 +11,12 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from sparse_kv.documents.answering import Answer, Document, Progress, tokens_per_second
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler
+from sparse_kv.engine.sampling import SamplingParams
 from sparse_kv.evaluation.tasks import NEEDLES, plant
 from sparse_kv.models.forward import cache_keyword, last_logits
 
 ANSWER_TOKENS = 24
+GREEDY = SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS)
 
 
 @dataclass
@@ -54,7 +56,7 @@ def make_quiz(model: Model, length: int, facts: int, seed: int = 0) -> Quiz:
 def take_quiz(document: Document, quiz: Quiz, progress: Progress) -> Outcome:
     """Answers with the engine, at the commands' defaults."""
     document.read(quiz.ids, progress)
-    answers = [document.answer(question, ANSWER_TOKENS, lambda _: None) for question in quiz.questions]
+    answers = [document.answer(question, GREEDY, lambda _: None) for question in quiz.questions]
     return Outcome(document.seconds, answers, quiz.recalled(answers), document.usage.attended_share)
 
 

@@ -10,7 +10,7 @@ import torch
 from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from sparse_kv.core.options import EXTEND_TOKENS
+from sparse_kv.core.defaults import EXTEND_TOKENS
 from sparse_kv.hf.cache import SparseCache
 from sparse_kv.hf.decode_step import DecodeStep
 from sparse_kv.models import hook
@@ -82,7 +82,7 @@ class _Prepared:
     def forward(self, forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         """Replays a graph for one token, takes a long prompt in chunks, and passes any other call on."""
         if len(args) == 1 and "input_ids" not in kwargs:
-            args, kwargs = (), kwargs | {"input_ids": args[0]}
+            kwargs["input_ids"], args = args[0], ()
         cache = next((x for name in CACHE_KEYWORDS if isinstance(x := kwargs.get(name), SparseCache)), None)
         ids, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
         others = any(name not in PLAIN and value is not None and value is not False for name, value in kwargs.items())

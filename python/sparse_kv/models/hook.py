@@ -212,6 +212,5 @@ def _soft_capped(
     return torch.stack([prefill.masked(*row, params)[0] for row in rows]).to(q.dtype)
 
 
-def register() -> None:
-    AttentionInterface.register(NAME, attention)
-    AttentionMaskInterface.register(NAME, mask)
+AttentionInterface.register(NAME, attention)
+AttentionMaskInterface.register(NAME, mask)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.runner import StepCache
 from sparse_kv.models.spec import ModelSpec, refusal
 from sparse_kv.ops.prefill import AttentionParams
+
+logger = logging.getLogger("sparse_kv")
 
 
 def load_model(
@@ -68,9 +71,12 @@ def _load(name: str, config: Any, device: torch.device, dtype: torch.dtype | Non
                 config, dtype=dtype or config.dtype or torch.float32, attn_implementation=NAME
             ).eval()
     place = {"": device} if device.type == "cuda" else None
-    return auto.from_pretrained(
-        name, config=config, dtype=dtype or "auto", attn_implementation=NAME, device_map=place
-    ).eval()
+    model, report = auto.from_pretrained(
+        name, config=config, dtype=dtype or "auto", attn_implementation=NAME, device_map=place, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):  # the commands hide transformers' own warnings
+        logger.warning("%s lacks %d weights, such as %s, so those are random.", name, len(missing), missing[0])
+    return model.eval()
 
 
 class Probe(NamedTuple):

@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -40,10 +40,13 @@ def warn_if_exposed(address: str, access: Access) -> None:
 
 
 @contextlib.contextmanager
-def serving(listener: socket.socket, access: Access, load: Callable[[], Engine]) -> Iterator[Service]:
+def serving(
+    listener: socket.socket, access: Access, load: Callable[[], Engine], indexes: Mapping[str, str] | None = None
+) -> Iterator[Service]:
     """Answers HTTP in a second thread, with 503 until `load` returns. The caller then runs `service.engine_loop`.
 
-    So one thread loads the model, steps it and closes it. Leaving the block saves what the disk tier lacks.
+    So one thread loads the model, steps it and closes it. Leaving the block saves what the disk tier lacks. `indexes`
+    has the files to offer as models, by name.
     """
     address, port = listener.getsockname()[:2]
     warn_if_exposed(address, access)
@@ -51,7 +54,7 @@ def serving(listener: socket.socket, access: Access, load: Callable[[], Engine])
     with contextlib.ExitStack() as closed_last, _http_thread(app.web, listener) as loop:
         engine = load()
         closed_last.callback(engine.close)
-        app.service = Service(engine, loop)
+        app.service = Service(engine, loop, {name: engine.load_prefix(x) for name, x in (indexes or {}).items()})
         logger.info(
             "Serving %s at http://%s:%d. A request may have %s tokens, and %s tokens fit in the cache.",
             engine.config.model,

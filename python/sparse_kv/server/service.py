@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
 import prometheus_client
 from aiohttp import web
 
@@ -32,11 +33,15 @@ T = TypeVar("T")
 class Service:
     """Takes a request from its body to its reply: prepared in a worker thread, and generated in the engine's."""
 
-    def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop, documents: Mapping[str, np.ndarray]) -> None:
+        """`documents` has the tokens of loaded indexes, by the model name that each answers to."""
         require_tokenizer(engine.tokenizer, "the server takes text")
         self.engine, self.engine_loop = engine, EngineLoop(engine, loop)
         self.chat = ChatProcessor.of(engine)
         self.chat.warm_up()
+        self._documents = {name: self.chat.about(tokens) for name, tokens in documents.items()}
+        for name, tokens in documents.items():
+            logger.info("The model %r answers about a document of %s tokens.", name, f"{len(tokens):,}")
         self._metrics, self._created, self._requests = Metrics(engine), int(time.time()), 0
         # A thread for each request, started on demand, so that a long tokenization never holds up a short one.
         self._workers = ThreadPoolExecutor(MAX_REQUESTS, "sparse-kv-prepare")
@@ -50,14 +55,16 @@ class Service:
 
     async def models(self, request: web.Request) -> web.Response:
         config = self.engine.config
-        model = {"id": config.model, "object": "model", "created": self._created, "owned_by": "sparse-kv"}
-        return web.json_response({"object": "list", "data": [model | {"max_model_len": config.max_model_len}]})
+        shared = {"object": "model", "created": self._created, "owned_by": "sparse-kv"}
+        models = [
+            {"id": name, **shared, "max_model_len": config.context_length - len(chat.document)}
+            for name, chat in ({config.model: self.chat} | self._documents).items()
+        ]
+        return web.json_response({"object": "list", "data": models})
 
     async def count_tokens(self, request: web.Request) -> web.Response:
         with self._slot():
-            count = await self._read(
-                request, lambda data: self.chat.count_tokens(MessagesBody.parse(data).chat_request())
-            )
+            count = await self._read(request, self._count)
         return web.json_response({"input_tokens": count})
 
     async def generate(self, request: web.Request, reply_type: type[Reply]) -> web.StreamResponse:
@@ -75,7 +82,7 @@ class Service:
         """Parses, templates, tokenizes and checks a body: all that can refuse a request, before any header is sent."""
         body = reply_type.body_type.parse(data)
         params = self.chat.sampling_params(**body.sampling())
-        prompt = body.prepare(self.chat)
+        prompt = body.prepare(self._documents.get(body.model, self.chat))
         request = self.engine.new_request(
             prompt.token_ids,
             params,
@@ -84,8 +91,14 @@ class Service:
             constraint=prompt.constraint,
             skip_special_tokens=prompt.skip_special_tokens,
         )
-        reply = reply_type(body, prompt, self.chat, self.engine.config.model)
+        reply = reply_type(
+            body, prompt, self.chat, body.model if body.model in self._documents else self.engine.config.model
+        )
         return Generation(request, len(prompt.token_ids)), reply
+
+    def _count(self, data: bytes) -> int:
+        body = MessagesBody.parse(data)
+        return self._documents.get(body.model, self.chat).count_tokens(body.chat_request())
 
     @contextlib.contextmanager
     def _slot(self) -> Iterator[None]:

@@ -13,8 +13,10 @@ import torch
 from commands import run_command
 from models import exact_cache, generate, logits, twins
 from sparse_kv.cli import demo
-from sparse_kv.documents.model import DEFAULT_MODEL, Model
-from sparse_kv.documents.text import filler, read_document
+from sparse_kv.core.defaults import DEFAULT_MODEL
+from sparse_kv.documents.model import Model
+from sparse_kv.documents.sources import read_document
+from sparse_kv.documents.text import filler
 from sparse_kv.evaluation import report, run, tasks
 from sparse_kv.evaluation.readings import Readings
 from sparse_kv.evaluation.settings import parse_budget, settings_for

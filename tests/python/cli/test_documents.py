@@ -105,7 +105,7 @@ def test_ctrl_c_at_a_terminal_forgets_one_question(command, monkeypatch):
 
     arguments, calls = ["ask", "doc.txt", "--model", "lfm2", *PLAIN], itertools.count()
     expected = json.loads(command(*arguments, stdin=b"Who?\n")[1])["answers"]
-    monkeypatch.setattr("sparse_kv.cli.ask._hide", interrupt_once)
+    monkeypatch.setattr("sparse_kv.cli.answers._hide", interrupt_once)
     code, out, err = command(*arguments, stdin=Terminal(f"Why?\n{'long ' * 99}\nWho?\n"))
     assert code == 0 and "Interrupted" in err and "Not answered" in err and json.loads(out)["answers"] == expected
 

@@ -10,7 +10,7 @@ import transformers
 
 from commands import run_command
 from models import twins
-from sparse_kv.documents.model import DEFAULT_MODEL
+from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.evaluation import tasks
 from sparse_kv.evaluation.settings import load_policy
 

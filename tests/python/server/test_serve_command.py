@@ -83,3 +83,25 @@ def test_granite_chats_calls_a_tool_fits_a_schema_and_reads_a_prompt_once(tmp_pa
         second = server.openai.chat.completions.create(**body(CHAT, document, 12))
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens - 1 > 1024
     assert "walrus" in first.choices[0].message.content and "walrus" in second.choices[0].message.content
+
+
+def test_a_loaded_index_is_a_model_of_its_own(monkeypatch, capsys, tmp_path):
+    text, saved, question = prose(1500, 0), tmp_path / "project.skv", [{"role": "user", "content": "Why?"}]
+    (tmp_path / "a.txt").write_text(text)
+    options = ["--model", model_folder(), "--kv-type", "FP32", "--device", "cpu"]
+    assert run_command(monkeypatch, capsys, "index", tmp_path / "a.txt", "-o", saved, *options)[0] == 0
+    (tmp_path / "a.txt").write_text("edited")
+    with command("--load", saved, "--budget", "dense") as server:
+        chat, limits = server.openai.chat.completions, {"max_tokens": 8, "temperature": 0}
+        assert [model.id for model in server.openai.models.list()] == [model_folder(), "project"]
+        assert "a.txt (changed)" in server.log()
+        about = chat.create(model="project", messages=[{"role": "system", "content": "Be brief."}, *question], **limits)
+        spelled_out = [{"role": "user", "content": f"{text}\n\nBe brief.\n\nWhy?"}]
+        plain = chat.create(model="any", messages=spelled_out, reasoning_effort="none", **limits)
+        assert about.model == "project" and about.usage.prompt_tokens_details.cached_tokens > 1500
+        assert (about.choices, about.usage.prompt_tokens) == (plain.choices, plain.usage.prompt_tokens)
+        count = server.anthropic.messages.count_tokens(model="project", system="Be brief.", messages=question)
+        assert count.input_tokens == about.usage.prompt_tokens
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        assert "tools" in str(server.json(CHAT, {"model": "project", "messages": question, "tools": tools}, 400))
+        assert "only chats" in str(server.json("/v1/completions", {"model": "project", "prompt": "a"}, 400))

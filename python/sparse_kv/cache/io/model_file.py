@@ -14,7 +14,7 @@ from sparse_kv.cache.io.layer import ascending, integers
 from sparse_kv.cache.io.sequences import SavedSequences
 from sparse_kv.cache.io.tensor_file import Reader, Source
 from sparse_kv.cache.kv_cache import KVCache
-from sparse_kv.cache.sequence import RecurrentState, Sequence
+from sparse_kv.cache.sequence import Checkpoint, RecurrentState, Sequence
 from sparse_kv.core import checks
 from sparse_kv.ops.prefill import AttentionParams
 
@@ -39,8 +39,10 @@ def save(
     identity: ModelIdentity,
     info: CacheInfo,
     block_size: int | None = None,
+    *,
+    checkpoints: bool = False,
 ) -> None:
-    """Writes sequences of one position. Synchronize the backend first."""
+    """Writes sequences of one position, or one with its earlier recurrent states. Synchronize the backend first."""
     if any(sequence.stored_length() < sequence.length for sequence in sequences):
         raise RuntimeError("a decode step has failed; truncate the cache to before it, and save again")
     tensors = {f"{b}.padding": integers(sequence.padding) for b, sequence in enumerate(sequences)}
@@ -49,7 +51,7 @@ def save(
     if info.token_ids is not None:
         tensors["token_ids"] = Source.of(info.token_ids.long())
     params = (cache.params[layer] for layer in range(cache.shape.layers))
-    session = {
+    session: dict[str, Any] = {
         "arguments": {name: x.item() if hasattr(x, "item") else x for name, x in info.arguments.items()},
         "policy": None if cache.options.policy is None else repr(cache.options.policy),
         "tokens": sequences[0].position,
@@ -66,7 +68,16 @@ def save(
     }
     if identity.quantization is not None:
         facts["quantization"] = identity.quantization
+    earlier = [at for at, kept in sequences[0].checkpoints.items() if kept.recurrent and at < sequences[0].position]
+    if checkpoints and earlier:
+        session["checkpoints"] = sorted(earlier)
+        tensors |= checkpoint_tensors(sequences[0], earlier)
     sequence_io.save(path, cache, sequences, facts, tensors, block_size=block_size)
+
+
+def checkpoint_tensors(sequence: Sequence, lengths: Many[int]) -> dict[str, Source]:
+    states = ((length, sequence.checkpoints[length].recurrent) for length in lengths)
+    return {f"{length}.{STATE_PREFIX}{name}": Source.of(x) for length, state in states for name, x in state.items()}
 
 
 class ModelFile:
@@ -82,6 +93,9 @@ class ModelFile:
             self.position = checks.integer("tokens", facts["tokens"], 1)
             self.policy, self._judged = facts["policy"], checks.flag("judged", facts["judged"])
             self.params = [_params(**each) for each in facts["scorings"]]
+            self.checkpoints = [
+                checks.integer("checkpoints", x, 1, self.position) for x in facts.get("checkpoints", ())
+            ]
             steps, long_rope = checks.integer("steps", facts["steps"]), checks.flag("long_rope", facts["long_rope"])
             self.info = CacheInfo({**facts["arguments"]}, steps, long_rope, None, {**reader.facts.get("notes", {})})
         ids = self.info.token_ids = reader.whole("token_ids") if "token_ids" in reader.names() else None
@@ -108,6 +122,14 @@ class ModelFile:
         for b, sequence in enumerate(sequences):
             sequence.padding, sequence.importance_stale = paddings[b], not self._judged
             sequence.recurrent = {name: x[b : b + 1].to(device) for name, x in state.items()}
+
+    def load_checkpoints(self, sequence: Sequence, lengths: Many[int], recurrent_layers: Many[int]) -> None:
+        """Gives a loaded sequence its earlier recurrent states. One that was cut short takes that of its length."""
+        for length in lengths:
+            state = read_state(self.reader, f"{length}.{STATE_PREFIX}", 1, recurrent_layers)
+            sequence.checkpoints[length] = Checkpoint(state)
+            if length == sequence.length:
+                sequence.recurrent = state
 
 
 def read_state(reader: Reader, prefix: str, count: int, layers: Many[int]) -> RecurrentState:

@@ -8,7 +8,7 @@ import torch
 
 from sparse_kv.cache.io import blocks
 from sparse_kv.cache.io.layer import ascending
-from sparse_kv.cache.io.model_file import STATE_PREFIX, read_state
+from sparse_kv.cache.io.model_file import STATE_PREFIX, checkpoint_tensors, read_state
 from sparse_kv.cache.io.tensor_file import Reader, Source
 from sparse_kv.cache.sequence import Checkpoint, Sequence
 from sparse_kv.core import checks
@@ -35,9 +35,7 @@ def contents(store: BlockStore, sequence: Sequence, info: SegmentInfo) -> tuple[
     native.truncate(info.end)
     facts, tensors = blocks.contents(store, [native], cpu.TILE, info.begin)
     tensors["token_ids"] = Source.of(torch.from_numpy(info.tokens))
-    for length in info.checkpoints:
-        state = sequence.checkpoints[length].recurrent
-        tensors |= {f"{length}.{STATE_PREFIX}{name}": Source.of(x) for name, x in state.items()}
+    tensors |= checkpoint_tensors(sequence, info.checkpoints)
     return facts | {"segment": {"parent": info.parent, "begin": info.begin, "checkpoints": info.checkpoints}}, tensors
 
 

@@ -93,18 +93,6 @@ def write(path: str, facts: Mapping[str, Any], tensors: Mapping[str, Source], mo
         file.write(b"".join(digests))
 
 
-def is_saved_cache(path: str) -> bool:
-    """Tells a saved cache by its first bytes. A pipe is not looked at, since that would use it up."""
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return starts_like_saved_cache(file.read(10))
-
-
-def starts_like_saved_cache(data: bytes) -> bool:
-    return data[4:10] == b'\0\0\0\0{"'
-
-
 class _Entry(NamedTuple):
     """A tensor's place in the file."""
 

@@ -60,7 +60,7 @@ class Body(Shape):
 
     unsupported: ClassVar[Json] = {}
 
-    model: str = ""  # any name is answered by the one model, since agents ask for several by fixed names
+    model: str = ""  # any name but an index's is answered by the one model, since agents ask for several by fixed names
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None

@@ -31,6 +31,8 @@ class CompletionBody(ChoicesBody):
     logprobs: TopCount | None = None
 
     def prepare(self, chat: ChatProcessor) -> Prompt:
+        if len(chat.document):
+            raise ValueError(f"model is {self.model!r}, a document that takes only chats; name any other model")
         ids = chat.encode(self.prompt) if isinstance(self.prompt, str) else self.prompt
         return Prompt(ids, _plain_events, skip_special_tokens=True)
 

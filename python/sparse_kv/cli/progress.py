@@ -1,0 +1,58 @@
+"""Showing how far a reading has come: a bar at a terminal, and plain lines elsewhere."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+
+from sparse_kv.cli.output import note
+from sparse_kv.documents.answering import Document, Progress
+from sparse_kv.documents.cost import ReadingCost
+
+LINE_SECONDS = 10.0  # between plain lines
+LONG_READ_TOKENS = 2048  # from which an estimate comes first
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: int, done: int = 0, work: Callable[[int], float] = float) -> Iterator[Progress]:
+    """Yields a function that takes how many more tokens are done. `work` gives the cost of the first tokens."""
+    start = shown = time.monotonic()
+    before, drawn = work(done), sys.stderr.isatty()
+    columns = (label, progress.BarColumn(), "{task.description}", progress.TimeElapsedColumn())
+    bar = progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
+    task = bar.add_task(f"{done:,} of {total:,} tokens", total=work(total) - before)
+
+    def advance(tokens: int) -> None:
+        nonlocal done, shown
+        done, now = done + tokens, time.monotonic()
+        state, spent = f"{done:,} of {total:,} tokens", work(done) - before
+        if spent and done < total:
+            state += f", about {duration((now - start) * (work(total) - work(done)) / spent)} left"
+        bar.update(task, completed=spent, description=state)
+        if not drawn and tokens and (now - shown >= LINE_SECONDS or done == total):
+            note(f"{label.strip()}: {state}")
+            shown = now
+
+    with bar if drawn else contextlib.nullcontext():
+        yield advance
+
+
+def reading(document: Document, tokens: int) -> contextlib.AbstractContextManager[Progress]:
+    """Says what a long reading will take, and returns its bar. The document may have its first tokens already."""
+    cost, done = ReadingCost(document.engine), len(document.ids)
+    if done == tokens:
+        return contextlib.nullcontext(lambda _: None)
+    if tokens - done >= LONG_READ_TOKENS:
+        note(
+            f"{tokens - done:,} tokens to read, in about {duration(cost.seconds(done, tokens))}. "
+            f"The cache will take {tokens * cost.bytes_per_token / 1e6:,.0f} MB."
+        )
+    return progress_bar("Reading", tokens, done, cost.operations)

@@ -1,0 +1,43 @@
+"""What reading a document will take, in time and in memory."""
+
+import time
+
+import torch
+
+from sparse_kv.core.native import cpu
+from sparse_kv.engine.engine import Engine
+
+# The side of the matrices that measure a device, and the share of that speed that a model reaches.
+PROBE_SIZE, EFFICIENCY = {"cpu": 768, "cuda": 4096}, 0.75
+
+
+class ReadingCost:
+    """Counts the arithmetic of a dense reading: the same for each token in the weights, and growing in attention."""
+
+    def __init__(self, engine: Engine) -> None:
+        model, cache, text = engine.model, engine.executor.worker.cache, engine.config.text_config
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        tables, chosen = {id(x.weight) for x in ends if x is not None}, getattr(text, "num_experts_per_tok", None)
+        self._per_token = 2 * sum(
+            x.numel() * (min(1, chosen / len(x)) if chosen and x.dim() == 3 else 1)
+            for x in model.parameters()
+            if id(x) not in tables
+        )
+        self._per_pair = 4 * cache.shape.q_heads * cache.shape.head_dim
+        self._windows = [params.sliding for params in cache.params.values()]
+        self.bytes_per_token = cache.shape.layers * cpu.block_bytes(cache.store.layout) / cache.options.block_size
+        self._like = torch.empty(0, dtype=model.dtype, device=model.device)
+
+    def operations(self, tokens: int) -> float:
+        """Returns those that a document's first tokens take."""
+        reaches = (min(window or tokens, tokens) for window in self._windows)
+        return self._per_token * tokens + self._per_pair * sum(reach * (tokens - reach / 2) for reach in reaches)
+
+    def seconds(self, begin: int, end: int) -> float:
+        """Estimates the time for a stretch of tokens, from how fast the device multiplies now."""
+        matrix, times = self._like.new_ones([PROBE_SIZE[self._like.device.type]] * 2), []
+        for _ in range(4):
+            start = time.perf_counter()
+            float((matrix @ matrix)[0, 0])  # which waits for a GPU
+            times.append(time.perf_counter() - start)
+        return (self.operations(end) - self.operations(begin)) * min(times) / (2 * len(matrix) ** 3 * EFFICIENCY)

@@ -1,0 +1,69 @@
+"""Files from `sparse-kv index`: what their headers say."""
+
+import os
+from typing import Any, NamedTuple
+
+from sparse_kv.cache.io.model_file import ModelFile
+from sparse_kv.cache.io.tensor_file import Reader
+from sparse_kv.core.defaults import DEFAULT_MODEL
+from sparse_kv.documents.manifest import Manifest
+
+UNFINISHED = ".partial"  # ends the name of what a reading keeps until it is done
+
+
+class Index(NamedTuple):
+    """The header of an index."""
+
+    path: str
+    model: str
+    tokens: int
+    kv_type: str
+    long_rope: bool
+    quantization: str | None
+    manifest: Manifest | None  # the first release wrote none
+    notes: dict[str, Any]
+
+    @classmethod
+    def of(cls, path: str) -> "Index":
+        with Reader(path) as reader, reader.parsing():
+            if "model" not in (notes := reader.facts.get("notes", {})):
+                raise reader.refusal("is a saved cache, but not one of a document that sparse-kv index has read")
+            file = ModelFile(reader)
+            manifest = Manifest.parse(notes["sources"], path) if "sources" in notes else None
+            cache = file.position, file.storage["kv_type"], file.info.long_rope, reader.facts.get("quantization")
+            return cls(path, str(notes["model"]), *cache, manifest, dict(notes))
+
+    @classmethod
+    def finished(cls, path: str) -> "Index":
+        """Opens an index that has its whole document."""
+        if (index := cls.of(path)).notes.get("unfinished"):
+            raise ValueError(f"{path} has only a part of its document; run the same sparse-kv index again to finish it")
+        return index
+
+    def staleness(self) -> str | None:
+        """Returns a warning if the sources have changed since they were read."""
+        try:
+            changes = list(self.manifest.changes().items()) if self.manifest else []
+        except (OSError, ValueError) as error:
+            return f"Warning: the sources of {self.path} could not be checked for changes: {error}"
+        named = ", ".join(f"{name} ({how})" for name, how in changes[:5])
+        more = f" and {len(changes) - 5:,} more" if len(changes) > 5 else ""
+        return f"Warning: {self.path} is out of date: {named}{more}. Run sparse-kv index again." if changes else None
+
+
+def index_at(path: str) -> Index | None:
+    """Returns the index at a path, or None if there is none that can be read."""
+    try:
+        return Index.of(path)
+    except (OSError, ValueError):
+        return None
+
+
+def model_flags(index: Index | None, model: str | None, kv_type: str | None, quantize: str | None) -> tuple[Any, ...]:
+    """Fills in the model, the cache's format and the quantization that a user left out: an index's, or the defaults."""
+    if index and model is None and os.path.isabs(index.model) and not os.path.isdir(index.model):
+        raise OSError(
+            f"{index.path} was made with the model in {index.model}, which is gone; give its new place with --model"
+        )
+    own = (index.model, index.kv_type, index.quantization) if index else (DEFAULT_MODEL, "Q8_0", None)
+    return tuple(x if x is not None else y for x, y in zip((model, kv_type, quantize), own, strict=True))
