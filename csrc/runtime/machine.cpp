@@ -63,15 +63,19 @@ int64_t cpu_quota(const std::string& root) {
 int64_t available_memory(const std::string& root) {
   const int64_t kilobytes = read_number(root + "/proc/meminfo", "MemAvailable:");
   int64_t bytes = kilobytes < 0 ? physical_memory() : kilobytes * 1024;
-  // Of a cgroup's use, only anonymous memory counts: the kernel drops file pages before it kills.
-  const auto limit_by = [&](const std::string& folder, const char* limit_file, const char* used_key) {
+  // Of a cgroup's use, only anonymous and shared memory count: the kernel drops other file pages before it kills.
+  const auto limit_by = [&](const std::string& folder, const char* limit_file, const std::string& prefix,
+                            const char* anonymous) {
     const int64_t limit = read_number(folder + limit_file);
     if (limit < 0) return;
-    bytes = std::min(bytes, limit - std::max<int64_t>(0, read_number(folder + "/memory.stat", used_key)));
+    const auto used = [&](const char* kind) {
+      return std::max<int64_t>(0, read_number(folder + "/memory.stat", (prefix + kind).c_str()));
+    };
+    bytes = std::min(bytes, limit - used(anonymous) - used("shmem"));
   };
   for (const std::string& folder : cgroup_folders(root, "memory")) {
-    limit_by(folder, "/memory.max", "anon");
-    limit_by(folder, "/memory.limit_in_bytes", "total_rss");
+    limit_by(folder, "/memory.max", "", "anon");
+    limit_by(folder, "/memory.limit_in_bytes", "total_", "rss");
   }
   return std::max<int64_t>(0, bytes);
 }

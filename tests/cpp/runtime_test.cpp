@@ -166,6 +166,8 @@ TEST_F(Machine, AvailableMemoryObeysTheCgroup) {
   write("/sys/fs/cgroup/memory.max", "5000\n");
   write("/sys/fs/cgroup/memory.stat", "file 2000\nanon 1000\n");
   EXPECT_EQ(available_memory(root), 4000);
+  write("/sys/fs/cgroup/memory.stat", "file 3000\nanon 1000\nshmem_thp 7\nshmem 2500\n");
+  EXPECT_EQ(available_memory(root), 1500);
   EXPECT_THROW(require_memory(int64_t{1} << 60), MemoryError);
 }
 

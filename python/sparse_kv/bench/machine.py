@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from sparse_kv.core import native
+from sparse_kv.core.devices import gpu_problem
 from sparse_kv.core.native import cpu
 from sparse_kv.core.pool import new_pool
 
@@ -24,7 +25,7 @@ def cuda_state() -> str:
         return "not built (no nvcc at install time)"
     if not torch.cuda.is_available():
         return "built, but torch finds no GPU"
-    return ", ".join(torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count()))
+    return ", ".join(gpu_problem(i) or torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count()))
 
 
 def describe() -> dict[str, str | int]:
@@ -35,5 +36,6 @@ def describe() -> dict[str, str | int]:
         "kernel": cpu.active_isa(),
         "kernels available": ", ".join(cpu.available_isas()),
         "threads": new_pool("threads", None).threads,
+        "free memory": f"{cpu.available_memory() / 1e9:.1f} GB",
         "cuda": cuda_state(),
     }

@@ -44,6 +44,7 @@ def ask(
     seed: Annotated[int | None, Option(help="Makes sampled answers repeatable.")] = None,
     repetition_penalty: Annotated[float, Option(help="Above 1, it discourages tokens of the context.")] = 1.0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
+    context: options.Context = None,
     budget: options.Budget = "auto",
     kv_type: options.SavedKvType = None,
     prefill: options.Prefill = "dense",
@@ -83,10 +84,10 @@ def ask(
     quiet_libraries()
     params = SamplingParams(temperature, max_new_tokens, repetition_penalty=repetition_penalty, **drawing)
     index = Index.finished(saved) if saved else None
-    name, kv_type, quantize = model_flags(index, model_name, kv_type, quantize)
-    flags = {"budget": budget, "kv_type": kv_type, "prefill": prefill, "dtype": dtype, "quantize": quantize}
-    steps = {"extend_tokens": extend_tokens, "speculative_tokens": speculative_tokens}
-    model = Model(name, device, threads, system=system, instruction=instruction, **flags, **steps)
+    flags = model_flags(index, name=model_name, kv_type=kv_type, quantize=quantize, context=context)
+    flags |= {"budget": budget, "prefill": prefill, "dtype": dtype, "device": device, "threads": threads}
+    steps: dict[str, Any] = {"extend_tokens": extend_tokens, "speculative_tokens": speculative_tokens}
+    model = Model(system=system, instruction=instruction, **flags, **steps)
     if index and system is not None and model.chat.system != index.notes.get("settings", {}).get("system"):
         raise ValueError(f"{saved} was made with another system message; give --system to sparse-kv index")
     Answers(model, params, as_json).run(index or sources, questions)  # type: ignore[arg-type]

@@ -14,6 +14,7 @@ def demo(
     threads: options.Threads = None,
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
+    context: options.Context = None,
 ) -> None:
     """Plant facts in a long document, and ask for them with sparse_kv and with stock transformers."""
     from sparse_kv.cli.progress import progress_bar
@@ -22,7 +23,7 @@ def demo(
     from sparse_kv.evaluation.quiz import make_quiz, take_quiz, take_quiz_stock
 
     quiet_libraries()
-    model = Model(model_name, device, threads, dtype=dtype, quantize=quantize)
+    model = Model(model_name, device, threads, dtype=dtype, quantize=quantize, context=context)
     model.check_fits("the demo takes", LENGTH + 100)
     quiz, outcomes = make_quiz(model, LENGTH, FACTS), {}
     document = Document(model, model.engine(LENGTH + 100))

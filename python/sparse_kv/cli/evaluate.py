@@ -37,6 +37,7 @@ def evaluate(
     device: options.Device = "auto",
     threads: options.Threads = None,
     dtype: options.Dtype = "auto",
+    context: options.Context = None,
     readings: Annotated[Path | None, Option(help="A folder that keeps the dense readings for later runs.")] = None,
     extend_tokens: Annotated[
         str, Option(help="The longest questions that SKETCH reads sparsely, separated by commas; 1 for none.")
@@ -84,7 +85,7 @@ def evaluate(
     if not all(plans.values()):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
     quiet_libraries()
-    model = Model(model_name, device, threads, dtype=dtype)
+    model = Model(model_name, device, threads, dtype=dtype, context=context)
     after = max(generate + 32, text_tokens, LONGEST_EXCHANGE)
     model.check_fits("the longest document and what follows it take", max(plans) + after)
     for setting in (setting for plan in plans.values() for setting in plan):

@@ -21,6 +21,7 @@ def index(
     include: options.Include = None,
     exclude: options.Exclude = None,
     system: options.System = None,
+    context: options.Context = None,
     kv_type: options.KvType = "Q8_0",
     prefill: options.Prefill = "dense",
     device: options.Device = "auto",
@@ -50,7 +51,7 @@ def index(
         "dtype": dtype.lower(),
         "quantize": quantize and quantize.lower(),
     }
-    model = Model(model_name, device, threads, system=system, kv_type=kv_type, **settings)
+    model = Model(model_name, device, threads, context=context, system=system, kv_type=kv_type, **settings)
     indexer = Indexer(model, sources, target, settings)
     document = indexer.open()
     with reading(document, len(indexer.ids)) as progress:

@@ -35,3 +35,7 @@ SavedModelName = Annotated[
 ]
 SavedKvType = Annotated[str | None, Option(help=KV_TYPE_HELP, show_default="an index's, or Q8_0")]
 SavedQuantize = Annotated[str | None, Option(help=QUANTIZE_HELP, show_default="an index's, or none")]
+Context = Annotated[
+    int | None,
+    Option(min=1, help="The most tokens. Past the model's own limit, YaRN extends it.", show_default="the model's"),
+]

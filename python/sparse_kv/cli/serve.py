@@ -26,6 +26,7 @@ def serve(
     allow_origin: Annotated[list[str] | None, Option(help="A web origin that may use the server (CORS).")] = None,
     cache_dir: Annotated[str | None, Option(help="A folder that keeps what was read across restarts.")] = None,
     cache_dir_gb: Annotated[float, Option(help="The most that the folder may hold.")] = CACHE_DIR_GB,
+    context: options.Context = None,
     budget: options.Budget = "auto",
     kv_type: options.SavedKvType = None,
     prefill: options.Prefill = "dense",
@@ -43,36 +44,26 @@ def serve(
         raise ValueError("--load has two files of one name, and clients choose by the name; rename one")
 
     from sparse_kv.documents.index import Index, model_flags
-    from sparse_kv.documents.model import engine_fields
-    from sparse_kv.engine.config import Config
+    from sparse_kv.documents.model import Model
     from sparse_kv.engine.engine import Engine
     from sparse_kv.server.access import Access
     from sparse_kv.server.server import listen, serving
 
     quiet_libraries()
     indexes = [Index.finished(path) for path in paths]
-    name, own_type, quantize = model_flags(next(iter(indexes), None), model_name, kv_type, quantize)
+    flags = model_flags(next(iter(indexes), None), name=model_name, kv_type=kv_type, quantize=quantize, context=context)
     if api_key is not None and not api_key.strip():
         raise ValueError("--api-key is empty; give a key, or leave the option out")
     access = Access(api_key, [host, *(allow_host or ())], [origin.rstrip("/") for origin in allow_origin or ()])
-    fields = engine_fields(
-        budget=budget,
-        kv_type=own_type,
-        prefill=prefill,
-        device=device,
-        threads=threads,
-        dtype=dtype,
-        quantize=quantize,
-        extend_tokens=extend_tokens,
-        speculative_tokens=speculative_tokens,
-    )
+    flags |= {"budget": budget, "prefill": prefill, "dtype": dtype, "device": device, "threads": threads}
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logger.setLevel(logging.INFO)
     for warning in filter(None, map(Index.staleness, indexes)):
         logger.warning("%s", warning)
 
     def start() -> Engine:
-        return Engine(Config(name, **fields, cache_dir=cache_dir, cache_dir_gb=cache_dir_gb))
+        model = Model(**flags, extend_tokens=extend_tokens, speculative_tokens=speculative_tokens)
+        return Engine(model.engine_config(None, cache_dir=cache_dir, cache_dir_gb=cache_dir_gb))
 
     with listen(host, port) as listener, serving(listener, access, start, documents) as service:
         for number in _SIGNALS:

@@ -59,11 +59,14 @@ def index_at(path: str) -> Index | None:
         return None
 
 
-def model_flags(index: Index | None, model: str | None, kv_type: str | None, quantize: str | None) -> tuple[Any, ...]:
-    """Fills in the model, the cache's format and the quantization that a user left out: an index's, or the defaults."""
-    if index and model is None and os.path.isabs(index.model) and not os.path.isdir(index.model):
-        raise OSError(
-            f"{index.path} was made with the model in {index.model}, which is gone; give its new place with --model"
-        )
-    own = (index.model, index.kv_type, index.quantization) if index else (DEFAULT_MODEL, "Q8_0", None)
-    return tuple(x if x is not None else y for x, y in zip((model, kv_type, quantize), own, strict=True))
+def model_flags(index: Index | None, **given: Any) -> dict[str, Any]:
+    """Fills in Model's `name`, `kv_type`, `quantize` and `context` where they are None: from an index, if any."""
+    own: dict[str, Any] = {"name": DEFAULT_MODEL, "kv_type": "Q8_0"}
+    if index is not None:
+        if given["name"] is None and os.path.isabs(index.model) and not os.path.isdir(index.model):
+            raise OSError(
+                f"{index.path} was made with the model in {index.model}, which is gone; give its new place with --model"
+            )
+        own = {"name": index.model, "kv_type": index.kv_type, "quantize": index.quantization}
+        own["context"] = index.notes.get("settings", {}).get("context")
+    return {name: own.get(name) if value is None else value for name, value in given.items()}

@@ -31,7 +31,7 @@ class Indexer:
         """`settings` are those that shape the keys, and that a saved cache does not check by itself."""
         self._model, self._sources, self._path, self._unfinished = model, sources, path, path + UNFINISHED
         self._earlier = [index for each in (self._unfinished, path) if (index := index_at(each))]
-        self._settings = settings | {"system": model.chat.system}
+        self._settings = settings | {"system": model.chat.system, "context": model.extended_to}
         if self._earlier and (latest := self._earlier[0]).manifest:
             sources.files = latest.manifest.order(sources.files)
             if model.chat.is_dated and self._is_like(latest) and latest.model == model.address:

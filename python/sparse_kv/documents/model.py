@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,21 @@ import transformers
 
 from sparse_kv.core import checks
 from sparse_kv.core.defaults import INSTRUCTION
+from sparse_kv.core.devices import choose_device
 from sparse_kv.core.pool import new_pool
 from sparse_kv.documents.prompt import DocumentPrompt
 from sparse_kv.documents.sources import Sources
 from sparse_kv.engine.config import DTYPES, Config
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.request import ContextLengthError
+from sparse_kv.models.context import context_length, extended
 from sparse_kv.models.forward import CHUNKS
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.spec import ModelSpec
 from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy
+
+logger = logging.getLogger("sparse_kv")
 
 
 def engine_fields(
@@ -40,7 +45,7 @@ def engine_fields(
     if budget not in ("auto", "dense") and not budget.isdecimal():
         raise ValueError(f"budget is {budget!r}, and needs a number of tokens, auto or dense")
     prefill = checks.choice("prefill", prefill, ("DENSE", "MINFERENCE", "XATTN"))
-    where = checks.device("device", ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
+    where = choose_device(None if device == "auto" else device)
     checks.choice("dtype", dtype, ("AUTO", *DTYPES))
     if quantize is not None:
         quantize = checks.quantization("quantize", quantize)
@@ -78,6 +83,7 @@ class Model:
         device: str = "auto",
         threads: int | None = None,
         *,
+        context: int | None = None,
         system: str | None = None,
         instruction: str = INSTRUCTION,
         **flags: Any,
@@ -85,21 +91,39 @@ class Model:
         self._fields = engine_fields(device=device, threads=threads, **flags)
         self.name, self.device, self.threads = name, self._fields["device"], threads
         try:
+            if name.lower().endswith(".gguf"):
+                raise ValueError(f"{name} is a GGUF file; give the model that it was made from, with --quantize")
             self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.spec = ModelSpec.of(self.config)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except OSError as error:
             place = "folder" if Path(name).is_dir() else "name"
             raise OSError(f"no model could be loaded from the {place} '{name}': {error}") from error
-        self.chat = DocumentPrompt(tokenizer, system, instruction)
+        self._wording = tokenizer, system, instruction
         self.address = os.path.abspath(name) if os.path.isdir(name) else name  # by which a saved file finds it
-        text_config = self.config.get_text_config(decoder=True)
-        self.context: int = getattr(text_config, "max_position_embeddings", None) or checks.MAX_TOKENS
+        own = context_length(self.config)
+        self.context = own if context is None else checks.integer("context", context, 1, checks.MAX_TOKENS)
+        self.extended_to = self.context if self.context > own else None
+        if self.extended_to:
+            self.config = extended(self.config, self.context)
+            logger.warning(
+                "The context of %s is extended from %s to %s tokens by YaRN, which can change its answers.",
+                *(name, f"{own:,}", f"{self.context:,}"),
+            )
+
+    @functools.cached_property
+    def chat(self) -> DocumentPrompt:
+        return DocumentPrompt(*self._wording)
 
     def engine(self, tokens: int | None, **fields: Any) -> Engine:
         """Starts an engine for one request at a time, of up to `tokens`, or of as many as fit."""
-        own = {"hf_config": self.config, "max_model_len": tokens, "max_num_seqs": 1, "gpu_memory_utilization": 1.0}
-        return Engine(Config(self.name, **self._fields | own | fields))
+        return Engine(self.engine_config(tokens, **{"max_num_seqs": 1, "gpu_memory_utilization": 1.0} | fields))
+
+    def engine_config(self, tokens: int | None, **fields: Any) -> Config:
+        if tokens is None and self.context < context_length(self.config):
+            tokens = self.context
+        own: dict[str, Any] = {"hf_config": self.config, "max_model_len": tokens}
+        return Config(self.name, **self._fields | own | fields)
 
     @functools.cached_property
     def weights(self) -> Any:
@@ -125,12 +149,14 @@ class Model:
             count = f"over {error.prompt_tokens:,}"
         raise ValueError(
             f"the document has {count} tokens, and with a question needs to fit the context of {self.name}, which is "
-            f"{self.context:,}; choose another --model, or {sources.remedy()}"
+            f"{self.context:,}; raise --context, choose another --model, or {sources.remedy()}"
         )
 
     def check_fits(self, what: str, tokens: int) -> None:
         if tokens > self.context:
-            raise ValueError(f"{what} {tokens:,} tokens, and the context of {self.name} is {self.context:,}")
+            raise ValueError(
+                f"{what} {tokens:,} tokens, and the context of {self.name} is {self.context:,}; --context extends that"
+            )
 
     def tensor(self, ids: list[int]) -> torch.Tensor:
         return torch.tensor([ids], device=self.device)

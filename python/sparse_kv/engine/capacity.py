@@ -16,7 +16,7 @@ from sparse_kv.engine.config import COMPUTED, Config
 from sparse_kv.gpu.extender import working_bytes
 from sparse_kv.gpu.state import state_bytes
 from sparse_kv.gpu.transfer import PIECE_TOKENS
-from sparse_kv.models.loader import Probe
+from sparse_kv.models.probe import Probe
 
 logger = logging.getLogger("sparse_kv")
 

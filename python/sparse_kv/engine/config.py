@@ -1,5 +1,6 @@
 """The engine's settings."""
 
+import logging
 import os
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
@@ -11,8 +12,11 @@ from sparse_kv.core import checks
 from sparse_kv.core.defaults import CACHE_DIR_GB
 from sparse_kv.core.options import FORMATS, MAX_BLOCK_SIZE, MAX_EXTEND_TOKENS
 from sparse_kv.engine.eviction import eviction_class
+from sparse_kv.models.context import context_length
 from sparse_kv.policies.base import SparsePolicy
 from sparse_kv.policies.factory import SparsePolicyType
+
+logger = logging.getLogger("sparse_kv")
 
 DTYPES = {
     "FLOAT16": torch.float16,
@@ -169,7 +173,10 @@ class Config:
         if not isinstance(self.hf_config, transformers.PreTrainedConfig):
             raise TypeError(f"hf_config is a {type(self.hf_config).__name__}, and needs a transformers config")
         text = self.text_config
-        self.max_model_len = min(self.context_length, getattr(text, "max_position_embeddings", 0) or checks.MAX_TOKENS)
+        limit = context_length(self.hf_config)
+        if self.max_model_len not in (None, Config.max_model_len) and self.context_length > limit:
+            logger.warning("max_model_len is lowered from %d to the model's limit of %d.", self.max_model_len, limit)
+        self.max_model_len = min(self.context_length, limit)
         self._check("eos", checks.integer, -1, text.vocab_size - 1)
         kv_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
         if kv_heads % self.tensor_parallel_size:

@@ -17,7 +17,7 @@ from typing import IO, Any
 import torch
 import torch.distributed as dist
 
-from sparse_kv.core import checks
+from sparse_kv.core.devices import choose_device
 from sparse_kv.engine.commands import Command, ScheduledChunk
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.cores import Cores, take_share
@@ -41,9 +41,7 @@ def start(config: Config) -> "UniProcExecutor":
 
 
 def device_of(config: Config, local_rank: int = 0) -> torch.device:
-    device = checks.device(
-        "device", ("cuda" if torch.cuda.is_available() else "cpu") if config.device is None else config.device
-    )
+    device = choose_device(config.device)
     if device.type == "cpu" or config.tensor_parallel_size == 1:
         return device
     if device.index not in (0, local_rank):

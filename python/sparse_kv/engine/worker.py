@@ -27,7 +27,8 @@ from sparse_kv.engine.warm_up import warm_up
 from sparse_kv.gpu.state import recent_rows
 from sparse_kv.models.fusion import fuse
 from sparse_kv.models.graphs import GraphRunner
-from sparse_kv.models.loader import load_model, probe, run_trial
+from sparse_kv.models.loader import load_model
+from sparse_kv.models.probe import check_packable, probe, run_trial
 from sparse_kv.models.runner import ModelRunner, StepResult, pack_recurrent_layers
 from sparse_kv.models.spec import ModelSpec
 
@@ -61,6 +62,7 @@ class Worker:
         self.model = load_model(config.model, config.hf_config, device, config.torch_dtype, **how)  # type: ignore[arg-type]
         found, options = probe(self.model, spec), options_of(config, self.model.dtype)
         self.spec, self.vocab_size, on_gpu = found.spec, found.vocab_size, device.type == "cuda"
+        check_packable(self.model, spec)
         if ranks == 1 and not config.enforce_eager:
             fuse(self.model, functools.partial(run_trial, self.model, spec))
         pack_recurrent_layers(self.model, spec)

@@ -16,8 +16,8 @@ from sparse_kv.hf.decode_step import DecodeStep
 from sparse_kv.models import hook
 from sparse_kv.models.forward import cache_keyword, chunk_edges
 from sparse_kv.models.fusion import fuse
-from sparse_kv.models.loader import probe, run_trial
 from sparse_kv.models.packing import Packer
+from sparse_kv.models.probe import probe, run_trial
 from sparse_kv.models.spec import ModelSpec
 
 CACHE_KEYWORDS = ("cache", "past_key_values")

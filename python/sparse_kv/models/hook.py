@@ -14,10 +14,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import CacheLayerMixin
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from sparse_kv.gpu import streams
 from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers
-from sparse_kv.models.spec import ModelSpec, refusal
+from sparse_kv.models.spec import NOT_CAUSAL, ModelSpec, refusal
 from sparse_kv.ops import prefill
 from sparse_kv.ops.prefill import AttentionParams
 
@@ -124,6 +125,10 @@ class Handoff:
             raise AttributeError(name)
         self._refuse()
 
+    def repeat(self, *sizes: int) -> "Handoff":
+        """Repeats the heads, as JetMoE does for its experts."""
+        return Handoff(self.target, self.layer, self.keys.repeat(*sizes), self.values.repeat(*sizes))
+
     def __getitem__(self, index: Any) -> NoReturn:
         self._refuse()
 
@@ -169,14 +174,17 @@ def attention(
 
     Takes [batch, heads, tokens, head_dim], and returns [batch, tokens, heads, head_dim].
     """
-    ours = isinstance(key, Handoff)
+    ours, causal = isinstance(key, Handoff), getattr(module, "is_causal", True)
+    model_type = getattr(getattr(module, "config", None), "model_type", type(module).__name__)
+    if not (causal or isinstance(attention_mask, Mask)) and model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise refusal(model_type, NOT_CAUSAL)  # such as BERT, which then ignores its cache
     for name, reason in REFUSED_ARGUMENTS.items():
         given = options.get(name)
         if (ours or name == "s_aux") and (isinstance(given, torch.Tensor) or given):
-            raise refusal(getattr(getattr(module, "config", None), "model_type", type(module).__name__), reason)
+            raise refusal(model_type, reason)
     params = AttentionParams(options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap") or 0.0)
     if not ours:
-        if getattr(module, "is_causal", True):  # an image encoder never has a cache
+        if causal:  # an image encoder never has a cache
             _warn_of_no_cache()
         if params.softcap:
             return _soft_capped(query, key, value, attention_mask, params), None
@@ -189,7 +197,7 @@ def attention(
         raise ValueError(f"the cache's config has {len(key.target.spec.layers)} layers, and the model has {layers}")
     q, k, v = (x.transpose(1, 2).to(query.dtype) for x in (query, key.keys, key.values))  # autocast may mix dtypes
     call = AttentionCall(key.layer, q, k, v, params._replace(sliding=sliding), real, options.get("position_ids"))
-    return key.target.attend(call), None
+    return key.target.attend(call).contiguous(), None
 
 
 @functools.cache

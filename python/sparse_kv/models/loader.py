@@ -4,22 +4,29 @@ import contextlib
 import copy
 import logging
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from transformers.distributed import DistributedConfig
 
 from sparse_kv.core.options import FORMAT_OF
-from sparse_kv.models.forward import cache_keyword
-from sparse_kv.models.hook import NAME, AttentionCall
+from sparse_kv.models.hook import NAME
 from sparse_kv.models.packing import Packer
-from sparse_kv.models.recurrent import StateBuffers
-from sparse_kv.models.runner import StepCache
-from sparse_kv.models.spec import ModelSpec, refusal
-from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.models.spec import refusal
 
 logger = logging.getLogger("sparse_kv")
+
+
+def auto_class(config: Any) -> Any:
+    """Returns the class that loads a config's model. A multimodal one with no class for its text loads whole."""
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    ):
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise refusal(config.model_type, "transformers has no class that generates text with it")
 
 
 def load_model(
@@ -38,7 +45,7 @@ def load_model(
     So is "auto" on a GPU. Most CPUs multiply in 16 bits many times slower than in 32, so there it is float32, with the
     matrices kept as the checkpoint has them. With `long_rope`, LongRoPE's long table serves every position.
     """
-    config, auto = copy.deepcopy(config), transformers.AutoModelForCausalLM
+    config, auto = copy.deepcopy(config), auto_class(config)
     if long_rope:
         rope = config.get_text_config(decoder=True).rope_parameters
         rope["short_factor"] = rope["long_factor"]
@@ -64,7 +71,7 @@ def load_model(
 
 
 def _load(name: str, config: Any, device: torch.device, dtype: torch.dtype | None, dummy: bool) -> Any:
-    auto = transformers.AutoModelForCausalLM
+    auto = auto_class(config)
     if dummy:
         with device:
             return auto.from_config(
@@ -77,48 +84,6 @@ def _load(name: str, config: Any, device: torch.device, dtype: torch.dtype | Non
     if missing := sorted(report["missing_keys"]):  # the commands hide transformers' own warnings
         logger.warning("%s lacks %d weights, such as %s, so those are random.", name, len(missing), missing[0])
     return model.eval()
-
-
-class Probe(NamedTuple):
-    """What one token through a model shows, and its config does not."""
-
-    spec: ModelSpec  # with this rank's heads
-    params: dict[int, AttentionParams]  # by the cache's layer
-    state_bytes: int  # of one sequence's recurrent state
-    vocab_size: int
-    state_dtypes: dict[str, torch.dtype]  # of its parts
-
-
-@torch.no_grad()
-def run_trial(model: Any, spec: ModelSpec, tokens: int = 2) -> tuple[list[AttentionCall], StateBuffers, torch.Tensor]:
-    """Runs tokens through a model without a cache. Returns its attention calls, recurrent state and logits."""
-    calls: list[AttentionCall] = []
-
-    def attend(call: AttentionCall) -> torch.Tensor:
-        calls.append(call)
-        return call.q.new_zeros(call.q.shape)
-
-    buffers, table = StateBuffers(spec), model.get_input_embeddings()
-    embedded = torch.zeros(1, tokens, table.embedding_dim, dtype=model.dtype, device=model.device)
-    cache = {cache_keyword(): StepCache(spec, attend, buffers)}
-    positions = torch.arange(tokens, device=model.device)[None]
-    return calls, buffers, model(inputs_embeds=embedded, position_ids=positions, use_cache=True, **cache).logits
-
-
-def probe(model: Any, spec: ModelSpec) -> Probe:
-    """Runs a token through a model, and refuses it unless each layer is one attention, one recurrence or neither."""
-    calls, buffers, logits = run_trial(model, spec, 1)
-    if [call.layer for call in calls] != list(range(len(spec.attention_layers))):
-        raise refusal(spec.model_type, "its layers do not each attend once through transformers' attention interface")
-    if not all(layer.tensors() for layer in buffers.layers.values()):
-        raise refusal(spec.model_type, "it keeps its recurrent state outside the cache")
-    if any(call.v.shape != call.k.shape for call in calls):
-        raise refusal(spec.model_type, "its keys and values differ in size")
-    heads = [(call.k.shape[2], *call.q.shape[2:]) for call in calls]
-    state = buffers.read(1)[0]
-    state_bytes, dtypes = sum(x.nbytes for x in state.values()), {name: x.dtype for name, x in state.items()}
-    params = {call.layer: call.params for call in calls}
-    return Probe(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

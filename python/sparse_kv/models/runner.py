@@ -44,9 +44,10 @@ class _StepTarget(NamedTuple):
 
     spec: ModelSpec
     attend: Attend
+    past: int
 
     def position(self) -> int:
-        return 0
+        return self.past
 
     def max_length(self) -> int:
         return -1
@@ -58,13 +59,14 @@ class _StepTarget(NamedTuple):
 class StepCache(Cache):
     """The transformers Cache of one forward pass, or of the part of it that shares some state buffers."""
 
-    def __init__(self, spec: ModelSpec, attend: Attend, buffers: StateBuffers) -> None:
-        super().__init__(layers=cache_layers(_StepTarget(spec, attend), buffers))  # type: ignore[arg-type]
-        self.buffers = buffers
+    def __init__(self, spec: ModelSpec, attend: Attend, buffers: StateBuffers, past: int = 0) -> None:
+        """`past` is the length that it reports. It is 0 but in trials, and a model must not depend on it."""
+        super().__init__(layers=cache_layers(_StepTarget(spec, attend, past), buffers))  # type: ignore[arg-type]
+        self.buffers, self._past = buffers, past
         self.packed: PackedStates | None = None
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return 0
+        return self._past
 
 
 class PackedStates:

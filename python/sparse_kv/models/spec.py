@@ -2,10 +2,13 @@
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from sparse_kv.core.options import Shape
 
@@ -13,17 +16,23 @@ ATTENTION_KINDS = ("full_attention", "sliding_attention")
 # Layers that keep a state of fixed size, and layers that keep nothing.
 RECURRENT_KINDS = ("conv", "linear_attention")
 STATELESS_KINDS = ("mlp", "moe")
+NOT_CAUSAL = "its attention is not causal"
+HEADS_DIFFER = "its heads differ in number or size"
 # Config fields that, when set, mean attention which is not a causal softmax over one key and value per token.
 UNSUPPORTED = {
     "is_encoder_decoder": "it has an encoder",
     "kv_lora_rank": "it uses latent attention",
+    "cross_attention_layers": "it has cross-attention layers",
+    "global_head_dim": HEADS_DIFFER,
     "alibi": "it adds ALiBi biases",
     "attention_chunk_size": "it uses chunked attention",
     "num_kv_shared_layers": "its layers share keys and values",
-    "use_bidirectional_attention": "its attention is not causal",
+    "use_bidirectional_attention": NOT_CAUSAL,
 }
 REFUSED_TYPES = {
+    "git": "it has attention classes of its own",
     "jamba": "its Mamba layers forget their state at each chunk",
+    "minimax": "it needs a cache of its own",
     "recurrent_gemma": "it keeps its state outside the cache",
 }
 
@@ -59,16 +68,26 @@ class ModelSpec:
         """Reads a transformers config, and refuses a model that cannot run here."""
         name = getattr(config, "model_type", type(config).__name__)
         text = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
+        if {"head_dim", "num_key_value_heads", "num_attention_heads"} & set(
+            getattr(text, "per_layer_attributes", None) or ()
+        ):
+            raise refusal(name, HEADS_DIFFER)
         for field, reason in UNSUPPORTED.items():
             if getattr(config, field, None) or getattr(text, field, None):
                 raise refusal(name, reason)
         if name in REFUSED_TYPES:
             raise refusal(name, REFUSED_TYPES[name])
+        if getattr(text, "n_recurrent_loops", 1) > 1:
+            raise refusal(name, "it runs its layers in loops")
+        if getattr(text, "is_causal", None) is False:
+            raise refusal(name, NOT_CAUSAL)
         kinds = getattr(text, "layer_types", None) or ()
         if unknown := sorted(set(kinds) - {*ATTENTION_KINDS, *RECURRENT_KINDS, *STATELESS_KINDS}):
             raise refusal(name, f"it has {' and '.join(unknown)} layers")
         if kinds and set(kinds).isdisjoint(ATTENTION_KINDS):
             raise refusal(name, "it has no attention layers")
+        if not _uses_attention_interface(text):
+            raise refusal(name, "it does not attend through transformers' attention interface")
         shape, indices = Shape.of(config), itertools.count()
         heads = shape.kv_heads, shape.q_heads, shape.head_dim
         kinds = [*kinds, *ATTENTION_KINDS[:1] * shape.layers][: shape.layers]
@@ -97,7 +116,7 @@ class ModelSpec:
         layers = [self.layers[index] for index in self.attention_layers]
         sizes = {(layer.kv_heads, layer.q_heads, layer.head_dim) for layer in layers}
         if len(sizes) > 1:
-            raise refusal(self.model_type, "its heads differ in number or size")
+            raise refusal(self.model_type, HEADS_DIFFER)
         kv_heads, q_heads, head_dim = sizes.pop()
         return Shape.checked(layers=len(layers), kv_heads=kv_heads, q_heads=q_heads, head_dim=head_dim)
 
@@ -110,3 +129,10 @@ class ModelSpec:
             x if x.cache_index is None else LayerSpec(x.kind, x.cache_index, *heads[x.cache_index]) for x in self.layers
         ]
         return dataclasses.replace(self, layers=tuple(layers))
+
+
+def _uses_attention_interface(config: Any) -> bool:
+    """Whether a model's code can call our attention, or is unknown. One that cannot may silently ignore its cache."""
+    if not type(config).__module__.startswith("transformers.") or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return True
+    return hasattr(sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__], "ALL_ATTENTION_FUNCTIONS")

@@ -1,0 +1,36 @@
+"""Each model of transformers equals the stock one through every front end, or is refused by name."""
+
+import pytest
+
+from sweep import EQUAL, FRONT_ENDS, MODEL_TYPES, UNBUILT, outcomes, tiny_model
+
+RUNNING = """
+    afmoe cohere2 ctrl gemma gemma2 gemma3 gemma3_text glm4 gpt2 granite granitemoe jetmoe lfm2 lfm2_moe llama
+    mistral mixtral olmo2 phi3 qwen2 qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next smollm3 starcoder2
+"""
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_model_is_right_or_refused_by_name(model_type):
+    found = set(outcomes(model_type).values())
+    if model_type in RUNNING.split():
+        assert found == {EQUAL}
+    elif found == {UNBUILT}:
+        pytest.skip("no tiny model of this type could be made")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [("bart", {}), ("roberta", {"is_decoder": True}), ("llama4_text", {"attention_chunk_size": None})],
+)
+def test_a_model_that_counts_positions_itself_runs_only_with_sparse_cache(model_type, changes):
+    changes |= {"layer_types": ["full_attention"] * 4, "no_rope_layers": [1, 0] * 2} if "llama" in model_type else {}
+    if tiny_model(model_type, **changes) is None:
+        pytest.skip("this transformers cannot run it either")
+    found = outcomes(model_type, **changes)
+    assert found["SparseCache"] == found["prepare"] == EQUAL and "counts positions itself" in found["LLM"]
+
+
+@pytest.mark.parametrize(("model_type", "changes"), [("bert", {}), ("llama", {"is_causal": False})])
+def test_attention_that_is_not_causal_is_refused(model_type, changes):
+    assert outcomes(model_type, **changes) == dict.fromkeys(FRONT_ENDS, "its attention is not causal")
