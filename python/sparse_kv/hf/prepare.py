@@ -17,7 +17,7 @@ from sparse_kv.models import hook
 from sparse_kv.models.forward import cache_keyword, chunk_edges
 from sparse_kv.models.fusion import fuse
 from sparse_kv.models.packing import Packer
-from sparse_kv.models.probe import probe, run_trial
+from sparse_kv.models.probe import follows_positions, probe, run_trial
 from sparse_kv.models.spec import ModelSpec
 
 CACHE_KEYWORDS = ("cache", "past_key_values")
@@ -49,7 +49,7 @@ def prepare(model: Any, **cache_options: Any) -> Any:
     if model.dtype.itemsize == 2 and all(type(x) is torch.nn.Parameter and x.is_cpu for x in weights):
         Packer(model.dtype, torch.float32, model.device, None).finish(model)
     fuse(model, functools.partial(run_trial, model, spec))
-    prepared = _Prepared(options)
+    prepared = _Prepared(options, follows_positions(model, spec))
     model.generate = functools.update_wrapper(functools.partial(prepared, model.generate, model), model.generate)
     model.forward = functools.update_wrapper(functools.partial(prepared.forward, model.forward, model), model.forward)
     return model
@@ -58,12 +58,12 @@ def prepare(model: Any, **cache_options: Any) -> Any:
 class _Prepared:
     """What stands before one model's `generate` and `forward`."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options = options
+    def __init__(self, options: dict[str, Any], replays: bool) -> None:
+        self.options, self.replays = options, replays
         self._steps = weakref.WeakKeyDictionary[SparseCache, DecodeStep]()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Prepared":
-        return _Prepared(self.options)  # the graphs hold the original's weights
+        return _Prepared(self.options, self.replays)  # the graphs hold the original's weights
 
     def __call__(self, generate: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         """Generates, with a SparseCache unless the caller has chosen otherwise."""
@@ -92,7 +92,7 @@ class _Prepared:
             return forward(**kwargs)
         if ids.shape[1] > 1:
             return _in_chunks(forward, cache, kwargs)
-        if not _can_replay(cache, ids, mask, kwargs.get("position_ids")):
+        if not (self.replays and _can_replay(cache, ids, mask, kwargs.get("position_ids"))):
             return forward(**kwargs)
         if cache not in self._steps:
             self._steps[cache] = DecodeStep(model, weakref.proxy(cache), cache._session)

@@ -72,10 +72,13 @@ def check_packable(model: Any, spec: ModelSpec) -> None:
 def follows_positions(model: Any, spec: ModelSpec) -> bool:
     """Whether `position_ids` alone place a model's tokens, and from 0. A packed batch and a graph need that."""
     size, random = model.get_input_embeddings().embedding_dim, torch.Generator().manual_seed(0)
-    embedded = torch.randn(1, 2, size, generator=random, device="cpu").to(model.device, model.dtype)
+    embedded = torch.randn(1, 1, size, generator=random, device="cpu").to(model.device, model.dtype)
     far = min(getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 64, 1 << 20) // 2
+    trials: list[dict[str, Any]] = [{}, {"past": far}]
+    if not hasattr(model.base_model, "rope_deltas"):  # or its own positions follow the last image that it saw
+        trials.append({"position_ids": None})
     given, *others = (
-        [call.q.float() for call in run_trial(model, spec, embedded=embedded.clone(), **how)[0][:COMPARED_LAYERS]]
-        for how in ({}, {"past": far}, {"position_ids": None})
+        [call.q.float() for call in run_trial(model, spec, 1, embedded=embedded.clone(), **how)[0][:COMPARED_LAYERS]]
+        for how in trials
     )
     return not any((x - y).norm() > TOLERANCE * x.norm() for other in others for x, y in zip(given, other, strict=True))

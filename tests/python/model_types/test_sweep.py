@@ -2,6 +2,7 @@
 
 import pytest
 
+from sparse_kv import prepare
 from sweep import EQUAL, FRONT_ENDS, MODEL_TYPES, UNBUILT, outcomes, tiny_model
 
 RUNNING = """
@@ -34,3 +35,8 @@ def test_a_model_that_counts_positions_itself_runs_only_with_sparse_cache(model_
 @pytest.mark.parametrize(("model_type", "changes"), [("bert", {}), ("llama", {"is_causal": False})])
 def test_attention_that_is_not_causal_is_refused(model_type, changes):
     assert outcomes(model_type, **changes) == dict.fromkeys(FRONT_ENDS, "its attention is not causal")
+
+
+@pytest.mark.parametrize(("model_type", "replays"), [("bart", False), ("llama", True), ("qwen3_5", True)])
+def test_prepare_allows_a_graph_only_where_positions_are_taken_as_given(model_type, replays):
+    assert prepare(tiny_model(model_type)).generate.func.replays is replays
