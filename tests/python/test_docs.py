@@ -13,7 +13,18 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL)
 
 
-EXAMPLES = examples("api.md")
+EXAMPLES, README = examples("api.md"), examples("../README.md")
+
+
+@pytest.mark.hub
+def test_the_readme_pipeline_answers(capsys):
+    exec(README[0], {})
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_the_readme_operator_attends():
+    exec(README[1], names := {})
+    assert names["out"].shape == (1, 4, 1, 64) and names["out"].isfinite().all()
 
 
 @pytest.mark.hub
