@@ -1,6 +1,6 @@
 """An index of token sequences by their prefixes, which holds shared tokens once."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Reversible
 from typing import NamedTuple
 
 import numpy as np
@@ -100,10 +100,11 @@ class RadixTree:
             del node.marked[key]
             self._compact(node)
 
-    def closest(self, key: int, among: Container[int] | None = None) -> Match:
+    def closest(self, key: int, among: Reversible[int] | None = None) -> Match:
         """Finds the other sequence, of these or of all, that shares the most with this one."""
         for node in self._path(key):
-            others = (other for other in reversed(node.keys) if other != key and (among is None or other in among))
+            candidates = reversed(node.keys if among is None else among)  # a node can have thousands of keys
+            others = (other for other in candidates if other != key and other in node.keys)
             if (other := next(others, None)) is not None:
                 return Match(node.end, other)
         return Match()

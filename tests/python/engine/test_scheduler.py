@@ -153,6 +153,21 @@ def test_the_work_grows_linearly_with_requests_that_share_a_prefix():
     assert calls(4000) < 12 * calls(400)
 
 
+def test_a_start_looks_only_at_the_sequences_that_have_gpu_state():
+    class Counted(dict):
+        looks = 0
+
+        def __contains__(self, key):
+            self.looks += 1
+            return super().__contains__(key)
+
+    tree, retained = RadixTree(), Counted({3: None})
+    for key in range(1000):
+        tree.add(key, Match())
+        tree.extend(key, np.int32([1, 2, 10 + key]))
+    assert tree.closest(999, retained) == Match(2, 3) and retained.looks < 10
+
+
 def test_questions_on_a_long_document_hold_its_tokens_once():
     scheduler = Scheduler(PrefixCache(Capacity(1024, 2000, 4)), 2**21)
     document = np.random.default_rng(0).integers(2, 256, 10**6, np.int32)
