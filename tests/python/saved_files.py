@@ -67,3 +67,12 @@ def byte_tokenizer():
     backend.add_special_tokens(["<turn>", "<end>"])
     backend.add_tokens(["<think>"])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE)
+
+
+def save_byte_models(folder, families, positions):
+    """Saves a small model of each family, with the byte tokenizer, in a folder of that name."""
+    for family in families:
+        torch.manual_seed(0)
+        _, model = twins(family, vocab_size=259, hidden_size=64, max_position_embeddings=positions)
+        model.save_pretrained(folder / family)
+        byte_tokenizer().save_pretrained(folder / family)

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from commands import run_command
 from models import generate, tokens, twins
-from saved_files import byte_tokenizer
+from saved_files import byte_tokenizer, save_byte_models
 from sparse_kv import SparseCache, XAttentionPolicy
 from sparse_kv.documents.prompt import DocumentPrompt
 from sparse_kv.documents.text import filler
@@ -44,10 +44,7 @@ def place(tmp_path_factory):
     """A folder with a document of 300 tokens, and a folder for each model."""
     folder = tmp_path_factory.mktemp("documents")
     (folder / "doc.txt").write_text(filler().encode("ascii", "ignore").decode()[:293] + ".")
-    for family in FAMILIES:
-        torch.manual_seed(0)
-        twins(family, vocab_size=259, hidden_size=64, max_position_embeddings=520)[1].save_pretrained(folder / family)
-        byte_tokenizer().save_pretrained(folder / family)
+    save_byte_models(folder, FAMILIES, 520)
     return folder
 
 

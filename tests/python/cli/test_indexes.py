@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from commands import run_command
-from models import generate, logits, tokens, twins
-from saved_files import byte_tokenizer
+from models import generate, logits, tokens
+from saved_files import byte_tokenizer, save_byte_models
 from sparse_kv import SparseCache
 from sparse_kv.documents import indexer
 from sparse_kv.documents.answering import Document
@@ -37,10 +37,7 @@ def text(length, seed):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for family in FAMILIES:
-        torch.manual_seed(0)
-        twins(family, vocab_size=259, hidden_size=64, max_position_embeddings=4096)[1].save_pretrained(folder / family)
-        byte_tokenizer().save_pretrained(folder / family)
+    save_byte_models(folder, FAMILIES, 4096)
     return folder
 
 
