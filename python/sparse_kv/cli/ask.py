@@ -11,7 +11,7 @@ from typer import Argument, Option
 from sparse_kv.cache.io.signature import is_saved_cache
 from sparse_kv.cli import options
 from sparse_kv.cli.output import note, quiet_libraries
-from sparse_kv.core.defaults import EXTEND_TOKENS, INSTRUCTION, SPECULATIVE_TOKENS
+from sparse_kv.core.defaults import EXTEND_TOKENS, INSTRUCTION, SPECULATIVE_TOKENS, UNFINISHED
 
 LIKE_A_PATH = re.compile(r"\S*(/|\.[A-Za-z]\w{0,4})")
 
@@ -88,7 +88,7 @@ def ask(
     flags |= {"budget": budget, "prefill": prefill, "dtype": dtype, "device": device, "threads": threads}
     steps: dict[str, Any] = {"extend_tokens": extend_tokens, "speculative_tokens": speculative_tokens}
     model = Model(system=system, instruction=instruction, **flags, **steps)
-    if index and system is not None and model.chat.system != index.notes.get("settings", {}).get("system"):
+    if index and system is not None and model.chat.system != index.settings.get("system"):
         raise ValueError(f"{saved} was made with another system message; give --system to sparse-kv index")
     Answers(model, params, as_json).run(index or sources, questions)  # type: ignore[arg-type]
 
@@ -97,7 +97,7 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Returns the leading arguments that are paths, and the rest."""
     paths = list(itertools.takewhile(lambda x: x == "-" or os.path.exists(x), arguments))
     if not paths:
-        if os.path.exists(f"{arguments[0]}.partial"):
+        if os.path.exists(arguments[0] + UNFINISHED):
             raise OSError(errno.ENOENT, "Not finished; run the same sparse-kv index again", arguments[0])
         os.stat(arguments[0])
     for each in (questions := arguments[len(paths) :]):

@@ -7,10 +7,10 @@ from typer import Option
 
 from sparse_kv.cli import options
 from sparse_kv.cli.output import can_plot, note, quiet_libraries, write_json
-from sparse_kv.core.defaults import DEFAULT_MODEL, EXTEND_TOKENS
+from sparse_kv.core.defaults import DEFAULT_MODEL, EXTEND_TOKENS, PLAIN_Q4
 
 LONGEST_EXCHANGE = 200  # tokens of a task's question and answer
-BUDGETS, SELECTORS, FORMATS = "auto,1/64", "SKETCH,EXACT,QUEST,WINDOW", "Q8_0,Q4_0,Q4_0-PLAIN"
+BUDGETS, SELECTORS, FORMATS = "auto,1/64", "SKETCH,EXACT,QUEST,WINDOW", f"Q8_0,Q4_0,{PLAIN_Q4}"
 
 
 def _list(text: str) -> list[str]:

@@ -47,12 +47,12 @@ def progress_bar(label: str, total: int, done: int = 0, work: Callable[[int], fl
 
 def reading(document: Document, tokens: int) -> contextlib.AbstractContextManager[Progress]:
     """Says what a long reading will take, and returns its bar. The document may have its first tokens already."""
-    cost, done = ReadingCost(document.engine), len(document.ids)
-    if done == tokens:
+    if (done := len(document.ids)) == tokens:
         return contextlib.nullcontext(lambda _: None)
+    cost = ReadingCost(document.engine)
     if tokens - done >= LONG_READ_TOKENS:
         note(
             f"{tokens - done:,} tokens to read, in about {duration(cost.seconds(done, tokens))}. "
-            f"The cache will take {tokens * cost.bytes_per_token / 1e6:,.0f} MB."
+            f"The cache will take {cost.cache_bytes(tokens) / 1e6:,.0f} MB."
         )
     return progress_bar("Reading", tokens, done, cost.operations)

@@ -1,4 +1,4 @@
-"""Defaults that the command's help shows. They stand apart so that showing them does not import torch."""
+"""Defaults and names that the command needs for its help and first checks, before it imports torch."""
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # For `prepare` and the commands. docs/speed.md has the measurements behind them.
@@ -6,4 +6,6 @@ EXTEND_TOKENS, SPECULATIVE_TOKENS = 128, 15
 CACHE_DIR_GB = 50.0
 # It follows each question. Small models answer from a long document only with such a reminder.
 INSTRUCTION = "Answer from the document."
+UNFINISHED = ".partial"  # ends the name of what a reading keeps until it is done
+PLAIN_Q4 = "Q4_0-PLAIN"  # ggml's, without the key transform
 BENCH_SECTIONS = ("dense", "peers", "sparse", "threads", "long", "wide")

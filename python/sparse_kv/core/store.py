@@ -89,9 +89,13 @@ class BlockStore:
         block, token = divmod(position, self.options.block_size)
         return block * -(-self.options.block_size // cpu.TILE) + token // cpu.TILE
 
+    def bytes_for(self, tokens: int) -> int:
+        """Returns the bytes that this many tokens' rows take."""
+        return tokens * self.shape.layers * self._block_bytes // self.options.block_size
+
     def require_room(self, tokens: int) -> None:
         """Raises MemoryError if the rows of that many more tokens, in every layer, cannot fit."""
-        size = tokens * self.shape.layers * self._block_bytes // self.options.block_size
+        size = self.bytes_for(tokens)
         memory.require(size, f"storing {tokens:,} tokens as {self.options.kv_type}")
 
     def check_values(self, k: torch.Tensor, v: torch.Tensor) -> None:

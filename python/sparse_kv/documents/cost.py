@@ -4,7 +4,6 @@ import time
 
 import torch
 
-from sparse_kv.core.native import cpu
 from sparse_kv.engine.engine import Engine
 
 # The side of the matrices that measure a device, and the share of that speed that a model reaches.
@@ -25,7 +24,7 @@ class ReadingCost:
         )
         self._per_pair = 4 * cache.shape.q_heads * cache.shape.head_dim
         self._windows = [params.sliding for params in cache.params.values()]
-        self.bytes_per_token = cache.shape.layers * cpu.block_bytes(cache.store.layout) / cache.options.block_size
+        self.cache_bytes = cache.store.bytes_for
         self._like = torch.empty(0, dtype=model.dtype, device=model.device)
 
     def operations(self, tokens: int) -> float:

@@ -8,8 +8,6 @@ from sparse_kv.cache.io.tensor_file import Reader
 from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.documents.manifest import Manifest
 
-UNFINISHED = ".partial"  # ends the name of what a reading keeps until it is done
-
 
 class Index(NamedTuple):
     """The header of an index."""
@@ -40,6 +38,11 @@ class Index(NamedTuple):
             raise ValueError(f"{path} has only a part of its document; run the same sparse-kv index again to finish it")
         return index
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that shaped its keys. The first release wrote none."""
+        return self.notes.get("settings", {})
+
     def staleness(self) -> str | None:
         """Returns a warning if the sources have changed since they were read."""
         try:
@@ -68,5 +71,5 @@ def model_flags(index: Index | None, **given: Any) -> dict[str, Any]:
                 f"{index.path} was made with the model in {index.model}, which is gone; give its new place with --model"
             )
         own = {"name": index.model, "kv_type": index.kv_type, "quantize": index.quantization}
-        own["context"] = index.notes.get("settings", {}).get("context")
+        own["context"] = index.settings.get("context")
     return {name: own.get(name) if value is None else value for name, value in given.items()}

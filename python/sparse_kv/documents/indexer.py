@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from sparse_kv.cache.io.tensor_file import Reader
+from sparse_kv.core.defaults import UNFINISHED
 from sparse_kv.documents.answering import Document, Progress
-from sparse_kv.documents.index import UNFINISHED, Index, index_at
+from sparse_kv.documents.index import Index, index_at
 from sparse_kv.documents.manifest import Manifest
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.sources import Sources
@@ -34,7 +35,7 @@ class Indexer:
         self._settings = settings | {"system": model.chat.system, "context": model.extended_to}
         if self._earlier and (latest := self._earlier[0]).manifest:
             sources.files = latest.manifest.order(sources.files)
-            if model.chat.is_dated and self._is_like(latest) and latest.model == model.address:
+            if model.chat.is_dated and latest.settings == self._settings and latest.model == model.address:
                 model.chat.before = _tokens_of(latest)[: latest.notes["preamble_tokens"]].tolist()
         self.ids = model.encode_document(sources)
         self._notes = {
@@ -49,7 +50,7 @@ class Indexer:
         document, ids = Document(self._model, self._model.engine(len(self.ids) + 1)), np.array(self.ids, np.int32)
         for index in sorted(self._earlier, key=lambda x: common_prefix(_tokens_of(x), ids), reverse=True):
             try:
-                if not self._is_like(index):
+                if index.settings != self._settings:
                     raise ValueError(f"{index.path} was not made with these settings")
                 document.load(index.path, ids)
                 break
@@ -79,9 +80,6 @@ class Indexer:
             document.save(self._path, self._notes)
         if index_at(self._unfinished):
             os.unlink(self._unfinished)
-
-    def _is_like(self, index: Index) -> bool:
-        return bool(index.notes.get("settings") == self._settings)
 
     def _save_unfinished(self, document: Document) -> bool:
         try:

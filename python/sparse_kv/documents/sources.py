@@ -8,7 +8,7 @@ import os
 import stat
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
@@ -90,13 +90,13 @@ def list_entries(selection: Selection, base: str, skipped: Counter[str]) -> Iter
     """Yields each file once: in the order of the paths, and within a folder by name."""
     walk, seen = FolderWalk(base, selection.include, selection.exclude), set[str]()
     for given in selection.paths:
-        if given == STANDARD_INPUT or not stat.S_ISDIR((status := os.stat(given)).st_mode):
-            if given == STANDARD_INPUT or not stat.S_ISREG(status.st_mode):
-                yield Entry("standard input" if given == STANDARD_INPUT else _name(given), given, 0, None, True)
-                continue
-            paths: Iterable[str] = [given]
-        else:
-            paths = walk.files(os.path.abspath(given))
+        if given == STANDARD_INPUT:
+            yield Entry("standard input", given, 0, None, True)
+            continue
+        if not (stat.S_ISDIR(mode := os.stat(given).st_mode) or stat.S_ISREG(mode)):  # a pipe or a device
+            yield Entry(_name(given), given, 0, None, True)
+            continue
+        paths = walk.files(os.path.abspath(given)) if stat.S_ISDIR(mode) else [given]
         for path in paths:
             if (whole := os.path.abspath(path)) not in seen:
                 seen.add(whole)

@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from sparse_kv.core import checks
+from sparse_kv.core.defaults import PLAIN_Q4
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import ANCHORS, FORMATS
 from sparse_kv.policies.base import SparsePolicy, checked_policy
@@ -16,7 +17,6 @@ from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
 
 SELECTORS = (*ANCHORS, "WINDOW")
 PREFILLS = ("MINFERENCE", "XATTN")
-PLAIN_Q4 = "Q4_0-PLAIN"  # ggml's, without the key transform
 
 
 @dataclass
