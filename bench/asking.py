@@ -14,6 +14,7 @@ from sparse_kv.attention.batch import Mode
 from sparse_kv.bench.rig import Rig
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.request import Request
+from sparse_kv.models.probe import run_trial
 
 
 class Answer(NamedTuple):
@@ -60,8 +61,10 @@ class Asker:
         engine._admit()
         assert request.prefix is not None
         own = engine.executor.worker
-        harness.write_random(Rig(own.backend, own.sequences[request.prefix.id]), length, engine.config.device)
-        own.settle(own.sequences[request.prefix.id])
-        engine.scheduler.update(request, length, ())
+        sequence, device = own.sequences[request.prefix.id], own.device
+        sequence.recurrent = run_trial(own.model, own.spec)[1].read(1)[0] if own.spec.recurrent_layers else {}
+        harness.write_random(Rig(own.backend, sequence), length, device, 4096 if own.cache.options.lean else 32768)
+        own.settle(sequence)
+        engine.scheduler.update(request, length, (length,) if sequence.recurrent else ())
         engine.abort(request.id)
         engine.step()

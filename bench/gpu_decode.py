@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 import harness
-from harness import LAYERS, K
+from harness import LAYERS, K, on_card
 from sparse_kv import DynamicScaledDotProductAttention, prepare
 from sparse_kv.bench import plots
 from sparse_kv.bench.rig import Rig
@@ -76,12 +76,6 @@ class Walk(harness.WalkingQueries):
         self.correlation = 0.95
         for _ in range(3):
             self.correlation = max(0.0, 1 - (1 - self.correlation) * (change / self.change()) ** 2)
-
-
-def on_card(gib: float) -> None:
-    """Refuses more GPU memory than a card of this size leaves beside the CUDA context."""
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((gib - 0.5) * 2**30 / torch.cuda.mem_get_info()[1])
 
 
 def configure(cache: ForcedCache, budget: int = BY_LENGTH, spare: bool = True) -> None:

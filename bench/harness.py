@@ -40,6 +40,12 @@ def within_card(gib: int = 24) -> dict[str, Any]:
     return {"gpu_memory_utilization": share, "max_num_batched_tokens": 2048, "num_kv_buffers": 2}
 
 
+def on_card(gib: float, context_gib: float = 0.5) -> None:
+    """Refuses more GPU memory than a card of this size leaves beside the CUDA context."""
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((gib - context_gib) * 2**30 / torch.cuda.mem_get_info()[1])
+
+
 def use_attention(model: Any, attention: Callable[..., Any] | str) -> None:
     """Sets a model's attention. A function registered under a new name gets no mask."""
     if callable(attention):
@@ -55,14 +61,14 @@ def random_ids(count: int) -> torch.Tensor:
     return torch.randint(1000, (1, count), device="cuda")
 
 
-def write_random(rig: Rig, length: int, device: Any = "cuda") -> None:
+def write_random(rig: Rig, length: int, device: Any = "cuda", piece: int = 32 * K) -> None:
     """Extends a sequence with random rows, through the path that prefill stores them by."""
     shape, dtype = rig.backend.cache.shape, torch.float32 if str(device) == "cpu" else torch.bfloat16
-    while (count := min(32 * K, length - rig.sequence.length)) > 0:
+    while (count := min(piece, length - rig.sequence.length)) > 0:
         for layer in range(shape.layers):
             rows = torch.randn(2, count, shape.kv_heads, shape.head_dim, dtype=dtype, device=device)
             rig.write(layer, rig.sequence.length, *rows)
-        rig.sequence.advance(count, {})
+        rig.sequence.advance(count, rig.sequence.recurrent)
     rig.backend.synchronize()
 
 

@@ -46,7 +46,7 @@ if(default_architectures)
   # Code for sm_80 also runs on sm_86 and sm_89. The PTX serves whatever else is newer.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-    list(APPEND CMAKE_CUDA_ARCHITECTURES 120-real)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
   endif()
 endif()
 

@@ -134,6 +134,12 @@ void Cache::extend(Team& team, const Batch& batch, const DecodeArguments& step) 
   query_.load(layout(), step.q, step.scale, step.softcap);
   attender_.attend(team, sequence, step.layer, query_,
                    planner_.select_pooled(team, sequence, step.layer, query_, step.params), step.out);
+  const int group = layout().group();
+  for (int token = 0; step.lse && token < tokens; ++token) {
+    for (int head = 0; head < layout().q_heads; ++head) {
+      step.lse.at<float>(token, head) = attender_.lse()[(head / group * tokens + token) * group + head % group];
+    }
+  }
 }
 
 void Cache::write(Team& team, const Batch& batch, int layer, const View& k, const View& v, int count, bool in_place) {

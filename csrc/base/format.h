@@ -15,11 +15,14 @@
 
 namespace skv {
 
-// Tensors use the first three. The quantized two are ggml's: a float16 scale, then 32 codes.
-enum class Format : int { FP16, BF16, FP32, Q8_0, Q4_0 };
+// Tensors use the first three. Q8_0 and Q4_0 are ggml's: a float16 scale, then 32 codes. The last two hold only the
+// weights of published checkpoints, and are laid out as Q4_0 is:
+// - Q4_Z has a float16 zero point after the codes, which is subtracted from them in place of 8.
+// - MXFP4's codes are E2M1 floats. They are read doubled, as integers, so its scale is half the checkpoint's.
+enum class Format : int { FP16, BF16, FP32, Q8_0, Q4_0, Q4_Z, MXFP4 };
 
 constexpr int kGroup = 32;
-constexpr int kMaxDim = 256;
+constexpr int kMaxDim = 512;
 // Tokens that share one key mean and one set of sketch scales. Tiles start anew in each block.
 constexpr int kTile = 128;
 
@@ -29,14 +32,17 @@ SKV_SHARED int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 // Rows are padded with zeros to a multiple of 16 channels, so a row ends in a whole or a half group.
 SKV_SHARED int padded_dim(int head_dim) { return static_cast<int>(round_up(head_dim, kGroup / 2)); }
 
-SKV_SHARED bool is_quantized(Format format) { return format == Format::Q8_0 || format == Format::Q4_0; }
+SKV_SHARED bool is_quantized(Format format) { return format >= Format::Q8_0; }
 
 SKV_SHARED int value_bits(Format format) {
-  return format == Format::FP32 ? 32 : format == Format::Q8_0 ? 8 : format == Format::Q4_0 ? 4 : 16;
+  return format == Format::FP32 ? 32 : format == Format::Q8_0 ? 8 : is_quantized(format) ? 4 : 16;
 }
 
+// What a group has besides its codes.
+SKV_SHARED int scale_bytes(Format format) { return format == Format::Q4_Z ? 4 : is_quantized(format) ? 2 : 0; }
+
 SKV_SHARED int row_bytes(Format format, int dim) {
-  return dim * value_bits(format) / 8 + (is_quantized(format) ? 2 * static_cast<int>(ceil_div(dim, kGroup)) : 0);
+  return dim * value_bits(format) / 8 + scale_bytes(format) * static_cast<int>(ceil_div(dim, kGroup));
 }
 
 // The largest magnitude that the format stores without overflowing a value or a scale.

@@ -42,8 +42,10 @@ struct Layout {
   SKV_METHOD int tile_position(int index) const { return index / tiles() * block_len + index % tiles() * kTile; }
 
   // The largest magnitude that can be stored. With the transform, a centred value can double, a rotation can gather 16
-  // times that in one channel, and Q4_0's scale is an eighth.
-  SKV_METHOD float limit(Format format) const { return transform ? 16000.f : largest_value(format); }
+  // times that in one channel, or 23 in the widest heads, and Q4_0's scale is an eighth.
+  SKV_METHOD float limit(Format format) const {
+    return !transform ? largest_value(format) : dim() < kMaxDim ? 16000.f : 11000.f;
+  }
 };
 
 }  // namespace skv

@@ -4,8 +4,9 @@
 //   uint32   codes[channels / 16][width]   16 slots of 2 bits for one token, slot 0 lowest
 //   float16  mean[dim]
 //   bfloat16 step[channels]
-//   uint8    channel[channels]             which channel each slot holds
+//   uint8    channel[channels]             which channel each slot holds, within its span
 //
+// A byte counts 256 channels, so a wider head has two spans of channels, and each chooses its own half.
 // A key is estimated as mean + (code - 1.5) * step in the chosen channels, and as the mean in the others.
 // Consecutive words belong to consecutive tokens, so vector lanes and GPU threads each take one token.
 #pragma once
@@ -15,6 +16,7 @@
 namespace skv {
 
 constexpr int kSlotsPerWord = 16;
+constexpr int kSpanChannels = 256, kSpanSlots = kSpanChannels / 2;
 constexpr float kCodeCentre = 1.5f;
 
 // How many to nominate from the sketch, of which `tokens` are kept after rescoring: twice as many, and up to four
@@ -41,6 +43,8 @@ SKV_SHARED int sketch_width(int block_len) {
   return block_len < kTile ? static_cast<int>(round_up(block_len, 32)) : kTile;
 }
 SKV_SHARED int sketch_channels(int dim) { return static_cast<int>(round_up(dim / 2, kSlotsPerWord)); }
+// The first channel of a slot's span.
+SKV_SHARED int span_begin(int slot) { return slot / kSpanSlots * kSpanChannels; }
 SKV_SHARED int sketch_mean_offset(int dim, int width) { return sketch_channels(dim) / 4 * width; }
 SKV_SHARED int sketch_step_offset(int dim, int width) { return sketch_mean_offset(dim, width) + 2 * dim; }
 SKV_SHARED int sketch_channel_offset(int dim, int width) {

@@ -128,7 +128,7 @@ Task decode(const CachePtr& cache, const py::object& native_batch, int layer, co
 
 Task extend(const CachePtr& cache, const py::object& native_batch, int layer, const py::object& k, const py::object& v,
             const SelectionParams& params, const py::object& q, const py::object& out, float scale, float softcap,
-            const std::optional<GpuArguments>& gpu) {
+            const py::object& lse, const std::optional<GpuArguments>& gpu) {
   TaskBuilder builder;
   const Layout& layout = cache->layout();
   std::shared_ptr<SequenceSlots> slots;
@@ -141,6 +141,7 @@ Task extend(const CachePtr& cache, const py::object& native_batch, int layer, co
       .k = keys,
       .v = builder.view(v, Kind::kFloat, {keys.shape[0], layout.kv_heads, layout.head_dim}),
       .out = builder.view(out, Kind::kFloat, {keys.shape[0], layout.q_heads, layout.head_dim}),
+      .lse = builder.view(lse, Kind::kFloat32, {keys.shape[0], layout.q_heads}),
       .params = params,
       .scale = scale,
       .softcap = softcap,
@@ -290,7 +291,7 @@ void bind_cache(py::module_& module) {
            "k"_a = py::none(), "v"_a = py::none(), "out"_a = py::none(), "lse"_a = py::none(), "mass"_a = py::none(),
            "origin"_a = py::none(), "gpu"_a = py::none())
       .def("extend", &extend, "batch"_a, "layer"_a, "k"_a, "v"_a, "params"_a, "q"_a = py::none(), "out"_a = py::none(),
-           "scale"_a = 1, "softcap"_a = 0, "gpu"_a = py::none())
+           "scale"_a = 1, "softcap"_a = 0, "lse"_a = py::none(), "gpu"_a = py::none())
       .def("write", &write, "batch"_a, "layer"_a, "k"_a, "v"_a, "in_place_count"_a = py::none())
       .def("read", &read)
       .def("claim",

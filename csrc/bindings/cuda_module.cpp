@@ -12,6 +12,7 @@
 #include "cuda/extender.h"
 #include "cuda/hooks.h"
 #include "cuda/layers.h"
+#include "cuda/machine.h"
 
 namespace skv::cuda {
 namespace {
@@ -51,8 +52,9 @@ DecoderConfig make_config(const Layout& layout, int unit, int batch, int ranking
 // Launches a decode step, or with `extend_step`'s last three numbers, an extend step.
 void step(const DecoderConfig& config, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers,
           const TensorTuple& q, const TensorTuple& k, const TensorTuple& v, const TensorTuple& out,
-          const std::tuple<int, uintptr_t, int>& past, const SelectionParams& params, float scale, float softcap,
-          double timeout, bool gpu_selects, const std::pair<uintptr_t, int64_t>& next_weights, bool paged,
+          const TensorTuple& sinks, const std::tuple<int, uintptr_t, int>& past, const SelectionParams& params,
+          float scale, float softcap, double timeout, bool gpu_selects,
+          const std::pair<uintptr_t, int64_t>& next_weights, bool paged,
           const std::optional<std::tuple<int, int, uintptr_t>>& extend) {
   if (listener) launch_host(stream, at<HostCall>(listener));
   const StepArguments arguments{at(buffers[0]),
@@ -62,6 +64,7 @@ void step(const DecoderConfig& config, Stream stream, uintptr_t listener, const 
                                 to_tensor(k),
                                 to_tensor(v),
                                 to_tensor(out),
+                                to_tensor(sinks),
                                 std::get<0>(past),
                                 at(std::get<1>(past)),
                                 std::get<2>(past),
@@ -97,6 +100,9 @@ PYBIND11_MODULE(_cuda, module) {
   using namespace skv::cuda;
   module.def("launch_host", [](Stream stream, uintptr_t call) { launch_host(stream, at<HostCall>(call)); });
   module.def("capture_id", &capture_id);
+  module.def("runtime_version", &runtime_version);
+  module.def("kernel_problem", &kernel_problem);
+  module.def("has_watchdog", &has_watchdog);
 
   py::class_<PinnedStore>(module, "PinnedMemory")
       .def(py::init([](py::object store, int64_t limit) {
@@ -106,6 +112,8 @@ PYBIND11_MODULE(_cuda, module) {
         return pinned;
       }))
       .def("pin", [](PinnedStore& self, uintptr_t address, int64_t bytes) { return self.memory.pin(address, bytes); })
+      .def("give_up", [](PinnedStore& self) { self.memory.give_up(); })
+      .def("bytes", [](const PinnedStore& self) { return self.memory.bytes(); })
       .def("copy", [](PinnedStore& self, Stream stream, uintptr_t host, uintptr_t device, int64_t bytes,
                       bool to_device) { self.memory.copy(stream, host, device, bytes, to_device); });
 
@@ -125,10 +133,10 @@ PYBIND11_MODULE(_cuda, module) {
                sketch_tiles(stream, layout, to_tensor(k), first, count, at(sketch));
              });
 
-  module.def("multiply",
-             [](Stream stream, const MatrixTuple& matrix, uintptr_t x, int tokens, uintptr_t out, int format) {
-               multiply(stream, to_matrix(matrix), at(x), tokens, at(out), Format{format});
-             });
+  module.def("multiply", [](Stream stream, const MatrixTuple& matrix, uintptr_t x, int tokens, uintptr_t out,
+                            int format, uintptr_t experts) {
+    multiply(stream, to_matrix(matrix), at(x), tokens, at(out), Format{format}, at<int64_t>(experts));
+  });
   module.def("unpack", [](Stream stream, const MatrixTuple& matrix, uintptr_t values, int format) {
     unpack(stream, to_matrix(matrix), at(values), Format{format});
   });

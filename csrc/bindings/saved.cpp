@@ -60,7 +60,9 @@ bool valid_sketches(const Layout& layout, const py::buffer& tiles) {
   const int dim = layout.dim(), width = sketch_width(layout.block_len), size = sketch_bytes(dim, width);
   const py::buffer_info buffer = tiles.request();
   for (std::span<uint8_t> left = bytes_of(buffer); std::ssize(left) >= size; left = left.subspan(size)) {
-    if (std::ranges::max(left.subspan(sketch_channel_offset(dim, width), sketch_channels(dim))) >= dim) return false;
+    const int last = (sketch_channels(dim) - 1) / kSpanSlots * kSpanSlots;  // any byte is right in a whole span
+    const auto chosen = left.subspan(sketch_channel_offset(dim, width) + last, sketch_channels(dim) - last);
+    if (span_begin(last) + std::ranges::max(chosen) >= dim) return false;
   }
   return true;
 }

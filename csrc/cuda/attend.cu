@@ -71,29 +71,34 @@ class RunningSoftmax {
 
   // Merges the thread block's warps into one partial result per head.
   __device__ void store_partials(const StepContext& c, const HeadTile& heads) const {
-    __shared__ float4 sums[kAttendWarps][kHeadTile][Rounds * kWarp];
+    __shared__ float4 sums[kAttendWarps][kHeadTile][kWarp];
     __shared__ float2 masses[kAttendWarps][kHeadTile];
     const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, dim = c.config.layout.dim();
 #pragma unroll
     for (int g = 0; g < kHeadTile; ++g) {
       const float all = warp_sum(total_[g]);
       if (lane == 0) masses[warp][g] = {peak_[g], all};
-#pragma unroll
-      for (int round = 0; round < Rounds; ++round) sums[warp][g][round * kWarp + lane] = weighted_[g][round];
     }
-    __syncthreads();
-    for (int i = threadIdx.x; i < heads.count * dim; i += blockDim.x) {
-      const int g = i / dim, channel = i % dim;
-      float top = kNoPeak, sum = 0, all = 0;
-      for (int w = 0; w < kAttendWarps; ++w) top = fmaxf(top, masses[w][g].x);
-      for (int w = 0; w < kAttendWarps; ++w) {
-        const float factor = exp2f(masses[w][g].x - top);
-        sum += factor * reinterpret_cast<const float*>(sums[w][g])[channel];
-        all += factor * masses[w][g].y;
+#pragma unroll
+    for (int round = 0; round < Rounds; ++round) {
+      if (round > 0) __syncthreads();
+#pragma unroll
+      for (int g = 0; g < kHeadTile; ++g) sums[warp][g][lane] = weighted_[g][round];
+      __syncthreads();
+      for (int i = threadIdx.x; i < heads.count * kRound; i += blockDim.x) {
+        const int g = i / kRound, channel = round * kRound + i % kRound;
+        if (channel >= dim) continue;
+        float top = kNoPeak, sum = 0, all = 0;
+        for (int w = 0; w < kAttendWarps; ++w) top = fmaxf(top, masses[w][g].x);
+        for (int w = 0; w < kAttendWarps; ++w) {
+          const float factor = exp2f(masses[w][g].x - top);
+          sum += factor * reinterpret_cast<const float*>(sums[w][g])[i % kRound];
+          all += factor * masses[w][g].y;
+        }
+        float* out = c.work.partials + ((heads.first + g) * kPartials + kRowParts + blockIdx.x) * (dim + 2);
+        out[channel] = sum;
+        if (channel == 0) out[dim] = top, out[dim + 1] = all;
       }
-      float* out = c.work.partials + ((heads.first + g) * kPartials + kRowParts + blockIdx.x) * (dim + 2);
-      out[channel] = sum;
-      if (channel == 0) out[dim] = top, out[dim + 1] = all;
     }
   }
 
@@ -212,14 +217,14 @@ __global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1 ? 2 : 1)
 void attend_blocks(cudaStream_t stream, const StepContext& c) {
   const auto kernel = for_format(c.step.k.format, [&]<Format F>() {
     constexpr Format kPlain = is_quantized(F) ? Format::FP32 : F;  // a model's type is never quantized
-    return c.config.layout.dim() <= kRound ? blocks_kernel<kPlain, 1> : blocks_kernel<kPlain, kMaxDim / kRound>;
+    return for_rounds(c.config.layout.dim(), [&]<int Rounds>() { return blocks_kernel<kPlain, Rounds>; });
   });
   launch(kernel, head_tile_grid(c.config, kParts), kAttendWarps * kWarp, 0, stream, c);
 }
 
 void attend_chosen(cudaStream_t stream, const StepContext& c) {
   const auto kernel = for_format(c.config.layout.v_format, [&]<Format F>() {
-    return c.config.layout.dim() <= kRound ? attend_kernel<F, 1> : attend_kernel<F, kMaxDim / kRound>;
+    return for_rounds(c.config.layout.dim(), [&]<int Rounds>() { return attend_kernel<F, Rounds>; });
   });
   launch(kernel, head_tile_grid(c.config, kParts + kSampleParts + 1), kAttendWarps * kWarp, 0, stream, c);
 }

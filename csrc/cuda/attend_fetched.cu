@@ -12,6 +12,10 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kWarpQueries = 16;
+// A warp's registers hold the queries and sums of two rounds. With more, queries are read anew each time, and each of
+// several thread blocks sums a slice of the values' channels.
+constexpr int kHeldRounds = 2;
+SKV_SHARED int slices_of(int rounds) { return ceil_div(rounds, kHeldRounds); }
 
 // A row to attend. A position of -1 is none, and without a place the row is resident or one of the step's own.
 struct RowSource {
@@ -103,9 +107,15 @@ struct WarpRow {
       }
       v = plus({}, v, rsqrtf(span));
     }
-    if (Rounds == 1 || span <= kRound) return;
-    const float4 first = x[0];
-    x[0] = plus(first, x[Rounds - 1], 1), x[Rounds - 1] = plus(first, x[Rounds - 1], -1);
+#pragma unroll
+    for (int step = 1; step < Rounds; step *= 2) {
+#pragma unroll
+      for (int round = 0; round < Rounds; ++round) {
+        if (step * kRound >= span || round & step) continue;
+        const float4 a = x[round], b = x[round | step];
+        x[round] = plus(a, b, 1), x[round | step] = plus(a, b, -1);
+      }
+    }
   }
 
   static __device__ float4 plus(float4 a, float4 b, float factor) {
@@ -183,24 +193,23 @@ class WarpSoftmax {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int index = min(first_ + 8 * i, info.tokens * e.group - 1);
-      const float* query = e.query(c.config.layout, kv_head, index);
+      queries_[i] = e.query(c.config.layout, kv_head, index);
       position_[i] = info.past + index / e.group;
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        q_[step][i] = 8 * step < dim_ ? to_tf32(query[8 * step + t_]) : 0;
-        q_[step][2 + i] = 8 * step < dim_ ? to_tf32(query[8 * step + t_ + 4]) : 0;
-      }
     }
+#pragma unroll
+    for (int step = 0; kSlices == 1 && step < kSteps; ++step) load_queries(step, q_[step]);
   }
 
   __device__ void attend(const RowTile<Rounds>& tile, const RowSource* sources) {
     float scores[kEights][4] = {};
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll kSteps
+    for (int step = 0; step < kSlices * kSteps; ++step) {
+      uint32_t (&q)[4] = q_[kSlices == 1 ? step : 0];
+      if (kSlices > 1) load_queries(step, q);
 #pragma unroll
       for (int n = 0; n < kEights; ++n) {
         const uint32_t* key = &tile.rows[0][8 * n + r_][8 * step + t_];
-        if (8 * step < dim_) multiply_add(scores[n], q_[step], key[0], key[4]);
+        if (8 * step < dim_) multiply_add(scores[n], q, key[0], key[4]);
       }
     }
     scores_to_weights(scores, sources);
@@ -211,7 +220,8 @@ class WarpSoftmax {
       const auto* values = &tile.rows[1][8 * n + 2 * t_];
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        if (8 * step < dim_) multiply_add(sums_[step], weights, values[0][8 * step + r_], values[1][8 * step + r_]);
+        const int channel = slice() + 8 * step;
+        if (channel < dim_) multiply_add(sums_[step], weights, values[0][channel + r_], values[1][channel + r_]);
       }
     }
   }
@@ -225,14 +235,24 @@ class WarpSoftmax {
       float2* out = reinterpret_cast<float2*>(e.partial(c_.config.layout, kv_head, first_ + 8 * i, part));
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        if (8 * step < dim_) out[4 * step + t_] = {sums_[step][2 * i], sums_[step][2 * i + 1]};
+        const int channel = slice() + 8 * step;
+        if (channel < dim_) out[channel / 2 + t_] = {sums_[step][2 * i], sums_[step][2 * i + 1]};
       }
-      if (t_ == 0) out[dim_ / 2] = {peak_[i], total};
+      if (t_ == 0 && slice() == 0) out[dim_ / 2] = {peak_[i], total};
     }
   }
 
  private:
-  static constexpr int kSteps = Rounds * kRound / 8, kEights = RowTile<Rounds>::kRows / 8;
+  static constexpr int kSlices = slices_of(Rounds), kSteps = Rounds / kSlices * kRound / 8;
+  static constexpr int kEights = RowTile<Rounds>::kRows / 8;
+
+  // The first of this thread block's value channels.
+  static __device__ int slice() { return blockIdx.x % kSlices * 8 * kSteps; }
+
+  __device__ void load_queries(int step, uint32_t (&q)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) q[i] = 8 * step < dim_ ? to_tf32(queries_[i % 2][8 * step + t_ + i / 2 * 4]) : 0;
+  }
 
   // Masks the scores, turns them into weights, and rescales the sums to the new peaks.
   __device__ void scores_to_weights(float (&scores)[kEights][4], const RowSource* sources) {
@@ -267,12 +287,13 @@ class WarpSoftmax {
   const StepContext& c_;
   const int dim_, r_, t_, first_;
   int position_[2];
-  uint32_t q_[kSteps][4];
+  const float* queries_[2];
+  uint32_t q_[kSlices == 1 ? kSteps : 1][4];
   float sums_[kSteps][4] = {}, peak_[2] = {kNoPeak, kNoPeak}, total_[2] = {};  // a total is of this lane's own rows
 };
 
-// The grid is: KV heads, tiles of queries, and parts, so that the long parts start first. After a failure the places
-// may be anything.
+// The grid is: KV heads' slices, tiles of queries, and parts, so that the long parts start first. After a failure the
+// places may be anything.
 template <int Rounds>
 __global__ void __launch_bounds__(kThreads, 1)
     attend_fetched_kernel(const __grid_constant__ StepContext c, const __grid_constant__ ExtendContext e) {
@@ -280,7 +301,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __shared__ RowTile<Rounds> tile;
   __shared__ RowSource sources[kThreads];
   const StepPlan plan = *c.work.plans;
-  const int kv_head = blockIdx.x, part = blockIdx.z, queries = plan.info.tokens * e.group;
+  const int kv_head = blockIdx.x / slices_of(Rounds), part = blockIdx.z, queries = plan.info.tokens * e.group;
   if (!c.work.counters->answered || blockIdx.y * kWarps * kWarpQueries >= queries) return;
   const int first_query = (blockIdx.y * kWarps + threadIdx.x / kWarp) * kWarpQueries;
   const PartRows rows(c, plan, e.parts, part, kv_head);
@@ -301,9 +322,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void attend_fetched(cudaStream_t stream, const StepContext& c, const ExtendContext& e) {
-  const auto kernel = c.config.layout.dim() <= kRound ? attend_fetched_kernel<1> : attend_fetched_kernel<2>;
-  const dim3 grid(c.config.layout.kv_heads, ceil_div(e.tokens * e.group, kWarps * kWarpQueries), e.parts + kOtherParts);
-  launch(kernel, grid, kThreads, 0, stream, c, e);
+  for_rounds(c.config.layout.dim(), [&]<int Rounds>() {
+    const dim3 grid(c.config.layout.kv_heads * slices_of(Rounds), ceil_div(e.tokens * e.group, kWarps * kWarpQueries),
+                    e.parts + kOtherParts);
+    launch(attend_fetched_kernel<Rounds>, grid, kThreads, 0, stream, c, e);
+  });
 }
 
 }  // namespace skv::cuda

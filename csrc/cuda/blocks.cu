@@ -9,7 +9,7 @@
 namespace skv::cuda {
 namespace {
 
-constexpr int kThreads = kMaxDim;
+constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
 
 // The head and tile of one thread block, and where their bytes lie.
@@ -64,11 +64,12 @@ __global__ void __launch_bounds__(kThreads) encode_kernel(Layout layout, Tensor 
   __shared__ float mean[kMaxDim];
   const TilePlace tile = place_of(layout);
   const int dim = layout.dim(), lane = threadIdx.x % kWarp;
-  mean[threadIdx.x] = 0;
-  if (layout.transform && threadIdx.x < dim) {
-    store_value(image + tile.mean, Format::FP16, threadIdx.x,
-                channel_mean(k, tile.first, tile.count, tile.head, threadIdx.x, layout.head_dim));
-    mean[threadIdx.x] = load_value(image + tile.mean, Format::FP16, threadIdx.x);
+  for (int c = threadIdx.x; c < kMaxDim; c += kThreads) {
+    mean[c] = 0;
+    if (!layout.transform || c >= dim) continue;
+    store_value(image + tile.mean, Format::FP16, c,
+                channel_mean(k, tile.first, tile.count, tile.head, c, layout.head_dim));
+    mean[c] = load_value(image + tile.mean, Format::FP16, c);
   }
   __syncthreads();
   for (int i = threadIdx.x / kWarp; i < 2 * tile.count; i += kWarps) {
@@ -167,9 +168,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-__global__ void __launch_bounds__(kThreads) sketch_kernel(Layout layout, Tensor k, int first_tile, uint8_t* sketch) {
+__global__ void __launch_bounds__(kMaxDim) sketch_kernel(Layout layout, Tensor k, int first_tile, uint8_t* sketch) {
   __shared__ float mean[kMaxDim], deviation[kMaxDim], step[kMaxDim];
-  __shared__ uint8_t order[kMaxDim];
+  __shared__ uint16_t order[kMaxDim];
   const int dim = layout.dim(), width = sketch_width(layout.block_len), channels = sketch_channels(dim);
   const int index = first_tile + blockIdx.x, head = blockIdx.y, begin = layout.tile_position(index);
   const int first = begin - layout.tile_position(first_tile), count = layout.tile_end(begin) - begin, c = threadIdx.x;
@@ -186,17 +187,18 @@ __global__ void __launch_bounds__(kThreads) sketch_kernel(Layout layout, Tensor 
     deviation[c] = furthest;
   }
   __syncthreads();
-  int slot = 0;  // this channel's rank by deviation
-  for (int other = 0; c < dim && other < dim; ++other) {
+  const int span = c / kSpanChannels;
+  int slot = span * kSpanSlots;  // plus this channel's rank by deviation in its span
+  for (int other = span * kSpanChannels; c < dim && other < min(dim, (span + 1) * kSpanChannels); ++other) {
     slot += deviation[other] != deviation[c] ? deviation[other] > deviation[c] : other < c;
   }
-  if (c < dim && slot < channels) {
-    tile[sketch_channel_offset(dim, width) + slot] = order[slot] = static_cast<uint8_t>(c);
+  if (c < dim && slot < min(channels, (span + 1) * kSpanSlots)) {
+    tile[sketch_channel_offset(dim, width) + slot] = (order[slot] = c) % kSpanChannels;
     step[slot] = sketch_step(deviation[c]);
     store_value(tile + sketch_step_offset(dim, width), Format::BF16, slot, step[slot]);
   }
   __syncthreads();
-  for (int word = threadIdx.x; word < channels / kSlotsPerWord * width; word += kThreads) {
+  for (int word = threadIdx.x; word < channels / kSlotsPerWord * width; word += blockDim.x) {
     uint32_t codes = 0;
     for (int s = 0; word % width < count && s < kSlotsPerWord; ++s) {
       const int at = word / width * kSlotsPerWord + s;
@@ -231,7 +233,8 @@ void preload_blocks(Stream stream, const Layout& layout, const uint8_t* image, i
 }
 
 void sketch_tiles(Stream stream, const Layout& layout, const Tensor& k, int first, int count, uint8_t* sketch) {
-  sketch_kernel<<<dim3(count, layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, k, first, sketch);
+  sketch_kernel<<<dim3(count, layout.kv_heads), channel_threads(layout.dim()), 0, stream_of(stream)>>>(layout, k, first,
+                                                                                                       sketch);
   check(cudaGetLastError(), "sketching keys");
 }
 

@@ -17,6 +17,9 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 // A warp holds a row as channels lane, lane + 32, and so on: one group of the codecs per register.
 constexpr int kRowRegisters = kMaxDim / kWarp;
 
+// For kernels that have a thread for each channel. Only the widest heads need more than half of the most.
+inline int channel_threads(int dim) { return dim <= kMaxDim / 2 ? kMaxDim / 2 : kMaxDim; }
+
 inline void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next call does not report it again

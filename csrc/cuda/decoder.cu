@@ -7,11 +7,9 @@
 namespace skv::cuda {
 namespace {
 
-constexpr int kThreads = kChannelThreads;
-
 // Kernels::rotate, with a thread of the block for each channel.
 __device__ float rotate(float x, int dim) {
-  __shared__ float row[kThreads];
+  __shared__ float row[kMaxDim];
   const int span = dim & -dim;
   for (int step = 1; step < span; step *= 2) {
     __syncthreads();
@@ -77,7 +75,7 @@ __device__ StepPlan plan_step(const StepContext& c, int b, int past) {
 
 // Sends the new token to the CPU and plans the step. There is a thread block per head of q, k and v, one for the plan
 // and one for the hot rows.
-__global__ void __launch_bounds__(kThreads) post_kernel(const __grid_constant__ StepContext c, bool rings) {
+__global__ void __launch_bounds__(kMaxDim) post_kernel(const __grid_constant__ StepContext c, bool rings) {
   await_earlier_kernels();
   const Layout& layout = c.config.layout;
   const int b = blockIdx.y, channel = threadIdx.x, heads = layout.q_heads + 2 * layout.kv_heads, past = past_of(c, b);
@@ -122,7 +120,7 @@ __device__ void keep_hot(const StepContext& c, int b, int head, int past) {
 }
 
 // Merges the partial results, with a thread block per query head. A failed step gives NaN, never an earlier answer.
-__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ StepContext c) {
+__global__ void __launch_bounds__(kMaxDim) merge_kernel(const __grid_constant__ StepContext c) {
   await_earlier_kernels();
   const Layout& layout = c.config.layout;
   const int b = blockIdx.y, head = blockIdx.x, row = b * layout.q_heads + head, dim = layout.dim();
@@ -160,7 +158,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
     if (layout.transform) sums[0] = rotate(sums[0], dim), sums[1] = rotate(sums[1], dim);
     add_sample(layout.head_dim, remainder.weight, {sums[0], sums[1]}, {totals[0], totals[1]}, sum, total);
   }
-  put(c.step.out, b, head, threadIdx.x, layout.head_dim, answered ? sum / total : NAN);
+  put(c.step.out, b, head, threadIdx.x, layout.head_dim, answered ? sum / (total + sink_weight(c, head, peak)) : NAN);
   if (answered && head < layout.kv_heads) keep_hot(c, b, head, past);
   if (head > 0) return;
   if (answered) return commit_tokens(c, b, past, past + 1);
@@ -191,8 +189,9 @@ void decode_step(Stream stream_handle, const DecoderConfig& config, const StepAr
                      (params.budget != SelectionParams::kUnlimited || params.top_blocks != SelectionParams::kUnlimited);
   c.step.gpu_selects &= scans;
   c.step.paged &= !scans && params.sliding == 0;
+  const int threads = channel_threads(layout.dim());
   const dim3 post_grid(layout.q_heads + 2 * layout.kv_heads + 2, config.batch);
-  launch(post_kernel, post_grid, kThreads, 0, stream, c, !scans);
+  launch(post_kernel, post_grid, threads, 0, stream, c, !scans);
   if (scans) {
     scan(stream, c, c.step.gpu_selects);
     nominate(stream, c);
@@ -203,7 +202,7 @@ void decode_step(Stream stream_handle, const DecoderConfig& config, const StepAr
     attend_chosen(stream, c);
   }
   if (c.step.paged) attend_blocks(stream, c);
-  launch(merge_kernel, dim3(layout.q_heads, config.batch), kThreads, 0, stream, c);
+  launch(merge_kernel, dim3(layout.q_heads, config.batch), threads, 0, stream, c);
 }
 
 }  // namespace skv::cuda

@@ -35,6 +35,7 @@ struct StepArguments {
   const GraphSlot* slots;  // [batch]
   const Scratch* scratch;
   Tensor q, k, v, out;
+  Tensor sinks;             // [1, q_heads, 1]: a learned score that each softmax has besides the keys'; may be null
   int past;                 // -1 for each sequence's own length
   const void* past_tensor;  // if not null, read when the step runs, in place of `past`
   int past_bytes;

@@ -53,13 +53,13 @@ __device__ void post_token(const StepContext& c, const ExtendContext& e, int tok
   const Layout& layout = c.config.layout;
   const int dim = layout.dim(), head_dim = layout.head_dim, row = 2 * layout.kv_heads * head_dim;
 #pragma unroll 4
-  for (int i = threadIdx.x; real && i < row; i += kChannelThreads) {
+  for (int i = threadIdx.x; real && i < row; i += blockDim.x) {
     const int head = i / head_dim;
     c.config.mailbox.token[token * row + i] =
         get(head < layout.kv_heads ? c.step.k : c.step.v, token, head % layout.kv_heads, i % head_dim, head_dim);
   }
 #pragma unroll 4
-  for (int i = threadIdx.x; i < layout.kv_heads * e.group * dim; i += kChannelThreads) {
+  for (int i = threadIdx.x; i < layout.kv_heads * e.group * dim; i += blockDim.x) {
     const int head = i / dim;
     e.query(layout, head / e.group, token * e.group + head % e.group)[i % dim] =
         real ? get(c.step.q, token, head, i % dim, head_dim) * c.step.scale : 0;
@@ -67,7 +67,7 @@ __device__ void post_token(const StepContext& c, const ExtendContext& e, int tok
 }
 
 // There is a thread block per token, one for the plans, and one for the hot rows.
-__global__ void __launch_bounds__(kChannelThreads)
+__global__ void __launch_bounds__(kMaxDim)
     post_tokens_kernel(const __grid_constant__ StepContext c, const __grid_constant__ ExtendContext e) {
   await_earlier_kernels();
   const int past = c.step.past >= 0 ? c.step.past : c.step.slots->progress->length;
@@ -101,7 +101,7 @@ __device__ void keep_resident(const StepContext& c, const StepInfo& info, int to
 }
 
 // Merges the partial results, with a thread block per query head and token. A failed step gives NaN.
-__global__ void __launch_bounds__(kChannelThreads)
+__global__ void __launch_bounds__(kMaxDim)
     merge_tokens_kernel(const __grid_constant__ StepContext c, const __grid_constant__ ExtendContext e) {
   await_earlier_kernels();
   const Layout& layout = c.config.layout;
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kChannelThreads)
   }
   const Remainder remainder = c.work.plans->remainder;
   if (remainder.count > 0) add_sample(layout.head_dim, remainder.weight, sampled_sums, sampled_totals, sum, total);
-  put(c.step.out, token, head, threadIdx.x, layout.head_dim, sum / total);
+  put(c.step.out, token, head, threadIdx.x, layout.head_dim, sum / (total + sink_weight(c, head, peak)));
   if (head < layout.kv_heads) keep_resident(c, info, token, head);
   if (head > 0 || token > 0) return;
   const int end = info.past + info.tokens;
@@ -157,7 +157,8 @@ void extend_step(Stream stream_handle, const DecoderConfig& config, int size, co
   StepContext c{config, arguments};
   ExtendContext e = allocate_extend(c, size, memory);
   e.tokens = tokens, e.real = real;
-  launch(post_tokens_kernel, size + 2, kChannelThreads, 0, stream, c, e);
+  const int threads = channel_threads(config.layout.dim());
+  launch(post_tokens_kernel, size + 2, threads, 0, stream, c, e);
   for (int pass = 0; arguments.params.budget != SelectionParams::kUnlimited && pass * kPassTokens < tokens; ++pass) {
     StepContext own = c;
     own.work.plans = e.pass_plans + pass;
@@ -168,7 +169,7 @@ void extend_step(Stream stream_handle, const DecoderConfig& config, int size, co
   emit_heaviest(stream, c);
   fetch_misses(stream, c);
   attend_fetched(stream, c, e);
-  launch(merge_tokens_kernel, dim3(config.layout.q_heads, tokens), kChannelThreads, 0, stream, c, e);
+  launch(merge_tokens_kernel, dim3(config.layout.q_heads, tokens), threads, 0, stream, c, e);
 }
 
 }  // namespace skv::cuda

@@ -43,13 +43,15 @@ uint64_t capture_id(Stream stream) {
   return capture == cudaStreamCaptureStatusNone ? 0 : id;
 }
 
-PinnedMemory::~PinnedMemory() {
+void PinnedMemory::give_up() {
   // Relaxed, since the garbage collector may bring us here while this thread captures a graph.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cudaThreadExchangeStreamCaptureMode(&mode);
   for (const auto& [end, begin] : ranges_) cudaHostUnregister(reinterpret_cast<void*>(begin));
   cudaThreadExchangeStreamCaptureMode(&mode);
   cudaGetLastError();
+  ranges_.clear();
+  pinned_ = 0, refused_ = true;
 }
 
 std::string PinnedMemory::pin(uintptr_t address, int64_t bytes) {
@@ -62,7 +64,7 @@ std::string PinnedMemory::pin(uintptr_t address, int64_t bytes) {
     }
     const uintptr_t stop = next == ranges_.end() ? end : std::min(end, next->second);
     const cudaError_t status =
-        (pinned_ += stop - begin) > limit
+        pinned_ + static_cast<int64_t>(stop - begin) > limit
             ? cudaErrorMemoryAllocation
             : cudaHostRegister(reinterpret_cast<void*>(begin), stop - begin, cudaHostRegisterPortable);
     if (status != cudaSuccess) {
@@ -71,6 +73,7 @@ std::string PinnedMemory::pin(uintptr_t address, int64_t bytes) {
       return cudaGetErrorString(status);
     }
     ranges_[stop] = begin;
+    pinned_ += stop - begin;
   }
   return {};
 }

@@ -19,13 +19,18 @@ uint64_t capture_id(Stream stream);
 // Pins exactly the pages in use, where torch's allocator would round up to a power of two.
 class PinnedMemory {
  public:
-  ~PinnedMemory();
+  ~PinnedMemory() { give_up(); }
 
   // Pins a range. Returns the driver's reason the first time that it refuses, and otherwise nothing. No more is pinned
   // after that, and copies of the rest go through the driver's own pinned buffers.
   std::string pin(uintptr_t address, int64_t bytes);
 
   void copy(Stream stream, uintptr_t host, uintptr_t device, int64_t bytes, bool to_device) const;
+
+  // Unpins everything, and pins no more. No copy may be in flight.
+  void give_up();
+
+  int64_t bytes() const { return pinned_; }
 
   int64_t limit = INT64_MAX;  // bytes; a stand-in for systems that cap pinning, such as WSL2
 

@@ -6,9 +6,10 @@
 
 namespace skv::cuda {
 
-// Q8_0 or Q4_0 weights, with ggml's values in another order. A row is padded to spans of 128 columns, and holds all its
-// codes, then all its float16 scales, then zeros up to a multiple of 32 bytes. Within each 64 bytes of codes the
-// 32-bit words are transposed, so that the 16 bytes of lane t have the t-th word of each 16 that ggml stores together.
+// Quantized weights, with the CPU's values in another order. A row is padded to spans of 128 columns, and holds all its
+// codes, then all its float16 scales, then any zero points, then zeros up to a multiple of 32 bytes. Within each 64
+// bytes of codes the 32-bit words are transposed, so that the 16 bytes of lane t have the t-th word of each 16 that
+// ggml stores together.
 struct PackedMatrix {
   const uint8_t* data;
   int rows, columns;
@@ -18,7 +19,9 @@ struct PackedMatrix {
 constexpr int kMaxMultiplied = 32;
 
 // out[tokens][rows] = x[tokens][columns] times the matrix, transposed, for up to kMaxMultiplied tokens in 16 bits.
-void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int tokens, void* out, Format format);
+// With `experts`, such matrices lie one after another, and each of any number of tokens names its own.
+void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int tokens, void* out, Format format,
+              const int64_t* experts);
 void unpack(Stream stream, const PackedMatrix& matrix, void* values, Format format);
 
 void rms_norm(Stream stream, const NormArguments& norm);

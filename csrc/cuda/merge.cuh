@@ -1,19 +1,17 @@
 // What ends a step, for thread blocks that have a thread for each channel.
 #pragma once
 
-#include "cuda/step.cuh"
+#include "cuda/mass.cuh"
 
 namespace skv::cuda {
 
-constexpr int kChannelThreads = kMaxDim;
-
 __device__ inline float2 block_sums(float x, float y) {
-  __shared__ float2 sums[kChannelThreads / kWarp];
+  __shared__ float2 sums[kMaxDim / kWarp];
   const float2 own{warp_sum(x), warp_sum(y)};
   if (threadIdx.x % kWarp == 0) sums[threadIdx.x / kWarp] = own;
   __syncthreads();
   float2 all{};
-  for (const float2& sum : sums) all.x += sum.x, all.y += sum.y;
+  for (int warp = 0; warp < blockDim.x / kWarp; ++warp) all.x += sums[warp].x, all.y += sums[warp].y;
   return all;
 }
 
@@ -26,6 +24,12 @@ __device__ inline void add_sample(int head_dim, float weight, float2 sums, float
   sum += factor * (sums.x + sums.y), total += factor * (totals.x + totals.y);
 }
 
+// What a query head's learned sink adds to a softmax's total, beside a peak in base 2.
+__device__ inline float sink_weight(const StepContext& c, int head, float peak) {
+  const Tensor& sinks = c.step.sinks;
+  return sinks.data ? exp2f(get(sinks, 0, head, 0, 1) * kLog2e - peak) : 0;
+}
+
 // Lengthens a sequence from `past` to `end`, and copies in the sketches of the tiles that this completes.
 __device__ inline void commit_tokens(const StepContext& c, int b, int past, int end) {
   const Layout& layout = c.config.layout;
@@ -34,7 +38,7 @@ __device__ inline void commit_tokens(const StepContext& c, int b, int past, int 
   const bool completes =
       slot.sketch && first < last && last <= slot.tiles && slot.progress->sketched == layout.tile_begin(past);
   const int vectors = layout.kv_heads * sketch_bytes(layout.dim(), sketch_width(layout.block_len)) / sizeof(uint4);
-  for (int i = threadIdx.x; completes && i < (last - first) * vectors; i += kChannelThreads) {
+  for (int i = threadIdx.x; completes && i < (last - first) * vectors; i += blockDim.x) {
     reinterpret_cast<uint4*>(slot.sketch)[int64_t{first} * vectors + i] =
         __ldcv(reinterpret_cast<const uint4*>(c.config.mailbox.new_sketch) + b * vectors + i);
   }

@@ -11,29 +11,39 @@ constexpr int kWarps = 8, kRows = 16, kTileTokens = 8;
 // What lane t of four holds of one span of a row: of each group, columns 4t to 4t + 3, and those 16 further on.
 template <Format F>
 struct Span {
-  static constexpr int kBytes = kSpan * value_bits(F) / 8, kCentre = F == Format::Q8_0 ? 128 : 8;
+  static constexpr int kBytes = kSpan * value_bits(F) / 8, kCentre = F == Format::Q8_0    ? 128
+                                                                     : F == Format::MXFP4 ? 16
+                                                                                          : 8;
   uint4 codes[kBytes / 64];
-  uint2 scales;
+  uint2 scales, zeros;
 
   __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t) {
     const int spans = ceil_div(matrix.columns, kSpan);
-    const uint8_t* data = matrix.data + row * round_up(spans * (kBytes + sizeof scales), 32);
+    const uint8_t* data = matrix.data + row * round_up(spans * row_bytes(F, kSpan), 32);
 #pragma unroll
     for (int i = 0; i < kBytes / 64; ++i)
       codes[i] = __ldcs(reinterpret_cast<const uint4*>(data + span * kBytes) + 4 * i + t);
     scales = __ldg(reinterpret_cast<const uint2*>(data + spans * kBytes) + span);
+    if (F == Format::Q4_Z) zeros = __ldg(reinterpret_cast<const uint2*>(data + spans * kBytes) + spans + span);
   }
 
-  // Four columns' codes as bytes, with kCentre added.
+  // Four columns' codes as bytes, with the group's centre added.
   __device__ uint32_t bytes(int group, int half) const {
     const int index = F == Format::Q8_0 ? 2 * group + half : group;
     const uint4& four = codes[index / 4];
     const uint32_t word = index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;
-    return F == Format::Q8_0 ? word ^ 0x80808080u : word >> 4 * half & 0x0f0f0f0fu;
+    if (F == Format::Q8_0) return word ^ 0x80808080u;
+    const uint32_t nibbles = word >> 4 * half & 0x0f0f0f0fu;
+    if (F != Format::MXFP4) return nibbles;
+    const uint32_t picks = __byte_perm(nibbles | nibbles >> 4, 0, 0x4420);  // the four side by side, to look them up
+    const uint32_t positive = __byte_perm(0x13121110u, 0x1c181614u, picks & 0x7777);
+    return __byte_perm(positive, 0x20202020u - positive, 0x3210 | (picks & 0x8888) >> 1);
   }
 
+  __device__ int centre(int group) const { return F == Format::Q4_Z ? __half2int_rn(of_group(zeros, group)) : kCentre; }
+
   __device__ float code(int group, int half, int i) const {  // a byte in the low end of 2^23 is that much above it
-    return __uint_as_float(__byte_perm(bytes(group, half), 0x4b000000u, 0x7440 + i)) - (0x1p23f + kCentre);
+    return __uint_as_float(__byte_perm(bytes(group, half), 0x4b000000u, 0x7440 + i)) - (0x1p23f + centre(group));
   }
 
   // Columns 2 * i and the next of those four, in the 16-bit format X.
@@ -46,14 +56,16 @@ struct Span {
       using Pair = std::conditional_t<X == Format::FP16, __half2, __nv_bfloat162>;
       constexpr uint32_t kHigh = X == Format::FP16 ? 0x64 : 0x43;  // of 1,024, and of 128
       const uint32_t raised = __byte_perm(bytes(group, half), kHigh, 0x4140 + 0x0202 * i),
-                     zero = (kHigh << 8 | kCentre) * 0x10001u;
+                     zero = (kHigh << 8 | centre(group)) * 0x10001u;
       const Pair values = __hsub2(reinterpret_cast<const Pair&>(raised), reinterpret_cast<const Pair&>(zero));
       return reinterpret_cast<const uint32_t&>(values);
     }
   }
 
-  __device__ float scale(int group) const {
-    return __half2float(__ushort_as_half((group < 2 ? scales.x : scales.y) >> group % 2 * 16));
+  __device__ float scale(int group) const { return __half2float(of_group(scales, group)); }
+
+  static __device__ __half of_group(uint2 four, int group) {
+    return __ushort_as_half((group < 2 ? four.x : four.y) >> group % 2 * 16);
   }
 };
 
@@ -98,18 +110,22 @@ __device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens
   }
 }
 
-// A thread block takes 16 rows, and its warps take their spans in turn, several loads ahead.
+// A thread block takes 16 rows, and its warps take their spans in turn, several loads ahead. With `experts`, the
+// grid has a row of thread blocks for each token.
 template <Format F, Format X, int Tiles>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    multiply_kernel(const PackedMatrix matrix, const uint16_t* x, int tokens, void* out) {
+    multiply_kernel(const PackedMatrix matrix, const uint16_t* x, int tokens, uint16_t* out, const int64_t* experts) {
   constexpr int kAhead = F == Format::Q8_0 ? 2 : 4;
   __shared__ float partial[kWarps][Tiles * kTileTokens][kRows + 1];
   const int warp = threadIdx.x / kWarp, r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const int spans = ceil_div(matrix.columns, kSpan), first_row = blockIdx.x * kRows;
+  if (experts) await_earlier_kernels();
+  const int64_t skipped = experts ? experts[blockIdx.y] * matrix.rows : 0;
+  x += int64_t{blockIdx.y} * matrix.columns, out += int64_t{blockIdx.y} * matrix.rows;
   Span<F> held[kAhead][2];
   const auto load = [&](Span<F>(&rows)[2], int span) {
     for (int i = 0; span < spans && i < 2; ++i)
-      rows[i].load(matrix, min(first_row + r + 8 * i, matrix.rows - 1), span, t);
+      rows[i].load(matrix, skipped + min(first_row + r + 8 * i, matrix.rows - 1), span, t);
   };
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) load(held[i], warp + i * kWarps);  // no kernel of a step writes weights
@@ -162,10 +178,21 @@ auto multiply_kernel_for(int tokens) {
   return tokens <= 8 ? multiply_kernel<F, X, 1> : tokens <= 16 ? multiply_kernel<F, X, 2> : multiply_kernel<F, X, 4>;
 }
 
+// Calls pick.template operator()<format>().
+template <class Pick>
+auto for_weight_format(Format format, Pick pick) {
+  switch (format) {
+    case Format::Q8_0: return pick.template operator()<Format::Q8_0>();
+    case Format::Q4_Z: return pick.template operator()<Format::Q4_Z>();
+    case Format::MXFP4: return pick.template operator()<Format::MXFP4>();
+    default: return pick.template operator()<Format::Q4_0>();
+  }
+}
+
 template <class T>
 void unpack_to(cudaStream_t stream, const PackedMatrix& matrix, void* values) {
   constexpr int kThreads = 256;
-  const auto kernel = matrix.format == Format::Q8_0 ? unpack_kernel<Format::Q8_0, T> : unpack_kernel<Format::Q4_0, T>;
+  const auto kernel = for_weight_format(matrix.format, [&]<Format F>() { return unpack_kernel<F, T>; });
   const int64_t threads = 4 * ceil_div(matrix.columns, kSpan) * matrix.rows;
   kernel<<<ceil_div(threads, kThreads), kThreads, 0, stream>>>(matrix, static_cast<T*>(values));
   check(cudaGetLastError(), "unpacking weights");
@@ -173,14 +200,15 @@ void unpack_to(cudaStream_t stream, const PackedMatrix& matrix, void* values) {
 
 }  // namespace
 
-void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int tokens, void* out, Format format) {
-  const auto with = [&]<Format F>() {
-    return format == Format::FP16 ? multiply_kernel_for<F, Format::FP16>(tokens)
-                                  : multiply_kernel_for<F, Format::BF16>(tokens);
-  };
-  const auto kernel = matrix.format == Format::Q8_0 ? with.operator()<Format::Q8_0>() : with.operator()<Format::Q4_0>();
-  launch(kernel, dim3(ceil_div(matrix.rows, kRows)), kWarps * kWarp, 0, stream_of(stream), matrix,
-         static_cast<const uint16_t*>(x), tokens, out);
+void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int tokens, void* out, Format format,
+              const int64_t* experts) {
+  const int together = experts ? 1 : tokens;
+  const auto kernel = for_weight_format(matrix.format, [&]<Format F>() {
+    return format == Format::FP16 ? multiply_kernel_for<F, Format::FP16>(together)
+                                  : multiply_kernel_for<F, Format::BF16>(together);
+  });
+  launch(kernel, dim3(ceil_div(matrix.rows, kRows), tokens / together), kWarps * kWarp, 0, stream_of(stream), matrix,
+         static_cast<const uint16_t*>(x), together, static_cast<uint16_t*>(out), experts);
 }
 
 void unpack(Stream stream, const PackedMatrix& matrix, void* values, Format format) {

@@ -36,6 +36,15 @@ __device__ float4 load_four(const uint8_t* row, int channel, int dim) {
 // A warp reads a row in rounds of this many channels.
 constexpr int kRound = 4 * kWarp;
 
+// Calls pick.template operator()<rounds>(), for a power of two that covers a row.
+template <class Pick>
+auto for_rounds(int dim, Pick pick) {
+  static_assert(kMaxDim == 4 * kRound);
+  return dim <= kRound       ? pick.template operator()<1>()
+         : dim <= 2 * kRound ? pick.template operator()<2>()
+                             : pick.template operator()<4>();
+}
+
 // Calls pick.template operator()<format>(), on the host or on the device.
 #pragma nv_exec_check_disable
 template <class Pick>

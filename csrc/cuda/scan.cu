@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
 #pragma unroll
     for (int round = 0; round < kSlotRounds; ++round) {
       const int slot = min(round * kWarp + lane, channels - 1);
-      const float4 q = columns[tile[sketch_channel_offset(dim, width) + slot]];
+      const float4 q = columns[(Words > 8 ? span_begin(slot) : 0) + tile[sketch_channel_offset(dim, width) + slot]];
       const float step =
           slot < round * kWarp + lane ? 0 : load_value(tile + sketch_step_offset(dim, width), Format::BF16, slot);
       products[round][0] = q.x * step, products[round][1] = q.y * step;
@@ -173,7 +173,10 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) scan_kernel(const __grid_co
 
 void scan(cudaStream_t stream, const StepContext& c, bool rings) {
   const int words = sketch_channels(c.config.layout.dim()) / kSlotsPerWord;
-  const auto kernel = words <= 2 ? scan_kernel<2> : words <= 4 ? scan_kernel<4> : scan_kernel<8>;
+  const auto kernel = words <= 2   ? scan_kernel<2>
+                      : words <= 4 ? scan_kernel<4>
+                      : words <= 8 ? scan_kernel<8>
+                                   : scan_kernel<16>;
   launch(kernel, head_tile_grid(c.config, scan_parts(c.config.layout) + rings), kScanWarps * kWarp, 0, stream, c);
 }
 

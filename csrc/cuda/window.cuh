@@ -71,8 +71,10 @@ __device__ void attend_window(const StepContext& c, int b, int head, int part) {
 
 __device__ inline void attend_window(const StepContext& c, int b, int head, int part) {
   const auto of_type = [&]<class T>(T) {
-    c.config.layout.dim() <= 4 * kWarp ? attend_window<T, 4>(c, b, head, part)
-                                       : attend_window<T, kRowRegisters>(c, b, head, part);
+    const int dim = c.config.layout.dim();
+    dim <= 4 * kWarp   ? attend_window<T, 4>(c, b, head, part)
+    : dim <= 8 * kWarp ? attend_window<T, 8>(c, b, head, part)
+                       : attend_window<T, kRowRegisters>(c, b, head, part);
   };
   const Format format = c.step.k.format;
   format == Format::BF16 ? of_type(__nv_bfloat16{}) : format == Format::FP16 ? of_type(__half{}) : of_type(0.f);

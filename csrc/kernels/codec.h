@@ -22,8 +22,23 @@ SKV_INLINE void with_format(Format format, Body body) {
     case Format::BF16: return body(FormatTag<Format::BF16>{});
     case Format::FP32: return body(FormatTag<Format::FP32>{});
     case Format::Q8_0: return body(FormatTag<Format::Q8_0>{});
-    case Format::Q4_0: return body(FormatTag<Format::Q4_0>{});
+    default: return body(FormatTag<Format::Q4_0>{});
   }
+}
+
+// The same, with the formats that only weights have.
+template <class Body>
+SKV_INLINE void with_weight_format(Format format, Body body) {
+  if (format == Format::Q4_Z) return body(FormatTag<Format::Q4_Z>{});
+  if (format == Format::MXFP4) return body(FormatTag<Format::MXFP4>{});
+  with_format(format, body);
+}
+
+// Twice the value of E2M1 codes. From 2 on, their low three bits are a float's exponent and first fraction bit.
+SKV_INLINE Vec doubled_e2m1(Ints codes) {
+  const Ints magnitude = codes & 7;
+  const Ints bits = magnitude < 2 ? (Ints)to_float(magnitude) : (magnitude << 22) + (127 << 23);
+  return (Vec)((Words)bits | (Words)(codes & 8) << 28);
 }
 
 // Vector `j` of a group, before its scale. `Half` marks the 16-channel group that can end a row.
@@ -38,6 +53,10 @@ SKV_INLINE Vec load_codes(const uint8_t* group, int j) {
     return load_bf16(group + 2 * kLanes * j);
   } else if constexpr (F == Format::Q8_0) {
     return load_i8(group + 2 + kLanes * j);
+  } else if constexpr (F == Format::Q4_Z) {
+    return load_codes<Format::Q4_0, Half>(group, j) + (8.f - splat_f16(group + 2 + kGroup / 2));
+  } else if constexpr (F == Format::MXFP4) {
+    return doubled_e2m1(truncate(load_codes<Format::Q4_0, Half>(group, j)) + 8);
   } else if constexpr (Half) {
     const uint64_t bytes = load<uint64_t>(group + 2), spread[2] = {bytes, bytes >> 4};
     return load_i4(reinterpret_cast<const uint8_t*>(spread) + kLanes * j, false);
@@ -53,7 +72,7 @@ SKV_INLINE Vec load_values(const uint8_t* group, int j) {
 }
 
 static void decode(Format format, const uint8_t* row, int dim, float* out) {
-  with_format(format, [&](auto tag) {
+  with_weight_format(format, [&](auto tag) {
     constexpr Format F = tag.value;
     int c = 0;
     for (; c + kGroup <= dim; c += kGroup, row += row_bytes(F, kGroup)) {

@@ -50,7 +50,7 @@ static void multiply_tokens(const Matrix& matrix, const float* x, int tokens, fl
 }
 
 static void multiply(const Matrix& matrix, const float* x, int tokens, float* out, int64_t stride) {
-  with_format(matrix.format, [&](auto tag) {
+  with_weight_format(matrix.format, [&](auto tag) {
     for (int64_t t = 0; t < tokens; t += kTileTokens) {
       multiply_tokens<tag.value, kTileTokens>(matrix, x + t * matrix.columns, tokens - t, out + t * stride, stride,
                                               t == 0);

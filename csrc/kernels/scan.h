@@ -59,10 +59,11 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
   Vec products[kMaxChannels / kSlotsPerVec], top{}, sum{};
   for (int64_t slot = 0; slot < channels; slot += kLanes) {
     const Vec step = load_bf16(steps + 2 * slot);
+    const float* span = columns + span_begin(slot) * kHeadTile;
     SKV_UNROLL for (int part = 0; part < kHeadTile; ++part) {
       Vec spread{};
       SKV_UNROLL for (int i = 0; i < kLanes; ++i) spread[i] = step[part * kSlotsPerVec + i / kHeadTile];
-      const Vec product = spread * load_quads(columns, chosen + slot + part * kSlotsPerVec);
+      const Vec product = spread * load_quads(span, chosen + slot + part * kSlotsPerVec);
       products[slot / kSlotsPerVec + part] = product;
       top = max(top, abs(product));
       sum += product;
@@ -96,16 +97,17 @@ SKV_INLINE void fit_query(const uint8_t* tile, int dim, int width, const float* 
   __builtin_memcpy(out.base, &base, sizeof out.base);
 }
 
-// dots[g][token] = weights . codes.
+// dots[g][token] = weights . codes, over the words [first, end) of one span: more could overflow the 16-bit sums.
+// A later span adds to them.
 template <int Heads>
-SKV_INLINE void dot_codes(const uint8_t* tile, int words, int width, const TileQuery& query, int32_t (*dots)[kTile],
-                          TilePrefetcher& ahead) {
+SKV_INLINE void dot_codes(const uint8_t* tile, int first, int end, int width, const TileQuery& query,
+                          int32_t (*dots)[kTile], TilePrefetcher& ahead) {
   for (int token = 0; token < width; token += 2 * kLanes) {
     if (token % 32 == 0) ahead.step();
     Ints sums[2 * Heads];
     clear(sums);
-    for (int word = 0; word < words; ++word) {
-      if (word == words / 2 && token % 64 == 0) ahead.step();
+    for (int word = first; word < end; ++word) {
+      if (word == (first + end) / 2 && token % 64 == 0) ahead.step();
       const int offset = 4 * (word * width + token);
       const Words packed[2] = {load<Words>(tile + offset), load<Words>(tile + offset + 4 * kLanes)};
       SKV_UNROLL for (int j = 0; j < 4; ++j) {
@@ -118,7 +120,10 @@ SKV_INLINE void dot_codes(const uint8_t* tile, int words, int width, const TileQ
       }
     }
     SKV_UNROLL for (int g = 0; g < Heads; ++g) {
-      SKV_UNROLL for (int v = 0; v < 2; ++v) store(dots[g] + token + v * kLanes, dot_total(sums[2 * g + v]));
+      SKV_UNROLL for (int v = 0; v < 2; ++v) {
+        int32_t* to = dots[g] + token + v * kLanes;
+        store(to, dot_total(sums[2 * g + v]) + (first > 0 ? load<Ints>(to) : Ints{}));
+      }
     }
   }
 }
@@ -168,7 +173,10 @@ __attribute__((noinline)) static void scan_heads(SketchTiles list, Queries queri
     ahead.step();
     fit_query<Heads>(list.tiles[t], dim, width, q, columns, query);
     ahead.step();
-    dot_codes<Heads>(list.tiles[t], sketch_channels(dim) / kSlotsPerWord, width, query, dots, ahead);
+    constexpr int kSpanWords = kSpanSlots / kSlotsPerWord;
+    const int words = sketch_channels(dim) / kSlotsPerWord;
+    dot_codes<Heads>(list.tiles[t], 0, lesser(words, kSpanWords), width, query, dots, ahead);
+    if (words > kSpanWords) dot_codes<Heads>(list.tiles[t], kSpanWords, words, width, query, dots, ahead);
     for (int i = list.tokens[t]; i < width; ++i) {
       for (int g = 0; g < Heads; ++g) dots[g][i] = -(1 << 30);
     }

@@ -25,12 +25,15 @@ void build_sketch(const float* keys, int count, int dim, int width, uint8_t* til
     for (int c = 0; c < dim; ++c) deviation[c] = std::max(deviation[c], std::abs(keys[i * dim + c] - mean[c]));
   }
 
-  uint8_t order[kMaxDim];
-  std::iota(order, order + dim, 0);
-  std::partial_sort(order, order + channels, order + dim,
-                    [&](int a, int b) { return deviation[a] != deviation[b] ? deviation[a] > deviation[b] : a < b; });
-  std::copy_n(order, channels, tile + sketch_channel_offset(dim, width));
+  uint16_t order[kMaxDim];
+  for (int slot = 0; slot < channels; slot += kSpanSlots) {
+    uint16_t *begin = order + slot, *end = begin + std::min(kSpanChannels, dim - span_begin(slot));
+    std::iota(begin, end, span_begin(slot));
+    std::partial_sort(begin, begin + std::min(kSpanSlots, channels - slot), end,
+                      [&](int a, int b) { return deviation[a] != deviation[b] ? deviation[a] > deviation[b] : a < b; });
+  }
   for (int slot = 0; slot < channels; ++slot) {
+    tile[sketch_channel_offset(dim, width) + slot] = order[slot] % kSpanChannels;
     step[slot] = sketch_step(deviation[order[slot]]);
   }
   kernels().encode(Format::BF16, step, channels, tile + sketch_step_offset(dim, width));

@@ -98,6 +98,7 @@ class Cache:
         out: Tensor | None = None,
         scale: float = 1,
         softcap: float = 0,
+        lse: Tensor | None = None,
         gpu: tuple[Tensor, Tensor, None, Tensor, float] | None = None,
     ) -> Task: ...
     def write(

@@ -19,6 +19,8 @@ FAMILIES = models.FAMILIES | {
     "qwen3_5_text": models.HYBRIDS["qwen3_5_text"],
     "qwen3_5_moe_text": models.HYBRIDS["qwen3_5_moe_text"],
     "qwen3_moe": models.EXPERTS,
+    "gemma4_text": models.HYBRIDS["gemma4_text"],
+    "gemma3n_text": models.GEMMA3N,
 }
 SMALL = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.15, "tie_word_embeddings": False}
 
@@ -39,6 +41,7 @@ def build(family, **changes):
     for name, parameter in model.named_parameters():
         if ".conv.conv." in name:
             parameter.data.normal_(0, 0.5)
+    models.sharpen(model)
     return model
 
 

@@ -23,6 +23,7 @@ SIZES = {
     "eos_token_id": None,
 }
 GEMMA = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 40}
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 24},
@@ -32,7 +33,19 @@ FAMILIES = {
     "gemma": {},
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0},
     "gemma3_text": GEMMA,
+    "gpt_oss": {"sliding_window": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": ROPE},
 }
+# The last two layers read the keys and values of the two before them.
+SHARED = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 16,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "vocab_size_per_layer_input": 512,
+    "hidden_size_per_layer_input": 32,
+    "tie_word_embeddings": False,
+}
+GEMMA3N = SHARED | {"activation_sparsity_pattern": [0.0] * 4, "laurel_rank": 8}
 
 LINEAR = {
     "linear_num_key_heads": 2,
@@ -47,17 +60,28 @@ HYBRIDS = {
     "lfm2": {"num_hidden_layers": 5, "layer_types": ["conv", "full_attention"] * 2 + ["conv"]},
     "qwen3_5_text": LINEAR,
     "qwen3_5_moe_text": LINEAR | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "gemma4_text": SHARED | {"global_head_dim": 128, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
 }
+
+
+def sharpen(model):
+    """Makes learned sinks matter, and tames Gemma's scores, which have no scale and would make attention one-hot."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(".sinks"):
+            parameter.data.normal_(3, 2)
+        elif name.endswith(".q_norm.weight") and model.config.model_type in ("gemma3n_text", "gemma4_text"):
+            parameter.data.fill_(0.15)
 
 
 def twins(family="llama", device="cpu", **changes):
     """The model with our attention, and the same weights with eager attention."""
-    sizes = SIZES | (FAMILIES | HYBRIDS | {"qwen3_moe": EXPERTS}).get(family, {})
+    sizes = SIZES | (FAMILIES | HYBRIDS | {"qwen3_moe": EXPERTS, "gemma3n_text": GEMMA3N}).get(family, {})
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | changes))
     ours, stock = (
         transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=name).eval().to(device)
         for name in ("sparse_kv", "eager")
     )
+    sharpen(stock)
     ours.load_state_dict(stock.state_dict())
     return ours, stock
 

@@ -12,7 +12,7 @@ from sparse_kv import CPUInferKVCache
 
 
 @pytest.mark.parametrize("kv_type", FORMATS)
-@pytest.mark.parametrize("head_dim", [32, 72, 80, 96, 256])
+@pytest.mark.parametrize("head_dim", [32, 72, 80, 96, 256, 512])
 def test_formats_keep_what_gguf_and_torch_keep(isa, kv_type, head_dim):
     cache = Blocks(blocks=2, block_len=100, kv_type=kv_type, head_dim=head_dim)
     k = cache.keys(150) * torch.logspace(-7, 3, 150)[:, None, None]
@@ -156,7 +156,7 @@ def test_defaults_are_readable_from_config():
     ("arguments", "error", "name"),
     [
         ({"q_head_num": 30}, ValueError, "q_head_num is 30"),
-        ({"head_dim": 257}, ValueError, "head_dim"),
+        ({"head_dim": 513}, ValueError, "head_dim"),
         ({"block_len": 0}, ValueError, "block_len"),
         ({"block_len": 1.5}, TypeError, "block_len"),
         ({"kv_type": "Q5_0"}, ValueError, "kv_type"),

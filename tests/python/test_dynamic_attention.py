@@ -29,7 +29,9 @@ def test_the_last_token_fits_and_the_next_is_refused(chunks, device):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize(("q_heads", "kv_heads", "head_dim"), [(7, 1, 80), (8, 8, 96), (16, 2, 256), (3, 1, 36)])
+@pytest.mark.parametrize(
+    ("q_heads", "kv_heads", "head_dim"), [(7, 1, 80), (8, 8, 96), (16, 2, 256), (8, 1, 512), (3, 1, 36)]
+)
 def test_batches_and_shapes_equal_float64(dtype, q_heads, kv_heads, head_dim, device):
     shape = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim}
     attention, tensors = operator(device, block_size=100, **shape), qkv(304, device, 2, dtype, **shape)

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from collections.abc import Sequence as Many
 
 import torch
@@ -10,13 +11,14 @@ from sparse_kv.attention import importance
 from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.cache.kv_cache import KVCache, RowReader
 from sparse_kv.cache.sequence import Sequence, native_batch
+from sparse_kv.core.native import cpu
 from sparse_kv.core.options import MAX_CANDIDATES
 from sparse_kv.gpu import streams
 from sparse_kv.gpu.decoder import Step
 from sparse_kv.gpu.device import Device
 from sparse_kv.gpu.state import GpuSequenceState
 from sparse_kv.ops.history import History
-from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.ops.prefill import AttentionParams, finish
 from sparse_kv.policies.runner import NotifiedBlocks
 
 Tensor = torch.Tensor
@@ -217,11 +219,15 @@ class AttentionBackend:
             )
         if params.sliding:  # the native step would give every token the first one's window
             return self._prefill(layer, entry, q, k, v)
+        extend = functools.partial(self.cache.store.native.extend, rows, layer, k, v, selection, q)
+        return self._on_cpu(q, params, lambda out, lse: extend(out, params.scale, params.softcap, lse))
+
+    def _on_cpu(self, q: Tensor, params: AttentionParams, step: Callable[[Tensor, Tensor | None], cpu.Task]) -> Tensor:
+        """Runs a native step, which fills an output and, for a layer with learned sinks, its lse."""
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-        self.cache.run(
-            self.cache.store.native.extend(rows, layer, k, v, selection, q, out, params.scale, params.softcap)
-        )
-        return out
+        lse = None if params.sinks is None else q.new_empty(q.shape[:2], dtype=torch.float32)
+        self.cache.run(step(out, lse))
+        return out if lse is None else finish((out, lse), params).to(q.dtype)
 
     def _count_extend(self, entry: BatchEntry) -> None:
         """Counts what an extend step leaves out, in the layers that select."""
@@ -254,11 +260,8 @@ class AttentionBackend:
                 Step(layer, past, q, k, v, selection, params, index, mass, self.next_weights.get(layer), self.paged),
             )
         else:
-            out, rows = torch.empty(q.shape, dtype=q.dtype, device=q.device), rows._replace(lengths=int(past))
-            decode = self.cache.store.native.decode
-            self.cache.run(
-                decode(rows, layer, q, selection, params.scale, params.softcap, index, k, v, out, None, mass)
-            )
+            step = (rows._replace(lengths=int(past)), layer, q, selection, params.scale, params.softcap, index, k, v)
+            out = self._on_cpu(q, params, lambda out, lse: self.cache.store.native.decode(*step, out, lse, mass))
         for sequence, length in zip(sequences, pasts, strict=False):
             if (length + 1) % self.options.block_size == 0:
                 self.synchronize()

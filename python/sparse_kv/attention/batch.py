@@ -34,6 +34,7 @@ class BatchEntry(NamedTuple):
     checkpoints: tuple[int, ...] = ()  # lengths inside the chunk at which to keep the recurrent state
     reader: RowReader | None = None  # in place of the plain one
     draft: bool = False  # the tokens after the first may be rejected, so the recurrent state is kept after each
+    position_offset: int = 0  # of its rotary positions, after an image
 
 
 @dataclass(frozen=True)
@@ -69,4 +70,4 @@ class ForwardBatch:
         return [(entry, slice(*span)) for entry, span in zip(entries, itertools.pairwise(edges), strict=True)]
 
     def positions(self) -> list[int]:
-        return [at for entry in self.entries for at in range(entry.past_len, entry.past_len + entry.query_len)]
+        return [x.past_len + x.position_offset + i for x in self.entries for i in range(x.query_len)]

@@ -17,6 +17,7 @@ from sparse_kv.cli.bench import bench
 from sparse_kv.cli.demo import demo
 from sparse_kv.cli.evaluate import evaluate
 from sparse_kv.cli.index import index
+from sparse_kv.cli.info import info
 from sparse_kv.cli.output import note
 from sparse_kv.cli.serve import serve
 
@@ -32,6 +33,7 @@ app.command()(serve)
 app.command()(demo)
 app.command("eval")(evaluate)
 app.command()(bench)
+app.command()(info)
 
 
 def _show_version(wanted: bool) -> None:
@@ -47,15 +49,6 @@ def _options(
     ] = False,
 ) -> None:
     """Takes the options that come before a command."""
-
-
-@app.command()
-def info() -> None:
-    """Show the kernel in use, the threads and the state of CUDA."""
-    from sparse_kv.bench import machine
-
-    for name, value in machine.describe().items():
-        print(f"{name}: {value}")
 
 
 def main() -> None:

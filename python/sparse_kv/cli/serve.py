@@ -63,7 +63,7 @@ def serve(
 
     def start() -> Engine:
         model = Model(**flags, extend_tokens=extend_tokens, speculative_tokens=speculative_tokens)
-        return Engine(model.engine_config(None, cache_dir=cache_dir, cache_dir_gb=cache_dir_gb))
+        return model.shared_engine(cache_dir=cache_dir, cache_dir_gb=cache_dir_gb)
 
     with listen(host, port) as listener, serving(listener, access, start, documents) as service:
         for number in _SIGNALS:

@@ -4,9 +4,10 @@ import functools
 import math
 import re
 import resource
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 import torch
 
@@ -39,16 +40,35 @@ def address_space() -> int | None:
     return limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 
-def pinned(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Allocates host memory that a GPU can access. torch's own error would not say how much was asked for."""
+class Unpinnable(Protocol):
+    """Something that pins host memory only to be faster."""
+
+    def unpin(self) -> bool:
+        """Gives it back, and returns whether there was any."""
+
+
+# Some systems, such as WSL2, cap all pinned memory together.
+unpinnable = weakref.WeakSet[Unpinnable]()
+
+
+def pinned(size: Sequence[int], dtype: torch.dtype, *, needed: bool = True) -> torch.Tensor:
+    """Allocates host memory that a GPU can access. If it is `needed`, what is pinned only for speed makes way."""
     try:
         return torch.empty(tuple(size), dtype=dtype, device="cpu", pin_memory=True)
     except RuntimeError as error:
         if "out of memory" not in str(error):
             raise
-        raise MemoryError(
-            f"{math.prod(size) * dtype.itemsize:,} more bytes of pinned host memory were refused"
-        ) from None
+    if needed and any(each.unpin() for each in list(unpinnable)):
+        return pinned(size, dtype)
+    raise MemoryError(f"{math.prod(size) * dtype.itemsize:,} more bytes of pinned host memory were refused")
+
+
+def staging(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Allocates host memory for a copy to a GPU. It is pinned if possible, which only makes that faster."""
+    try:
+        return pinned(size, dtype, needed=False)
+    except MemoryError:
+        return torch.empty(tuple(size), dtype=dtype, device="cpu")
 
 
 def reported(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

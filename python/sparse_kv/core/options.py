@@ -17,6 +17,7 @@ FORMATS = ("FP16", "BF16", "FP32", "Q8_0", "Q4_0")
 ANCHORS = ("BLOCK_MEAN", "BLOCK_MAX", "QUEST", "FIXED", "DYNAMIC", "SKETCH", "EXACT")
 
 QUANTIZED = ("Q8_0", "Q4_0")
+WEIGHT_FORMATS = (*FORMATS, "Q4_Z", "MXFP4")
 QUANTIZATIONS = {"int8": "Q8_0", "int4": "Q4_0"}  # of weights
 FORMAT_OF = {torch.float16: "FP16", torch.bfloat16: "BF16", torch.float32: "FP32"}
 ANCHOR_COUNTS = {"BLOCK_MEAN": 1, "BLOCK_MAX": 1, "QUEST": 2}
@@ -102,6 +103,7 @@ class CacheOptions:
     max_seq_len: int = checks.MAX_TOKENS
     extend_tokens: int = 1
     gpu_cache_gb: float | str = 0.0  # GPU memory up to which hot rows grow past their usual number, or "auto"
+    lean: bool = False  # GPU memory is short: fewer hot rows, and smaller pieces
     aliases: Mapping[str, str] = field(default_factory=dict)
     # policies/translate.py sets these three.
     policy: "SparsePolicy | None" = None

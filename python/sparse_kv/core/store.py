@@ -1,6 +1,5 @@
 """The native block store, and the structs that address it."""
 
-import contextlib
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -115,14 +114,6 @@ class BlockStore:
     ) -> torch.Tensor:
         """Reads a sequence's keys and values as [2, tokens, kv_heads, head_dim], with each head's rows together."""
         size = (2, self.shape.kv_heads, end - begin, self.shape.head_dim)
-        rows = _empty(size, dtype, pin).transpose(1, 2)
+        rows = (memory.staging(size, dtype) if pin else torch.empty(size, dtype=dtype, device="cpu")).transpose(1, 2)
         pool.run(workers, self.native.read(row._replace(lengths=end), layer, rows[:1], rows[1:], begin))
         return rows
-
-
-def _empty(size: Sequence[int], dtype: torch.dtype, pin: bool) -> torch.Tensor:
-    """Allocates host memory, pinned if asked and possible. Pinning only makes a copy to the GPU faster."""
-    if pin:
-        with contextlib.suppress(MemoryError):
-            return memory.pinned(size, dtype)
-    return torch.empty(tuple(size), dtype=dtype, device="cpu")

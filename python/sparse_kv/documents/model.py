@@ -117,13 +117,14 @@ class Model:
 
     def engine(self, tokens: int | None, **fields: Any) -> Engine:
         """Starts an engine for one request at a time, of up to `tokens`, or of as many as fit."""
-        return Engine(self.engine_config(tokens, **{"max_num_seqs": 1, "gpu_memory_utilization": 1.0} | fields))
+        return self.shared_engine(tokens, **{"max_num_seqs": 1, "gpu_memory_utilization": 1.0} | fields)
 
-    def engine_config(self, tokens: int | None, **fields: Any) -> Config:
+    def shared_engine(self, tokens: int | None = None, **fields: Any) -> Engine:
+        """Starts an engine for many requests at a time, as the server does."""
         if tokens is None and self.context < context_length(self.config):
             tokens = self.context
         own: dict[str, Any] = {"hf_config": self.config, "max_model_len": tokens}
-        return Config(self.name, **self._fields | own | fields)
+        return Engine(Config(self.name, **self._fields | own | fields), self._wording[0])
 
     @functools.cached_property
     def weights(self) -> Any:

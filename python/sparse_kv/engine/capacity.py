@@ -15,7 +15,7 @@ from sparse_kv.core.store import BlockStore
 from sparse_kv.engine.config import COMPUTED, Config
 from sparse_kv.gpu.extender import working_bytes
 from sparse_kv.gpu.state import state_bytes
-from sparse_kv.gpu.transfer import PIECE_TOKENS
+from sparse_kv.gpu.transfer import piece_tokens
 from sparse_kv.models.probe import Probe
 
 logger = logging.getLogger("sparse_kv")
@@ -95,7 +95,10 @@ def plan_capacity(
     length = min(capacity.max_model_len, host * size) if config.fits_max_model_len else capacity.max_model_len
     if length < options.max_seq_len:
         logger.warning(
-            "max_model_len is lowered from %d to the %d tokens that fit in memory.", options.max_seq_len, length
+            "max_model_len is lowered from %d to the %d tokens that fit in memory. --quantize frees the weights' "
+            "memory, and --kv-type Q4_0 halves the cache.",
+            options.max_seq_len,
+            length,
         )
     kept, shape = min(host, max(0, kept)) if offload or device.type == "cuda" else 0, store.shape
     kept_bytes = kept * size * shape.layers * 2 * shape.kv_heads * shape.head_dim * dtype.itemsize
@@ -123,18 +126,14 @@ def _gpu_capacity(
     shape, length = store.shape, capacity.max_model_len
     per_sequence = functools.partial(_sequence_bytes, store, dtype, probe.state_bytes)
     row_bytes = 2 * shape.kv_heads * shape.head_dim * dtype.itemsize
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    left = int(config.gpu_memory_utilization * total) - (total - free) - _working_bytes(config, store, dtype, row_bytes)
-    # A draft keeps the recurrent state after each of its tokens, in a graph for each length.
-    left -= working_bytes(store, length) + 2 * config.speculative_tokens * probe.state_bytes
+    left = _left_bytes(config, probe, store, device, dtype)
     if config.fits_max_model_len:
         length = max(1, bisect_right(range(1, length + 1), left, key=per_sequence))
     if left < per_sequence(length):
         raise MemoryError(
             f"gpu_memory_utilization is {config.gpu_memory_utilization}, and one sequence needs "
             f"{(per_sequence(length) - left) >> 20} MiB more; raise it, or lower max_num_batched_tokens or "
-            "max_model_len"
+            "max_model_len (--context), or quantize the weights (--quantize)"
         )
     per_block, spare = row_bytes * capacity.block_size * shape.layers, PADDING - 1
     share = left // 2 if blocks == COMPUTED else left - blocks * per_block
@@ -146,17 +145,41 @@ def _gpu_capacity(
     return replace(capacity, gpu_state_bytes=per_sequence, gpu_spare_bytes=spare_bytes), (left - share) // per_block
 
 
+def spare_gpu_bytes(
+    config: Config, probe: Probe, options: CacheOptions, device: torch.device, dtype: torch.dtype
+) -> int:
+    """The GPU memory that one sequence of the full length would leave. It is negative if that does not fit."""
+    store = BlockStore(probe.spec.shape, options, 1)
+    needed = _sequence_bytes(store, dtype, probe.state_bytes, options.max_seq_len)
+    return _left_bytes(config, probe, store, device, dtype) - needed
+
+
+def keeps_drafts(probe: Probe, options: CacheOptions) -> bool:
+    """Whether there is room for drafts. One keeps the recurrent state after each token, in a graph for each length."""
+    return not (options.lean and probe.state_bytes)
+
+
+def _left_bytes(config: Config, probe: Probe, store: BlockStore, device: torch.device, dtype: torch.dtype) -> int:
+    """The GPU memory for sequences and blocks."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    drafts = 2 * config.speculative_tokens * probe.state_bytes * keeps_drafts(probe, store.options)
+    working = _working_bytes(config, store, dtype) + working_bytes(store, store.options.max_seq_len)
+    return int(config.gpu_memory_utilization * total) - (total - free) - working - drafts - probe.unpacked_bytes
+
+
 def _sequence_bytes(store: BlockStore, dtype: torch.dtype, recurrent_bytes: int, tokens: int) -> int:
     return state_bytes(store, dtype, tokens) + STATE_COPIES * recurrent_bytes
 
 
-def _working_bytes(config: Config, store: BlockStore, dtype: torch.dtype, row_bytes: int) -> int:
+def _working_bytes(config: Config, store: BlockStore, dtype: torch.dtype) -> int:
     """Estimates a step's activations and logits, the transfer ring, and the pieces that come out of it."""
     text, item, length = config.text_config, dtype.itemsize, store.options.max_seq_len
-    widest = getattr(text, "intermediate_size", None)
+    widest = vars(text).get("intermediate_size")  # a config refuses the attribute where layers differ in it
     widest = widest if isinstance(widest, int) else 4 * text.hidden_size
     per_token = (3 * widest + 4 * text.hidden_size) * item + 12 * store.shape.q_heads * store.shape.head_dim
     tokens = min(config.max_num_batched_tokens, config.max_num_seqs * length)
+    row_bytes = 2 * store.shape.kv_heads * store.shape.head_dim * item
     stored_row = cpu.block_bytes(store.layout) // store.options.block_size
-    pieces = (config.num_kv_buffers * stored_row + 2 * row_bytes) * min(PIECE_TOKENS, length)
+    pieces = (config.num_kv_buffers * stored_row + 2 * row_bytes) * min(piece_tokens(store), length)
     return tokens * per_token + 8 * config.max_num_seqs * text.vocab_size * item + pieces

@@ -178,7 +178,8 @@ class Config:
             logger.warning("max_model_len is lowered from %d to the model's limit of %d.", self.max_model_len, limit)
         self.max_model_len = min(self.context_length, limit)
         self._check("eos", checks.integer, -1, text.vocab_size - 1)
-        kv_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
+        layers = text.per_layer_config if getattr(text, "per_layer_attributes", None) else [text]
+        kv_heads = min(getattr(x, "num_key_value_heads", None) or getattr(x, "num_attention_heads", 1) for x in layers)
         if kv_heads % self.tensor_parallel_size:
             sizes = ", ".join(str(size) for size in range(1, 9) if kv_heads % size == 0)
             raise ValueError(

@@ -41,9 +41,10 @@ class Engine:
     """Schedules requests onto a model. Only `new_request` may be called from several threads."""
 
     @reported
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, loaded_tokenizer: Any = None) -> None:
         _check_before_loading(config)
-        self.config, self.tokenizer = config, tokenizer.load_tokenizer(config.model)
+        self.config = config
+        self.tokenizer = tokenizer.load_tokenizer(config.model) if loaded_tokenizer is None else loaded_tokenizer
         self.generation_config = tokenizer.load_generation_config(config)
         own_ends = tokenizer.eos_token_ids(self.tokenizer, self.generation_config)
         self.eos_token_ids = [config.eos] if config.eos >= 0 else own_ends

@@ -143,6 +143,8 @@ class Persistence:
             raise reader.refusal("does not name all its tokens; save the cache again with token_ids=")
         if file.count > 1 or reader.integers("0.padding", file.position):
             raise reader.refusal("has several sequences or padding, and a prefix needs one sequence with none")
+        if file.info.position_offsets:
+            raise reader.refusal("holds an image, so only SparseCache can continue it")
         if file.info.long_rope != worker.long_rope:
             side = "above" if file.info.long_rope else "at most"
             raise reader.refusal(

@@ -16,13 +16,14 @@ from sparse_kv.core import pool
 from sparse_kv.core.store import BlockStore
 from sparse_kv.engine import context
 from sparse_kv.engine.cache_options import options_of
-from sparse_kv.engine.capacity import Capacity, plan_capacity
+from sparse_kv.engine.capacity import Capacity, keeps_drafts, plan_capacity
 from sparse_kv.engine.commands import Command, DropCheckpoint, Fork, MoveGpuState, Reject, Retire, ScheduledChunk, Trim
 from sparse_kv.engine.config import COMPUTED, Config
 from sparse_kv.engine.drafter import draft_lengths
 from sparse_kv.engine.eviction import eviction_class
 from sparse_kv.engine.offload import DeviceBlocks, OffloadReader
 from sparse_kv.engine.sampler import FAILED, Sample, sample
+from sparse_kv.engine.savings import economize
 from sparse_kv.engine.warm_up import warm_up
 from sparse_kv.gpu.state import recent_rows
 from sparse_kv.models.fusion import fuse
@@ -66,6 +67,7 @@ class Worker:
         if ranks == 1 and not config.enforce_eager:
             fuse(self.model, functools.partial(run_trial, self.model, spec))
         pack_recurrent_layers(self.model, spec)
+        options = economize(self.model, config, found, options, device) if ranks == 1 else options
         capacity = plan_capacity(config, found, options, device, self.model.dtype, local_ranks)
         self.capacity = capacity = capacity if ranks == 1 else _least_of_ranks(capacity, device)
         # Sequences of padding take a block each. The disk tier loads into a fork, which copies the last block.
@@ -89,7 +91,7 @@ class Worker:
             int, dict[int, dict[str, torch.Tensor]]
         ] = {}  # the latest step's states, by sequence and length
         # A rotary table that follows the call's last position would differ under a draft.
-        self.max_drafting = 0 if spec.rope_reads_positions else MAX_DRAFTING[device.type]
+        self.max_drafting = MAX_DRAFTING[device.type] * (keeps_drafts(found, options) and not spec.rope_reads_positions)
         self._state_dtypes = found.state_dtypes
         self._runner = ModelRunner(self.model, self.spec, self.backend, packed=True)
         self._pads = on_gpu and self.backend.capturable
@@ -110,7 +112,9 @@ class Worker:
         self._like = torch.empty(0, dtype=self.model.dtype, device=device)
         if self._graphs is not None and (config.extend_tokens > 1 or config.speculative_tokens):
             with torch.cuda.device(device):
-                warm_up(self._runner, self._graphs, draft_lengths(config.speculative_tokens))
+                warm_up(
+                    self._runner, self._graphs, draft_lengths(config.speculative_tokens) if self.max_drafting else []
+                )
 
     def reset_graphs(self) -> None:
         """Drops the CUDA graphs, which hold the addresses of the weights."""

@@ -23,6 +23,9 @@ from sparse_kv.ops.prefill import AttentionParams
 
 # How long either side waits for the other before it gives up and reports an error.
 TIMEOUT_SECONDS = 30.0
+# The same for a GPU that drives a display. Its watchdog resets it when a kernel has run for 2 to 7 seconds.
+WATCHDOG_SECONDS = 1.5
+NO_TENSOR = (0, 0, 0, 0, 0)
 # Of the L2 cache. The candidates' rows need the rest.
 PREFETCHED_SHARE = 0.4
 
@@ -67,6 +70,7 @@ class Launcher:
         """`size` counts sequences. The mailbox holds `posted` tokens and heads, new `tiles`, and `room` candidates."""
         self._store, self._workers, self._scratch, self._device = store, workers, scratch, scratch.device
         self._cuda = native.cuda()
+        self._watched = self._cuda.has_watchdog(self._device.index)
         shape, options, device = store.shape, store.options, scratch.device
 
         def mapped(*sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -152,11 +156,12 @@ class Launcher:
         arguments = (
             (self._workspace.data_ptr(), self._slots[step.layer].data_ptr(), self._scratch.description.data_ptr()),
             *map(describe, (step.q, step.k, step.v, out)),
+            NO_TENSOR if step.params.sinks is None else describe(step.params.sinks[None, :, None]),
             (past, 0, 0) if isinstance(past, int) else (0, past.data_ptr(), past.element_size()),
             step.selection,
             step.params.scale,
             step.params.softcap,
-            TIMEOUT_SECONDS,
+            min(TIMEOUT_SECONDS, WATCHDOG_SECONDS) if self._watched else TIMEOUT_SECONDS,
             gpu_selects,
             _prefetched(step.next_weights),
             step.paged,

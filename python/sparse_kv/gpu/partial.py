@@ -5,6 +5,7 @@ import itertools
 
 import torch
 
+from sparse_kv.core import memory
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore, Layout
 from sparse_kv.gpu.transfer import Copier, Runs, Transfer
@@ -47,7 +48,7 @@ def keys_only(transfer: Transfer, store: BlockStore) -> Copier:
         sources = [parts(_host_bytes(*run)) for run in runs]
         with torch.cuda.stream(stream), torch.inference_mode():
             for i, target in enumerate(parts(image[: sum(length for _, length in runs)])):
-                packed = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=True)
+                packed = memory.staging(target.shape, target.dtype)
                 for some, source in zip(packed.split([len(x[i]) for x in sources]), sources, strict=True):
                     some.copy_(source[i])
                 target.copy_(packed.to(image.device, non_blocking=True))

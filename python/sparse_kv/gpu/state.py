@@ -52,7 +52,8 @@ def hot_rows(store: BlockStore, length: int) -> int:
     by_default = native.cuda().candidates_for(cpu.default_budget(1, length))
     max_bytes = min(MAX_HOT_ROWS, HOT_PER_CANDIDATE * by_default) * store.shape.head_dim * 17 // 8
     wanted = min(length, HOT_PER_CANDIDATE * _nominated(store.options, length)) if store.options.scans_afresh else 0
-    return min(wanted, max_bytes // native.cuda().hot_row_bytes(store.layout))
+    rows = min(wanted, max_bytes // native.cuda().hot_row_bytes(store.layout))
+    return rows // HOT_PER_CANDIDATE if store.options.lean else rows
 
 
 def sketch_tiles(store: BlockStore, length: int) -> int:

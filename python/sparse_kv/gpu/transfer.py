@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from sparse_kv.core import native, pool
+from sparse_kv.core import memory, native, pool
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore, NativeBatch
 
@@ -21,7 +21,7 @@ logger = logging.getLogger("sparse_kv")
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of the C++ formats
 RING_SLOTS = 2
-PIECE_TOKENS = 32768
+PIECE_TOKENS, LEAN_PIECE_TOKENS = 32768, 8192
 MAX_PINNED_BYTES = 2**62
 
 Runs = list[tuple[int, int]]  # the address and size of each stretch of adjacent blocks
@@ -30,6 +30,10 @@ Copier = Callable[[torch.cuda.Stream, int, Runs, torch.Tensor], None]
 
 # Copies of a cache share a store, and a page can be pinned only once.
 _pins: "weakref.WeakKeyDictionary[BlockStore, Any]" = weakref.WeakKeyDictionary()
+
+
+def piece_tokens(store: BlockStore) -> int:
+    return min(PIECE_TOKENS, LEAN_PIECE_TOKENS) if store.options.lean else PIECE_TOKENS
 
 
 def describe(rows: torch.Tensor) -> tuple[int, int, int, int, int]:
@@ -59,12 +63,23 @@ class Transfer:
         self._block = store.options.block_size
         self._block_bytes = cpu.block_bytes(store.layout)
         self._exact = cpu.TILE if store.options.key_transform else 0  # the latest rows, which the CPU must handle
-        self.piece_blocks = max(1, PIECE_TOKENS // self._block)
+        self.piece_blocks = max(1, piece_tokens(store) // self._block)
         self.copy_streams = [torch.cuda.Stream(device)]  # the ring's pieces take them in turn
         self._depth = RING_SLOTS
         self._written = torch.cuda.Event()
         self._ring: list[_Slot] = []
         self._ahead: list[tuple[Runs, _Slot]] = []  # sent before they were asked for
+        memory.unpinnable.add(self)
+
+    def unpin(self) -> bool:
+        """Gives the store's pinned pages back for good. Its copies then go through the driver's buffers."""
+        if not self._pinned.bytes():
+            return False
+        for other in [x for x in memory.unpinnable if isinstance(x, Transfer) and x._pinned is self._pinned]:
+            torch.cuda.synchronize(other._device)
+        self._pinned.give_up()
+        logger.warning("Pinned host memory has run out, so the cache is no longer pinned, and prompts are read slower.")
+        return True
 
     @property
     def copy_stream(self) -> torch.cuda.Stream:

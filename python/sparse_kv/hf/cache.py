@@ -17,6 +17,7 @@ from sparse_kv.cache.io.tensor_file import Reader
 from sparse_kv.cache.usage import AttentionUsage
 from sparse_kv.core import checks, memory
 from sparse_kv.core.options import ANCHORS, BY_LENGTH, TOKEN_ANCHORS, UNLIMITED, CacheOptions, Shape
+from sparse_kv.hf import caller
 from sparse_kv.hf.decode_step import DecodeStep
 from sparse_kv.hf.session import RETURNED_TO, Session
 from sparse_kv.models.hook import cache_layers
@@ -244,7 +245,9 @@ class SparseCache(Cache):
             checks.tensor("token_ids", token_ids, size, (torch.int64, torch.int32), None)
         arguments = {name: value for name, value in self._arguments.items() if value is not BUDGET_LEFT_OUT}
         ids = self.token_ids if token_ids is None else token_ids
-        info = CacheInfo(arguments, session.steps, session.inputs.long_rope, ids)
+        info = CacheInfo(
+            arguments, session.steps, session.inputs.long_rope, ids, position_offsets=session.inputs.offsets
+        )
         session.backend.synchronize()
         model_file.save(path, session.backend.cache, session.sequences, ModelIdentity(model), info)
 
@@ -272,6 +275,8 @@ class SparseCache(Cache):
             file.load(
                 SavedSequences(reader, kv_cache, device), session.sequences, session.spec.recurrent_layers, device
             )
+            if not caller.restore_offsets(model, file.info.position_offsets):
+                raise reader.refusal("holds an image, and needs the multimodal model that read it")
         for sequence in session.sequences:  # a convolution computes in its state's dtype
             sequence.recurrent = {
                 name: x.to(weight.dtype if ".conv." in name else torch.promote_types(x.dtype, weight.dtype))
@@ -283,6 +288,7 @@ class SparseCache(Cache):
             file.info.steps,
         )
         session.inputs.long_rope, session.inputs.token_ids = file.info.long_rope, file.info.token_ids
+        session.inputs.offsets = file.info.position_offsets
         session.save_checkpoint(RETURNED_TO)
         return cache
 

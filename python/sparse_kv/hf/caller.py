@@ -7,10 +7,27 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
+# Where Qwen's and GLM's vision models keep those offsets between calls.
+OFFSETS = "rope_deltas"
+
 
 def calling_model() -> Any:
     """The nearest model whose forward pass is running, or None. `save` without `model=` depends on it."""
     return next((variables["self"] for variables in _frames_of("forward")), None)
+
+
+def position_offsets() -> list[int]:
+    """How far the rotary positions of the running multimodal model are from its sequences' lengths, if it knows."""
+    found = (getattr(variables["self"], OFFSETS, None) for variables in _frames_of("forward"))
+    return next((x.flatten().tolist() for x in found if x is not None), [])
+
+
+def restore_offsets(model: Any, offsets: list[int]) -> bool:
+    """Gives a model the offsets of a cache that it is to continue. Returns whether it can follow them."""
+    holders = [x for x in model.modules() if hasattr(x, OFFSETS)]
+    for holder in holders:
+        setattr(holder, OFFSETS, torch.tensor(offsets, device=model.device)[:, None] if offsets else None)
+    return bool(holders) or not offsets
 
 
 def calling_prompt() -> torch.Tensor | None:

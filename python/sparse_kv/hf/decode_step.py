@@ -27,7 +27,7 @@ class DecodeStep:
         checks.tensor("input_ids", input_ids, (len(session.sequences), 1), (torch.int64, torch.int32), None)
         device = self._model.device if self._graphs is None else self._graphs.device
         if device.type != "cuda" or not session.replayable:
-            positions = torch.tensor([[sequence.length] for sequence in session.sequences], device=device)
+            positions = torch.tensor(session.next_positions(), device=device)[:, None]
             return last_logits(self._model, self._cache, input_ids.to(device), position_ids=positions)
         if self._graphs is None:
             self._graphs = GraphRunner(ModelRunner(self._model, session.spec, session.backend, packed=False), device)

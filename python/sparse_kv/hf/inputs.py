@@ -15,6 +15,7 @@ class Inputs:
         self._rope_switch = rope_switch
         self.long_rope = False  # the cached keys used LongRoPE's long table
         self.token_ids: torch.Tensor | None = None  # [batch, tokens]: the first ones, if a file has named them
+        self.offsets: list[int] = []  # of each sequence's rotary positions, if an image has taken fewer than its tokens
         self.real: torch.Tensor | None = None  # which of the current call's tokens are not padding, if any are
         self._unscanned: torch.Tensor | None = None  # the whole mask, until it has been checked for gaps
 
@@ -23,9 +24,16 @@ class Inputs:
 
     def truncate(self, position: int) -> None:
         self.token_ids = None if self.token_ids is None else self.token_ids[:, :position]
+        self.offsets = self.offsets if position else []
 
     def select(self, rows: Sequence[int]) -> None:
         self.token_ids = None if self.token_ids is None else self.token_ids[list(rows)]
+        self.offsets = [self.offsets[b] for b in rows] if self.offsets else []
+
+    def take_offsets(self, offsets: list[int], sequences: int) -> None:
+        """Keeps the model's offsets, which it repeats for beams."""
+        fitting = any(offsets) and sequences % len(offsets) == 0
+        self.offsets = [x for x in offsets for _ in range(sequences // len(offsets))] if fitting else []
 
     def counts(self, tokens: int, sequences: int) -> list[int]:
         """How many of the call's tokens each sequence stores."""
@@ -80,8 +88,9 @@ class Inputs:
         counted = (
             positions if mask is None else positions.where(mask[:, -positions.shape[1] :].cpu(), checks.MAX_TOKENS)
         )
-        for first, length in zip(counted.amin(1).tolist(), lengths, strict=True):
-            if first < length:
+        offsets = self.offsets or [0] * len(lengths)
+        for first, length, offset in zip(counted.amin(1).tolist(), lengths, offsets, strict=True):
+            if first < length + min(0, offset):
                 raise ValueError(
                     f"position_ids start at {first}, and the cache already holds {length} tokens. The input must "
                     "continue them: truncate the cache first; pass use_cache=True if the model's config turns it "

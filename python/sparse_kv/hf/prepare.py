@@ -11,11 +11,13 @@ from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from sparse_kv.core.defaults import EXTEND_TOKENS
+from sparse_kv.hf import caller
 from sparse_kv.hf.cache import SparseCache
 from sparse_kv.hf.decode_step import DecodeStep
 from sparse_kv.models import hook
 from sparse_kv.models.forward import cache_keyword, chunk_edges
 from sparse_kv.models.fusion import fuse
+from sparse_kv.models.linear_attention import choose_kernels
 from sparse_kv.models.packing import Packer
 from sparse_kv.models.probe import follows_positions, probe, run_trial
 from sparse_kv.models.spec import ModelSpec
@@ -40,6 +42,7 @@ def prepare(model: Any, **cache_options: Any) -> Any:
         return model
     spec, before = ModelSpec.of(model.config), model.config._attn_implementation
     model.eval().set_attn_implementation(hook.NAME)
+    choose_kernels(model)
     try:
         probe(model, spec)
     except Exception:
@@ -72,7 +75,9 @@ class _Prepared:
         if not chosen and kwargs.get("use_cache") is not False:
             kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_KEYWORDS}
             kwargs[cache_keyword()] = SparseCache(model.config, **self.options)
-        if any(isinstance(kwargs.get(name), SparseCache) for name in CACHE_KEYWORDS):
+        if (cache := _our_cache(kwargs)) is not None:
+            if cache._session.spec.takes_images and cache.get_seq_length():
+                caller.restore_offsets(model, cache._session.inputs.offsets)
             # Some published configs turn the cache off, or name one of transformers' own.
             defaults = [config, model.generation_config]
             kwargs |= {"use_cache": True} if any(x.use_cache is False for x in defaults) else {}
@@ -83,7 +88,7 @@ class _Prepared:
         """Replays a graph for one token, takes a long prompt in chunks, and passes any other call on."""
         if len(args) == 1 and "input_ids" not in kwargs:
             kwargs["input_ids"], args = args[0], ()
-        cache = next((x for name in CACHE_KEYWORDS if isinstance(x := kwargs.get(name), SparseCache)), None)
+        cache = _our_cache(kwargs)
         ids, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
         others = any(name not in PLAIN and value is not None and value is not False for name, value in kwargs.items())
         if cache is None or args or others or ids is None or kwargs.get("return_dict") is False:
@@ -99,6 +104,10 @@ class _Prepared:
         return CausalLMOutputWithPast(logits=self._steps[cache](ids)[:, None].clone(), **{cache_keyword(): cache})
 
 
+def _our_cache(kwargs: dict[str, Any]) -> SparseCache | None:
+    return next((x for name in CACHE_KEYWORDS if isinstance(x := kwargs.get(name), SparseCache)), None)
+
+
 def _can_replay(
     cache: SparseCache, ids: torch.Tensor, mask: torch.Tensor | None, positions: torch.Tensor | None
 ) -> bool:
@@ -106,10 +115,10 @@ def _can_replay(
     session = cache._session
     if not (ids.is_cuda and session.replayable and len(ids) == len(session.sequences)) or torch.is_grad_enabled():
         return False
-    seen, lengths = session.position(), [sequence.length for sequence in session.sequences]
+    seen, lengths = session.position(), session.next_positions()
     if not seen or (mask is not None and (mask.shape != (len(ids), seen + 1) or not all(mask[:, -1].tolist()))):
         return False
-    given = [seen] * len(ids) if positions is None else positions.flatten().tolist()
+    given = [seen + offset for offset in session.offsets()] if positions is None else positions.flatten().tolist()
     return given == lengths * (len(given) // len(lengths)) != []
 
 

@@ -88,6 +88,13 @@ class Session:
             return call.position + call.tokens * self._has_ended(call)
         return self.sequences[0].position if self.sequences else 0
 
+    def offsets(self) -> list[int]:
+        """How far each sequence's next rotary position is from its length."""
+        return self.inputs.offsets or [0] * len(self.sequences)
+
+    def next_positions(self) -> list[int]:
+        return [each.length + offset for each, offset in zip(self.sequences, self.offsets(), strict=True)]
+
     def max_length(self) -> int:
         return -1 if self.options.max_seq_len == checks.MAX_TOKENS else self.options.max_seq_len
 
@@ -156,6 +163,11 @@ class Session:
         out = out.unflatten(0, (len(call.q), -1))
         return torch.nn.functional.pad(out, (0, 0, 0, 0, skipped, 0)) if skipped else out
 
+    @memory.reported
+    @torch.no_grad()
+    def attend_window(self, call: AttentionCall) -> torch.Tensor:
+        return call.attend_window(self.buffers, call.packed())
+
     def open(self, count: int, heads: tuple[int, int, int], on_gpu: bool) -> AttentionBackend:
         """Makes sure of a backend for these KV heads, query heads and head size, and of `count` sequences."""
         if self.backend is None:
@@ -191,6 +203,8 @@ class Session:
         if not streams.capturing(q.device):
             if not position and (model := caller.calling_model()) is not None:
                 self.filled_by = WeightsStamp(model)
+            if self.spec.takes_images and (tokens > 1 or not position):
+                self.inputs.take_offsets(caller.position_offsets(), len(q))
             positions = None if call.positions is None else call.positions[..., repeated:]
             self.inputs.check_prompt(end)
             self.inputs.read(call.mask, positions, tokens, position, [each.length for each in self.sequences])
@@ -219,8 +233,9 @@ class Session:
 
     def _plan(self, tokens: int, mode: Mode, repeated: int = 0, drafted: int = 0) -> ForwardBatch:
         entries, apart = [], 0 if mode is Mode.DECODE else drafted
-        for sequence, count in zip(self.sequences, self.inputs.counts(tokens, len(self.sequences)), strict=True):
-            entries.append(BatchEntry(sequence, sequence.length, count - apart, mode))
+        counts, offsets = self.inputs.counts(tokens, len(self.sequences)), self.offsets()
+        for sequence, count, offset in zip(self.sequences, counts, offsets, strict=True):
+            entries.append(BatchEntry(sequence, sequence.length, count - apart, mode, position_offset=offset))
             entries.append(BatchEntry(sequence, sequence.length + count - apart, apart, Mode.DECODE))
         batch = ForwardBatch(tuple(entry for entry in entries if entry.query_len), self._on_mass())
         self._call = _Call(self.position(), tokens, batch, repeated=repeated, drafted=drafted)

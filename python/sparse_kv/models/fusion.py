@@ -18,7 +18,13 @@ from sparse_kv.ops import glue
 
 logger = logging.getLogger("sparse_kv")
 
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 ROTARY = "apply_rotary_pos_emb"
 
 
@@ -41,7 +47,7 @@ def fuse(model: Any, trial: Callable[[], Any]) -> None:
             join.part()
 
 
-def _subclass(original: type, forward: Callable[..., Any]) -> type:
+def subclass(original: type, forward: Callable[..., Any]) -> type:
     """A class for chosen instances, under the same name. A `forward` on the instance would make a cycle."""
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     return type(original.__name__, (original,), {"forward": forward, "_sparse_kv_fused": True, **names})
@@ -79,7 +85,7 @@ def _norm_class(original: Any, offset: int, field: str) -> type:
         out = glue.rms_norm(args[0], self._parameters["weight"], offset, getattr(self, field)) if plain else None
         return original.forward(self, *args, **kwargs) if out is None else out
 
-    return _subclass(original, forward)
+    return subclass(original, forward)
 
 
 @functools.cache
@@ -96,16 +102,16 @@ def _with_fused_rotary(original: Any) -> type | None:
         plain = len(args) == 4 and not kwargs and (partial or args[0].shape[-1] == args[2].shape[-1])
         return (glue.rotary(*args) if plain else None) or theirs(*args, **kwargs)  # type: ignore[misc]
 
-    return _subclass(original, _rebound(original.forward, {ROTARY: rotary})) if whole else None
+    return subclass(original, rebound(original.forward, {ROTARY: rotary})) if whole else None
 
 
-def _rebound(function: Any, names: dict[str, Any]) -> Any:
+def rebound(function: Any, names: dict[str, Any]) -> Any:
     """Copies a function, with other values for some global names. A decorator's wrapper is copied around the copy."""
     scope, closure = function.__globals__, function.__closure__
     if (wrapped := getattr(function, "__wrapped__", None)) is None:
         scope = scope | names
     else:
-        inner = types.CellType(_rebound(wrapped, names))
+        inner = types.CellType(rebound(wrapped, names))
         closure = tuple(inner if cell == types.CellType(wrapped) else cell for cell in closure or ())
     copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__

@@ -6,7 +6,8 @@ returns: a `Handoff` in place of keys and values, and `OUR_OFFSET` among the mas
 
 import functools
 import logging
-from typing import Any, NamedTuple, NoReturn, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -17,8 +18,9 @@ from transformers.masking_utils import sdpa_mask
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from sparse_kv.gpu import streams
-from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers
-from sparse_kv.models.spec import NOT_CAUSAL, ModelSpec, refusal
+from sparse_kv.models import window
+from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers, WindowState
+from sparse_kv.models.spec import HEADS_DIFFER, NOT_CAUSAL, WINDOW, LayerSpec, ModelSpec, refusal
 from sparse_kv.ops import prefill
 from sparse_kv.ops.prefill import AttentionParams
 
@@ -28,7 +30,6 @@ NAME = "sparse_kv"
 
 # Arguments of attention functions that change the result, and that we do not implement.
 REFUSED_ARGUMENTS = {
-    "s_aux": "it uses learned attention sinks",
     "position_bias": "it adds position biases",
     "dropout": "dropout is on; call model.eval()",
     "output_attentions": "output_attentions needs every weight, which sparse attention never computes",
@@ -45,13 +46,21 @@ OUR_OFFSET = _Offset(0)
 class AttentionCall(NamedTuple):
     """One layer's call of attention. Tensors are [batch, tokens, heads, head_dim]."""
 
-    layer: int  # in the KV cache
+    layer: int  # in the KV cache, or for a layer that keeps only its window, in the model
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
     params: AttentionParams
     mask: torch.Tensor | None  # bool [batch, all tokens so far]: what is not padding
     positions: torch.Tensor | None
+
+    def packed(self) -> torch.Tensor:
+        return window.pack(self.q, self.k, self.v, self.mask)
+
+    def attend_window(self, buffers: StateBuffers, packed: torch.Tensor) -> torch.Tensor:
+        """Attends some or all of the `packed` tokens, in a layer that keeps only its window."""
+        state = cast(WindowState, buffers.layers[self.layer])
+        return window.attend(state, packed, self.q.shape[2], self.q.shape[3], self.params)
 
 
 class Target(Protocol):
@@ -70,6 +79,9 @@ class Target(Protocol):
 
     def attend(self, call: AttentionCall) -> torch.Tensor:
         """Returns the output, shaped as the queries."""
+
+    def attend_window(self, call: AttentionCall) -> torch.Tensor:
+        """The same for a layer that keeps only its window."""
 
 
 class AttentionLayer(CacheLayerMixin):
@@ -101,14 +113,34 @@ class AttentionLayer(CacheLayerMixin):
         return self._target.max_length()
 
 
+class WindowLayer(AttentionLayer):
+    """The same for a layer that keeps only its window, whose past transformers has recorded for assisted decoding."""
+
+    def __init__(self, target: Target, index: int, state: RecurrentLayer) -> None:
+        super().__init__(target, index)
+        self._state = state
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self._state.activate_past_recording()
+
+    @property
+    def record_past(self) -> bool:
+        return bool(self._state.record_past)
+
+    @record_past.setter
+    def record_past(self, value: bool) -> None:
+        self._state.record_past = value
+
+
 def cache_layers(target: Target, buffers: StateBuffers) -> list[Any]:
     """Makes the layers of a transformers Cache."""
-    return [
-        (buffers.layers.get(at) or RecurrentLayer(1))
-        if x.cache_index is None
-        else AttentionLayer(target, x.cache_index)
-        for at, x in enumerate(target.spec.layers)
-    ]
+
+    def layer(at: int, spec: LayerSpec) -> Any:
+        if spec.kind == WINDOW:
+            return WindowLayer(target, at, buffers.layers[at])
+        return (buffers.layers.get(at) or RecurrentLayer(1)) if spec.cache_index is None else AttentionLayer(target, at)
+
+    return [layer(*each) for each in enumerate(target.spec.layers)]
 
 
 class Handoff:
@@ -119,6 +151,7 @@ class Handoff:
 
     def __init__(self, target: Target, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         self.target, self.layer, self.keys, self.values = target, layer, keys, values
+        self.attended = False  # any further call is from a later layer that shares these keys and values
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
@@ -128,6 +161,10 @@ class Handoff:
     def repeat(self, *sizes: int) -> "Handoff":
         """Repeats the heads, as JetMoE does for its experts."""
         return Handoff(self.target, self.layer, self.keys.repeat(*sizes), self.values.repeat(*sizes))
+
+    def to(self, device: torch.device) -> "Handoff":
+        """Follows the queries of a layer that shares these keys and values. `attention` moves them."""
+        return self if isinstance(device, torch.device) else self._refuse()
 
     def __getitem__(self, index: Any) -> NoReturn:
         self._refuse()
@@ -143,11 +180,16 @@ class Handoff:
         )
 
 
-class Mask(NamedTuple):
+@dataclass(frozen=True)
+class Mask:
     """Stands in for a mask, which would be as large as the context times the chunk."""
 
     real: torch.Tensor | None  # bool [batch, all tokens so far]: what is not padding
     sliding: int  # from the model's code, since a config can name a window that its model ignores
+
+    def __getitem__(self, index: Any) -> "Mask":
+        """Stands in for the mask of the last queries too, which are all that Gemma 4's shared layers may get."""
+        return self
 
 
 def mask(*, kv_offset: int = 0, attention_mask: torch.Tensor | None = None, **details: Any) -> Any:
@@ -180,24 +222,41 @@ def attention(
         raise refusal(model_type, NOT_CAUSAL)  # such as BERT, which then ignores its cache
     for name, reason in REFUSED_ARGUMENTS.items():
         given = options.get(name)
-        if (ours or name == "s_aux") and (isinstance(given, torch.Tensor) or given):
+        if ours and (isinstance(given, torch.Tensor) or given):
             raise refusal(model_type, reason)
-    params = AttentionParams(options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap") or 0.0)
+    scale, sinks = options.get("scaling") or query.shape[-1] ** -0.5, options.get("s_aux")
+    if sinks is not None and (hasattr(sinks, "device_mesh") or sinks.shape != query.shape[1:2]):
+        raise refusal(model_type, "its learned sinks are not one for each of this rank's query heads")
+    params = AttentionParams(scale, options.get("softcap") or 0.0, 0, sinks)
     if not ours:
         if causal:  # an image encoder never has a cache
             _warn_of_no_cache()
-        if params.softcap:
-            return _soft_capped(query, key, value, attention_mask, params), None
+        if params.softcap or sinks is not None:
+            return _plainly(query, key, value, attention_mask, params), None
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
     if isinstance(attention_mask, torch.Tensor):
         raise ValueError(f"attention_mask has {attention_mask.dim()} axes, and SparseCache needs [batch, tokens]")
-    real, sliding = attention_mask or Mask(None, options.get("sliding_window") or 0)
-    layers = getattr(getattr(module, "config", None), "num_hidden_layers", None) if key.layer == 0 else None
-    if layers not in (None, len(key.target.spec.layers)):
-        raise ValueError(f"the cache's config has {len(key.target.spec.layers)} layers, and the model has {layers}")
-    q, k, v = (x.transpose(1, 2).to(query.dtype) for x in (query, key.keys, key.values))  # autocast may mix dtypes
-    call = AttentionCall(key.layer, q, k, v, params._replace(sliding=sliding), real, options.get("position_ids"))
-    return key.target.attend(call).contiguous(), None
+    return _through_cache(module, query, key, attention_mask, params, options).contiguous(), None
+
+
+def _through_cache(
+    module: Any, query: torch.Tensor, key: Handoff, given: Mask | None, params: AttentionParams, options: dict[str, Any]
+) -> torch.Tensor:
+    """Hands a call to its cache. A layer that shares another's keys and values stores them again, as its own."""
+    spec, given = key.target.spec, given or Mask(None, options.get("sliding_window") or 0)
+    at, key.attended = getattr(module, "layer_idx", key.layer) if key.attended else key.layer, True
+    index, params = spec.layers[at].cache_index, params._replace(sliding=given.sliding)
+    layers = getattr(getattr(module, "config", None), "num_hidden_layers", None) if index == 0 else None
+    if layers not in (None, len(spec.layers)):
+        raise ValueError(f"the cache's config has {len(spec.layers)} layers, and the model has {layers}")
+    q, k, v = (x.transpose(1, 2).to(query) for x in (query, key.keys, key.values))  # autocast may mix dtypes
+    if missing := k.shape[1] - q.shape[1]:  # the model wants only the last tokens' outputs
+        q = torch.nn.functional.pad(q, (0, 0, 0, 0, missing, 0))
+    call = AttentionCall(at if index is None else index, q, k, v, params, given.real, options.get("position_ids"))
+    if index is None and (params.softcap or params.sinks is not None or not params.sliding or k.shape != v.shape):
+        raise refusal(spec.model_type, HEADS_DIFFER)
+    out = key.target.attend_window(call) if index is None else key.target.attend(call)
+    return out[:, missing:] if missing else out
 
 
 @functools.cache
@@ -208,16 +267,14 @@ def _warn_of_no_cache() -> None:
     )
 
 
-def _soft_capped(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: Any, params: AttentionParams
-) -> torch.Tensor:
-    """Attends with a soft cap, which torch lacks, for other caches. No mask means what it means to sdpa."""
+def _plainly(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: Any, params: AttentionParams) -> torch.Tensor:
+    """Attends with a soft cap or sinks, which torch lacks, for other caches. No mask means what it means to sdpa."""
     if visible is None:
         visible = prefill.band(q.shape[2], k.shape[2], 0 if q.shape[2] > 1 else k.shape[2], 0, q.device)[None, None]
     elif visible.is_floating_point():
         visible = visible == 0
     rows = zip(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible.expand(len(q), -1, -1, -1), strict=True)
-    return torch.stack([prefill.masked(*row, params)[0] for row in rows]).to(q.dtype)
+    return torch.stack([prefill.finish(prefill.masked(*row, params), params) for row in rows]).to(q.dtype)
 
 
 AttentionInterface.register(NAME, attention)

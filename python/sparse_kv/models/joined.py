@@ -26,7 +26,7 @@ class JoinedLinear:
         if len(kinds) > 1 or len({layer.bias is None for layer in layers}) > 1:
             return None
         if isinstance(first := weights[0], PackedWeight):
-            return cls(layers) if first.stored.dtype == torch.uint8 else None
+            return cls(layers) if first.stored.dtype == torch.uint8 and all(x.order is None for x in weights) else None
         return cls(layers) if type(first) is torch.nn.Parameter and first.is_cuda else None
 
     def __init__(self, layers: Sequence[Any]) -> None:

@@ -14,9 +14,11 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from sparse_kv.cache.io.identity import ROUNDINGS, weight_sums
+from sparse_kv.cache.io.identity import source_sums
+from sparse_kv.core.checks import CPU
 from sparse_kv.core.options import FORMAT_OF, QUANTIZATIONS
-from sparse_kv.ops.packed import GROUP, PackedWeight
+from sparse_kv.models.embeddings import move_to_host
+from sparse_kv.ops.packed import GROUP, UNPACKED_VALUES, PackedWeight
 
 logger = logging.getLogger("sparse_kv")
 
@@ -40,7 +42,10 @@ class Packer:
     def _format(self, module: torch.nn.Module, name: str, weight: torch.Tensor) -> str | None:
         matrix = name == "weight" and (type(module) is torch.nn.Linear or isinstance(module, torch.nn.Embedding))
         experts = name in EXPERT_WEIGHTS and weight.dim() == 3
-        if not (matrix or experts) or weight.shape[-1] % GROUP or weight.shape[-2] < MIN_ROWS:
+        if not (matrix or experts):
+            return None
+        rows, columns = (weight.mT if _is_transposed(module) else weight).shape[-2:]
+        if columns % GROUP or rows < MIN_ROWS:
             return None
         if self._quantization is None:
             return FORMAT_OF[self._stored]
@@ -48,16 +53,19 @@ class Packer:
             return "Q8_0"  # every logit would feel four bits
         return QUANTIZATIONS[self._quantization]
 
-    def _pack(self, weight: torch.Tensor, format: str) -> PackedWeight:
-        packed = PackedWeight.of(weight, format, self._dtype, self._device)
+    def _pack(self, module: torch.nn.Module, weight: torch.Tensor, format: str) -> PackedWeight:
+        packed = PackedWeight.of(weight, format, self._dtype, self._device, _is_transposed(module))
         packed._is_hf_initialized = True  # type: ignore[attr-defined]
-        if self._quantization is not None:
-            packed.source_sums = {dtype: [*weight_sums(weight, dtype)] for dtype in ROUNDINGS.values()}
+        if self._quantization is not None or packed.transposed:
+            packed.source_sums = source_sums(weight)
         return packed
 
     @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        """Packs each weight as transformers loads it on this thread, to the CPU, so the full model is never held."""
+    def loading(self, tied: bool) -> Iterator[None]:
+        """Packs each weight as transformers loads it on this thread, to the CPU, so the full model is never held.
+
+        `tied` says that the output head has the embeddings' weights.
+        """
         thread = threading.get_ident()
 
         def hook(module: torch.nn.Module, name: str, weight: Any) -> Any:
@@ -69,7 +77,9 @@ class Packer:
                 return None if weight.dtype == self._stored else torch.nn.Parameter(weight.to(self._stored))
             if not getattr(weight, "_is_hf_initialized", False):
                 return None
-            packed = self._pack(weight, format)
+            packed = self._pack(module, weight, format)
+            if isinstance(module, torch.nn.Embedding) and not tied:  # at once, or the rest might not fit
+                move_to_host(packed)
             if self._quantization is not None:
                 _page_out(weight)
             return packed
@@ -89,15 +99,14 @@ class Packer:
                 if weight is None or isinstance(weight, PackedWeight):
                     continue
                 if id(weight) not in done and (format := self._format(module, name, weight)) is not None:
-                    done[id(weight)] = (weight, self._pack(weight, format))
+                    done[id(weight)] = (weight, self._pack(module, weight, format))
                 if id(weight) in done:
                     module._parameters[name] = done[id(weight)][1]
                 else:
                     weight.data = weight.data.to(self._device, self._widened(weight))
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer.to(self._device, self._widened(buffer))
-        if self._device.type == "cpu" and any(x.dim() == 3 for x in model.parameters() if isinstance(x, PackedWeight)):
-            model.set_experts_implementation("eager")  # the others unpack every expert
+        choose_experts(model)
         if self._quantization == "int4" and (count := sum(x.numel() for x in model.parameters())) < INT4_POOR_BELOW:
             logger.warning(
                 "int4 changes the answers of a model as small as this one (%.1f billion parameters). Prefer int8, or "
@@ -107,6 +116,34 @@ class Packer:
 
     def _widened(self, x: torch.Tensor) -> torch.dtype:
         return self._dtype if x.dtype == self._stored != torch.float32 else x.dtype
+
+
+def choose_experts(model: Any) -> None:
+    """Has packed experts on a CPU run one by one. transformers' other implementations would unpack them all."""
+    if any(x.dim() == 3 and x.is_cpu for x in model.parameters() if isinstance(x, PackedWeight)):
+        model.set_experts_implementation("eager")
+
+
+def _is_transposed(module: torch.nn.Module) -> bool:
+    return getattr(module, "is_transposed", False) is True
+
+
+def head_saving(model: Any) -> int:
+    """The bytes that `shrink_head` would free."""
+    head, table = (getattr(x, "weight", None) for x in (model.get_output_embeddings(), model.get_input_embeddings()))
+    return head.numel() // 2 if isinstance(head, PackedWeight) and head.format == "Q8_0" and head is not table else 0
+
+
+def shrink_head(model: Any) -> None:
+    """Packs an output head again, in four bits. It goes through the host, since the GPU has no room for both."""
+    weights = model.get_output_embeddings()._parameters
+    head = weights.pop("weight")
+    slabs = head.stored.split(max(1, UNPACKED_VALUES // head.shape[1]))
+    parts = [PackedWeight.of(head.unpack(rows), "Q4_0", head.dtype, CPU).stored for rows in slabs]
+    how = head.shape[1], head.dtype, head.device
+    del head, slabs
+    torch.cuda.empty_cache()  # or the new one would be cut from the old one's memory, and hold on to it
+    weights["weight"] = PackedWeight.of_rows(torch.cat(parts), "Q4_0", *how)
 
 
 def _page_out(weight: torch.Tensor) -> None:

@@ -10,6 +10,7 @@ from sparse_kv.models.hook import AttentionCall
 from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.runner import StepCache
 from sparse_kv.models.spec import ModelSpec, refusal
+from sparse_kv.ops.packed import PackedWeight
 from sparse_kv.ops.prefill import AttentionParams
 
 # Trials are compared over the first layers, and loosely, since a GPU's experts may round differently each time.
@@ -24,11 +25,12 @@ class Probe(NamedTuple):
     state_bytes: int  # of one sequence's recurrent state
     vocab_size: int
     state_dtypes: dict[str, torch.dtype]  # of its parts
+    unpacked_bytes: int = 0  # of the largest stack of packed experts, which a prompt unpacks whole
 
 
 @torch.no_grad()
 def run_trial(
-    model: Any, spec: ModelSpec, tokens: int = 2, *, embedded: torch.Tensor | None = None, past: int = 0, **inputs: Any
+    model: Any, spec: ModelSpec, tokens: int = 2, *, past: int = 0, **inputs: Any
 ) -> tuple[list[AttentionCall], StateBuffers, torch.Tensor]:
     """Runs tokens through a model, whose cache claims `past` of them. Returns its attention calls, state and logits."""
     calls: list[AttentionCall] = []
@@ -37,12 +39,12 @@ def run_trial(
         calls.append(call)
         return call.q.new_zeros(call.q.shape)
 
-    buffers, table = StateBuffers(spec), model.get_input_embeddings()
-    if embedded is None:
-        embedded = torch.zeros(1, tokens, table.embedding_dim, dtype=model.dtype, device=model.device)
+    # Special tokens lie at the ends of a vocabulary, and padding's embedding may be zero.
+    buffers, token = StateBuffers(spec), model.get_input_embeddings().num_embeddings // 3
+    ids = torch.full((1, tokens), token, device=model.device)
     inputs.setdefault("position_ids", torch.arange(tokens, device=model.device)[None])
     inputs[cache_keyword()] = StepCache(spec, attend, buffers, past)
-    return calls, buffers, model(inputs_embeds=embedded, use_cache=True, **inputs).logits
+    return calls, buffers, model(input_ids=ids, use_cache=True, **inputs).logits
 
 
 def probe(model: Any, spec: ModelSpec) -> Probe:
@@ -58,7 +60,8 @@ def probe(model: Any, spec: ModelSpec) -> Probe:
     state = buffers.read(1)[0]
     state_bytes, dtypes = sum(x.nbytes for x in state.values()), {name: x.dtype for name, x in state.items()}
     params = {call.layer: call.params for call in calls}
-    return Probe(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes)  # type: ignore[arg-type]
+    stacks = [x.numel() * x.element_size() for x in model.parameters() if isinstance(x, PackedWeight) and x.dim() == 3]
+    return Probe(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes, max(stacks, default=0))  # type: ignore[arg-type]
 
 
 def check_packable(model: Any, spec: ModelSpec) -> None:
@@ -71,14 +74,9 @@ def check_packable(model: Any, spec: ModelSpec) -> None:
 
 def follows_positions(model: Any, spec: ModelSpec) -> bool:
     """Whether `position_ids` alone place a model's tokens, and from 0. A packed batch and a graph need that."""
-    size, random = model.get_input_embeddings().embedding_dim, torch.Generator().manual_seed(0)
-    embedded = torch.randn(1, 1, size, generator=random, device="cpu").to(model.device, model.dtype)
     far = min(getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 64, 1 << 20) // 2
-    trials: list[dict[str, Any]] = [{}, {"past": far}]
-    if not hasattr(model.base_model, "rope_deltas"):  # or its own positions follow the last image that it saw
-        trials.append({"position_ids": None})
+    trials: list[dict[str, Any]] = [{}, {"past": far}, {"position_ids": None}]
     given, *others = (
-        [call.q.float() for call in run_trial(model, spec, 1, embedded=embedded.clone(), **how)[0][:COMPARED_LAYERS]]
-        for how in trials
+        [call.q.float() for call in run_trial(model, spec, 1, **how)[0][:COMPARED_LAYERS]] for how in trials
     )
     return not any((x - y).norm() > TOLERANCE * x.norm() for other in others for x, y in zip(given, other, strict=True))

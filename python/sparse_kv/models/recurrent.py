@@ -11,7 +11,7 @@ import torch
 from transformers.cache_utils import LinearAttentionLayer
 
 from sparse_kv.cache.sequence import RecurrentState
-from sparse_kv.models.spec import ModelSpec
+from sparse_kv.models.spec import WINDOW, ModelSpec
 
 
 class RecurrentLayer(LinearAttentionLayer):
@@ -87,11 +87,29 @@ class RecurrentLayer(LinearAttentionLayer):
         return bool(self.record_past) and (not recurrent or count <= getattr(self, "recurrent_states_to_keep", 0))
 
 
+class WindowState(RecurrentLayer):
+    """The latest rows of a sliding layer, end to end, as the state of a convolution of one channel."""
+
+    _width = 0  # of a token's row
+
+    def append(self, rows: torch.Tensor, window: int) -> torch.Tensor:
+        """Adds [batch, tokens, width], and returns them after any earlier rows. Those before the first are zeros."""
+        self._width = rows.shape[2]
+        held = self.update_conv_state(rows.reshape(len(rows), 1, -1), conv_kernel_size=window * self._width)
+        return held.view(len(rows), -1, self._width)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        super().crop(tokens_to_remove * self._width)
+
+
 class StateBuffers:
     """The recurrent layers' working tensors for one batch. It is empty for a model that has only attention."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.layers = {index: RecurrentLayer(spec.states_per_layer) for index in spec.recurrent_layers}
+        self.layers = {
+            index: WindowState(1) if spec.layers[index].kind == WINDOW else RecurrentLayer(spec.states_per_layer)
+            for index in spec.recurrent_layers
+        }
         self._holds: list[RecurrentState] | None = []  # the states that the tensors equal, if that is known
 
     @property

@@ -5,6 +5,7 @@ import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from sparse_kv.core import interrupts
 from sparse_kv.models.forward import cache_keyword
 from sparse_kv.models.hook import AttentionCall, cache_layers
 from sparse_kv.models.recurrent import StateBuffers
-from sparse_kv.models.spec import ModelSpec, refusal
+from sparse_kv.models.spec import WINDOW, ModelSpec, refusal
 
 Attend = Callable[[AttentionCall], torch.Tensor]
 
@@ -39,12 +40,20 @@ class StepResult(NamedTuple):
             self.batch.entries[index].sequence.checkpoints[length] = Checkpoint(state)
 
 
-class _StepTarget(NamedTuple):
+@dataclass
+class _StepTarget:
     """The hook's target in a pass whose positions are given, and whose batch is planned."""
 
     spec: ModelSpec
     attend: Attend
+    buffers: StateBuffers
     past: int
+    packed: "PackedStates | None" = None
+
+    def attend_window(self, call: AttentionCall) -> torch.Tensor:
+        if self.packed is None:
+            return call.attend_window(self.buffers, call.packed())
+        return self.packed.run(call.layer, call.packed(), lambda x, cache: call.attend_window(cache.buffers, x))
 
     def position(self) -> int:
         return self.past
@@ -61,12 +70,11 @@ class StepCache(Cache):
 
     def __init__(self, spec: ModelSpec, attend: Attend, buffers: StateBuffers, past: int = 0) -> None:
         """`past` is the length that it reports. It is 0 but in trials, and a model must not depend on it."""
-        super().__init__(layers=cache_layers(_StepTarget(spec, attend, past), buffers))  # type: ignore[arg-type]
-        self.buffers, self._past = buffers, past
-        self.packed: PackedStates | None = None
+        self.buffers, self.target = buffers, _StepTarget(spec, attend, buffers, past)
+        super().__init__(layers=cache_layers(self.target, buffers))  # type: ignore[arg-type]
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._past
+        return self.target.past
 
 
 class PackedStates:
@@ -85,7 +93,9 @@ class PackedStates:
             self.others.append(StepCache(spec, attend, StateBuffers(spec)))
             self.others[-1].buffers.load([entry.sequence.recurrent])
 
-    def run(self, layer: int, hidden: torch.Tensor, mix: Callable[[torch.Tensor, Cache], torch.Tensor]) -> torch.Tensor:
+    def run(
+        self, layer: int, hidden: torch.Tensor, mix: Callable[[torch.Tensor, StepCache], torch.Tensor]
+    ) -> torch.Tensor:
         """Calls a layer for the decodes together, then for each chunk, in pieces that end where a state is kept."""
         count = len(self._batch.decodes)
         parts = [mix(hidden[0, :count, None], self._decodes).transpose(0, 1)] if count else []
@@ -103,7 +113,7 @@ class PackedStates:
 
 def pack_recurrent_layers(model: torch.nn.Module, spec: ModelSpec) -> None:
     """Lets this model's recurrent layers take packed batches. Any other call of them is passed on as it is."""
-    for layer in spec.recurrent_layers:
+    for layer in (x for x in spec.recurrent_layers if spec.layers[x].kind != WINDOW):
         modules = [module for module in model.modules() if getattr(module, "layer_idx", None) == layer]
         mixers = [
             x for x in modules if any("cache" in p or "past" in p for p in inspect.signature(x.forward).parameters)
@@ -115,10 +125,12 @@ def pack_recurrent_layers(model: torch.nn.Module, spec: ModelSpec) -> None:
 
 def _packed_forward(forward: Callable[..., torch.Tensor], layer: int, *args: Any, **kwargs: Any) -> torch.Tensor:
     name = next((name for name, value in kwargs.items() if isinstance(value, StepCache)), None)
-    if name is None or kwargs[name].packed is None:
+    if name is None or kwargs[name].target.packed is None:
         return forward(*args, **kwargs)
     hidden = args[0] if args else kwargs.pop("hidden_states")
-    return kwargs[name].packed.run(layer, hidden, lambda x, cache: forward(x, *args[1:], **{**kwargs, name: cache}))
+    return kwargs[name].target.packed.run(
+        layer, hidden, lambda x, cache: forward(x, *args[1:], **{**kwargs, name: cache})
+    )
 
 
 class ModelRunner:
@@ -161,10 +173,10 @@ class ModelRunner:
 
         cache, axis = StepCache(self.spec, attend, buffers), 0 if self._packed else 1
         if self._packed and self.spec.recurrent_layers:
-            cache.packed = PackedStates(self.spec, batch, cache, attend)
+            cache.target.packed = PackedStates(self.spec, batch, cache, attend)
         try:
             inputs = {"input_ids": token_ids.unsqueeze(axis), "position_ids": positions.unsqueeze(axis)}
             output = self.model(**inputs, use_cache=True, logits_to_keep=keep, **{cache_keyword(): cache})
-            return output.logits.flatten(0, 1), cache.packed
+            return output.logits.flatten(0, 1), cache.target.packed
         finally:
-            cache.packed = None  # which refers back to the cache
+            cache.target.packed = None  # which refers back to the cache

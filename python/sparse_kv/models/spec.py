@@ -14,20 +14,19 @@ from sparse_kv.core.options import Shape
 
 ATTENTION_KINDS = ("full_attention", "sliding_attention")
 # Layers that keep a state of fixed size, and layers that keep nothing.
-RECURRENT_KINDS = ("conv", "linear_attention")
+WINDOW = "window"  # our name for a sliding layer whose heads differ from the other layers': models/window.py
+RECURRENT_KINDS = ("conv", "linear_attention", WINDOW)
 STATELESS_KINDS = ("mlp", "moe")
 NOT_CAUSAL = "its attention is not causal"
 HEADS_DIFFER = "its heads differ in number or size"
+HEAD_FIELDS = {"head_dim", "num_key_value_heads", "num_attention_heads"}
 # Config fields that, when set, mean attention which is not a causal softmax over one key and value per token.
 UNSUPPORTED = {
     "is_encoder_decoder": "it has an encoder",
     "kv_lora_rank": "it uses latent attention",
     "cross_attention_layers": "it has cross-attention layers",
-    "global_head_dim": HEADS_DIFFER,
     "alibi": "it adds ALiBi biases",
     "attention_chunk_size": "it uses chunked attention",
-    "num_kv_shared_layers": "its layers share keys and values",
-    "use_bidirectional_attention": NOT_CAUSAL,
 }
 REFUSED_TYPES = {
     "git": "it has attention classes of its own",
@@ -62,16 +61,13 @@ class ModelSpec:
     rope_switch: int | None  # LongRoPE uses another table in any call that reaches past this many positions
     rope_reads_positions: bool  # on the host, which a CUDA graph cannot hold
     drops_cache: bool  # the model's generate discards a cache whose truth value is True, to read the prompt again
+    takes_images: bool = False
 
     @classmethod
     def of(cls, config: Any) -> "ModelSpec":
         """Reads a transformers config, and refuses a model that cannot run here."""
         name = getattr(config, "model_type", type(config).__name__)
         text = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
-        if {"head_dim", "num_key_value_heads", "num_attention_heads"} & set(
-            getattr(text, "per_layer_attributes", None) or ()
-        ):
-            raise refusal(name, HEADS_DIFFER)
         for field, reason in UNSUPPORTED.items():
             if getattr(config, field, None) or getattr(text, field, None):
                 raise refusal(name, reason)
@@ -79,7 +75,10 @@ class ModelSpec:
             raise refusal(name, REFUSED_TYPES[name])
         if getattr(text, "n_recurrent_loops", 1) > 1:
             raise refusal(name, "it runs its layers in loops")
-        if getattr(text, "is_causal", None) is False:
+        if getattr(text, "is_causal", None) is False or getattr(text, "use_bidirectional_attention", None) in (
+            True,
+            "all",
+        ):
             raise refusal(name, NOT_CAUSAL)
         kinds = getattr(text, "layer_types", None) or ()
         if unknown := sorted(set(kinds) - {*ATTENTION_KINDS, *RECURRENT_KINDS, *STATELESS_KINDS}):
@@ -88,18 +87,15 @@ class ModelSpec:
             raise refusal(name, "it has no attention layers")
         if not _uses_attention_interface(text):
             raise refusal(name, "it does not attend through transformers' attention interface")
-        shape, indices = Shape.of(config), itertools.count()
-        heads = shape.kv_heads, shape.q_heads, shape.head_dim
-        kinds = [*kinds, *ATTENTION_KINDS[:1] * shape.layers][: shape.layers]
-        layers = [LayerSpec(x, next(indices), *heads) if x in ATTENTION_KINDS else LayerSpec(x) for x in kinds]
         rope = getattr(text, "rope_parameters", None) or {}
         return cls(
             name,
-            tuple(layers),
+            _layers(name, text, kinds),
             getattr(text, "number_of_conv_states", 1),
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
             any(kind in str(rope) for kind in ("dynamic", "longrope")),
             name.startswith("phi") and hasattr(text, "original_max_position_embeddings"),
+            hasattr(config, "vision_config"),
         )
 
     @cached_property
@@ -129,6 +125,27 @@ class ModelSpec:
             x if x.cache_index is None else LayerSpec(x.kind, x.cache_index, *heads[x.cache_index]) for x in self.layers
         ]
         return dataclasses.replace(self, layers=tuple(layers))
+
+
+def _layers(model_type: str, config: Any, kinds: Sequence[str]) -> tuple[LayerSpec, ...]:
+    """Gives the KV cache every attention layer, or if their heads differ, those of full attention."""
+    if HEAD_FIELDS.isdisjoint(getattr(config, "per_layer_attributes", None) or ()):
+        shape = Shape.of(config)
+        shapes = [shape] * shape.layers
+    else:
+        shapes = [Shape.of(each) for each in config.per_layer_config]
+    layers = list(zip([*kinds, *ATTENTION_KINDS[:1] * len(shapes)], shapes, strict=False))
+    if len({shape for kind, shape in layers if kind in ATTENTION_KINDS}) > 1:
+        layers = [(WINDOW if kind == "sliding_attention" else kind, shape) for kind, shape in layers]
+    if len({shape for kind, shape in layers if kind in ATTENTION_KINDS}) != 1:
+        raise refusal(model_type, HEADS_DIFFER)
+    indices = itertools.count()
+    return tuple(
+        LayerSpec(kind, next(indices), x.kv_heads, x.q_heads, x.head_dim)
+        if kind in ATTENTION_KINDS
+        else LayerSpec(kind)
+        for kind, x in layers
+    )
 
 
 def _uses_attention_interface(config: Any) -> bool:

@@ -13,7 +13,8 @@ from sparse_kv.ops.prefill import AttentionParams, Partial
 
 
 def triton_runs(q: torch.Tensor) -> bool:
-    return q.is_cuda and q.dtype != torch.float32 and q.shape[2] % 8 == 0 and _has_triton(q.device)
+    fits = q.shape[2] % 8 == 0 and q.shape[2] <= prefill.MAX_FLASH_DIM
+    return q.is_cuda and q.dtype != torch.float32 and fits and _has_triton(q.device)
 
 
 @functools.cache
@@ -45,7 +46,7 @@ def attend(
                 total = prefill.merge(total, prefill.attend(q[some], k[own], v[own], offset, params))
             out[some], lse[some] = total
         begin = end
-    return out.to(q.dtype)
+    return prefill.finish((out, lse), params).to(q.dtype)
 
 
 def _head_by_head(

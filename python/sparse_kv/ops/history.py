@@ -76,7 +76,7 @@ class History:
         else:
             for keys, values in _joined(rows for span in spans for rows in self.rows(*span, size)):
                 total = prefill.merge(total, prefill.attend(q, keys, values, len(keys), params))
-        return total[0].to(q.dtype)
+        return prefill.finish(total, params).to(q.dtype)
 
 
 def _whole_blocks(pieces: Iterable[tuple[torch.Tensor, ...]], end: int) -> Iterator[tuple[torch.Tensor, ...]]:

@@ -9,85 +9,142 @@ from torch.utils._pytree import tree_map_only
 
 from sparse_kv.core import native
 from sparse_kv.core.native import cpu
-from sparse_kv.core.options import FORMAT_OF, FORMATS, QUANTIZED
+from sparse_kv.core.options import FORMAT_OF, FORMATS, QUANTIZED, WEIGHT_FORMATS
 
 GROUP = 32  # columns that share a scale
 SPAN = 128  # columns that a GPU loads together
 CODE_BYTES = {"Q8_0": 32, "Q4_0": 16}  # of a group
-# Values that the CPU packs at a time, and that a GPU unpacks for a product with many tokens.
-PACKED_VALUES, UNPACKED_VALUES = 1 << 22, 1 << 27
+# Values that the CPU packs at a time, and that a GPU reorders, or unpacks for a product with many tokens.
+PACKED_VALUES, UNPACKED_VALUES = 1 << 22, 1 << 26
+MAX_GATHERED = 65535  # the height of a CUDA grid
+MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 
 
 class PackedWeight(torch.Tensor):
     """A read-only parameter [..., rows, columns] that takes a model's own weight's place, so its code stays as it is.
 
-    `linear`, `embedding` and indexing read the packed rows. Any other operation gets an unpacked copy.
+    Products, `embedding` and indexing read the packed rows. Any other operation gets an unpacked copy.
     """
 
     stored: torch.Tensor  # [..., rows, a row in its format]: ggml's on the CPU, and csrc/cuda/layers.h's on a GPU
     format: str
-    source_sums: dict[torch.dtype, list[torch.Tensor]]  # of the weights before they were quantized, to identify them
+    transposed: bool  # the model sees it as [..., columns, rows]
+    order: torch.Tensor | None  # the model's column that each stored one is, if they differ
+    chosen: torch.Tensor | None  # it stands for these of the stored experts
+    source_sums: dict[torch.dtype, list[torch.Tensor]]  # of the checkpoint's tensors, to identify them
+    published: bool  # the checkpoint was quantized already
     _columns: int
     _dtype: torch.dtype
 
-    def __new__(cls, stored: torch.Tensor, format: str, columns: int, dtype: torch.dtype) -> "PackedWeight":
-        size = (*stored.shape[:-1], columns)
+    def __new__(
+        cls,
+        stored: torch.Tensor,
+        format: str,
+        columns: int,
+        dtype: torch.dtype,
+        transposed: bool = False,
+        order: torch.Tensor | None = None,
+        chosen: torch.Tensor | None = None,
+    ) -> "PackedWeight":
+        outer, rows = stored.shape[:-2] if chosen is None else chosen.shape, stored.shape[-2]
+        size = (*outer, columns, rows) if transposed else (*outer, rows, columns)
         self = torch.Tensor._make_wrapper_subclass(cls, size, dtype=dtype, device=stored.device)
         self.stored, self.format, self.source_sums, self._is_param = stored, format, {}, True  # type: ignore[attr-defined]
+        self.transposed, self.order, self.chosen, self.published = transposed, order, chosen, False
         self._columns, self._dtype = columns, dtype  # a tensor's own attributes would go through __torch_function__
         return self
 
     @classmethod
-    def of(cls, weight: torch.Tensor, format: str, dtype: torch.dtype, device: torch.device) -> "PackedWeight":
+    def of(
+        cls, weight: torch.Tensor, format: str, dtype: torch.dtype, device: torch.device, transposed: bool = False
+    ) -> "PackedWeight":
         """Packs a weight a slab at a time. One that is in a 16-bit `format` already is not copied."""
-        weight, columns = weight.detach(), weight.shape[-1]
+        weight = weight.detach().mT if transposed else weight.detach()
+        columns = weight.shape[-1]
         if format not in QUANTIZED:
             stored = weight.to(next(key for key, name in FORMAT_OF.items() if name == format)).contiguous()
-            return cls(stored, format, columns, dtype)
+            return cls(stored, format, columns, dtype, transposed)
         rows = weight.reshape(-1, columns)
         packed = torch.empty(len(rows), columns // GROUP * (2 + CODE_BYTES[format]), dtype=torch.uint8, device="cpu")
         step = max(1, PACKED_VALUES // columns)
         for source, target in zip(rows.split(step), packed.split(step), strict=True):
             values = source.cpu().float().contiguous()
             cpu.pack(native.torch_threads(), values.data_ptr(), _matrix(target, format, columns))
-        stored = packed if device.type == "cpu" else _for_gpu(packed.to(device), format)
-        return cls(stored.unflatten(0, weight.shape[:-1]), format, columns, dtype)
+        return cls.of_rows(packed.unflatten(0, weight.shape[:-1]), format, columns, dtype, device, transposed)
 
-    def like(self, stored: torch.Tensor) -> "PackedWeight":
+    @classmethod
+    def of_rows(
+        cls,
+        rows: torch.Tensor,
+        format: str,
+        columns: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        transposed: bool = False,
+        order: torch.Tensor | None = None,
+    ) -> "PackedWeight":
+        """Takes quantized rows in the CPU's layout."""
+        if device.type == "cuda":
+            rows = _for_gpu(rows.flatten(0, -2), format, columns, device).unflatten(0, rows.shape[:-1])
+        return cls(rows, format, columns, dtype, transposed, order)
+
+    def like(self, stored: torch.Tensor, chosen: torch.Tensor | None = None) -> "PackedWeight":
         """Wraps other rows of the same format."""
-        return PackedWeight(stored, self.format, self._columns, self._dtype)
+        return PackedWeight(stored, self.format, self._columns, self._dtype, self.transposed, self.order, chosen)
 
     def unpack(self, stored: torch.Tensor | None = None) -> torch.Tensor:
-        """Returns the values of some of the stored rows, or of all."""
-        stored = (self.stored if stored is None else stored).contiguous()
+        """Returns the values of some of the stored rows, or all as the model sees them."""
+        if stored is None:
+            values = self.unpack(self.stored if self.chosen is None else self.stored[self.chosen])
+            return values.mT if self.transposed else values
+        stored = stored.contiguous()
         dtype = self._dtype if stored.is_cuda else torch.float32
         values = stored.new_empty((*stored.shape[:-1], self._columns), dtype=dtype)
         if values.numel():
             matrix = _matrix(stored, self.format, self._columns)
             native.launch("unpack", stored, matrix, values.data_ptr(), FORMATS.index(FORMAT_OF[dtype]))
-        return values.to(self._dtype)
+        return (values if self.order is None else values[..., self.order.argsort()]).to(self._dtype)
 
     def linear(self, x: torch.Tensor) -> torch.Tensor:
-        """Returns [..., columns] times the transposed weights."""
+        """Returns [..., columns] times the transposed rows."""
         stored, columns = self.stored, self._columns
         if x.shape[-1] != columns or x.device != stored.device or stored.dim() != 2 or x.requires_grad:
-            return functional.linear(x, self.unpack())
+            return functional.linear(x, self.unpack(stored))
         tokens, size = x.numel() // columns, (*x.shape[:-1], len(stored))
-        matrix = stored.data_ptr(), len(stored), columns, FORMATS.index(self.format)
         if not x.is_cuda:
-            values, out = x.float().contiguous(), x.new_empty(size, dtype=torch.float32)
+            values, out = self._ordered(x).float().contiguous(), x.new_empty(size, dtype=torch.float32)
+            matrix = stored.data_ptr(), len(stored), columns, WEIGHT_FORMATS.index(self.format)
             cpu.multiply(native.torch_threads(), matrix, values.data_ptr(), tokens, out.data_ptr())
             return out.to(x.dtype)
         if 0 < tokens <= native.cuda().MAX_MULTIPLIED and x.element_size() == 2:
-            values, out = x if x.is_contiguous() and not x.data_ptr() % 8 else x.flatten().clone(), x.new_empty(size)
-            native.launch(
-                "multiply", x, matrix, values.data_ptr(), tokens, out.data_ptr(), FORMATS.index(FORMAT_OF[x.dtype])
-            )
-            return out
-        out, step = x.new_empty(size), max(1, UNPACKED_VALUES // columns)
+            return self._multiply(x, 0)
+        out, step = x.new_empty(size), max(1, UNPACKED_VALUES // columns // SPAN) * SPAN
         for rows, target in zip(stored.split(step), out.view(tokens, len(stored)).split(step, 1), strict=True):
             torch.mm(x.reshape(tokens, columns), self.unpack(rows).to(x.dtype).T, out=target)
         return out
+
+    def _ordered(self, x: torch.Tensor) -> torch.Tensor:
+        return x if self.order is None else x.index_select(-1, self.order)
+
+    def _multiply(self, x: torch.Tensor, experts: int) -> torch.Tensor:
+        """Multiplies on a GPU, by the one matrix, or each token by that of the expert listed at an address."""
+        x, rows = self._ordered(x), self.stored.shape[-2]
+        values = x if x.is_contiguous() and not x.data_ptr() % 8 else x.flatten().clone()
+        out, format = x.new_empty((*x.shape[:-1], rows)), FORMATS.index(FORMAT_OF[x.dtype])
+        matrix = self.stored.data_ptr(), rows, self._columns, WEIGHT_FORMATS.index(self.format)
+        native.launch("multiply", x, matrix, values.data_ptr(), out.numel() // rows, out.data_ptr(), format, experts)
+        return out
+
+    def _by_chosen(self, x: torch.Tensor) -> torch.Tensor | None:
+        """Returns [tokens, 1, columns] times each token's expert, where a GPU can do that without a copy of them."""
+        chosen = self.chosen
+        if chosen is None or x.shape != (len(chosen), 1, self._columns) or x.element_size() != 2 or x.requires_grad:
+            return None
+        return self._multiply(x, chosen.data_ptr()) if 0 < len(chosen) <= MAX_GATHERED else None
+
+    def _experts(self, index: torch.Tensor | int) -> "PackedWeight":
+        lazy = isinstance(index, torch.Tensor) and index.is_cuda and index.dim() == 1 and index.dtype == torch.int64
+        return self.like(self.stored, index.contiguous()) if lazy else self.like(self.stored[index])  # type: ignore[union-attr]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({self.format}, size={tuple(self.shape)}, dtype={self._dtype}, device='{self.device}')"
@@ -98,16 +155,25 @@ class PackedWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is functional.linear and not kwargs and type(args[0]) is not cls and type(args[1]) is cls:
-            out = args[1].linear(args[0])
-            return out if len(args) < 3 or args[2] is None else out + args[2]
-        if function is functional.embedding and kwargs.get("max_norm") is None:
-            return args[1].unpack(functional.embedding(args[0], args[1].stored))
-        indexed = (
-            function is torch.Tensor.__getitem__ and type(args[0]) is cls and isinstance(args[1], int | torch.Tensor)
-        )
-        if indexed and args[0].stored.dim() == 3:  # some of the experts
-            return args[0].like(args[0].stored[args[1]])
+        first, second, *_ = (*args, None, None)
+        if type(first) is not cls and type(second) is cls and not (kwargs and function is not functional.embedding):
+            if function is functional.linear and not second.transposed and second.chosen is None:
+                out = second.linear(first)
+                return out if len(args) < 3 or args[2] is None else out + args[2]
+            if function is functional.embedding and kwargs.get("max_norm") is None:
+                return second.unpack(functional.embedding(first, second.stored))
+            if function in MATMULS and second.transposed and second.stored.dim() == 2:
+                return second.linear(first)
+            if function is torch.bmm and second.transposed and (out := second._by_chosen(first)) is not None:
+                return out
+        elif type(first) is cls:
+            if function is torch.bmm and not first.transposed and (out := first._by_chosen(second.mT)) is not None:
+                return out.mT
+            stack = first.stored.dim() == 3 and first.chosen is None
+            if function is torch.Tensor.__getitem__ and stack and isinstance(second, int | torch.Tensor):
+                return first._experts(second)
+        if function in (torch.stack, torch.cat) and (joined := _joined(function, *args, **kwargs)) is not None:
+            return joined
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
 
@@ -121,16 +187,32 @@ class PackedWeight(torch.Tensor):
         return function(*args, **kwargs)
 
 
+def _joined(join: Any, parts: Any, dim: int = 0) -> PackedWeight | None:
+    """Stacks or concatenates weights, as transformers does with experts' when it loads, if their rows stay whole."""
+    if not all(type(x) is PackedWeight and not x.transposed and x.order is None and x.chosen is None for x in parts):
+        return None
+    if len({(x.format, x._columns) for x in parts}) > 1 or not 0 <= dim < parts[0].dim() - (join is torch.cat):
+        return None
+    joined = parts[0].like(join([x.stored for x in parts], dim))
+    joined.source_sums = {key: [sums for x in parts for sums in x.source_sums[key]] for key in parts[0].source_sums}
+    joined.published = parts[0].published
+    return joined
+
+
 def _matrix(stored: torch.Tensor, format: str, columns: int) -> tuple[int, int, int, int]:
-    return stored.data_ptr(), math.prod(stored.shape[:-1]), columns, FORMATS.index(format)
+    return stored.data_ptr(), math.prod(stored.shape[:-1]), columns, WEIGHT_FORMATS.index(format)
 
 
-def _for_gpu(rows: torch.Tensor, format: str) -> torch.Tensor:
-    """Reorders ggml's rows as csrc/cuda/layers.h describes."""
-    groups = rows.view(len(rows), -1, 2 + CODE_BYTES[format])
-    groups = functional.pad(groups, (0, 0, 0, -groups.shape[1] % (SPAN // GROUP)))
-    codes = groups[:, :, 2:].reshape(len(rows), -1, 4, 4, 4).transpose(2, 3)
-    whole = torch.cat([codes.flatten(1), groups[:, :, :2].flatten(1)], 1)
-    whole = functional.pad(whole, (0, -whole.shape[1] % 32))
-    torch.cuda.current_stream(rows.device).synchronize()  # a product starts on its weights ahead of earlier kernels
+def _for_gpu(rows: torch.Tensor, format: str, columns: int, device: torch.device) -> torch.Tensor:
+    """Reorders the CPU's rows as csrc/cuda/layers.h describes, a slab at a time."""
+    group_bytes, code_bytes = rows.shape[1] // (columns // GROUP), CODE_BYTES["Q8_0" if format == "Q8_0" else "Q4_0"]
+    padding, step = -columns % SPAN // GROUP, max(1, UNPACKED_VALUES // columns)
+    size = (columns // GROUP + padding) * group_bytes
+    whole = torch.zeros(len(rows), size + -size % 32, dtype=torch.uint8, device=device)
+    for source, target in zip(rows.split(step), whole.split(step), strict=True):
+        groups = functional.pad(source.to(device).unflatten(1, (-1, group_bytes)), (0, 0, 0, padding))
+        scales, codes, zeros = groups.tensor_split([2, 2 + code_bytes], 2)
+        codes = codes.reshape(len(source), -1, 4, 4, 4).transpose(2, 3)
+        target[:, :size] = torch.cat([x.flatten(1) for x in (codes, scales, zeros)], 1)
+    torch.cuda.current_stream(device).synchronize()  # a product starts on its weights ahead of earlier kernels
     return whole

@@ -16,6 +16,8 @@ Partial = tuple[torch.Tensor, torch.Tensor]
 
 # cuDNN compiles a plan for each new shape, which pays only for long chunks of regular size.
 CUDNN_MULTIPLE = 1024
+# The widest head that flash attention and our Triton kernels take.
+MAX_FLASH_DIM = 256
 # Scores held at once by the plain path.
 PLAIN_SCORES = 1 << 24
 # With fewer queries a KV head, most lanes of the CPU's kernel would be idle.
@@ -23,11 +25,12 @@ NATIVE_QUERIES = 32
 
 
 class AttentionParams(NamedTuple):
-    """How a layer scores its keys: the scale, the soft cap and the sliding window."""
+    """How a layer scores its keys: the scale, the soft cap, the sliding window and the learned sinks."""
 
     scale: float
     softcap: float = 0.0
     sliding: int = 0  # a query sees this many keys, its own included; 0 for all
+    sinks: torch.Tensor | None = None  # [q_heads]: the score of one more key, whose value is zero
 
 
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:
@@ -47,6 +50,12 @@ def merge(total: Partial, part: Partial) -> Partial:
     lse = torch.logaddexp(total[1], part[1])
     share = (part[1] - lse).exp().nan_to_num(0.0).unsqueeze(-1)
     return total[0].float().mul_(1 - share).addcmul_(part[0], share), lse
+
+
+def finish(total: Partial, params: AttentionParams) -> torch.Tensor:
+    """Returns the output of attention over all of a query's keys, less the share that any learned sink takes."""
+    out, lse = total
+    return out if params.sinks is None else out * torch.sigmoid(lse - params.sinks).unsqueeze(-1)
 
 
 def scores(q: torch.Tensor, k: torch.Tensor, params: AttentionParams) -> torch.Tensor:
@@ -105,7 +114,7 @@ def _fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scal
         return _grouped(aten._scaled_dot_product_flash_attention_for_cpu, q, k, v, causal, scale)
     if q.shape[2] % 8:
         return _banded(q, k, v, 0 if causal else len(k), AttentionParams(scale))
-    if q.dtype == torch.float32:
+    if q.dtype == torch.float32 or q.shape[2] > MAX_FLASH_DIM:
         return _grouped(_efficient, q, k, v, causal, scale)
     heads_first = [x.contiguous().transpose(0, 1)[None] for x in (q, k, v)]
     if len(q) % CUDNN_MULTIPLE == 0 and len(k) % CUDNN_MULTIPLE == 0 and _cudnn_runs(heads_first, causal):

@@ -12,7 +12,7 @@ import triton.language as tl
 from sparse_kv.ops import triton_tiles
 from sparse_kv.ops.history import Rows
 from sparse_kv.ops.pattern import BLOCK, Pattern
-from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.ops.prefill import AttentionParams, finish
 from sparse_kv.ops.triton_tiles import LOG2_E, described, load_rows
 
 # Blocks of queries per launch, which bounds the lists.
@@ -138,7 +138,8 @@ def attend(q: torch.Tensor, pattern: Pattern, pieces: Iterable[Rows], params: At
     for piece in pieces:
         k, v = (x.contiguous() for x in piece)
         end, group = begin + len(k), heads // k.shape[1]
-        if begin == 0 and end < length:
+        last = end == length and params.sinks is None
+        if begin == 0 and not last:
             partial, lse = lse.new_empty(q.shape), lse.new_empty(tokens, heads)
         descriptors = [described(x, [tiles["KEYS"], 1, padded]) for x in (k, v)]
         for done in range(0, len(pattern.span), SLAB):
@@ -154,8 +155,8 @@ def attend(q: torch.Tensor, pattern: Pattern, pieces: Iterable[Rows], params: At
             _attend[rows * BLOCK // tiles["QUERIES"] * group, k.shape[1]](
                 q, k, v, *descriptors, out, partial, lse, lists, chosen, pattern.columns, ranges,
                 params.scale * LOG2_E, pattern.position, tokens, first, begin, end, width, *chosen.stride()[:2],
-                0 if pattern.columns is None else pattern.columns.shape[1], int(end == length),
+                0 if pattern.columns is None else pattern.columns.shape[1], int(last),
                 heads, group, dim, padded, params.softcap, BLOCK, **tiles,
             )  # fmt: skip
         begin = end
-    return out
+    return out if params.sinks is None else finish((partial, lse / LOG2_E), params).to(q.dtype)

@@ -76,7 +76,7 @@ def test_a_step_with_room_for_every_row_is_causal_attention(seed, device):
     )
 
 
-@pytest.mark.parametrize("dim", [48, 64, 128, 256])
+@pytest.mark.parametrize("dim", [48, 64, 128, 256, 320, 512])
 def test_transformed_rows_are_attended_as_they_read_back(dim, device):
     q, k, v = rows(600, 40, dim=dim)
     k[..., 3] += 20

@@ -17,6 +17,8 @@ SKETCH = {"anchor_type": "SKETCH", "block_size": 128, "local_windows_len": 0, "b
 
 def sketched(keys):
     """A tile's keys as the sketch estimates them."""
+    if keys.shape[-1] > 256:
+        return torch.cat([sketched(span) for span in keys.split(256, -1)], -1)
     mean, channels = keys.mean(0), -(-keys.shape[-1] // 32) * 16
     reach = (keys - mean).abs().amax(0) + 1e-9
     levels = (((keys - mean) / (reach / 2)).floor().clamp(-2, 1) + 0.5) * reach / 2
@@ -83,7 +85,8 @@ def test_rewinding_leaves_transformed_rows_as_they_were():
 
 
 @pytest.mark.parametrize(
-    ("group", "head_dim", "block_len"), [(1, 32, 128), (3, 64, 100), (4, 128, 128), (7, 80, 256), (16, 256, 200)]
+    ("group", "head_dim", "block_len"),
+    [(1, 32, 128), (3, 64, 100), (4, 128, 128), (7, 80, 256), (16, 256, 200), (2, 300, 128), (8, 512, 128)],
 )
 @pytest.mark.parametrize("anchor", ["SKETCH", "EXACT"])
 def test_tokens_are_chosen_as_the_manual_says(isa, anchor, group, head_dim, block_len):
@@ -113,7 +116,7 @@ def test_tokens_are_chosen_as_the_manual_says(isa, anchor, group, head_dim, bloc
         assert len(set(got) & set(want)) >= (0.95 if anchor == "SKETCH" else 1) * count
 
 
-@pytest.mark.parametrize("head_dim", [32, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("head_dim", [32, 64, 80, 96, 128, 256, 512])
 def test_the_sketch_takes_at_most_one_and_a_half_bits_a_channel(head_dim):
     assert cpu.sketch_bytes(Layout(1, 1, 1, head_dim, 128, 0, 0, False)) * 8 / 128 / head_dim <= 1.5
 

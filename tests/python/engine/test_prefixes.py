@@ -26,7 +26,7 @@ from engines import (
 from release import golden
 from sparse_kv import LLM, SamplingParams, SparseCache
 
-HYBRIDS = ["lfm2", "qwen3_5_text"]
+HYBRIDS = ["lfm2", "qwen3_5_text", "gemma4_text"]
 
 
 def saved(path, family, ids, device="cpu", token_ids=True, **options):

@@ -11,7 +11,7 @@ from models import exact_cache, logits
 from sparse_kv import LLM
 from sparse_kv.ops.packed import PackedWeight
 
-FAMILIES = ["llama", "qwen2", "phi3", "gemma3_text", "lfm2", "qwen3_5_text", "mixtral"]
+FAMILIES = ["llama", "qwen2", "phi3", "gemma3_text", "lfm2", "qwen3_5_text", "mixtral", "gpt_oss"]
 
 
 def load(path, device="cpu", **fields):
@@ -41,7 +41,9 @@ def test_answers_are_those_of_ggufs_rounding(family, quantization, format, devic
     llm, stock = engine(family, quantization=quantization, device=device), build(family)
     for name, weight in packed(llm).items():
         assert weight.format == ("Q8_0" if "embed" in name or "lm_head" in name else format)
-        stock.get_parameter(name).data = reference.stored(stock.get_parameter(name).data, weight.format)
+        own = stock.get_parameter(name).data  # groups run along the inputs, which gpt-oss's experts have first
+        own = own.mT if family == "gpt_oss" and "experts" in name else own
+        own.copy_(reference.stored(own.contiguous(), weight.format))
     assert sum(x.numel() for x in packed(llm).values()) > 0.9 * sum(x.numel() for x in stock.parameters())
     assert_stock(stock, [prompt(150), prompt(7)], run(llm, [prompt(150), prompt(7)]))
     assert ("Prefer int8" in caplog.text) == (format == "Q4_0")

@@ -12,7 +12,7 @@ MAX_DYNAMIC = 4096 * 4  # a float for each of the most query heads
 
 
 def test_every_kernel_fits_the_shared_memory_of_consumer_cards():
-    """Those cards run the sm_80 code. Each kernel is compiled for every head size up to 256."""
+    """Those cards run the sm_80 code. Each kernel is compiled for every head size up to 512."""
     module, tool = importlib.util.find_spec("sparse_kv._cuda"), shutil.which("cuobjdump")
     if not module or not tool:
         pytest.skip("needs a build with nvcc, and cuobjdump")

@@ -61,7 +61,7 @@ def test_stream_calls_order_the_pool_within_the_stream(how):
 
 @pytest.mark.parametrize("transform", [False, True])
 @pytest.mark.parametrize("kv_type", FORMATS)
-@pytest.mark.parametrize(("block_size", "head_dim"), [(32, 64), (100, 80), (200, 96), (128, 256)])
+@pytest.mark.parametrize(("block_size", "head_dim"), [(32, 64), (100, 80), (200, 96), (128, 256), (128, 512)])
 def test_the_gpu_stores_and_reads_what_the_cpu_does(block_size, head_dim, kv_type, transform):
     _, k, v = qkv(1000, dtype=torch.bfloat16, head_dim=head_dim)
     k[:, 500, :, :32] = 0
@@ -87,7 +87,8 @@ def test_long_chunks_go_through_cudnn_and_equal_float64(dtype):
 
 
 @pytest.mark.parametrize(
-    ("group", "head_dim", "block_size"), [(1, 32, 128), (3, 64, 100), (4, 128, 128), (7, 80, 256), (5, 256, 200)]
+    ("group", "head_dim", "block_size"),
+    [(1, 32, 128), (3, 64, 100), (4, 128, 128), (7, 80, 256), (5, 256, 200), (2, 300, 128), (8, 512, 128)],
 )
 @pytest.mark.parametrize("mode", ["SHARED", "SEPARATE"])
 def test_the_gpu_selects_what_the_cpu_does(group, head_dim, block_size, mode):

@@ -12,10 +12,10 @@ from models import HYBRIDS, decode_logits, exact_cache, generate, logits, tokens
 from reference import close
 
 TOLERANCE = 5e-4
-MAIN = ["lfm2", "qwen3_5_text"]
+MAIN = ["lfm2", "qwen3_5_text", "gemma4_text"]
 
 
-@pytest.mark.parametrize("family", [*HYBRIDS, "qwen3_moe"])
+@pytest.mark.parametrize("family", [*HYBRIDS, "qwen3_moe", "gemma3n_text"])
 def test_chunks_steps_and_padded_generation_equal_stock(family, device):
     ours, stock = twins(family, device)
     ids, cache = tokens(40, 2, device), exact_cache(ours)

@@ -231,17 +231,11 @@ def test_the_captured_step_equals_the_model(device):
     close(torch.stack([step(token) for token in ids[:, 25:].split(1, 1)], 1), logits(stock, ids)[:, 25:], TOLERANCE)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "lfm2", "t5", "llama4_text", "gemma3n_text", "falcon_h1", "jamba"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "lfm2", "t5", "llama4_text", "falcon_h1", "jamba"])
 def test_unsupported_models_are_refused_by_name(family):
     extra = {"num_hidden_layers": 2, "layer_types": ["conv", "conv"]} if family == "lfm2" else {}
     with pytest.raises(ValueError, match=f"model type '{family}'"):
         SparseCache(transformers.AutoConfig.for_model(family, **extra))
-
-
-def test_attention_sinks_are_refused_by_name():
-    ours, _ = twins("gpt_oss", num_local_experts=2, num_experts_per_tok=1)
-    with pytest.raises(ValueError, match=r"gpt_oss.*sinks"):
-        logits(ours, tokens(5), exact_cache(ours))
 
 
 @pytest.mark.parametrize(

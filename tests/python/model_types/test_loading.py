@@ -1,8 +1,7 @@
-"""Longer contexts, multimodal checkpoints, and machines whose GPU cannot be used."""
+"""Longer contexts, and multimodal checkpoints."""
 
 import functools
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ from commands import run_command
 from models import SIZES, generate, tokens, twins
 from saved_files import byte_tokenizer
 from sparse_kv import LLM, Config, SamplingParams
-from sparse_kv.core import checks, devices, native
 from sparse_kv.documents.prompt import DocumentPrompt
 
 TEXT = "The port is 8080, and the host is local. " * 8
@@ -96,15 +94,3 @@ def test_a_model_that_cannot_generate_and_a_gguf_file_get_one_line(command):
     for model, message in [("model", "model type 'squeezebert'"), ("a.gguf", "is a GGUF file")]:
         code, _, err = command("ask", "a.txt", "Why?", "--model", model, *SHORT)
         assert (code, err.count("\n")) == (1, 1) and message in err
-
-
-@pytest.mark.parametrize(("built", "cause"), [(False, "nvcc on the PATH"), (True, "T4 has compute capability 7.5")])
-def test_a_gpu_that_cannot_be_used_is_named_and_auto_takes_the_cpu(built, cause, monkeypatch, caplog):
-    facts = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_capability": (7, 5)}
-    for name, value in (facts | {"get_device_name": "T4"}).items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    monkeypatch.setattr(native, "cuda", (lambda: None) if built else native.cuda.__wrapped__)
-    monkeypatch.setitem(sys.modules, "sparse_kv._cuda", None)
-    assert devices.choose_device(None) == checks.CPU and caplog.text.count(cause) == 1
-    with pytest.raises(RuntimeError, match=cause):
-        devices.choose_device("cuda")

@@ -6,7 +6,8 @@ from sparse_kv import prepare
 from sweep import EQUAL, FRONT_ENDS, MODEL_TYPES, UNBUILT, outcomes, tiny_model
 
 RUNNING = """
-    afmoe cohere2 ctrl gemma gemma2 gemma3 gemma3_text glm4 gpt2 granite granitemoe jetmoe lfm2 lfm2_moe llama
+    afmoe cohere2 ctrl gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text glm4 gpt2 gpt_oss
+    granite granitemoe jetmoe lfm2 lfm2_moe llama
     mistral mixtral olmo2 phi3 qwen2 qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next smollm3 starcoder2
 """
 

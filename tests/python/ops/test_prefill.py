@@ -36,7 +36,7 @@ def test_any_cut_of_the_keys_merges_to_float64(length, queries, cuts, softcap, s
         close(got, want)
 
 
-@pytest.mark.parametrize(("q_heads", "head_dim"), [(2, 64), (6, 20), (16, 256)])
+@pytest.mark.parametrize(("q_heads", "head_dim"), [(2, 64), (6, 20), (16, 256), (4, 512)])
 @pytest.mark.parametrize("params", [AttentionParams(0.1), AttentionParams(0.1, 2.0, 100)])
 def test_every_cpu_kernel_equals_float64(isa, q_heads, head_dim, params):
     q, k, v = (x[0] for x in qkv(333, q_heads=q_heads, head_dim=head_dim))

@@ -75,7 +75,7 @@ class ModelIdentity:
         self._decoder = decoder_of(model)
         self.settings = settings(self._decoder.config if config is None else config)
         self._digest = functools.cache(functools.partial(_digest, self._decoder))
-        formats = {x.format for x in self._decoder.parameters() if isinstance(x, PackedWeight)}
+        formats = {x.format for x in self._decoder.parameters() if isinstance(x, PackedWeight) and not x.published}
         self.quantization = next((name for name in reversed(QUANTIZATIONS) if QUANTIZATIONS[name] in formats), None)
 
     @property
@@ -140,6 +140,11 @@ def _digest(model: torch.nn.Module, dtype: torch.dtype) -> str:
             checksum.update(bytes_of(sums))
         parts.add(checksum.digest())
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(parts)))
+
+
+def source_sums(weight: torch.Tensor) -> dict[torch.dtype, list[torch.Tensor]]:
+    """What the digest takes of a weight that is about to be packed."""
+    return {dtype: [sums.cpu() for sums in weight_sums(weight, dtype)] for dtype in ROUNDINGS.values()}
 
 
 def weight_sums(weight: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tensor]:

@@ -30,6 +30,7 @@ class CacheInfo:
     long_rope: bool = False  # the keys were rotated with LongRoPE's long table
     token_ids: torch.Tensor | None = None  # [sequences, tokens]: the first ones
     notes: Mapping[str, Any] = field(default_factory=dict)  # for the commands
+    position_offsets: list[int] = field(default_factory=list)  # of each sequence's rotary positions, after an image
 
 
 def save(
@@ -66,6 +67,8 @@ def save(
         "session": session,
         "notes": dict(info.notes),
     }
+    if info.position_offsets:
+        session["position_offsets"] = info.position_offsets
     if identity.quantization is not None:
         facts["quantization"] = identity.quantization
     earlier = [at for at, kept in sequences[0].checkpoints.items() if kept.recurrent and at < sequences[0].position]
@@ -98,6 +101,10 @@ class ModelFile:
             ]
             steps, long_rope = checks.integer("steps", facts["steps"]), checks.flag("long_rope", facts["long_rope"])
             self.info = CacheInfo({**facts["arguments"]}, steps, long_rope, None, {**reader.facts.get("notes", {})})
+            offsets = facts.get("position_offsets", ())
+            self.info.position_offsets = [checks.integer("position_offsets", x, -self.position) for x in offsets]
+            if offsets and len(offsets) != self.count:
+                raise ValueError(f"it has {len(offsets)} position_offsets for {self.count} sequences")
         ids = self.info.token_ids = reader.whole("token_ids") if "token_ids" in reader.names() else None
         if ids is not None and not (
             ids.dtype == torch.int64 and ids.dim() == 2 and len(ids) == self.count and ids.shape[1] <= self.position

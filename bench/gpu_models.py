@@ -1,0 +1,158 @@
+"""Other models' shapes on a GPU, with random 4-bit weights, through the engine at the commands' settings.
+
+python bench/gpu_models.py qwen3.5-27b --gib 16 --length 256
+python bench/gpu_models.py qwen3.5-27b --length 1024
+
+The cache is filled with random rows, and the queries of its full layers follow a random walk, as in gpu_decode.py.
+Memory is what the driver counts, with the CUDA context.
+"""
+
+import argparse
+import collections
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from transformers import AttentionInterface
+
+import harness
+from asking import Asker
+from harness import K
+from sparse_kv.core.defaults import EXTEND_TOKENS, SPECULATIVE_TOKENS
+from sparse_kv.documents.model import engine_fields
+from sparse_kv.engine.config import Config
+from sparse_kv.engine.engine import Engine
+from sparse_kv.models import hook, packing
+from sparse_kv.ops.packed import CODE_BYTES, GROUP, PackedWeight
+
+FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
+GEMMA_4 = {"num_global_key_value_heads": 2, "attention_k_eq_v": True, "sliding_window": 1024}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "qwen3.5-27b": ("qwen3_5_text", (248320, 5120, 17408, 64, 24, 4, 256), {"linear_num_value_heads": 48}),
+    "gemma-4-26b-a4b": (
+        "gemma4_text",
+        (262144, 2816, 2112, 30, 16, 8, 256),
+        GEMMA_4 | GEMMA_EXPERTS | {"hidden_size_per_layer_input": 0},
+    ),
+    "gpt-oss-20b": ("gpt_oss", (201088, 2880, 2880, 24, 64, 8, 64), {"num_local_experts": 32}),
+}
+CORRELATION, READ = 0.96, 16 * K
+
+
+def random_packed(
+    weight: torch.Tensor, format: str, dtype: torch.dtype, device: torch.device, transposed: bool = False
+) -> PackedWeight:
+    """Stands in for PackedWeight.of, which would take minutes. The codes are random, and the scales all alike."""
+    *rows, columns = (weight.mT if transposed else weight).shape
+    codes = CODE_BYTES.get(format, GROUP // 2)
+    groups = torch.randint(256, (*rows, columns // GROUP, 2 + codes), dtype=torch.uint8, device=weight.device)
+    groups[..., 0], groups[..., 1] = 0, 0x0C if format == "Q8_0" else 0x1C  # 2^-12 and 2^-8
+    if format == "Q4_0":  # code 0 has no opposite, and would give every row a mean
+        groups[..., 2:] |= (groups[..., 2:] & 15 == 0).byte() * 8 + (groups[..., 2:] < 16).byte() * 128
+    return PackedWeight.of_rows(groups.flatten(-2).to(device), format, columns, dtype, device, transposed)
+
+
+def as_published(self: Any, module: Any, name: str, weight: torch.Tensor) -> str | None:
+    """gpt-oss has its experts in MXFP4, and all else in bfloat16."""
+    return "MXFP4" if name in packing.EXPERT_WEIGHTS else None
+
+
+class Walk:
+    """Replaces the queries of the layers that select, in one-token steps."""
+
+    def __init__(self) -> None:
+        self._queries: dict[int, torch.Tensor] = {}
+        AttentionInterface.register(hook.NAME, self._attend)
+
+    def _attend(self, module: Any, q: torch.Tensor, *rest: Any, **more: Any) -> Any:
+        if q.shape[2] == 1 and not more.get("sliding_window"):
+            if module.layer_idx not in self._queries:
+                self._queries[module.layer_idx] = torch.randn_like(q)
+            q, more["scaling"] = self._queries[module.layer_idx], None
+        return hook.attention(module, q, *rest, **more)
+
+    @torch.inference_mode()
+    def advance(self, _: Any) -> None:
+        own = [*self._queries.values()]
+        torch._foreach_mul_(own, CORRELATION)
+        torch._foreach_add_(
+            own, list(torch.randn(len(own), *own[0].shape).to(own[0])), alpha=(1 - CORRELATION**2) ** 0.5
+        )
+
+
+def start(args: argparse.Namespace) -> Engine:
+    kind, sizes, more = SHAPES[args.shape]
+    sized = dict(zip(FIELDS.split(), sizes, strict=True))
+    config = transformers.AutoConfig.for_model(kind, **sized, **more, max_position_embeddings=2 << 20)
+    steps = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
+    fields = engine_fields(device="cuda", dtype="bfloat16", quantize="int4", **steps) | harness.within_card(args.gib)
+    tokens = (args.length + 1) * K
+    fields |= {"max_model_len": tokens, "max_num_seqs": 1, "num_kvcache_blocks": (tokens + 3 * READ) // 256}
+    fields["max_num_batched_tokens"] = args.chunk
+    format = as_published if kind == "gpt_oss" else packing.Packer._format
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(PackedWeight, "of", random_packed),
+        mock.patch.object(packing, "source_sums", lambda _: {}),
+        mock.patch.object(packing.Packer, "_format", format),
+    ):
+        return Engine(Config(folder, hf_config=config, load_format="dummy", **fields))
+
+
+def used_gib() -> float:
+    """The most that torch has held, and all else that the process has on the GPU."""
+    free, total = torch.cuda.mem_get_info()
+    return (total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()) / 2**30
+
+
+def kernel_milliseconds(run: Any, count: int) -> dict[str, float]:
+    """The ten kernels that take the longest, for each of `count` tokens. One that starts early includes its wait."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+    totals = collections.Counter[str]()
+    for event in profile.key_averages():
+        totals[event.key.replace("(anonymous namespace)::", "")[:70]] += event.device_time_total / 1e3 / count
+    return dict(totals.most_common(10))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--length", type=int, default=128, help="in units of 1,024")
+    parser.add_argument("--gib", type=int, default=24, help="the card's memory")
+    parser.add_argument("--chunk", type=int, default=2048, help="a prompt's tokens at a time")
+    parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    args = parser.parse_args()
+    report, walk = harness.Report(args.output, f"gpu_models_{args.shape}_{args.length}"), Walk()
+    asker = Asker(engine := start(args), walk.advance)
+    worker, others = engine.executor.worker, used_gib() - torch.cuda.max_memory_reserved() / 2**30
+    harness.on_card(args.gib, others)
+    torch.cuda.reset_peak_memory_stats()
+    report.add(
+        lean=worker.cache.options.lean, head=getattr(worker.model.lm_head.weight, "format", None), gib=used_gib()
+    )
+
+    def read(tokens: int) -> float:
+        return tokens / asker.ask(asker.random.integers(1000, 100_000, tokens), 1).first_seconds
+
+    read(2 * args.chunk)  # which compiles kernels
+    report.add(what="prefill from the start", tokens=READ, tokens_per_s=read(READ), gib=used_gib())
+    began = time.perf_counter()
+    asker.lengthen(args.length * K - args.chunk)
+    report.add(what="filling", seconds=time.perf_counter() - began)
+    speeds = [asker.ask([1] * 8, 60, ignore_eos=True).tokens_per_second for _ in range(3)]
+    report.add(what="decode", tokens=len(asker.document), tokens_per_s=statistics.median(speeds), gib=used_gib())
+    report.add(what="prefill at the end", tokens_per_s=max(read(args.chunk) for _ in "ab"), gib=used_gib())
+    if args.profile:
+        report.add(what="ms a token", **kernel_milliseconds(lambda: asker.ask([1], 60, ignore_eos=True), 60))
+
+
+if __name__ == "__main__":
+    main()

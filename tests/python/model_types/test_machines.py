@@ -1,0 +1,141 @@
+"""Ordinary machines: GPUs that cannot be used, capped pinning, a display's watchdog, and too little memory."""
+
+import sys
+import time
+import types
+import weakref
+
+import pytest
+import torch
+
+import reference
+from commands import run_command
+from engines import assert_stock, build, engine, folder, prompt, run, worker
+from operator_rig import feed, operator, qkv
+from reference import close
+from sparse_kv import LLM
+from sparse_kv.bench import machine
+from sparse_kv.core import checks, devices, memory, native
+from sparse_kv.engine import savings
+from sparse_kv.gpu import decoder, transfer
+from sparse_kv.models import embeddings, loader
+
+WORKING = {"built": True, "capability": (8, 6), "driver": (13, 0), "kernels": "", "found": True}
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause"),
+    [
+        ({"built": False}, "nvcc on the PATH"),
+        ({"capability": (7, 5)}, "T4 has compute capability 7.5"),
+        ({"driver": (12, 4)}, "supports CUDA 12.4, and sparse_kv was built for CUDA 13; update the driver"),
+        ({"driver": (12, 4), "found": False}, "supports CUDA 12.4, and torch was built for CUDA 13; update the driver"),
+        ({"kernels": "no kernel image"}, "reinstall it with CUDAARCHS=86"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_named_and_auto_takes_the_cpu(facts, cause, monkeypatch, caplog):
+    facts = WORKING | facts
+    answers = {"is_available": facts["found"], "get_device_capability": facts["capability"], "get_device_name": "T4"}
+    for name, value in (answers | {"device_count": 1, "current_device": 0}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    module = types.SimpleNamespace(runtime_version=lambda: 13000)
+    monkeypatch.setattr(native, "cuda", (lambda: module) if facts["built"] else native.cuda.__wrapped__)
+    monkeypatch.setitem(sys.modules, "sparse_kv._cuda", None)
+    monkeypatch.setattr(devices, "driver_version", lambda: facts["driver"])
+    monkeypatch.setattr(devices, "_kernel_problem", lambda _: facts["kernels"])
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert devices.choose_device(None) == checks.CPU and caplog.text.count(cause) == 1
+    with pytest.raises(RuntimeError, match=cause):
+        devices.choose_device("cuda")
+    assert (cause if facts["built"] else "no nvcc") in machine.cuda_state()
+
+
+def test_info_says_how_many_tokens_fit(device, monkeypatch, capsys):
+    arguments = ["info", "--model", folder(), "--device", device.type]
+    code, out, _ = run_command(monkeypatch, capsys, *arguments)
+    assert code == 0 and "tokens that fit: 8,192," in out and "driver: " in out and "for more" not in out
+    assert device.type == "cpu" or "no watchdog" in out
+    monkeypatch.setattr(memory.cpu, "available_memory", lambda: 2_500_000)
+    out = run_command(monkeypatch, capsys, *arguments)[1]
+    assert 4000 < int(out.partition("tokens that fit: ")[2].partition(", in")[0].replace(",", "")) < 8192
+    assert "--kv-type Q4_0" in out
+    assert "name one with --model" in run_command(monkeypatch, capsys, "info", "--quantize", "int4")[2]
+
+
+def test_a_model_that_is_too_large_is_told_the_flag(device, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(memory.cpu, "available_memory", lambda: 1000)
+    monkeypatch.setattr(loader, "_load", run_out)
+    for quantization, remedy in [(None, "--quantize int8 or int4"), ("int8", "--quantize int4"), ("int4", "smaller")]:
+        with pytest.raises(MemoryError, match=remedy):
+            engine(device=device, quantization=quantization)
+
+
+@pytest.mark.gpu
+def test_a_cap_on_all_pinned_memory_leaves_room_for_decoding(monkeypatch, caplog):
+    cap, held, empty = 8 << 20, weakref.WeakSet(), torch.empty
+
+    def capped(*size, pin_memory=False, **options):
+        tensor = empty(*size, pin_memory=pin_memory, **options)
+        if pin_memory:
+            store = sum(pins.bytes() for pins in transfer._pins.values())
+            if store + sum(x.nbytes() for x in held) + tensor.nbytes > cap:
+                raise RuntimeError("CUDA error: out of memory")
+            held.add(tensor.untyped_storage())
+        return tensor
+
+    monkeypatch.setattr(transfer, "_pins", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(transfer, "MAX_PINNED_BYTES", cap)
+    monkeypatch.setattr(torch, "empty", capped)
+    options = {"anchor_type": "SKETCH", "block_size": 128, "topk": 100, "kv_type": "FP32", "max_seq_len": 13000}
+    attention, tensors = operator("cuda", **options), qkv(12290, "cuda")
+    for begin in range(0, 12288, 256):
+        feed(attention, tensors, begin, begin + 256)
+    got = torch.cat(
+        [feed(attention, tensors, at, at + 1, mode) for at, mode in [(12288, "generate"), (12289, "prefill")]], 1
+    )
+    close(got[0], reference.attention(tensors[0][0, -2:], tensors[1][0], tensors[2][0])[0], 1e-4)
+    assert caplog.text.count("no longer pinned") == 1
+
+
+@pytest.mark.gpu
+def test_a_step_gives_up_before_a_displays_watchdog_fires(monkeypatch):
+    monkeypatch.setattr(native.cuda(), "has_watchdog", lambda _: True)
+    attention, tensors = operator("cuda"), qkv(302, "cuda")
+    feed(attention, tensors, 0, 300)
+    feed(attention, tensors, 300, 301, "generate").cpu()
+    monkeypatch.setattr(decoder.Decoder, "_arm", lambda *_: 0)  # the CPU never answers
+    start = time.monotonic()
+    assert feed(attention, tensors, 301, 302, "generate").isnan().all()
+    assert time.monotonic() - start < decoder.TIMEOUT_SECONDS / 2 and decoder.WATCHDOG_SECONDS < 2
+    with pytest.raises(RuntimeError, match="stopped waiting"):
+        feed(attention, tensors, 301, 302, "generate")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_embedding_table_of_its_own_lies_on_the_host(tied, quantization, monkeypatch, tmp_path):
+    build("llama", tie_word_embeddings=tied).save_pretrained(tmp_path)
+    answers = []
+    for least in (2**62, 0):
+        monkeypatch.setattr(embeddings, "MIN_BYTES", least)
+        with LLM(tmp_path, device="cuda", quantization=quantization, max_num_seqs=1) as llm:
+            answers.append(run(llm, [prompt(50)]))
+            assert hasattr(llm.model.get_input_embeddings().weight, "_on_host") == (not least and not tied)
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("missing", "head"), [(1, "Q4_0"), (10**6, "Q8_0")])
+def test_a_gpu_that_is_short_of_memory_saves_on_rows_and_then_on_the_head(missing, head, monkeypatch):
+    monkeypatch.setattr(savings, "spare_gpu_bytes", lambda *_: -missing)
+    sparse = {"device": "cuda", "sparse_policy": "SKETCH", "speculative_tokens": 4, "kv_type": "FP32", "budget": 4000}
+    with engine("qwen3_5_text", quantization="int4", **sparse) as llm:
+        assert llm.model.lm_head.weight.format == head and worker(llm).cache.options.lean
+        assert not worker(llm).max_drafting
+        stock = build("qwen3_5_text")
+        stock.load_state_dict({name: (x + 0).cpu() for name, x in llm.model.state_dict().items()})
+        assert_stock(stock, [prompt(300)], run(llm, [prompt(300)]))
