@@ -45,7 +45,7 @@ SHARED = {
     "hidden_size_per_layer_input": 32,
     "tie_word_embeddings": False,
 }
-GEMMA3N = SHARED | {"activation_sparsity_pattern": [0.0] * 4, "laurel_rank": 8}
+GEMMA3N = SHARED | {"activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0], "laurel_rank": 8}
 
 LINEAR = {
     "linear_num_key_heads": 2,

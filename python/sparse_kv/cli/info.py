@@ -1,6 +1,6 @@
 """sparse-kv info."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -29,7 +29,7 @@ def info(
     if model_name is None:
         return
     quiet_libraries()
-    steps = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
+    steps: dict[str, Any] = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
     model = Model(model_name, device, None, context=context, kv_type=kv_type, dtype=dtype, quantize=quantize, **steps)
     engine = model.shared_engine()
     try:

@@ -76,6 +76,7 @@ class Persistence:
                 worker.sequences[key] = loaded
                 self._scheduler.update(request, match.length, (match.length,) if loaded.recurrent else ())
                 request.cached_tokens = request.cached_tokens if request.output else match.length
+                request.was_on_disk = True
 
     def save(self, request: Request) -> None:
         """Starts writing what the disk tier lacks of a running request."""

@@ -63,6 +63,7 @@ class Request:
         self.prefix: Prefix | None = None  # while it runs
         self.computed = 0  # tokens in its sequence
         self.cached_tokens = self.matched_tokens = 0
+        self.was_on_disk = False  # the cached tokens came from the disk tier
         seed = int(torch.randint(2**62, ())) if params.seed is None and params.temperature else params.seed
         self._random = random.Random((seed or 0) % 2**64)
         self._uniforms = deque([self._random.random()])  # one for each token to come, whether or not it is drafted

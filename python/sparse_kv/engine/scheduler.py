@@ -113,6 +113,7 @@ class Scheduler:
             checkpoints = {*range(past - past % step + step, end + 1, step)}
             checkpoints.update(at for at in request.boundaries if max(past, MIN_SHARED - 1) < at <= end)
         ids, prefix = request.tokens(past, end).tolist(), request.prefix
+        whole = (past, end) == (request.cached_tokens, len(request)) and request.max_tokens > 0
         return ScheduledChunk(
             request.id,
             prefix.id,
@@ -122,9 +123,12 @@ class Scheduler:
             request.is_decoding,
             prefix.blocks,
             (*sorted(checkpoints),),
-            # A prompt that comes again lacks one token. That stays dense, so that it answers as it did the first time.
-            is_whole=(past, end) == (request.cached_tokens, len(request)) and request.max_tokens > 0 and count > 1,
+            is_whole=whole and (count > 1 or not self._comes_again(request)),
         )
+
+    def _comes_again(self, request: Request) -> bool:
+        """Whether a prompt's last token is cached too. It then stays dense, to answer as it did the first time."""
+        return request.was_on_disk or self.cache.match(request.prompt)[1] == len(request.prompt)
 
     def _make_room(self, request: Request) -> bool:
         """Gets a decode its block, preempting the latest requests that reserved none. The oldest always goes on."""

@@ -29,7 +29,7 @@ from sparse_kv.hf.inputs import Inputs
 from sparse_kv.hf.last_layer import LastLayerWatch
 from sparse_kv.models.hook import AttentionCall
 from sparse_kv.models.recurrent import StateBuffers
-from sparse_kv.models.spec import ModelSpec
+from sparse_kv.models.spec import HEADS_DIFFER, VALUES_DIFFER, ModelSpec, refusal
 
 MAX_CHECKPOINTS = 16
 # Within `extend_tokens`, a call of up to this many tokens may be a draft, so each token selects by itself.
@@ -146,6 +146,9 @@ class Session:
         if running is None or running.batch is None or backend is None or call.layer != running.next_layer:
             expected = running.next_layer if running else 0
             raise RuntimeError(f"layer {call.layer} ran when SparseCache expected layer {expected}")
+        shape = backend.cache.shape
+        if call.q.shape[2] != shape.q_heads or call.k.shape[2:] != (shape.kv_heads, shape.head_dim):
+            raise refusal(self.spec.model_type, HEADS_DIFFER)
         self.inputs.check_window(call.params.sliding)
         skipped = running.repeated
         q, k, v = ((x[:, skipped:] if skipped else x).flatten(0, 1) for x in (call.q, call.k, call.v))
@@ -192,6 +195,8 @@ class Session:
         backend = self.open(len(q), (call.k.shape[2], q.shape[2], q.shape[3]), q.is_cuda)
         shape, position = backend.cache.shape, self.position()
         checks.tensor("the model's queries", q, (None, None, shape.q_heads, shape.head_dim), device=None)
+        if call.v.shape != call.k.shape:
+            raise refusal(self.spec.model_type, VALUES_DIFFER)
         checks.tensor("the model's values", call.v, (None, None, shape.kv_heads, shape.head_dim), device=None)
         self.inputs.clear()
         tokens -= (repeated := self.repeated(tokens))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from sparse_kv.attention.batch import ForwardBatch, Mode
 from sparse_kv.core.native import cpu
@@ -126,6 +127,7 @@ class GraphRunner:
                 _gathered_experts(self._runner.model, kind.tokens),
                 torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"),
                 _refusing_waits(),
+                _Constants(),
             ):
                 keep = own.real_tokens.long() - 1 if kind.mode is Mode.EXTEND else 0
                 own.logits, packed = self._runner.forward(batch, own.token_ids, own.positions, own.buffers, keep)
@@ -149,6 +151,19 @@ def _output_projections(model: Any, spec: ModelSpec) -> dict[int, torch.Tensor]:
         if isinstance(weight, torch.Tensor) and layer in spec.attention_layers:
             found[spec.attention_layers.index(layer)] = getattr(weight, "stored", weight)
     return found
+
+
+class _Constants(TorchFunctionMode):
+    """Has a kernel write each number that a model would copy to the GPU, as Gemma 3n does. A graph cannot copy it."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.tensor and isinstance(args[0], float) and kwargs.get("device") is not None:
+            return torch.full((), args[0], **kwargs)
+        if function is torch.Tensor.to and args[0].is_cpu and not args[0].dim():
+            device, dtype, *_ = torch._C._nn._parse_to(*args[1:], **kwargs)
+            return torch.full((), args[0].item(), dtype=dtype or args[0].dtype, device=device or args[0].device)
+        return function(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -47,6 +47,8 @@ class JoinedLinear:
         if parts[0] is None:
             return None
         field = "stored" if isinstance(parts[0], PackedWeight) else "data"
+        if parts[0].is_cuda:
+            torch.cuda.empty_cache()  # the freed parts of earlier layers would be cut up, and never given back
         whole = torch.cat([getattr(part, field) for part in parts])
         for part, view in zip(parts, whole.split(self._sizes), strict=True):
             setattr(part, field, view)

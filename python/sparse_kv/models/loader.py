@@ -73,6 +73,7 @@ def load_model(
         if device.type == "cuda":
             with torch.cuda.device(device):
                 move_tables_to_host(model)
+                torch.cuda.empty_cache()
     choose_kernels(model)
     return model
 
@@ -142,7 +143,7 @@ def _load(
             return auto.from_config(
                 config, dtype=dtype or config.dtype or torch.float32, attn_implementation=NAME
             ).eval()
-    how = {"dtype": dtype or "auto", "device_map": {"": device} if device.type == "cuda" else None}
+    how: dict[str, Any] = {"dtype": dtype or "auto", "device_map": {"": device} if device.type == "cuda" else None}
     how |= {"attn_implementation": NAME, "output_loading_info": True}
     if weights is None:
         model, report = auto.from_pretrained(name, config=config, **how)

@@ -142,7 +142,6 @@ def shrink_head(model: Any) -> None:
     parts = [PackedWeight.of(head.unpack(rows), "Q4_0", head.dtype, CPU).stored for rows in slabs]
     how = head.shape[1], head.dtype, head.device
     del head, slabs
-    torch.cuda.empty_cache()  # or the new one would be cut from the old one's memory, and hold on to it
     weights["weight"] = PackedWeight.of_rows(torch.cat(parts), "Q4_0", *how)
 
 

@@ -9,7 +9,7 @@ from sparse_kv.models.forward import cache_keyword
 from sparse_kv.models.hook import AttentionCall
 from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.runner import StepCache
-from sparse_kv.models.spec import ModelSpec, refusal
+from sparse_kv.models.spec import HEADS_DIFFER, VALUES_DIFFER, ModelSpec, refusal
 from sparse_kv.ops.packed import PackedWeight
 from sparse_kv.ops.prefill import AttentionParams
 
@@ -55,8 +55,9 @@ def probe(model: Any, spec: ModelSpec) -> Probe:
     if not all(layer.tensors() for layer in buffers.layers.values()):
         raise refusal(spec.model_type, "it keeps its recurrent state outside the cache")
     if any(call.v.shape != call.k.shape for call in calls):
-        raise refusal(spec.model_type, "its keys and values differ in size")
-    heads = [(call.k.shape[2], *call.q.shape[2:]) for call in calls]
+        raise refusal(spec.model_type, VALUES_DIFFER)
+    if len(set(heads := [(call.k.shape[2], *call.q.shape[2:]) for call in calls])) > 1:
+        raise refusal(spec.model_type, HEADS_DIFFER)
     state = buffers.read(1)[0]
     state_bytes, dtypes = sum(x.nbytes for x in state.values()), {name: x.dtype for name, x in state.items()}
     params = {call.layer: call.params for call in calls}

@@ -19,6 +19,7 @@ RECURRENT_KINDS = ("conv", "linear_attention", WINDOW)
 STATELESS_KINDS = ("mlp", "moe")
 NOT_CAUSAL = "its attention is not causal"
 HEADS_DIFFER = "its heads differ in number or size"
+VALUES_DIFFER = "its keys and values differ in size"
 HEAD_FIELDS = {"head_dim", "num_key_value_heads", "num_attention_heads"}
 # Config fields that, when set, mean attention which is not a causal softmax over one key and value per token.
 UNSUPPORTED = {

@@ -155,7 +155,7 @@ class PackedWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        first, second, *_ = (*args, None, None)
+        first, second = [*args, None, None][:2]
         if type(first) is not cls and type(second) is cls and not (kwargs and function is not functional.embedding):
             if function is functional.linear and not second.transposed and second.chosen is None:
                 out = second.linear(first)
@@ -208,6 +208,7 @@ def _for_gpu(rows: torch.Tensor, format: str, columns: int, device: torch.device
     group_bytes, code_bytes = rows.shape[1] // (columns // GROUP), CODE_BYTES["Q8_0" if format == "Q8_0" else "Q4_0"]
     padding, step = -columns % SPAN // GROUP, max(1, UNPACKED_VALUES // columns)
     size = (columns // GROUP + padding) * group_bytes
+    torch.cuda.empty_cache()  # or it might be cut from a larger block that was freed, and hold on to all of that
     whole = torch.zeros(len(rows), size + -size % 32, dtype=torch.uint8, device=device)
     for source, target in zip(rows.split(step), whole.split(step), strict=True):
         groups = functional.pad(source.to(device).unflatten(1, (-1, group_bytes)), (0, 0, 0, padding))

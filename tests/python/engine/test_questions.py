@@ -1,5 +1,7 @@
 """Short prompts on a cached prefix, which the engine reads by an extend step."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -30,6 +32,15 @@ def with_document(family="llama", **fields):
 
 def logprobs(seen):
     return [each.logprob for output in seen for each in output.logprobs]
+
+
+def test_one_new_token_is_sparse_unless_its_prompt_has_come_before():
+    llm, modes = with_document(), []
+    for _ in range(2):
+        with mock.patch.object(worker(llm).backend, "plan", wraps=worker(llm).backend.plan) as plan:
+            asked(llm, [7], 1)
+        modes.append(plan.call_args.args[0].entries[0].mode.name)
+    assert modes[0] != "PREFILL" == modes[1]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "qwen3_5_text", "qwen3_moe"])

@@ -71,7 +71,7 @@ def test_learned_sinks_count_under_a_sparse_pattern(device):
     pieces = [(k[:256], v[:256]), (k[256:], v[256:])]
     out, lse = reference.attention(q, k, v)
     got = block_sparse.attend(q, pattern, pieces, AttentionParams(0.125, sinks=sinks), True)
-    close(got, out * (lse.exp() / (lse.exp() + sinks.cpu().exp()))[..., None], 2e-3)
+    close(got, out * (lse.exp() / (lse.exp() + sinks.exp()))[..., None], 2e-3)
 
 
 def with_image(device):

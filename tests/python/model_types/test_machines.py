@@ -8,12 +8,11 @@ import weakref
 import pytest
 import torch
 
-import reference
 from commands import run_command
 from engines import assert_stock, build, engine, folder, prompt, run, worker
+from models import logits, tokens, twins
 from operator_rig import feed, operator, qkv
-from reference import close
-from sparse_kv import LLM
+from sparse_kv import LLM, SparseCache
 from sparse_kv.bench import machine
 from sparse_kv.core import checks, devices, memory, native
 from sparse_kv.engine import savings
@@ -86,18 +85,18 @@ def test_a_cap_on_all_pinned_memory_leaves_room_for_decoding(monkeypatch, caplog
             held.add(tensor.untyped_storage())
         return tensor
 
+    model, ids = twins(device="cuda")[0], tokens(6004, device="cuda")
+
+    def answer():
+        cache = SparseCache(model.config, kv_type="FP32", max_seq_len=7000)
+        parts = ids.split([500] * 12 + [1, 1, 2], 1)
+        return [logits(model, part, cache) for part in parts][-3:]
+
+    want = answer()
     monkeypatch.setattr(transfer, "_pins", weakref.WeakKeyDictionary())
     monkeypatch.setattr(transfer, "MAX_PINNED_BYTES", cap)
     monkeypatch.setattr(torch, "empty", capped)
-    options = {"anchor_type": "SKETCH", "block_size": 128, "topk": 100, "kv_type": "FP32", "max_seq_len": 13000}
-    attention, tensors = operator("cuda", **options), qkv(12290, "cuda")
-    for begin in range(0, 12288, 256):
-        feed(attention, tensors, begin, begin + 256)
-    got = torch.cat(
-        [feed(attention, tensors, at, at + 1, mode) for at, mode in [(12288, "generate"), (12289, "prefill")]], 1
-    )
-    close(got[0], reference.attention(tensors[0][0, -2:], tensors[1][0], tensors[2][0])[0], 1e-4)
-    assert caplog.text.count("no longer pinned") == 1
+    assert all(map(torch.equal, answer(), want)) and "no longer pinned" in caplog.text
 
 
 @pytest.mark.gpu
