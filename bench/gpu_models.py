@@ -11,7 +11,6 @@ import argparse
 import collections
 import statistics
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -144,9 +143,7 @@ def main() -> None:
 
     read(2 * args.chunk)  # which compiles kernels
     report.add(what="prefill from the start", tokens=READ, tokens_per_s=read(READ), gib=used_gib())
-    began = time.perf_counter()
     asker.lengthen(args.length * K - args.chunk)
-    report.add(what="filling", seconds=time.perf_counter() - began)
     speeds = [asker.ask([1] * 8, 60, ignore_eos=True).tokens_per_second for _ in range(3)]
     report.add(what="decode", tokens=len(asker.document), tokens_per_s=statistics.median(speeds), gib=used_gib())
     report.add(what="prefill at the end", tokens_per_s=max(read(args.chunk) for _ in "ab"), gib=used_gib())

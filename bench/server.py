@@ -7,6 +7,7 @@ python bench/server.py --text book.txt --random llama-8b --device cuda
 
 import argparse
 import asyncio
+import gc
 import json
 import multiprocessing
 import socket
@@ -19,6 +20,7 @@ from typing import Any
 from unittest import mock
 
 import aiohttp
+import torch
 from transformers import AutoTokenizer
 
 from harness import K, Report, within_card
@@ -140,6 +142,9 @@ def main(args: argparse.Namespace, folder: Path) -> None:
         report.add(what="streaming", **streaming(service, call, document, args.new_tokens, args.turns))
         closing = time.monotonic()
     report.add(what="shutdown", seconds=time.monotonic() - closing)
+    del service, call
+    gc.collect()
+    torch.cuda.empty_cache()  # the next process needs the room
     report.add(what="restart", **restart(fields, [document, "I see.", "And after a restart?"]))
 
 

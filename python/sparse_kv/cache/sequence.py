@@ -73,6 +73,10 @@ class Sequence:
         if padding:
             self.padding = [*self.padding, *padding]  # a new list, since forks share it
 
+    def forget_previous(self) -> None:
+        """Frees the recurrent state from before the latest step, which can then no longer be undone."""
+        self._previous = (0, {})
+
     def fork(self, *, gpu: bool = True) -> "Sequence":
         """A copy that shares the blocks until either writes. With `gpu` it copies the GPU state too."""
         other = copy.copy(self)

@@ -13,6 +13,7 @@ from sparse_kv.core.native import cpu
 from sparse_kv.core.options import CacheOptions
 from sparse_kv.core.store import BlockStore
 from sparse_kv.engine.config import COMPUTED, Config
+from sparse_kv.engine.drafter import draft_lengths
 from sparse_kv.gpu.extender import working_bytes
 from sparse_kv.gpu.state import state_bytes
 from sparse_kv.gpu.transfer import piece_tokens
@@ -31,6 +32,8 @@ CHECKPOINT_SHARE = 0.25
 MIN_CHECKPOINTS, MIN_CHECKPOINT_INTERVAL = 16, 256
 # A running sequence's recurrent state, the one before it, and the one that the model computes in.
 STATE_COPIES = 3
+# Of the GPU's memory, the most that the recurrent states of drafts take.
+DRAFT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Capacity:
     checkpoints: int = MIN_CHECKPOINTS
     checkpoint_interval: int = 0  # in tokens; 0 for a model that needs none to share a prefix
     max_model_len: int = 0
+    draft_tokens: int = 0
     device_blocks: int = 0
     gpu_state_budget: int = 0
     gpu_spare_bytes: int = 0  # for sequences' GPU state and any more hot rows: all that blocks and working memory leave
@@ -106,10 +110,11 @@ def plan_capacity(
         capacity,
         host_blocks=host,
         device_blocks=kept,
-        gpu_spare_bytes=max(0, capacity.gpu_spare_bytes - kept_bytes),
+        gpu_spare_bytes=0 if options.lean else max(0, capacity.gpu_spare_bytes - kept_bytes),
         checkpoints=max(MIN_CHECKPOINTS, checkpoints),
         checkpoint_interval=interval,
         max_model_len=length,
+        draft_tokens=_draft_tokens(config, probe, options, device),
     )
 
 
@@ -154,16 +159,24 @@ def spare_gpu_bytes(
     return _left_bytes(config, probe, store, device, dtype) - needed
 
 
-def keeps_drafts(probe: Probe, options: CacheOptions) -> bool:
-    """Whether there is room for drafts. One keeps the recurrent state after each token, in a graph for each length."""
-    return not (options.lean and probe.state_bytes)
+def _draft_tokens(config: Config, probe: Probe, options: CacheOptions, device: torch.device) -> int:
+    """The longest draft. One keeps the recurrent state after each token, and on a GPU in a graph for each length."""
+    if device.type != "cuda" or not probe.state_bytes:
+        return config.speculative_tokens
+    room = 0 if options.lean else DRAFT_SHARE * config.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1]
+    lengths = draft_lengths(config.speculative_tokens)
+    return max((most for most in lengths if _draft_bytes(most, probe) <= room), default=0)
+
+
+def _draft_bytes(most: int, probe: Probe) -> int:
+    return sum(draft_lengths(most)) * probe.state_bytes
 
 
 def _left_bytes(config: Config, probe: Probe, store: BlockStore, device: torch.device, dtype: torch.dtype) -> int:
     """The GPU memory for sequences and blocks."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    drafts = 2 * config.speculative_tokens * probe.state_bytes * keeps_drafts(probe, store.options)
+    drafts = _draft_bytes(_draft_tokens(config, probe, store.options, device), probe)
     working = _working_bytes(config, store, dtype) + working_bytes(store, store.options.max_seq_len)
     return int(config.gpu_memory_utilization * total) - (total - free) - working - drafts - probe.unpacked_bytes
 
@@ -177,6 +190,8 @@ def _working_bytes(config: Config, store: BlockStore, dtype: torch.dtype) -> int
     text, item, length = config.text_config, dtype.itemsize, store.options.max_seq_len
     widest = vars(text).get("intermediate_size")  # a config refuses the attribute where layers differ in it
     widest = widest if isinstance(widest, int) else 4 * text.hidden_size
+    experts = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 0
+    widest = max(widest, 2 * experts * text.hidden_size) if isinstance(experts, int) else widest  # a copy for each
     per_token = (3 * widest + 4 * text.hidden_size) * item + 12 * store.shape.q_heads * store.shape.head_dim
     tokens = min(config.max_num_batched_tokens, config.max_num_seqs * length)
     row_bytes = 2 * store.shape.kv_heads * store.shape.head_dim * item

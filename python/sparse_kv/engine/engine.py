@@ -131,7 +131,7 @@ class Engine:
             max_cached=max_cached,
             constraint=constraint,
             detokenizer=self.tokenizer and Detokenizer(self.tokenizer, params.stops, skip_special_tokens),
-            drafter=PromptLookup(tokens, most) if (most := self.config.speculative_tokens) else None,
+            drafter=PromptLookup(tokens, most) if (most := self.executor.worker.capacity.draft_tokens) else None,
         )
 
     def new_document(self, token_ids: Sequence[int], boundaries: Iterable[int] = ()) -> Request:

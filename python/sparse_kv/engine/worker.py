@@ -16,7 +16,7 @@ from sparse_kv.core import pool
 from sparse_kv.core.store import BlockStore
 from sparse_kv.engine import context
 from sparse_kv.engine.cache_options import options_of
-from sparse_kv.engine.capacity import Capacity, keeps_drafts, plan_capacity
+from sparse_kv.engine.capacity import Capacity, plan_capacity
 from sparse_kv.engine.commands import Command, DropCheckpoint, Fork, MoveGpuState, Reject, Retire, ScheduledChunk, Trim
 from sparse_kv.engine.config import COMPUTED, Config
 from sparse_kv.engine.drafter import draft_lengths
@@ -91,7 +91,7 @@ class Worker:
             int, dict[int, dict[str, torch.Tensor]]
         ] = {}  # the latest step's states, by sequence and length
         # A rotary table that follows the call's last position would differ under a draft.
-        self.max_drafting = MAX_DRAFTING[device.type] * (keeps_drafts(found, options) and not spec.rope_reads_positions)
+        self.max_drafting = 0 if spec.rope_reads_positions else MAX_DRAFTING[device.type]
         self._state_dtypes = found.state_dtypes
         self._runner = ModelRunner(self.model, self.spec, self.backend, packed=True)
         self._pads = on_gpu and self.backend.capturable
@@ -110,11 +110,9 @@ class Worker:
         plain = not options.key_transform and self.spec.shape.head_dim % 16 == 0
         self.backend.paged = bool(streams and self._replays and self.blocks.count and plain)
         self._like = torch.empty(0, dtype=self.model.dtype, device=device)
-        if self._graphs is not None and (config.extend_tokens > 1 or config.speculative_tokens):
+        if self._graphs is not None and (config.extend_tokens > 1 or capacity.draft_tokens):
             with torch.cuda.device(device):
-                warm_up(
-                    self._runner, self._graphs, draft_lengths(config.speculative_tokens) if self.max_drafting else []
-                )
+                warm_up(self._runner, self._graphs, draft_lengths(capacity.draft_tokens))
 
     def reset_graphs(self) -> None:
         """Drops the CUDA graphs, which hold the addresses of the weights."""
@@ -164,7 +162,8 @@ class Worker:
         sampling, self._drafted = [metadata for chunk in chunks for metadata in chunk.sampling], {}
         try:
             with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
-                for chunk in chunks if self._unprepared else ():
+                for chunk in chunks:
+                    self.sequences[chunk.sequence_id].forget_previous()
                     self._prepare(chunk)
                 result = self._forward(chunks)
                 result.commit()

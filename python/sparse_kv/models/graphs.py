@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -39,12 +41,12 @@ class _Kind(NamedTuple):
 class _Graph:
     """One kind of batch's graph, and the buffers whose addresses it holds."""
 
-    def __init__(self, runner: ModelRunner, kind: _Kind, device: torch.device) -> None:
+    def __init__(self, buffers: StateBuffers, kind: _Kind, device: torch.device) -> None:
         self.token_ids, self.positions = torch.zeros(2, kind.tokens, dtype=torch.int64, device=device)
         self.real_tokens = torch.ones(1, dtype=torch.int32, device=device)
         self.next_positions: list[int] = []  # what `positions` holds
         self.slots, self.bound = cpu.SequenceSlots(kind.sequences), list[cpu.Sequence]()
-        self.buffers = StateBuffers(runner.spec)
+        self.buffers = buffers
         self.graph: torch.cuda.CUDAGraph | None = None
         self.logits = torch.empty(0)
         self.drafted: Mapping[int, list[dict[str, torch.Tensor]]] = {}
@@ -60,6 +62,7 @@ class GraphRunner:
     def __init__(self, runner: ModelRunner, device: torch.device) -> None:
         self._runner, self.device = runner, device
         self._graphs: dict[_Kind, _Graph] = {}
+        self._buffers = defaultdict[int, StateBuffers](functools.partial(StateBuffers, runner.spec))  # by batch size
         self._refused: set[_Kind] = set()  # for which the model cannot be captured
         self._memory = torch.cuda.graph_pool_handle()
         runner.backend.next_weights.update(_output_projections(runner.model, runner.spec))
@@ -83,11 +86,12 @@ class GraphRunner:
         """
         runner, kind, count = self._runner, _Kind.of(batch), len(token_ids)
         if kind not in self._graphs:
-            self._graphs[kind] = _Graph(runner, kind, self.device)
+            self._graphs[kind] = _Graph(self._buffers[kind.sequences], kind, self.device)
         own = self._graphs[kind]
         if not own.warm or kind in self._refused:
             with _gathered_experts(runner.model, kind.tokens):
-                result = runner.run(batch, token_ids.to(self.device), [count - 1] if kind.mode is Mode.EXTEND else None)
+                keep = [count - 1] if kind.mode is Mode.EXTEND else None
+                result = runner.run(batch, token_ids.to(self.device), keep, own.buffers)
             own.warm = True
             return result
         planned = dataclasses.replace(batch, slots=own.slots)

@@ -4,6 +4,7 @@ Sequences own their state. It is copied here for a forward pass, since the model
 when the pass has succeeded. So a pass that fails changes no sequence.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -102,6 +103,10 @@ class WindowState(RecurrentLayer):
         super().crop(tokens_to_remove * self._width)
 
 
+def _first(state: RecurrentState) -> Any:
+    return next(iter(state.values()), state)
+
+
 class StateBuffers:
     """The recurrent layers' working tensors for one batch. It is empty for a model that has only attention."""
 
@@ -110,7 +115,8 @@ class StateBuffers:
             index: WindowState(1) if spec.layers[index].kind == WINDOW else RecurrentLayer(spec.states_per_layer)
             for index in spec.recurrent_layers
         }
-        self._holds: list[RecurrentState] | None = []  # the states that the tensors equal, if that is known
+        # The states that the tensors equal, if that is known. One tensor stands for each, and is not kept alive.
+        self._holds: list[weakref.ref[torch.Tensor]] | None = []
 
     @property
     def recording(self) -> bool:
@@ -122,7 +128,7 @@ class StateBuffers:
         An empty state beside others is padding, and its row is zeroed.
         """
         holds, self._holds = self._holds, None
-        if not self.layers or (holds is not None and list(map(id, holds)) == list(map(id, states))):
+        if not self.layers or (holds is not None and [id(x()) for x in holds] == [id(_first(x)) for x in states]):
             return True
         like: RecurrentState = next(filter(None, states), {})
         for index, layer in self.layers.items():
@@ -143,8 +149,13 @@ class StateBuffers:
             return [{}] * rows
         with torch.no_grad():  # multiplying by one copies them all in one kernel
             copies = iter(torch._foreach_mul([x[b : b + 1] for b in range(rows) for x in own.values()], 1))
-        self._holds = [{name: next(copies) for name in own} for _ in range(rows)]
-        return self._holds
+        states: list[RecurrentState] = [{name: next(copies) for name in own} for _ in range(rows)]
+        self._holds = [weakref.ref(_first(state)) for state in states]
+        return states
+
+    def take(self) -> RecurrentState:
+        """Returns the one sequence's state without a copy. These buffers cannot be used again."""
+        return self._tensors()
 
     def read_layer(self, index: int, device: str | None) -> RecurrentState:
         """Returns a copy of one layer's state, on a device or where it is."""

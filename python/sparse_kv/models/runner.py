@@ -143,17 +143,24 @@ class ModelRunner:
         self.model, self.spec, self.backend, self._packed = model, spec, backend, packed
         self._buffers = StateBuffers(spec)
 
-    def run(self, batch: ForwardBatch, token_ids: torch.Tensor, keep: list[int] | None = None) -> StepResult:
+    def run(
+        self,
+        batch: ForwardBatch,
+        token_ids: torch.Tensor,
+        keep: list[int] | None = None,
+        buffers: StateBuffers | None = None,
+    ) -> StepResult:
         """Runs one pass over [tokens], and keeps the logits at these places among them, or all."""
         self.backend.plan(batch)
-        self._buffers.load([sequence.recurrent for sequence in batch.buffered])
+        buffers = buffers or self._buffers
+        buffers.load([sequence.recurrent for sequence in batch.buffered])
         positions = torch.tensor(batch.positions(), device=token_ids.device)
         kept = 0 if keep is None else torch.tensor(keep, dtype=torch.int64, device=token_ids.device)
-        logits, packed = self.forward(batch, token_ids, positions, self._buffers, kept)
+        logits, packed = self.forward(batch, token_ids, positions, buffers, kept)
         if packed is None:
-            return StepResult(batch, logits, self._buffers.read(len(batch.entries)), {})
-        states = self._buffers.read(len(batch.decodes)) if batch.decodes else []
-        states = [*states, *(cache.buffers.read(1)[0] for cache in packed.others)]
+            return StepResult(batch, logits, buffers.read(len(batch.entries)), {})
+        states = buffers.read(len(batch.decodes)) if batch.decodes else []
+        states = [*states, *(x.buffers.read(1)[0] if x.buffers is buffers else x.buffers.take() for x in packed.others)]
         return StepResult(batch, logits, states, packed.checkpoints, packed.drafted)
 
     def forward(

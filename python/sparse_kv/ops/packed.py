@@ -16,6 +16,7 @@ SPAN = 128  # columns that a GPU loads together
 CODE_BYTES = {"Q8_0": 32, "Q4_0": 16}  # of a group
 # Values that the CPU packs at a time, and that a GPU reorders, or unpacks for a product with many tokens.
 PACKED_VALUES, UNPACKED_VALUES = 1 << 22, 1 << 26
+MANY_TOKENS = 2048  # fewer are a sign of short memory, and get smaller slabs
 MAX_GATHERED = 65535  # the height of a CUDA grid
 MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 
@@ -118,7 +119,8 @@ class PackedWeight(torch.Tensor):
             return out.to(x.dtype)
         if 0 < tokens <= native.cuda().MAX_MULTIPLIED and x.element_size() == 2:
             return self._multiply(x, 0)
-        out, step = x.new_empty(size), max(1, UNPACKED_VALUES // columns // SPAN) * SPAN
+        slab = UNPACKED_VALUES if tokens >= MANY_TOKENS else UNPACKED_VALUES // 4
+        out, step = x.new_empty(size), max(1, slab // columns // SPAN) * SPAN
         for rows, target in zip(stored.split(step), out.view(tokens, len(stored)).split(step, 1), strict=True):
             torch.mm(x.reshape(tokens, columns), self.unpack(rows).to(x.dtype).T, out=target)
         return out
