@@ -24,13 +24,14 @@ class Answer(NamedTuple):
     first_seconds: float  # from the request to the first token
     tokens_per_second: float  # after that
     steps: int
+    step_seconds: list[float]  # of every step, the prompt's too
 
 
 class Asker:
     """Asks questions about a document that an engine holds."""
 
     def __init__(self, engine: Engine, before_step: Callable[[Request], None] = lambda _: None) -> None:
-        self.engine, self._before_step = engine, before_step
+        self.engine, self.before_step = engine, before_step
         self.document, self.random = np.empty(0, np.int32), np.random.default_rng(0)
 
     def ask(self, question: Any, count: int, drafts: bool = False, ignore_eos: bool = False) -> Answer:
@@ -39,13 +40,13 @@ class Asker:
         engine.add(request := engine.new_request(prompt, params, max_cached=len(self.document)))
         request.drafter = request.drafter if drafts else None
         while engine.has_work:
-            self._before_step(request)
+            self.before_step(request)
             engine.step()
             times.append(time.perf_counter())
         assert engine.outputs[-1].error is None and request.cached_tokens == len(self.document), engine.outputs[-1]
         engine.outputs.clear()
         speed = (len(request.output) - 1) / (times[-1] - times[1] or 1)
-        return Answer(request.output, times[1] - times[0], speed, len(times) - 2)
+        return Answer(request.output, times[1] - times[0], speed, len(times) - 2, np.diff(times).tolist())
 
     def first_token_seconds(self, tokens: int, mode: Mode | None = None) -> float:
         """Asks with a random piece of the document. A `mode` replaces the engine's own choice."""

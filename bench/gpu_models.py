@@ -9,6 +9,8 @@ Memory is what the driver counts, with the CUDA context.
 
 import argparse
 import collections
+import itertools
+import re
 import statistics
 import tempfile
 from pathlib import Path
@@ -22,6 +24,7 @@ from transformers import AttentionInterface
 import harness
 from asking import Asker
 from harness import K
+from sparse_kv import SamplingParams
 from sparse_kv.core.defaults import EXTEND_TOKENS, SPECULATIVE_TOKENS
 from sparse_kv.documents.model import engine_fields
 from sparse_kv.engine.config import Config
@@ -41,7 +44,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     ),
     "gpt-oss-20b": ("gpt_oss", (201088, 2880, 2880, 24, 64, 8, 64), {"num_local_experts": 32}),
 }
-CORRELATION, READ = 0.96, 16 * K
+CORRELATION, READ = 0.96, 8 * K
 
 
 def random_packed(
@@ -80,9 +83,7 @@ class Walk:
     def advance(self, _: Any) -> None:
         own = [*self._queries.values()]
         torch._foreach_mul_(own, CORRELATION)
-        torch._foreach_add_(
-            own, list(torch.randn(len(own), *own[0].shape).to(own[0])), alpha=(1 - CORRELATION**2) ** 0.5
-        )
+        torch._foreach_add_(own, list(torch.randn_like(torch.stack(own))), alpha=(1 - CORRELATION**2) ** 0.5)
 
 
 def start(args: argparse.Namespace) -> Engine:
@@ -90,10 +91,10 @@ def start(args: argparse.Namespace) -> Engine:
     sized = dict(zip(FIELDS.split(), sizes, strict=True))
     config = transformers.AutoConfig.for_model(kind, **sized, **more, max_position_embeddings=2 << 20)
     steps = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
-    fields = engine_fields(device="cuda", dtype="bfloat16", quantize="int4", **steps) | harness.within_card(args.gib)
-    tokens = (args.length + 1) * K
+    fields = engine_fields(device="cuda", dtype="bfloat16", quantize="int4", **steps)
+    tokens = args.length * K
     fields |= {"max_model_len": tokens, "max_num_seqs": 1, "num_kvcache_blocks": (tokens + 3 * READ) // 256}
-    fields["max_num_batched_tokens"] = args.chunk
+    fields["gpu_memory_utilization"] = harness.within_card(args.gib)["gpu_memory_utilization"]
     format = as_published if kind == "gpt_oss" else packing.Packer._format
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -110,14 +111,31 @@ def used_gib() -> float:
     return (total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()) / 2**30
 
 
-def kernel_milliseconds(run: Any, count: int) -> dict[str, float]:
-    """The ten kernels that take the longest, for each of `count` tokens. One that starts early includes its wait."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-    totals = collections.Counter[str]()
-    for event in profile.key_averages():
-        totals[event.key.replace("(anonymous namespace)::", "")[:70]] += event.device_time_total / 1e3 / count
-    return dict(totals.most_common(10))
+def kernel_milliseconds(asker: Asker, count: int) -> dict[str, float]:
+    """What each kernel adds to a decode step, counted from the end of the one before, and the time with none."""
+    engine, totals = asker.engine, collections.Counter[str]()
+    engine.add(
+        request := engine.new_request(
+            [*asker.document.tolist(), 1, 2], SamplingParams(temperature=0, max_tokens=99, ignore_eos=True)
+        )
+    )
+    request.drafter = None
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA],
+        schedule=torch.profiler.schedule(wait=15, warmup=2, active=count, repeat=1),
+    ) as profile:
+        for _ in range(count + 17):
+            asker.before_step(request)
+            engine.step()
+            profile.step()
+    events = sorted((x for x in profile.events() if x.device_type.name == "CUDA"), key=lambda x: x.time_range.end)
+    for before, event in itertools.pairwise(x for x in events if "ProfilerStep" not in x.name):
+        idle = max(0, event.time_range.start - before.time_range.end)
+        name = re.sub(r"void |\w+::|\(anonymous namespace\)::", "", event.name)[:44]
+        totals.update(
+            {name: (event.time_range.end - before.time_range.end - idle) / 1e3 / count, "idle": idle / 1e3 / count}
+        )
+    return dict(totals.most_common(16))
 
 
 def main() -> None:
@@ -125,7 +143,6 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--length", type=int, default=128, help="in units of 1,024")
     parser.add_argument("--gib", type=int, default=24, help="the card's memory")
-    parser.add_argument("--chunk", type=int, default=2048, help="a prompt's tokens at a time")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
@@ -133,22 +150,26 @@ def main() -> None:
     asker = Asker(engine := start(args), walk.advance)
     worker, others = engine.executor.worker, used_gib() - torch.cuda.max_memory_reserved() / 2**30
     harness.on_card(args.gib, others)
+    chunk = engine.config.max_num_batched_tokens
     torch.cuda.reset_peak_memory_stats()
     report.add(
-        lean=worker.cache.options.lean, head=getattr(worker.model.lm_head.weight, "format", None), gib=used_gib()
+        lean=worker.cache.options.lean,
+        chunk=chunk,
+        head=getattr(worker.model.lm_head.weight, "format", None),
+        gib=used_gib(),
     )
 
     def read(tokens: int) -> float:
-        return tokens / asker.ask(asker.random.integers(1000, 100_000, tokens), 1).first_seconds
+        return tokens / sum(asker.ask(asker.random.integers(1000, 100_000, tokens), 1).step_seconds)
 
-    read(2 * args.chunk)  # which compiles kernels
+    read(2 * chunk)  # which compiles kernels
     report.add(what="prefill from the start", tokens=READ, tokens_per_s=read(READ), gib=used_gib())
-    asker.lengthen(args.length * K - args.chunk)
-    speeds = [asker.ask([1] * 8, 60, ignore_eos=True).tokens_per_second for _ in range(3)]
-    report.add(what="decode", tokens=len(asker.document), tokens_per_s=statistics.median(speeds), gib=used_gib())
-    report.add(what="prefill at the end", tokens_per_s=max(read(args.chunk) for _ in "ab"), gib=used_gib())
+    asker.lengthen(args.length * K - READ - K)
+    seconds = statistics.median(asker.ask([1] * 8, 100, ignore_eos=True).step_seconds)
+    report.add(what="decode", tokens=len(asker.document), tokens_per_s=1 / seconds, gib=used_gib())
+    report.add(what="prefill at the end", tokens_per_s=read(chunk), gib=used_gib())
     if args.profile:
-        report.add(what="ms a token", **kernel_milliseconds(lambda: asker.ask([1], 60, ignore_eos=True), 60))
+        report.add(what="ms a token", **kernel_milliseconds(asker, 20))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ CHECKPOINT_SHARE = 0.25
 MIN_CHECKPOINTS, MIN_CHECKPOINT_INTERVAL = 16, 256
 # A running sequence's recurrent state, the one before it, and the one that the model computes in.
 STATE_COPIES = 3
+# What hot rows leave free where a model's own kernels need working memory that we cannot estimate.
+ROUGH_MARGIN = 3 << 29
 # Of the GPU's memory, the most that the recurrent states of drafts take.
 DRAFT_SHARE = 0.1
 
@@ -146,7 +148,8 @@ def _gpu_capacity(
     sequences = max(1, min(config.max_num_seqs, int(share / PADDING / per_sequence(0))))
     budget = share - int(spare * sequences) * per_sequence(0)
     capacity = replace(capacity, sequences=sequences, max_model_len=length, gpu_state_budget=budget)
-    spare_bytes = left - sequences * STATE_COPIES * probe.state_bytes
+    margin = ROUGH_MARGIN if probe.state_bytes or probe.unpacked_bytes else 0
+    spare_bytes = left - sequences * STATE_COPIES * probe.state_bytes - margin
     return replace(capacity, gpu_state_bytes=per_sequence, gpu_spare_bytes=spare_bytes), (left - share) // per_block
 
 

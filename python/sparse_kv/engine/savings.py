@@ -14,15 +14,25 @@ from sparse_kv.models.probe import Probe
 
 logger = logging.getLogger("sparse_kv")
 
+# Tokens of a step. The first still fills a GPU.
+SHORT_CHUNK, SHORTEST_CHUNK = 2048, 512
+
 
 def economize(model: Any, config: Config, probe: Probe, options: CacheOptions, device: torch.device) -> CacheOptions:
-    """Returns the options to run with. Speed goes first, and then an int4 model's head, if that is enough."""
-    if device.type != "cuda" or spare_gpu_bytes(config, probe, options, device, model.dtype) >= 0:
+    """Returns the options to run with, and may lower the config's chunk. Speed goes first, then an int4 head."""
+
+    def missing() -> int:
+        return -spare_gpu_bytes(config, probe, options, device, model.dtype)
+
+    if device.type != "cuda" or missing() <= 0:
         return options
-    options = dataclasses.replace(options, lean=True)
-    logger.info("GPU memory is short, so fewer rows are kept there, which is slower.")
-    missing = -spare_gpu_bytes(config, probe, options, device, model.dtype)
-    if config.quantization == "int4" and 0 < missing <= head_saving(model):
+    config.max_num_batched_tokens = min(config.max_num_batched_tokens, SHORT_CHUNK)
+    if missing() > 0:
+        options = dataclasses.replace(options, lean=True)
+    if missing() > 0:
+        config.max_num_batched_tokens = min(config.max_num_batched_tokens, SHORTEST_CHUNK)
+    logger.info("GPU memory is short, so steps are slower, and have at most %d tokens.", config.max_num_batched_tokens)
+    if config.quantization == "int4" and 0 < missing() <= head_saving(model):
         shrink_head(model)
         logger.warning("GPU memory is short, so the output head is in 4 bits too. A lower --context keeps it in 8.")
     return options

@@ -145,7 +145,11 @@ class GpuSequenceState:
                 self.sketches[layer][: len(old)] = old
         if self._budget is not None:
             self._budget.update(self, length, dtype)
-        sets = self._reserve_hot(layer, length, 0 if prefill else self._extra_rows)
+        makes_way = prefill and store.options.lean  # for a prompt's activations
+        for held in list(self._hot) if makes_way else ():
+            self._drop_hot(held)
+            self._provided[held] = -1
+        sets = 0 if makes_way else self._reserve_hot(layer, length, 0 if prefill else self._extra_rows)
         sketch = self.sketches.get(layer, torch.empty(0))
         kept = (self.progress[layer].data_ptr(), self.rows[layer].data_ptr(), sketch.data_ptr(), len(sketch))
         self.slots[layer] = (
@@ -155,7 +159,9 @@ class GpuSequenceState:
             *self._blocks.get(layer, (0, 0, 0)),
         )
         self._provided[layer] = length + min(HEADROOM // 16, max(cpu.TILE, length // 8))
-        if prefill and self._budget is not None:
+        if makes_way:
+            self._provided[layer] = -1
+        elif prefill and self._budget is not None:
             self._provided[layer] = -1
             self.to_preload.add(layer)
 

@@ -134,7 +134,8 @@ def test_a_gpu_that_is_short_of_memory_saves_on_rows_and_then_on_the_head(missin
     sparse = {"device": "cuda", "sparse_policy": "SKETCH", "speculative_tokens": 4, "kv_type": "FP32", "budget": 4000}
     with engine("qwen3_5_text", quantization="int4", **sparse) as llm:
         assert llm.model.lm_head.weight.format == head and worker(llm).cache.options.lean
-        assert not worker(llm).capacity.draft_tokens
+        assert not worker(llm).capacity.draft_tokens and llm.config.max_num_batched_tokens == 512
         stock = build("qwen3_5_text")
         stock.load_state_dict({name: (x + 0).cpu() for name, x in llm.model.state_dict().items()})
-        assert_stock(stock, [prompt(300)], run(llm, [prompt(300)]))
+        for ids in (prompt(900), prompt(900) + prompt(600)):
+            assert_stock(stock, [ids], run(llm, [ids]))
