@@ -29,7 +29,7 @@ def evaluate(
     formats: Annotated[str | None, Option(help="Formats to score under dense attention.", show_default=FORMATS)] = None,
     policy: Annotated[str, Option(help="Policies as module:Class. The defaults then shrink to SKETCH at auto.")] = "",
     prefill: Annotated[str, Option(help="minference or xattn: alone, and before each selector. Likewise.")] = "",
-    documents: Annotated[int, Option(min=1, help="Documents per length; each adds 41 cases.")] = 1,
+    documents: Annotated[int, Option(min=1, help="Documents per length; each adds 47 cases.")] = 1,
     text_tokens: Annotated[int, Option(min=2, help="Tokens of the text to force after each document.")] = 256,
     generate: Annotated[int, Option(min=0, help="Tokens that the dense model writes, to be forced.")] = 1000,
     seed: Annotated[int, Option(min=0, help="For the tasks and the generation.")] = 0,

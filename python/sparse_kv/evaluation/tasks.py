@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sparse_kv.documents.prompt import DocumentPrompt
 
-TASKS = ("needle", "many keys", "long strings", "variables", "many facts", "frequent words")
+TASKS = ("needle", "many keys", "long strings", "variables", "many facts", "frequent words", "topic shifts")
 SHORTEST = 900
 QUOTED = 4  # tokens in a short turn's question, and in its answer
 
@@ -116,6 +116,17 @@ def _material(rng: random.Random, scale: float) -> Iterator[tuple[list[str], lis
     yield lists, [Question("frequent words", "Which three words are the most frequent in the word lists?", answer)]
 
 
+def _topic_shifts(rng: random.Random, questions: list[Question]) -> Question:
+    """Makes a long answer that moves from one planted fact to another, none of which its question names.
+
+    Only the answer so far says what is needed next, so a selection that is made once a turn misses it.
+    """
+    kinds = (rng.sample([x for x in questions if x.task == task], 3) for task in ("needle", "many keys"))
+    facts = [question.answer[0] for pair in zip(*kinds, strict=True) for question in pair]
+    answer = [((". Now for another matter. " if i else "") + lead, case) for i, (lead, case) in enumerate(facts)]
+    return Question("topic shifts", "Repeat a few statements of the document, word for word.", answer)
+
+
 def plant(chat: DocumentPrompt, prose: list[int], facts: dict[str, float], length: int) -> tuple[list[int], int]:
     """Returns `length` tokens of prose with each fact on its own line near its depth, and the prose tokens used."""
     lines = [(depth, chat.encode(f"\n{fact}\n")) for fact, depth in sorted(facts.items(), key=lambda item: item[1])]
@@ -142,6 +153,7 @@ def make_document(chat: DocumentPrompt, prose: list[int], length: int, continuat
     needles = [question.fact for question in questions if question.task == "needle"]
     rng.shuffle(needles)
     depths |= {fact: (i + 0.5) / len(needles) for i, fact in enumerate(needles)}  # one for each row of the grid
+    questions.append(_topic_shifts(rng, questions))
     start = seed * length % len(prose)
     prose = prose[start:] + prose[:start]
     ids, used = plant(chat, prose, depths, length)

@@ -165,7 +165,7 @@ def test_eval_writes_its_table_json_and_plots(command, tiny_folder, tmp_path):
         (row["selector"], row["budget"], row["kv_type"]): row
         for row in json.loads((tmp_path / "results.json").read_text())["rows"]
     }
-    assert len(rows) == 6 and all(row["cases"] == 41 for row in rows.values())
+    assert len(rows) == 6 and all(row["cases"] == 47 for row in rows.values())
     small, whole = rows["SKETCH", 125, "Q8_0"], rows["SKETCH", 2000, "Q8_0"]
     assert whole["kl"]["all"] < 1e-4 < small["kl"]["all"] and small["mass"] < 0.9 and whole["mass"] > 0.9999
 
