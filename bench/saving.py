@@ -18,6 +18,7 @@ from sparse_kv.bench.rig import Rig
 from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler
+from sparse_kv.evaluation.forcing import ForcedCache
 from sparse_kv.evaluation.readings import prefill
 from sparse_kv.models.forward import last_logits
 
@@ -76,7 +77,7 @@ def against_copying(folder: Path, tokens: int, rounds: int, report: harness.Repo
 
 def against_reading(folder: Path, tokens: int, rounds: int, report: harness.Report) -> None:
     model, path = Model(DEFAULT_MODEL, "cpu"), folder / "document.skv"
-    ids, cache, weights = model.chat.document(filler())[:tokens], SparseCache(model.config), model.weights
+    ids, cache, weights = model.chat.document(filler())[:tokens], ForcedCache(model.config), model.weights
     reading = seconds(lambda: prefill(model, cache, ids))
     saving = seconds(lambda: cache.save(path))
     loading = statistics.median(seconds(lambda: SparseCache.load(path, weights)) for _ in range(rounds))

@@ -25,7 +25,7 @@ from sparse_kv.models.hook import attention
 from sparse_kv.ops import prefill
 from sparse_kv.ops.history import History
 from sparse_kv.ops.prefill import AttentionParams
-from sparse_kv.policies.pattern import PatternPolicy
+from sparse_kv.policies.prefill import PatternPolicy
 
 PARAMS = AttentionParams(HEAD_DIM**-0.5)
 WAVES, PEAK, COLUMNS = 48, 8.0, 32

@@ -47,11 +47,22 @@ void bind_layers(py::module_& module) {
     on_threads(threads, unpack, to_matrix(matrix), floats(values));
   });
   module.def("attend_prefill", [](Threads threads, const RowsTuple& q, const RowsTuple& k, const RowsTuple& v, int dim,
-                                  int offset, int sliding, float scale, float softcap, uintptr_t out, uintptr_t lse) {
+                                  int offset, int sliding, float scale, float softcap, uintptr_t out, uintptr_t lse,
+                                  uintptr_t chances, int tile_tokens) {
     on_threads(threads, attend_prefill,
-               PrefillArguments{to_rows(q), to_rows(k), to_rows(v), dim, offset, sliding, scale, softcap, floats(out),
-                                floats(lse)});
+               PrefillArguments{to_rows(q),
+                                to_rows(k),
+                                to_rows(v),
+                                dim,
+                                offset,
+                                sliding,
+                                scale,
+                                softcap,
+                                floats(out),
+                                floats(lse),
+                                {reinterpret_cast<const int16_t*>(chances), tile_tokens}});
   });
+  module.attr("CERTAIN") = kCertain;
   bind_glue<Threads>(
       module, [](Threads threads, const NormArguments& norm) { on_threads(threads, rms_norm, norm); },
       [](Threads threads, const RotaryArguments& rope) { on_threads(threads, rotary, rope); });

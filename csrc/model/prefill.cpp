@@ -13,11 +13,12 @@ namespace {
 // Queries that share each copy of a block of keys. Their state stays in the second-level cache.
 constexpr int kItemQueries = 256;
 
-// Some consecutive queries of one KV head, counted by token and then by query head, and their attention so far.
+// Some consecutive queries and their attention so far. They count by token, and then through `group` query heads
+// from `head` on, which share a KV head.
 class Item {
  public:
-  Item(const PrefillArguments& args, int head, int64_t first, int count)
-      : args_(args), head_(head), first_(first), count_(count) {
+  Item(const PrefillArguments& args, int head, int group, int64_t first, int count)
+      : args_(args), head_(head), first_(first), count_(count), group_(group) {
     thread_local std::vector<float> memory;
     thread_local std::vector<int32_t> reach;
     const int queries = round_up(count, width_), floats = queries * (2 * padded_ + 2) + 2 * kBlockKeys * stride_;
@@ -32,7 +33,7 @@ class Item {
       const int64_t query = first + std::min(i, count - 1), end = args.offset + query / group_ + 1;
       begin_[i] = args.sliding ? std::clamp<int64_t>(end - args.sliding, 0, args.k.tokens) : 0;
       end_[i] = std::clamp<int64_t>(end, 0, args.k.tokens);
-      const float* q = args.q.row(query / group_, head * group_ + query % group_);
+      const float* q = args.q.row(query / group_, head + query % group_);
       for (int c = 0; c < args.dim; ++c) q_[lane(i, c)] = q[c] * args.scale;
     }
   }
@@ -45,9 +46,27 @@ class Item {
     }
   }
 
+  void attend_sample(const int16_t* chances) {
+    int places[kBlockKeys], sum = kCertain / 2;
+    float bias[kBlockKeys];
+    for (int token = 0; token < args_.k.tokens;) {
+      int count = 0;
+      for (; token < args_.k.tokens && count < kBlockKeys; ++token) {
+        sum += chances[token];
+        places[count] = token, count += sum >= kCertain;
+        sum %= kCertain;
+      }
+      for (int i = 0; i < count; ++i) {
+        copy(places[i], i);
+        bias[i] = std::log(float{kCertain} / chances[places[i]]);
+      }
+      if (count) attend({k_, v_, bias, count, 0, args_.dim, stride_});
+    }
+  }
+
   void finish() const {
     for (int i = 0; i < count_; ++i) {
-      const int64_t row = (first_ + i) / group_ * args_.q.heads + head_ * group_ + (first_ + i) % group_;
+      const int64_t row = (first_ + i) / group_ * args_.q.heads + head_ + (first_ + i) % group_;
       const float factor = total_[i] == 0 ? 0 : 1 / total_[i];
       for (int c = 0; c < args_.dim; ++c) args_.out[row * args_.dim + c] = weighted_[lane(i, c)] * factor;
       args_.lse[row] = peak_[i] + std::log(total_[i]);
@@ -59,8 +78,8 @@ class Item {
 
   // Rows a power of two apart would evict each other from the first-level cache.
   void copy(int token, int place) {
-    std::copy_n(args_.k.row(token, head_), args_.dim, k_ + place * stride_);
-    std::copy_n(args_.v.row(token, head_), args_.dim, v_ + place * stride_);
+    std::copy_n(args_.k.row(token, kv_head_), args_.dim, k_ + place * stride_);
+    std::copy_n(args_.v.row(token, kv_head_), args_.dim, v_ + place * stride_);
   }
 
   void attend(const KeyBlock& block) {
@@ -76,22 +95,33 @@ class Item {
   const PrefillArguments& args_;
   const int head_;
   const int64_t first_;
-  const int count_, width_ = kernels().panel_width, group_ = args_.q.heads / args_.k.heads;
+  const int count_, group_, width_ = kernels().panel_width, kv_head_ = head_ / (args_.q.heads / args_.k.heads);
   const int padded_ = round_up(args_.dim, kPanelRows), stride_ = round_up(padded_, 16) | 16;
   float *q_, *weighted_, *peak_, *total_, *k_, *v_;
   int32_t *begin_, *end_;
 };
 
+void attend_samples(Team& team, const PrefillArguments& args) {
+  const int size = args.sample.tile_tokens, tiles = ceil_div(args.q.tokens, size);
+  team.for_each(args.q.heads * tiles, [&](int i) {
+    const int first = i % tiles * size;
+    Item item(args, i / tiles, 1, first, std::min(size, args.q.tokens - first));
+    item.attend_sample(args.sample.chances + int64_t{i} * args.k.tokens);
+    item.finish();
+  });
+}
+
 }  // namespace
 
 void attend_prefill(Team& team, const PrefillArguments& args) {
-  const int heads = args.k.heads, width = kernels().panel_width;
+  if (args.sample.chances) return attend_samples(team, args);
+  const int heads = args.k.heads, group = args.q.heads / heads, width = kernels().panel_width;
   const int64_t queries = int64_t{args.q.tokens} * args.q.heads / heads;
   const int64_t each = std::clamp<int64_t>(round_up(queries * heads / team.size(), width), width, kItemQueries);
   const int items = ceil_div(queries, each) * heads;
   team.for_each(items, [&](int i) {
     const int64_t first = (items - 1 - i) / heads * each;  // the last queries see the most
-    Item item(args, i % heads, first, std::min(each, queries - first));
+    Item item(args, i % heads * group, group, first, std::min(each, queries - first));
     item.attend();
     item.finish();
   });

@@ -13,6 +13,7 @@ SINK_TOKENS: int
 STEP_INFO_FIELDS: tuple[str, ...]
 PASS_TOKENS: int
 TILE: int
+CERTAIN: int
 
 class AttendRange:
     @property

@@ -184,7 +184,7 @@ class AttentionBackend:
         reader = entry.reader or RowReader(self.cache, sequence)
         if k.is_cuda:
             self.device(k.device).begin_prefill()
-        with reader.prefilling(layer, past, k, dense=policy is None and not params.sliding):
+        with reader.prefilling(layer, past, k, dense=(policy is None or policy.reads_every_row) and not params.sliding):
             self.write(layer, sequence, past, k, v)
             if self.options.needs_importance:
                 importance.keep_queries(sequence, layer, past, q)

@@ -28,7 +28,7 @@ def evaluate(
     kv_type: options.KvType = "Q8_0",
     formats: Annotated[str | None, Option(help="Formats to score under dense attention.", show_default=FORMATS)] = None,
     policy: Annotated[str, Option(help="Policies as module:Class. The defaults then shrink to SKETCH at auto.")] = "",
-    prefill: Annotated[str, Option(help="minference or xattn: alone, and before each selector. Likewise.")] = "",
+    prefill: Annotated[str, Option(help="sketch, minference, xattn: alone and before each selector.")] = "",
     documents: Annotated[int, Option(min=1, help="Documents per length; each adds 47 cases.")] = 1,
     text_tokens: Annotated[int, Option(min=2, help="Tokens of the text to force after each document.")] = 256,
     generate: Annotated[int, Option(min=0, help="Tokens that the dense model writes, to be forced.")] = 1000,

@@ -12,7 +12,9 @@ Device = Annotated[str, Option(help="Where the model runs: auto, cpu, cuda or cu
 Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the usable cores")]
 KV_TYPE_HELP = "The cache's format: FP16, BF16, FP32, Q8_0 or Q4_0."
 KvType = Annotated[str, Option(help=KV_TYPE_HELP)]
-Prefill = Annotated[str, Option(help="The attention that reads a text: dense, minference or xattn.")]
+Prefill = Annotated[
+    str, Option(help="The attention that reads a text: dense, sketch (quicker, and close), minference or xattn.")
+]
 Dtype = Annotated[
     str, Option(help="The model's dtype: float32, bfloat16, float16, or auto: its own, computed in float32 on a CPU.")
 ]

@@ -15,6 +15,7 @@ from sparse_kv.documents.cost import ReadingCost
 
 LINE_SECONDS = 10.0  # between plain lines
 LONG_READ_TOKENS = 2048  # from which an estimate comes first
+HINT_SECONDS, HINT_GAIN = 60.0, 1.4  # from which it names the sparse prefill
 
 
 def duration(seconds: float) -> str:
@@ -51,8 +52,13 @@ def reading(document: Document, tokens: int) -> contextlib.AbstractContextManage
         return contextlib.nullcontext(lambda _: None)
     cost = ReadingCost(document.engine)
     if tokens - done >= LONG_READ_TOKENS:
+        seconds, sketched = cost.seconds(done, tokens), ReadingCost(document.engine, sketch=True)
         note(
-            f"{tokens - done:,} tokens to read, in about {duration(cost.seconds(done, tokens))}. "
+            f"{tokens - done:,} tokens to read, in about {duration(seconds)}. "
             f"The cache will take {cost.cache_bytes(tokens) / 1e6:,.0f} MB."
         )
+        dense, sparse = (x.operations(tokens) - x.operations(done) for x in (cost, sketched))
+        if seconds >= HINT_SECONDS and dense >= HINT_GAIN * sparse:
+            quicker = duration(seconds * sparse / dense)
+            note(f"--prefill sketch would take about {quicker}, and can change answers a little.")
     return progress_bar("Reading", tokens, done, cost.operations)

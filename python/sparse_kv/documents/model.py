@@ -23,7 +23,7 @@ from sparse_kv.models.context import context_length, extended
 from sparse_kv.models.forward import CHUNKS
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.spec import ModelSpec
-from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
+from sparse_kv.policies.factory import PREFILLS, SparsePolicyType, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy
 
 logger = logging.getLogger("sparse_kv")
@@ -44,7 +44,7 @@ def engine_fields(
     """Turns the commands' flags into the fields of a Config, and sets torch's threads."""
     if budget not in ("auto", "dense") and not budget.isdecimal():
         raise ValueError(f"budget is {budget!r}, and needs a number of tokens, auto or dense")
-    prefill = checks.choice("prefill", prefill, ("DENSE", "MINFERENCE", "XATTN"))
+    prefill = checks.choice("prefill", prefill, ("DENSE", *PREFILLS))
     where = choose_device(None if device == "auto" else device)
     checks.choice("dtype", dtype, ("AUTO", *DTYPES))
     if quantize is not None:
@@ -53,7 +53,7 @@ def engine_fields(
     return {
         "budget": int(budget) if budget.isdecimal() else None if budget == "dense" else budget,
         # A policy for prefill alone leaves the decoding to the budget.
-        "policy": None if prefill == "DENSE" else HybridPolicy(create_sparse_policy(prefill), None),
+        "policy": None if prefill == "DENSE" else HybridPolicy(create_sparse_policy(PREFILLS[prefill]), None),
         "sparse_policy": SparsePolicyType.SKETCH if prefill == "DENSE" else SparsePolicyType.FULL,
         "kv_type": kv_type,
         "device": where,

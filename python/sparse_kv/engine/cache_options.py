@@ -11,7 +11,11 @@ from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy
 from sparse_kv.policies.translate import with_policy
 
-PREFILL_PREFIXES = {SparsePolicyType.MINFERENCE: "minference_", SparsePolicyType.XATTN: "xattn_"}
+PREFILL_PREFIXES = {
+    SparsePolicyType.MINFERENCE: "minference_",
+    SparsePolicyType.XATTN: "xattn_",
+    SparsePolicyType.SKETCH_PREFILL: "sketch_prefill_",
+}
 
 
 def options_of(config: Config, dtype: torch.dtype) -> CacheOptions:

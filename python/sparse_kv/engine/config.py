@@ -83,6 +83,7 @@ class Config:
     extend_tokens: int = 1
     speculative_tokens: int = 0
     quantization: str | None = None
+    sketch_prefill_samples: int | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):

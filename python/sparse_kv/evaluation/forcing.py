@@ -1,6 +1,7 @@
 """A cache for scoring and benchmarks: it takes rows without the model, and many decode steps in one call."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -51,6 +52,10 @@ class ForcedCache(SparseCache):
             masses if measure and self._session.options.sparse else None,
         )
         return masses
+
+    def followed_by(self, tokens: int) -> AbstractContextManager[None]:
+        """Says that the calls inside are chunks of a prompt that has so many more tokens."""
+        return self._session.followed_by(tokens)
 
     def take_from(self, source: "ForcedCache", like: torch.Tensor) -> None:
         """Appends the tokens that `source` has beyond this cache's."""

@@ -22,10 +22,11 @@ from sparse_kv.policies.hybrid import HybridPolicy
 logger = logging.getLogger("sparse_kv")
 
 
-def prefill(model: Model, cache: Any, ids: list[int], progress: Progress = lambda _: None) -> torch.Tensor:
-    """Feeds a prompt to a SparseCache in chunks, and returns the last token's logits, [1, vocabulary]."""
+def prefill(model: Model, cache: ForcedCache, ids: list[int], progress: Progress = lambda _: None) -> torch.Tensor:
+    """Feeds a prompt to a cache in chunks, and returns the last token's logits, [1, vocabulary]."""
     for begin, end in itertools.pairwise(chunk_edges(0, len(ids), model.device, model.spec)):
-        scores = last_logits(model.weights, cache, model.tensor(ids[begin:end]))
+        with cache.followed_by(len(ids) - end):
+            scores = last_logits(model.weights, cache, model.tensor(ids[begin:end]))
         progress(end - begin)
     return scores
 

@@ -13,10 +13,9 @@ from sparse_kv.core.defaults import PLAIN_Q4
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import ANCHORS, FORMATS
 from sparse_kv.policies.base import SparsePolicy, checked_policy
-from sparse_kv.policies.factory import SparsePolicyType, create_sparse_policy
+from sparse_kv.policies.factory import PREFILLS, SparsePolicyType, create_sparse_policy
 
 SELECTORS = (*ANCHORS, "WINDOW")
-PREFILLS = ("MINFERENCE", "XATTN")
 
 
 @dataclass
@@ -75,7 +74,7 @@ def policy_settings(
         settings.append(Setting(text, None, kv_type, options, policy if policy._prefills() else None))
     alone = Setting("dense", None, kv_type, _format_options(kv_type) | {"budget": None})
     for name in (checks.choice("prefill", name, PREFILLS) for name in prefills):
-        policy = create_sparse_policy(name, min_length=0)  # or a short document would say nothing about it
+        policy = create_sparse_policy(PREFILLS[name], min_length=0)  # or a short document would say nothing about it
         settings += [replace(x, selector=f"{name} + {x.selector}", prefill=policy) for x in (alone, *decodings)]
     return settings
 

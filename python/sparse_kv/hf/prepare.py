@@ -135,5 +135,6 @@ def _in_chunks(forward: Callable[..., Any], cache: SparseCache, kwargs: dict[str
             part["attention_mask"] = mask[:, : mask.shape[1] - (count - end)]
         if (positions := kwargs.get("position_ids")) is not None:
             part["position_ids"] = positions[..., begin:end]
-        output = forward(**kwargs | part)
+        with session.followed_by(count - end):
+            output = forward(**kwargs | part)
     return output

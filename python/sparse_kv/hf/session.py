@@ -3,11 +3,12 @@
 transformers counts padding in its lengths, and says neither when a call begins nor when it has ended.
 """
 
+import contextlib
 import copy
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
 
@@ -69,6 +70,7 @@ class Session:
         self.inputs = Inputs(spec.rope_switch)
         self.filled_by: WeightsStamp | None = None
         self.steps = 0  # decode steps since the last prompt
+        self._remaining = 0  # the prompt's tokens after the running call, where the caller has said
         self._call: _Call | None = None
         self._last_tokens = 0  # of the latest call
         self._ranks: dict[int, int] = {}  # of the checkpoints, by position
@@ -232,6 +234,15 @@ class Session:
             return Mode.DECODE
         return self.backend.short_mode(min(sequence.length for sequence in self.sequences), tokens)
 
+    @contextlib.contextmanager
+    def followed_by(self, tokens: int) -> Iterator[None]:
+        """Says that the calls inside are chunks of a prompt that has so many more tokens."""
+        self._remaining = tokens
+        try:
+            yield
+        finally:
+            self._remaining = 0
+
     def _on_mass(self) -> Callable[[int, torch.Tensor], None] | None:
         path = self._sparsity_path
         return None if path is None else functools.partial(sparsity_log.append, path, self.steps)
@@ -240,7 +251,9 @@ class Session:
         entries, apart = [], 0 if mode is Mode.DECODE else drafted
         counts, offsets = self.inputs.counts(tokens, len(self.sequences)), self.offsets()
         for sequence, count, offset in zip(self.sequences, counts, offsets, strict=True):
-            entries.append(BatchEntry(sequence, sequence.length, count - apart, mode, position_offset=offset))
+            entries.append(
+                BatchEntry(sequence, sequence.length, count - apart, mode, self._remaining, position_offset=offset)
+            )
             entries.append(BatchEntry(sequence, sequence.length + count - apart, apart, Mode.DECODE))
         batch = ForwardBatch(tuple(entry for entry in entries if entry.query_len), self._on_mass())
         self._call = _Call(self.position(), tokens, batch, repeated=repeated, drafted=drafted)

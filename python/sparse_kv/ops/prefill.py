@@ -36,7 +36,7 @@ class AttentionParams(NamedTuple):
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:
     """Attends causally, with the first query `offset` positions after the first key."""
     if q.is_cpu and len(q) * q.shape[1] >= NATIVE_QUERIES * k.shape[1] and all(map(_is_plain, (q, k, v))):
-        return _native(q, k, v, offset, params)
+        return natively(q, k, v, offset, params)
     if not params.softcap and not 0 < params.sliding < offset + len(q):
         if offset >= len(k) - 1:
             return _fused(q, k, v, False, params.scale)
@@ -86,12 +86,20 @@ def _is_plain(x: torch.Tensor) -> bool:
     return x.dtype == torch.float32 and not x.requires_grad
 
 
-def _native(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:
+def natively(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    offset: int,
+    params: AttentionParams,
+    sample: tuple[int, int] = (0, 0),
+) -> Partial:
+    """Attends float32 tensors in the CPU's kernel. `sample` is a KeySample of csrc/model/prefill.h."""
     tensors = [x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v)]
     rows = [(x.data_ptr(), *x.stride()[:2], *x.shape[:2]) for x in tensors]
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2])
     scoring = offset, params.sliding, params.scale, params.softcap
-    native.launch("attend_prefill", q, *rows, q.shape[2], *scoring, out.data_ptr(), lse.data_ptr())
+    native.launch("attend_prefill", q, *rows, q.shape[2], *scoring, out.data_ptr(), lse.data_ptr(), *sample)
     return out, lse
 
 

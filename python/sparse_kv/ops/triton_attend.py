@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-# ruff: noqa: ANN001, ANN202
+# ruff: noqa: ANN001, ANN201, ANN202
 # Triton gives annotations a meaning of its own, so kernels have only those.
 """ops/block_sparse.py's `attend` on a GPU: an online softmax over a list of key blocks, and then over columns."""
 
@@ -43,11 +43,14 @@ def _tile(x, tiles, token, count, KV_HEADS: tl.constexpr, DIM: tl.constexpr, KEY
 
 
 @triton.jit
-def _update(q, k, v, visible, state, scale, SOFTCAP: tl.constexpr):
+def update(q, k, v, visible, bias, state, scale, SOFTCAP: tl.constexpr):
+    """Adds keys to an online softmax. `bias` is the log2 of their weights."""
     weighted, peak, total = state
     scores = tl.dot(q, k.T)
     if SOFTCAP > 0:  # tanh(x) = 2 / (1 + exp(-2x)) - 1
         scores = (2 / (1 + tl.exp2(scores * (-2 * scale / SOFTCAP))) - 1) * (SOFTCAP * 1.4426950408889634 / scale)
+    if bias is not None:
+        scores, scale = scores * scale + bias, 1.0
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -100,7 +103,7 @@ def _attend(
         token = tl.load(lists + 1 + i // (BLOCK // KEYS)) * BLOCK + i % (BLOCK // KEYS) * KEYS
         keys = _tile(k, k_tiles, token, end - begin, HEADS // GROUP, DIM, KEYS, PADDED)
         values = _tile(v, v_tiles, token, end - begin, HEADS // GROUP, DIM, KEYS, PADDED)
-        state = _update(queries, keys, values, None, state, scale, SOFTCAP)
+        state = update(queries, keys, values, None, None, state, scale, SOFTCAP)
 
     if columns is not None:
         chosen += head.to(tl.int64) * head_stride + row * row_stride
@@ -113,13 +116,13 @@ def _attend(
             gathered = (column[:, None] * (HEADS // GROUP) + kv_head) * DIM + channel[None, :]
             wanted = (some < stop)[:, None] & (channel < DIM)[None, :]
             column_keys, column_values = tl.load(k + gathered, wanted, 0), tl.load(v + gathered, wanted, 0)
-            state = _update(queries, column_keys, column_values, fresh[None, :], state, scale, SOFTCAP)
+            state = update(queries, column_keys, column_values, fresh[None, :], None, state, scale, SOFTCAP)
 
     if (start >= begin) & (start < end):
         for token in tl.range(start, start + BLOCK, KEYS, num_stages=1):
             keys = _tile(k, k_tiles, token - begin, end - begin, HEADS // GROUP, DIM, KEYS, PADDED)
             values = _tile(v, v_tiles, token - begin, end - begin, HEADS // GROUP, DIM, KEYS, PADDED)
-            state = _update(queries, keys, values, token + key[None, :] <= at[:, None], state, scale, SOFTCAP)
+            state = update(queries, keys, values, token + key[None, :] <= at[:, None], None, state, scale, SOFTCAP)
 
     weighted, peak, total = state
     weighted *= (1 / tl.maximum(total, 1e-30))[:, None]

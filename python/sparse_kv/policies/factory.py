@@ -10,6 +10,7 @@ from sparse_kv.policies.metadata import BlockMetadataManager
 from sparse_kv.policies.minference import MInferencePolicy
 from sparse_kv.policies.quest import QuestConfig, QuestPolicy
 from sparse_kv.policies.sketch import SketchPolicy
+from sparse_kv.policies.sketch_prefill import SketchPrefillPolicy
 from sparse_kv.policies.xattention import XAttentionPolicy
 
 
@@ -21,6 +22,7 @@ class SparsePolicyType(enum.Enum):
     MINFERENCE = enum.auto()
     XATTN = enum.auto()
     SKETCH = enum.auto()
+    SKETCH_PREFILL = enum.auto()
 
 
 def _quest(metadata_manager: BlockMetadataManager | None = None, **fields: Any) -> QuestPolicy:
@@ -33,6 +35,13 @@ MAKERS: dict[SparsePolicyType, Callable[..., SparsePolicy]] = {
     SparsePolicyType.MINFERENCE: MInferencePolicy,
     SparsePolicyType.XATTN: XAttentionPolicy,
     SparsePolicyType.SKETCH: SketchPolicy,
+    SparsePolicyType.SKETCH_PREFILL: SketchPrefillPolicy,
+}
+# By their names in the commands.
+PREFILLS = {
+    "SKETCH": SparsePolicyType.SKETCH_PREFILL,
+    "MINFERENCE": SparsePolicyType.MINFERENCE,
+    "XATTN": SparsePolicyType.XATTN,
 }
 
 

@@ -10,7 +10,7 @@ from sparse_kv.ops.history import History
 from sparse_kv.ops.pattern import Pattern
 from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.policies.base import built_in
-from sparse_kv.policies.pattern import PatternPolicy
+from sparse_kv.policies.prefill import PatternPolicy
 
 
 @built_in

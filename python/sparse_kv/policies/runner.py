@@ -12,7 +12,7 @@ from sparse_kv.core.store import BlockStore
 from sparse_kv.ops.history import History, Span
 from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.policies.base import PolicyContext, SparsePolicy
-from sparse_kv.policies.pattern import PatternPolicy
+from sparse_kv.policies.prefill import PrefillPolicy
 from sparse_kv.policies.translate import native_options
 
 # The block ids that a growing store first tells its policy to expect.
@@ -41,6 +41,7 @@ class PolicyRunner:
         self._policy, self._store, self._size = policy, store, store.options.block_size
         self.prefill, decode = policy._half(True) if policy._prefills() else None, policy._half(False)
         self.decode = decode if decode is not None and native_options(decode, self._size) is None else None
+        self.reads_every_row = isinstance(self.prefill, PrefillPolicy) and self.prefill._reads_every_row
         self.listens = policy._listens()
         layers = layers or range(store.shape.layers)
         self._layer_count, self._layer_ids = len(layers), [i for i, index in enumerate(layers) if index is not None]
@@ -105,9 +106,10 @@ class PolicyRunner:
         q, policy, size, piece = context.query, self.prefill, self._size, self._store.options.prefill_chunk_size
         assert q is not None
         position = context.total_kv_len - len(q)
-        if isinstance(policy, PatternPolicy) and not policy._overrides("select_blocks"):
-            out, pattern = policy._attend(q, position, history, params, piece)
-            return out, 0 if pattern is None else pattern.left_out()
+        if isinstance(policy, PrefillPolicy) and not policy._overrides("select_blocks"):
+            last = context.query_chunk_idx == context.num_query_chunks - 1
+            with torch.cuda.device(q.device if q.is_cuda else -1):
+                return policy._attend(q, position, history, params, piece, last)
         offered = blocks[: position // size]
         places = self.choose(offered, context)
         spans: list[Span] = []

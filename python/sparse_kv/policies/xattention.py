@@ -10,7 +10,7 @@ from sparse_kv.ops.history import History
 from sparse_kv.ops.pattern import BLOCK, Pattern, block_span
 from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.policies.base import built_in
-from sparse_kv.policies.pattern import PatternPolicy
+from sparse_kv.policies.prefill import PatternPolicy
 
 # The estimate samples the scores and pools queries, so its softmax is softened. At 1, SmolLM2 loses answers.
 TEMPERATURE = 2

@@ -20,6 +20,7 @@ from saved_files import byte_tokenizer, save_byte_models
 from sparse_kv import SparseCache, XAttentionPolicy
 from sparse_kv.documents.prompt import DocumentPrompt
 from sparse_kv.documents.text import filler
+from sparse_kv.policies import sketch_prefill
 
 QUESTIONS = ["What is a block?", "Why?"]
 PLAIN = ["--device", "cpu", "--max-new-tokens", "6", "--json"]
@@ -107,17 +108,33 @@ def test_ctrl_c_at_a_terminal_forgets_one_question(command, monkeypatch):
     assert code == 0 and "Interrupted" in err and "Not answered" in err and json.loads(out)["answers"] == expected
 
 
-def test_sparse_prefill_reads_a_document_that_any_later_question_can_use(command, tmp_path, monkeypatch):
-    monkeypatch.setitem(XAttentionPolicy._min_lengths, "cpu", 0)
+@pytest.mark.parametrize(
+    ("name", "policy"), [("xattn", XAttentionPolicy), ("sketch", sketch_prefill.SketchPrefillPolicy)]
+)
+def test_sparse_prefill_reads_a_document_that_any_later_question_can_use(name, policy, command, tmp_path, monkeypatch):
+    monkeypatch.setitem(policy._min_lengths, "cpu", 0)
+    monkeypatch.setattr(sketch_prefill, "SAMPLES_FACTOR", 0.1)
     (tmp_path / "a.txt").write_text(filler()[:2000])
     twins(vocab_size=259, hidden_size=64)[1].save_pretrained(tmp_path / "model")
     byte_tokenizer().save_pretrained(tmp_path / "model")
-    options = ["--model", tmp_path / "model", "--prefill", "xattn"]
+    options = ["--model", tmp_path / "model", "--prefill", name]
     fresh = json.loads(command("ask", tmp_path / "a.txt", "Why?", *options, *PLAIN)[1])
     assert fresh["prefill_density"] < 1 and fresh["attended_share"] < 0.3
     assert command("index", tmp_path / "a.txt", *options, "--device", "cpu")[0] == 0
     assert json.loads(command("ask", tmp_path / "a.skv", "Why?", *options, *PLAIN)[1])["answers"] == fresh["answers"]
     assert json.loads(command("ask", tmp_path / "a.skv", "Why?", *PLAIN)[1])["prefill_density"] == 1
+
+
+def test_the_estimate_of_a_long_dense_reading_names_the_sparse_prefill(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("sparse_kv.cli.progress.HINT_SECONDS", 0)
+    (tmp_path / "a.txt").write_text(filler()[:2500])
+    twins(vocab_size=259, hidden_size=64)[1].save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    for name in ("dense", "sketch"):
+        code, _, said = command(
+            "ask", tmp_path / "a.txt", "Why?", "--model", tmp_path / "model", "--prefill", name, *PLAIN
+        )
+        assert code == 0 and "tokens to read" in said and ("--prefill sketch would take" in said) == (name == "dense")
 
 
 def test_wrong_uses_get_one_line(command, place):

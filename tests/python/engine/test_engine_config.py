@@ -98,7 +98,13 @@ XATTN = {"stride": 4, "threshold": 0.3, "chunk_size": 256, "norm": 2.0} | {
 
 
 @pytest.mark.parametrize(
-    ("kind", "arguments", "budget"), [("MINFERENCE", MINFERENCE, None), ("XATTN", XATTN, None), ("XATTN", XATTN, 64)]
+    ("kind", "arguments", "budget"),
+    [
+        ("MINFERENCE", MINFERENCE, None),
+        ("XATTN", XATTN, None),
+        ("XATTN", XATTN, 64),
+        ("SKETCH_PREFILL", {"samples": 2}, 64),
+    ],
 )
 def test_sparse_prefill_takes_its_fields(kind, arguments, budget, dense, monkeypatch):
     policy = create_sparse_policy(kind, **arguments)
@@ -171,6 +177,7 @@ def test_dummy_weights_need_only_a_config_whose_eos_is_used(tmp_path):
         {"sparse_policy": "QUEST", "policy": FirstBlock()},
         {"sparse_policy": 3},
         {"sparse_topk_blocks": -2, "sparse_policy": "QUEST"},
+        {"sketch_prefill_samples": 0, "sparse_policy": "SKETCH_PREFILL"},
         {"xattn_stride": 3, "sparse_policy": "XATTN"},
         {"minference_adaptive_budget": 2, "sparse_policy": "MINFERENCE"},
         {"num_transfer_streams": 0},

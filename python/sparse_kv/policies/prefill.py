@@ -1,4 +1,4 @@
-"""What the two sparse prefill policies share. Each only estimates a pattern."""
+"""What the sparse prefill policies share."""
 
 from typing import ClassVar
 
@@ -13,19 +13,19 @@ from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in
 
 
 @built_in
-class PatternPolicy(SparsePolicy):
-    """Prefills under an estimated pattern, but densely before `min_length` or with under a block of queries."""
+class PrefillPolicy(SparsePolicy):
+    """Chooses keys by head and by query, but prefills densely before `min_length` or with under a block of queries."""
 
     supports_decode = False
     # Per device type, the length from which the policy pays: bench/sparse_prefill.py.
     _min_lengths: ClassVar[dict[str, int]]
+    _reads_every_row = False  # in order, so that a GPU's copies can start early
 
-    def __init__(self, min_length: int | None, use_bsa: bool) -> None:
+    def __init__(self, min_length: int | None) -> None:
         self.min_length = None if min_length is None else checks.integer("min_length", min_length)
-        self.use_bsa = checks.flag("use_bsa", use_bsa)
 
     def select_blocks(self, available_blocks: list[int], ctx: PolicyContext) -> list[int]:
-        """Returns every block, since the pattern is finer, and differs by head and query."""
+        """Returns every block, since the choice is finer, and differs by head and query."""
         return list(available_blocks)
 
     @torch.no_grad()
@@ -41,22 +41,39 @@ class PatternPolicy(SparsePolicy):
             raise ValueError(
                 f"q has shape {list(q.shape)}, and needs 1 to {len(k)} tokens and a multiple of {k.shape[1]} heads"
             )
-        history = History.of(k, v)
-        return self._attend(q, len(k) - len(q), history, AttentionParams(q.shape[2] ** -0.5), len(k))[0]
+        history, params = History.of(k, v), AttentionParams(q.shape[2] ** -0.5)
+        with torch.cuda.device(q.device if q.is_cuda else -1):
+            return self._attend(q, len(k) - len(q), history, params, len(k), True)[0]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
-    def _attend(
-        self, q: torch.Tensor, position: int, history: History, params: AttentionParams, size: int
-    ) -> tuple[torch.Tensor, Pattern | None]:
-        end = position + len(q)
+    def _pays(self, q: torch.Tensor, position: int) -> bool:
         least = self._min_lengths[q.device.type] if self.min_length is None else self.min_length
-        with torch.cuda.device(q.device if q.is_cuda else -1):
-            pattern = self._pattern(q, position, history, params) if end >= least and len(q) >= BLOCK else None
-            if pattern is None:
-                return history.attend(q, position, params, size), None
-            return block_sparse.attend(q, pattern, history.needed_rows(pattern), params, self.use_bsa), pattern
+        return position + len(q) >= least and len(q) >= BLOCK
+
+    def _attend(
+        self, q: torch.Tensor, position: int, history: History, params: AttentionParams, size: int, last: bool
+    ) -> tuple[torch.Tensor, float]:
+        """Attends a chunk, which may be a prompt's `last`. Also returns the pairs left out, as the heads' mean."""
+        raise NotImplementedError
+
+
+@built_in
+class PatternPolicy(PrefillPolicy):
+    """Prefills under a pattern of blocks and columns, which a subclass estimates."""
+
+    def __init__(self, min_length: int | None, use_bsa: bool) -> None:
+        super().__init__(min_length)
+        self.use_bsa = checks.flag("use_bsa", use_bsa)
+
+    def _attend(
+        self, q: torch.Tensor, position: int, history: History, params: AttentionParams, size: int, last: bool
+    ) -> tuple[torch.Tensor, float]:
+        pattern = self._pattern(q, position, history, params) if self._pays(q, position) else None
+        if pattern is None:
+            return history.attend(q, position, params, size), 0
+        return block_sparse.attend(q, pattern, history.needed_rows(pattern), params, self.use_bsa), pattern.left_out()
 
     def _pattern(self, q: torch.Tensor, position: int, history: History, params: AttentionParams) -> Pattern | None:
         """Estimates a chunk's pattern, or returns None to attend everything."""

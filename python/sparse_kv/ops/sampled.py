@@ -1,0 +1,130 @@
+"""Prefill attention over an importance sample of the earlier keys.
+
+A tile is TILE consecutive queries of one head. It attends each earlier key with a chance in proportion to the attention
+that the key is expected to draw, and weighs it by the inverse of that chance. Heavy keys are thus certain and exact,
+and the sample of the light ones stands for them all. Tensors are [tokens, heads, head_dim].
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from sparse_kv.core.native import cpu
+from sparse_kv.ops import prefill
+from sparse_kv.ops.history import Rows
+from sparse_kv.ops.prefill import AttentionParams, Partial
+
+TILE, POOL = 128, 32
+# The most keys that are sampled at a time. The GPU's lists have 15 bits for a place.
+MAX_KEYS = 1 << 15
+# The keys from which a chunk's covariance is taken.
+COVARIANCE_KEYS = 1024
+
+
+class QuerySketch(NamedTuple):
+    """What stands for a chunk's queries in the estimate: each pool's mean, and the query that differs most from it.
+
+    A mean hides a key that only one query wants. The outlier finds its own. Where many queries differ, as in a head
+    that copies, the pool's spread raises the chance of every key, until the head is dense. A sample's
+    error is least with chances that follow the root mean square of a key's weights, and for normal scores that is
+    exp(mean + variance).
+    """
+
+    queries: torch.Tensor  # [2, pools, heads, head_dim]: the means, and the outliers
+    boosts: torch.Tensor  # float32 [2, pools, heads]: what the spread adds to a score
+    outliers: torch.Tensor  # [pools, 1, heads]: the place of each in its pool
+
+    @classmethod
+    def of(cls, q: torch.Tensor, k: torch.Tensor, scale: float) -> "QuerySketch":
+        """Sketches queries. A query's difference from the mean counts by the variance of its scores on `k`."""
+        keys = k[:: -(-len(k) // COVARIANCE_KEYS)].transpose(0, 1).float() * scale
+        keys = keys - keys.mean(1, keepdim=True)
+        covariance = (keys.mT @ keys / keys.shape[1]).to(q.dtype).repeat_interleave(q.shape[1] // k.shape[1], 0)
+        pools = _pools(q)
+        means = pools.mean(1, keepdim=True)
+        differences = (pools - means).flatten(0, 1).transpose(0, 1)
+        variances = (differences @ covariance).mul_(differences).sum(2, dtype=torch.float32).T.reshape(pools.shape[:3])
+        outliers, spread = variances.argmax(1, keepdim=True), variances.mean(1)
+        queries = torch.stack([means, pools.gather(1, outliers[..., None].expand(means.shape))])[:, :, 0]
+        return cls(queries, torch.stack([spread, torch.zeros_like(spread)]), outliers)
+
+    def normalizers(self, lse: torch.Tensor) -> torch.Tensor:
+        """Turns the lse of each query into that of what stands for it: [2, pools, heads]."""
+        pools = _pools(lse)
+        return torch.stack([pools.mean(1), pools.gather(1, self.outliers)[:, 0]])
+
+
+def attend(
+    q: torch.Tensor,
+    own: Rows,
+    earlier: Iterable[Rows],
+    position: int,
+    params: AttentionParams,
+    samples: int,
+    exact: int,
+) -> tuple[torch.Tensor, float]:
+    """Attends a chunk's own rows causally, and a sample of the `position` earlier ones, which come in pieces.
+
+    A key is certain from 1 / `samples` of a tile's attention so far. So are the sink, the keys just before the first
+    tile, and all keys for the last `exact` queries. Also returns the pairs left out, as a mean over the heads.
+    """
+    if q.is_cuda:
+        from sparse_kv.ops.triton_sampled import add_sample, estimate
+    else:
+        add_sample, estimate = _add_sample, _estimate
+    out, lse = prefill.attend(q, *own, 0, params)
+    total, sketch = (
+        (out.to(torch.float32, memory_format=torch.contiguous_format), lse.contiguous()),
+        QuerySketch.of(q, own[0], params.scale),
+    )
+    queries, taken, begin = _by_tile(sketch.queries * params.scale), q.new_zeros((), dtype=torch.int64), 0
+    for k, v in (part for rows in earlier for part in zip(*(x.split(MAX_KEYS) for x in rows), strict=True)):
+        normalizers, sink = sketch.normalizers(total[1]), max(0, cpu.SINK_TOKENS - begin)
+        if sink:
+            scores = prefill.scores(sketch.queries.flatten(0, 1), k[:sink], params)
+            normalizers = normalizers.logaddexp(scores.logsumexp(2).T.reshape(normalizers.shape))
+        offsets = sketch.boosts - normalizers + math.log(samples * cpu.CERTAIN * POOL / TILE)
+        chances = estimate(queries, _by_tile(offsets), k)
+        chances[:, :, :sink] = cpu.CERTAIN
+        chances[:, 0, max(0, position - TILE - begin) :] = cpu.CERTAIN
+        if exact:
+            chances[:, max(0, len(q) - exact) // TILE :] = cpu.CERTAIN
+        total, counts = add_sample(total, q, k, v, chances, params)
+        taken = taken + counts.sum() * TILE - counts[:, -1].sum() * (-len(q) % TILE)
+        begin += len(k)
+    return prefill.finish(total, params).to(q.dtype), position * len(q) - int(taken) / q.shape[1]
+
+
+def _pools(x: torch.Tensor) -> torch.Tensor:
+    """Returns [pools, POOL, ...]. The last token is repeated to fill its tile."""
+    if missing := -len(x) % TILE:
+        x = torch.cat([x, x[-1:].expand(missing, *x.shape[1:])])
+    return x.unflatten(0, (-1, POOL))
+
+
+def _by_tile(x: torch.Tensor) -> torch.Tensor:
+    """Turns [2, pools, heads, ...] into [a tile's terms, heads, tiles, ...]."""
+    return x.unflatten(1, (-1, TILE // POOL)).movedim(1, 3).flatten(0, 1).contiguous()
+
+
+def _estimate(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    """Returns int16 [heads, tiles, keys]: the sum over a tile's terms of exp(score + offset), up to a certainty."""
+    terms, heads, tiles, dim = queries.shape
+    chances = k.new_empty(heads, tiles, len(k), dtype=torch.int16)
+    for head, (out, some, shifts) in enumerate(
+        zip(chances.chunk(k.shape[1]), queries.chunk(k.shape[1], 1), offsets.chunk(k.shape[1], 1), strict=True)
+    ):
+        scores = torch.addmm(shifts.reshape(-1, 1), some.reshape(-1, dim).float(), k[:, head].float().T)
+        weights = scores.clamp_(-20, 20).exp_().view(terms, *out.shape).sum(0)  # exp is slow on what underflows
+        out.copy_(weights.clamp_(max=cpu.CERTAIN).nan_to_num_(cpu.CERTAIN))
+    return chances
+
+
+def _add_sample(
+    total: Partial, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, chances: torch.Tensor, params: AttentionParams
+) -> tuple[Partial, torch.Tensor]:
+    """Merges in the attention over each tile's sample. Also returns the samples' sizes, [heads, tiles]."""
+    part = prefill.natively(q.float(), k.float(), v.float(), len(k), params, (chances.data_ptr(), TILE))
+    return prefill.merge(total, part), (chances.sum(2, dtype=torch.int32) + cpu.CERTAIN // 2) // cpu.CERTAIN

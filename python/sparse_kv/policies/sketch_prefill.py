@@ -1,0 +1,48 @@
+"""SKETCH_PREFILL: each tile of queries attends a sample of the earlier tokens, drawn by a sketch of the queries."""
+
+import math
+from typing import ClassVar, Literal
+
+import torch
+
+from sparse_kv.core import checks
+from sparse_kv.ops import block_sparse, sampled
+from sparse_kv.ops.history import History
+from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.policies.base import built_in
+from sparse_kv.policies.prefill import PrefillPolicy
+
+# Queries are taken this many at a time, and attend each other densely.
+SPANS = {"cpu": 1024, "cuda": 8192}
+# The default number of samples, over the square root of the length.
+SAMPLES_FACTOR = 16
+# The last queries of a prompt, where its question usually is, attend everything.
+EXACT_TOKENS = 128
+
+
+@built_in
+class SketchPrefillPolicy(PrefillPolicy):
+    """Prefills over every key that may draw 1 / `samples` of the attention, and a sample of the others."""
+
+    _min_lengths: ClassVar = {"cpu": 4096, "cuda": 32768}
+    _reads_every_row = True
+
+    def __init__(self, samples: int | Literal["auto"] = "auto", *, min_length: int | None = None) -> None:
+        self.samples = samples if samples == "auto" else checks.integer("samples", samples, 1)
+        super().__init__(min_length)
+
+    def _attend(
+        self, q: torch.Tensor, position: int, history: History, params: AttentionParams, size: int, last: bool
+    ) -> tuple[torch.Tensor, float]:
+        end, span, parts = position + len(q), SPANS[q.device.type], []
+        for at, some in zip(range(position, end, span), q.split(span), strict=True):
+            stop = at + len(some)
+            exact = max(0, stop - (end - EXACT_TOKENS)) if last else 0
+            runs = q.is_cpu or block_sparse.triton_runs(q)
+            if not (at and runs and self._pays(some, at)) or exact >= len(some):
+                parts.append((history.attend(some, at, params, size), 0.0))
+                continue
+            samples = round(SAMPLES_FACTOR * math.sqrt(stop)) if self.samples == "auto" else self.samples
+            own = next(history.rows(at, stop, span))
+            parts.append(sampled.attend(some, own, history.rows(0, at, size), at, params, samples, exact))
+        return parts[0][0] if len(parts) == 1 else torch.cat([out for out, _ in parts]), sum(x for _, x in parts)
