@@ -69,11 +69,15 @@ def _noise(*size: int) -> torch.Tensor:
 def _fused_norm(module: Any) -> type | None:
     kind, weight = module.__class__, module._parameters.get("weight")
     field = next((name for name in ("variance_epsilon", "eps") if isinstance(getattr(module, name, None), float)), None)
-    if not kind.__name__.endswith("RMSNorm") or hasattr(kind, "_sparse_kv_fused") or field is None or weight is None:
+    named = kind.__name__.endswith(("RMSNorm", "RMSNormGated"))
+    if not named or hasattr(kind, "_sparse_kv_fused") or field is None or weight is None:
         return None
-    x = ((_noise(2, weight.numel()) + 1) * torch.tensor([[1], [getattr(module, field) ** 0.5]], device="cpu")).to(
-        weight
-    )
+    sizes = torch.tensor([[1], [getattr(module, field) ** 0.5]], device="cpu")
+    x = ((_noise(2, weight.numel()) + 1) * sizes).to(weight)
+    if kind.__name__.endswith("Gated"):
+        gate = x[:1].flip(1).expand(x.shape)
+        ours = _gated_norm(x, gate, weight, getattr(module, field))
+        return _gated_norm_class(kind, field) if _agrees(ours, module.forward, x, gate) else None
     agreeing = (n for n in (0, 1) if _agrees(glue.rms_norm(x, weight, n, getattr(module, field)), module.forward, x))
     return None if (offset := next(agreeing, None)) is None else _norm_class(kind, offset, field)
 
@@ -83,6 +87,21 @@ def _norm_class(original: Any, offset: int, field: str) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         plain = len(args) == 1 and not kwargs
         out = glue.rms_norm(args[0], self._parameters["weight"], offset, getattr(self, field)) if plain else None
+        return original.forward(self, *args, **kwargs) if out is None else out
+
+    return subclass(original, forward)
+
+
+def _gated_norm(x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor | None:
+    out = glue.rms_norm(x, weight, 0, epsilon)
+    return None if out is None else out.mul_(torch.nn.functional.silu(gate))
+
+
+@functools.cache
+def _gated_norm_class(original: Any, field: str) -> type:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        plain = len(args) == 2 and args[1] is not None and not kwargs
+        out = _gated_norm(args[0], args[1], self._parameters["weight"], getattr(self, field)) if plain else None
         return original.forward(self, *args, **kwargs) if out is None else out
 
     return subclass(original, forward)

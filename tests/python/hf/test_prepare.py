@@ -43,6 +43,7 @@ def test_generate_equals_stock_and_no_class_changes(family, device, caplog):
     assert torch.equal(generate(model, ids), generate(stock, ids))
     close(logits(model, ids, exact_cache(model)), logits(stock, ids), 2e-4)
     assert any(name.endswith("RMSNorm") for name in fused(model)) and not fused(stock)
+    assert ("Qwen3_5RMSNormGated" in fused(model)) == (family == "qwen3_5_text")
     usual_rotary = family not in ("gpt_oss", "gemma4_text")
     assert any(name.endswith("Attention") for name in fused(model)) == usual_rotary
     assert "cannot be fused" not in caplog.text
