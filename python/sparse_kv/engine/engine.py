@@ -14,7 +14,7 @@ import torch
 
 from sparse_kv.cache.io.identity import WeightsStamp
 from sparse_kv.core import checks, interrupts
-from sparse_kv.core.memory import reported
+from sparse_kv.core.memory import GpuMemoryError, reported
 from sparse_kv.engine import executors, tokenizer
 from sparse_kv.engine.cache_options import options_of
 from sparse_kv.engine.commands import Command, Reject, ScheduledChunk
@@ -35,6 +35,8 @@ logger = logging.getLogger("sparse_kv")
 
 # What a request's own tokens can cause: values that the format cannot hold, or too little memory.
 REQUEST_ERRORS = (ValueError, MemoryError)
+# The fewest prompt tokens to which a shortage of GPU memory cuts a step.
+MIN_STEP_TOKENS = 128
 
 
 class Engine:
@@ -168,7 +170,7 @@ class Engine:
             chunks = [ready for chunk in chunks if (ready := self._with_sampling(chunk, drafts))]
             self._apply()
             if chunks:
-                self._run(chunks)
+                chunks = self._run(chunks)
                 self._apply()
         return sum(len(chunk.token_ids) for chunk in chunks if not chunk.is_decode) or -max(
             len(chunks), self._generated
@@ -259,14 +261,20 @@ class Engine:
         draft = drafter.cut(draft[: len(sampling) - 1]) if drafter and draft else []
         return chunk._replace(token_ids=chunk.token_ids + draft, sampling=(*sampling[: len(draft) + 1],))
 
-    def _run(self, chunks: list[ScheduledChunk]) -> None:
-        """Runs chunks together. If that fails, it runs each alone, and fails only the requests that are at fault."""
+    def _run(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
+        """Runs chunks together. If that fails, it runs each alone, and fails only the requests that are at fault.
+
+        Returns the chunks, or none if they are put off to shorter steps.
+        """
         retried, self._out_of_memory = self._out_of_memory, False
         try:
-            return self._execute(chunks)
+            self._execute(chunks)
+            return chunks
         except Exception as error:
             if not self.executor.survives_failure:
                 raise
+            if isinstance(error, GpuMemoryError) and self._shorten_steps(chunks):
+                return []
             alone = len(chunks) == 1 and not chunks[0].draft
             failures, first = {chunks[0].request_id: error} if alone else {}, error
         for chunk in () if alone else chunks:
@@ -284,6 +292,15 @@ class Engine:
             self._fail(self.scheduler.running[request_id], cause)
         if not failures and not isinstance(first, REQUEST_ERRORS if any(x.draft for x in chunks) else MemoryError):
             raise first
+        return chunks
+
+    def _shorten_steps(self, chunks: list[ScheduledChunk]) -> bool:
+        """Halves the steps from now on, if these chunks have prompt tokens enough."""
+        half = sum(len(chunk.token_ids) for chunk in chunks if not chunk.is_decode) // 2
+        if half >= MIN_STEP_TOKENS:
+            self.scheduler.max_tokens = half
+            logger.warning("GPU memory has run short, so steps now have at most %d tokens.", half)
+        return half >= MIN_STEP_TOKENS
 
     @reported
     def _execute(self, chunks: list[ScheduledChunk]) -> None:

@@ -1,7 +1,7 @@
 """Scores settings against dense attention on the same prefill.
 
 The document is prefilled once, densely and unquantized, and its keys and values are copied into each setting's cache.
-So are the questions', unless the setting has `extend_tokens`: then it reads them itself, as the engine would.
+So are the questions', unless the setting is one of the commands': then it reads them itself, as the engine would.
 Everything that is scored is teacher-forced through that cache's decode path, one step per token. A case counts when
 each of its tokens is the most likely one, which is when greedy decoding writes it. For a prefill policy or quantized
 weights, the document and the questions are prefilled again, under those.
@@ -153,8 +153,8 @@ class Trial:
     def _read_prompt(
         self, model: Model, setting: Setting, cache: ForcedCache, prompt: list[int], read: ForcedCache
     ) -> None:
-        """Adds a prompt to a setting's cache: by its own extend step, or from a cache that has `read` it."""
-        if prompt and setting.extend_tokens > 1:
+        """Adds a prompt to a setting's cache: by its own attention, or from a cache that has `read` it."""
+        if prompt and setting.reads_questions:
             prefill(model, cache, prompt)
         else:
             cache.take_from(read, self._like)

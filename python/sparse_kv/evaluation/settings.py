@@ -30,6 +30,11 @@ class Setting:
     quantization: str | None = None  # of the weights, which then read the document too
 
     @property
+    def reads_questions(self) -> bool:
+        """Whether questions attend its own cache, densely or by an extend step, and so carry its format's errors."""
+        return self.options.get("anchor_type") == "SKETCH"
+
+    @property
     def extend_tokens(self) -> int:
         return int(self.options.get("extend_tokens", 1))
 

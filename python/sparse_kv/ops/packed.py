@@ -157,7 +157,9 @@ class PackedWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        first, second = [*args, None, None][:2]
+        out: torch.Tensor | None
+        operands: list[Any] = [*args, None, None]
+        first, second = operands[:2]
         if type(first) is not cls and type(second) is cls and not (kwargs and function is not functional.embedding):
             if function is functional.linear and not second.transposed and second.chosen is None:
                 out = second.linear(first)

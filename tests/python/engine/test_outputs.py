@@ -223,6 +223,21 @@ def test_a_shortage_of_memory_drops_requests_only_if_it_lasts(lasting):
     assert_stock("llama", prompts, [finished[number] for number in numbers])
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_prompt_that_runs_out_of_gpu_memory_goes_on_in_shorter_steps(family, caplog):
+    def short(_, inputs, __):
+        if inputs[0].shape[1] > most:
+            raise torch.OutOfMemoryError("none left")
+
+    llm, prompts, most = engine(family), [prompt(1100), prompt(12, 1)], 300
+    with llm.model.model.norm.register_forward_hook(short):
+        assert_stock(family, prompts, run(llm, prompts))
+        assert "steps now have at most 278 tokens" in caplog.text
+        most = 100
+        with pytest.raises(MemoryError, match="none left"):
+            run(llm, [prompt(600, 2)])
+
+
 def test_a_row_of_padding_does_not_keep_a_failed_requests_state():
     llm = engine("lfm2")
     run(llm, [prompt(70)], 1)
