@@ -19,7 +19,6 @@ import harness
 from asking import Asker
 from harness import K
 from server_rig import GRANITE
-from sparse_kv.core.defaults import EXTEND_TOKENS
 from sparse_kv.documents.model import Model
 
 READ, WRITTEN, REPEATS = 256, 48, 3
@@ -58,7 +57,7 @@ def main() -> None:
         parser.error("--llama-bench and --gguf go together")
     report, settings = harness.Report(args.output, "cpu_decode"), PEER_SETTINGS if args.gguf else []
     quantize = None if args.quantize == "none" else args.quantize
-    model = Model(args.model, "cpu", args.threads, quantize=quantize, extend_tokens=EXTEND_TOKENS)
+    model = Model(args.model, "cpu", args.threads, quantize=quantize)
     asker = Asker(model.engine((max(args.lengths) + 1) * K))
     for length in (K * n for n in sorted(args.lengths)):
         theirs = {setting: peer(args, length, setting) for setting in settings}

@@ -25,7 +25,7 @@ from transformers import AutoTokenizer
 
 from harness import K, Report, within_card
 from server_rig import GRANITE, SHAPES, load, random_model, served
-from sparse_kv.core.defaults import EXTEND_TOKENS, SPECULATIVE_TOKENS
+from sparse_kv.core.defaults import SPECULATIVE_TOKENS
 from sparse_kv.documents.model import engine_fields
 from sparse_kv.server.access import Access
 from sparse_kv.server.apis.chat_completions import ChatReply
@@ -121,9 +121,7 @@ def restart(fields: dict[str, Any], turns: list[str]) -> dict[str, Any]:
 
 def main(args: argparse.Namespace, folder: Path) -> None:
     report = Report(args.output, "server")
-    fields = engine_fields(
-        device=args.device, threads=args.threads, extend_tokens=EXTEND_TOKENS, speculative_tokens=SPECULATIVE_TOKENS
-    )
+    fields = engine_fields(device=args.device, threads=args.threads, speculative_tokens=SPECULATIVE_TOKENS)
     fields |= {"model": args.model, "cache_dir": str(folder / "cache"), "max_model_len": args.tokens + K}
     fields |= random_model(folder / "model", args.random, args.model) if args.random else {}
     fields |= within_card() if args.device != "cpu" else {}

@@ -1,4 +1,4 @@
-"""Questions and speculation, through the engine at the commands' settings.
+"""Questions and speculation, through the engine at the commands' settings with --extend-tokens 128.
 
 python bench/short_steps.py --saved novel.skv    # on a CPU, with a file from `sparse-kv index`
 python bench/short_steps.py                      # on a GPU, with a random-weight Llama-8B and random rows

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from sparse_kv.cache.io.signature import is_saved_cache
 from sparse_kv.cli import options
 from sparse_kv.cli.output import note, quiet_libraries
-from sparse_kv.core.defaults import EXTEND_TOKENS, INSTRUCTION, SPECULATIVE_TOKENS, UNFINISHED
+from sparse_kv.core.defaults import INSTRUCTION, SPECULATIVE_TOKENS, UNFINISHED
 
 LIKE_A_PATH = re.compile(r"\S*(/|\.[A-Za-z]\w{0,4})")
 
@@ -52,7 +52,7 @@ def ask(
     threads: options.Threads = None,
     dtype: options.Dtype = "auto",
     quantize: options.SavedQuantize = None,
-    extend_tokens: options.ExtendTokens = EXTEND_TOKENS,
+    extend_tokens: options.ExtendTokens = 1,
     speculative_tokens: options.SpeculativeTokens = SPECULATIVE_TOKENS,
 ) -> None:
     """Read documents once, or load an index, then answer questions about them."""

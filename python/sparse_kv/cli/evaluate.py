@@ -7,7 +7,7 @@ from typer import Option
 
 from sparse_kv.cli import options
 from sparse_kv.cli.output import can_plot, note, quiet_libraries, write_json
-from sparse_kv.core.defaults import DEFAULT_MODEL, EXTEND_TOKENS, PLAIN_Q4
+from sparse_kv.core.defaults import DEFAULT_MODEL, PLAIN_Q4
 
 LONGEST_EXCHANGE = 200  # tokens of a task's question and answer
 BUDGETS, SELECTORS, FORMATS = "auto,1/64", "SKETCH,EXACT,QUEST,WINDOW", f"Q8_0,Q4_0,{PLAIN_Q4}"
@@ -41,7 +41,7 @@ def evaluate(
     readings: Annotated[Path | None, Option(help="A folder that keeps the dense readings for later runs.")] = None,
     extend_tokens: Annotated[
         str, Option(help="The longest questions that SKETCH reads sparsely, separated by commas; 1 for none.")
-    ] = str(EXTEND_TOKENS),
+    ] = "1",
     turns: Annotated[int, Option(min=0, help="Short turns of conversation that come before the questions.")] = 0,
     quantize: Annotated[
         str | None, Option(help="int8 or int4: score those weights too. The defaults then shrink.")

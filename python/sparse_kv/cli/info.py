@@ -6,7 +6,7 @@ from typer import Option
 
 from sparse_kv.cli import options
 from sparse_kv.cli.output import quiet_libraries
-from sparse_kv.core.defaults import EXTEND_TOKENS, SPECULATIVE_TOKENS
+from sparse_kv.core.defaults import SPECULATIVE_TOKENS
 
 
 def info(
@@ -29,7 +29,7 @@ def info(
     if model_name is None:
         return
     quiet_libraries()
-    steps: dict[str, Any] = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
+    steps: dict[str, Any] = {"speculative_tokens": SPECULATIVE_TOKENS}
     model = Model(model_name, device, None, context=context, kv_type=kv_type, dtype=dtype, quantize=quantize, **steps)
     engine = model.shared_engine()
     try:

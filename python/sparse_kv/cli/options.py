@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from sparse_kv.core.defaults import DEFAULT_MODEL
+from sparse_kv.core.defaults import DEFAULT_MODEL, EXTEND_TOKENS
 
 ModelName = Annotated[str, Option("--model", help="A Hugging Face name or a folder.")]
 Budget = Annotated[str, Option(help="Tokens attended per step: a number, auto or dense.")]
@@ -19,7 +19,11 @@ Dtype = Annotated[
     str, Option(help="The model's dtype: float32, bfloat16, float16, or auto: its own, computed in float32 on a CPU.")
 ]
 ExtendTokens = Annotated[
-    int, Option(min=1, help="A new question or tool result of up to this many tokens is read sparsely; 1 for none.")
+    int,
+    Option(
+        min=1,
+        help=f"Read questions of up to this many tokens sparsely. {EXTEND_TOKENS} answers sooner, and less closely.",
+    ),
 ]
 SpeculativeTokens = Annotated[
     int, Option(min=0, help="The most tokens to draft from the context at a step; 0 for none.")

@@ -10,7 +10,7 @@ from typer import Option
 
 from sparse_kv.cli import options
 from sparse_kv.cli.output import quiet_libraries
-from sparse_kv.core.defaults import CACHE_DIR_GB, EXTEND_TOKENS, SPECULATIVE_TOKENS
+from sparse_kv.core.defaults import CACHE_DIR_GB, SPECULATIVE_TOKENS
 
 logger = logging.getLogger("sparse_kv")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -33,7 +33,7 @@ def serve(
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     threads: options.Threads = None,
-    extend_tokens: options.ExtendTokens = EXTEND_TOKENS,
+    extend_tokens: options.ExtendTokens = 1,
     speculative_tokens: options.SpeculativeTokens = SPECULATIVE_TOKENS,
     quantize: options.SavedQuantize = None,
 ) -> None:

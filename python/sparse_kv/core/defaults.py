@@ -1,8 +1,9 @@
 """Defaults and names that the command needs for its help and first checks, before it imports torch."""
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# For `prepare` and the commands. docs/speed.md has the measurements behind them.
-EXTEND_TOKENS, SPECULATIVE_TOKENS = 128, 15
+# The longest question for which an extend step pays (docs/speed.md). It is opt-in, for its cost in docs/quality.md.
+EXTEND_TOKENS = 128
+SPECULATIVE_TOKENS = 15
 CACHE_DIR_GB = 50.0
 # It follows each question. Small models answer from a long document only with such a reminder.
 INSTRUCTION = "Answer from the document."

@@ -10,10 +10,10 @@ import torch
 from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from sparse_kv.core.defaults import EXTEND_TOKENS
 from sparse_kv.hf import caller
 from sparse_kv.hf.cache import SparseCache
 from sparse_kv.hf.decode_step import DecodeStep
+from sparse_kv.hf.session import MAX_UNANNOUNCED_DRAFT
 from sparse_kv.models import hook
 from sparse_kv.models.forward import cache_keyword, chunk_edges
 from sparse_kv.models.fusion import fuse
@@ -35,7 +35,7 @@ def prepare(model: Any, **cache_options: Any) -> Any:
     """
     if not isinstance(model, GenerationMixin):
         raise TypeError(f"model is a {type(model).__name__}, and needs a transformers model that can generate")
-    options: dict[str, Any] = {"extend_tokens": EXTEND_TOKENS, "gpu_cache_gb": "auto"} | cache_options
+    options: dict[str, Any] = {"extend_tokens": MAX_UNANNOUNCED_DRAFT, "gpu_cache_gb": "auto"} | cache_options
     SparseCache(model.config, **options)
     if isinstance(getattr(model.generate, "func", None), _Prepared):
         model.generate.func.options = options

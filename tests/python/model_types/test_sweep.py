@@ -12,6 +12,7 @@ RUNNING = """
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_a_model_is_right_or_refused_by_name(model_type):
     found = set(outcomes(model_type).values())
