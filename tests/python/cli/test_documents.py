@@ -25,12 +25,13 @@ from sparse_kv.policies import sketch_prefill
 QUESTIONS = ["What is a block?", "Why?"]
 PLAIN = ["--device", "cpu", "--max-new-tokens", "6", "--json"]
 FAMILIES = ["lfm2", "gemma3_text"]
-# Runs commands, and reports how many tokens went through the model in each.
+# Runs commands, and reports how many tokens went through the model in each, but for the trial passes of start-up.
 COUNTING = """
-import contextlib, json, sys, torch
+import inspect, json, sys, torch
 from sparse_kv.cli.main import app
 def count(module, inputs):
-    counts[-1] += inputs[0].numel() if isinstance(module, torch.nn.Embedding) else 0
+    if isinstance(module, torch.nn.Embedding) and all(x.function != "run_trial" for x in inspect.stack(0)):
+        counts[-1] += inputs[0].numel()
 torch.nn.modules.module.register_module_forward_pre_hook(count)
 counts = []
 for arguments in json.loads(sys.argv[1]):

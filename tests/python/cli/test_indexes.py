@@ -1,6 +1,7 @@
 """Asking several files, and indexes that keep up with them."""
 
 import functools
+import inspect
 import json
 import os
 import random
@@ -53,11 +54,12 @@ def command(monkeypatch, capsys, tmp_path):
 @pytest.fixture
 def index(command, models):
     def run(*arguments, family="llama"):
-        """Returns the tokens that went through the model."""
+        """Returns the tokens that went through the model, but for the trial passes of start-up."""
         counts = []
 
         def count(module, inputs):
-            counts.append(inputs[0].numel() if isinstance(module, torch.nn.Embedding) else 0)
+            if isinstance(module, torch.nn.Embedding) and all(x.function != "run_trial" for x in inspect.stack(0)):
+                counts.append(inputs[0].numel())
 
         with torch.nn.modules.module.register_module_forward_pre_hook(count):
             code, _, err = command("index", *EXACT, "--model", models / family, *arguments)

@@ -10,6 +10,7 @@ import transformers
 
 from commands import run_command
 from models import twins
+from sparse_kv import SparseCache
 from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.evaluation import tasks
 from sparse_kv.evaluation.settings import load_policy
@@ -17,8 +18,11 @@ from sparse_kv.evaluation.settings import load_policy
 EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/policies.md").read_text(), re.DOTALL)
 
 
-def test_the_prefill_example_attends():
-    exec(EXAMPLES[1], names := {})
+def test_the_prefill_examples_run_and_attend():
+    names = {}
+    for example in EXAMPLES[1:]:
+        exec(example, names)
+    assert isinstance(names["cache"], SparseCache)
     assert names["out"].shape == (1000, 4, 64) and names["out"][0, 0].allclose(names["v"][0, 0])
 
 
