@@ -177,7 +177,8 @@ def running(template="hermes", family="llama", access=None, while_loading=None, 
             service.engine_loop.run()
 
     with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as thread:
-        port, finished = listener.getsockname()[1], thread.submit(run)
+        port = listener.getsockname()[1]
+        finished = thread.submit(run)
         until(lambda: ready.done() or (finished.done() and finished.result()))
         try:
             yield Server(port, ready.result())
