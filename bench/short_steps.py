@@ -35,7 +35,8 @@ from sparse_kv.engine.sampler import Sample, sample
 DEFAULTS = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
 PARTS = ["questions", "speculation", "sweep"]
 QUESTION_TOKENS = 32
-QUOTE = 'Copy the passage that begins "{}" word for word.'
+FIND = 'Copy the passage that begins "{}" word for word.'
+REPEAT = "Repeat this passage word for word:\n\n{}"
 
 
 def questions(report: harness.Report, asker: Asker) -> None:
@@ -85,10 +86,18 @@ def on_cpu(report: harness.Report, args: argparse.Namespace) -> None:
     if "questions" in args.parts:
         questions(report, asker)
     if "speculation" in args.parts:
+        decode = model.chat.tokenizer.decode
         for at in args.quote_at:
-            start = model.chat.tokenizer.decode(asker.document[at : at + 12]).strip()
-            question = model.chat.question(QUOTE.format(start)) + asker.document[at : at + 4].tolist()
-            speculation(report, asker, f"quoting from token {at}", question, args.answer, 1)
+            passage = asker.document[at : at + args.answer].tolist()
+            requests = {
+                "repeating": REPEAT.format(decode(passage)),
+                "finding": FIND.format(decode(passage[:12]).strip()),
+            }
+            for case, request in requests.items():
+                question = (
+                    model.chat.question(request) + passage[:4]
+                )  # without that lead, a small model may only comment
+                speculation(report, asker, f"{case} the passage at token {at}", question, args.answer, 1)
         with misleading_matches():
             speculation(report, asker, "nothing accepted", question, args.answer, 2)
     if "sweep" in args.parts:
