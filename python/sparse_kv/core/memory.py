@@ -1,5 +1,6 @@
 """Running out of memory: refusing early, and saying how much was needed."""
 
+import ctypes
 import functools
 import math
 import re
@@ -88,3 +89,9 @@ def reported(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
             raise
 
     return wrapper
+
+
+def trim_heap() -> None:
+    """Gives freed memory back to the system. glibc keeps what lies between live blocks: gigabytes, as weights load."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

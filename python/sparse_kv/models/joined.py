@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from sparse_kv.core.memory import trim_heap
 from sparse_kv.ops.packed import PackedWeight
 
 # Past this many tokens a product fills the device by itself, and the parts' outputs are better kept contiguous.
@@ -49,6 +50,8 @@ class JoinedLinear:
         field = "stored" if isinstance(parts[0], PackedWeight) else "data"
         if parts[0].is_cuda:
             torch.cuda.empty_cache()  # the freed parts of earlier layers would be cut up, and never given back
+        else:
+            trim_heap()
         whole = torch.cat([getattr(part, field) for part in parts])
         for part, view in zip(parts, whole.split(self._sizes), strict=True):
             setattr(part, field, view)

@@ -16,6 +16,7 @@ from torch.nn.modules.module import (
 
 from sparse_kv.cache.io.identity import source_sums
 from sparse_kv.core.checks import CPU
+from sparse_kv.core.memory import trim_heap
 from sparse_kv.core.options import FORMAT_OF, QUANTIZATIONS
 from sparse_kv.models.embeddings import move_to_host
 from sparse_kv.ops.packed import GROUP, UNPACKED_VALUES, PackedWeight
@@ -82,6 +83,7 @@ class Packer:
                 move_to_host(packed)
             if self._quantization is not None:
                 _page_out(weight)
+                trim_heap()
             return packed
 
         def find_head(parent: torch.nn.Module, name: str, module: torch.nn.Module) -> None:
