@@ -1,9 +1,12 @@
 """Loads the native modules."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +15,8 @@ import torch
 from sparse_kv import _cpu as cpu
 
 _PROCESS = os.getpid()
+Listener = Callable[[Callable[[], None]], None]
+_listener = ContextVar[Listener | None]("listener", default=None)
 
 if forced := os.environ.get("SPARSE_KV_ISA"):
     cpu.use_isa(forced.lower())
@@ -41,6 +46,23 @@ def torch_threads() -> tuple[int, int]:
 def launch(name: str, like: torch.Tensor, *args: Any) -> None:
     """Calls a function that both modules have, on a tensor's device: on its current stream, or on torch's threads."""
     if not like.is_cuda:
-        return getattr(cpu, name)(torch_threads(), *args)
+        function = getattr(cpu, name)
+        if listener := _listener.get():
+            listener(lambda: function(torch_threads(), *args))
+        return function(torch_threads(), *args)
     with torch.cuda.device(like.device):
         getattr(cuda(), name)(torch.cuda.current_stream().cuda_stream, *args)
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """For each of this thread's launches on the CPU, gives the listener a function that repeats it."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def listened_to() -> bool:
+    return _listener.get() is not None

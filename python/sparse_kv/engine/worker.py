@@ -30,6 +30,7 @@ from sparse_kv.models.fusion import fuse
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.probe import check_packable, probe, run_trial
+from sparse_kv.models.replay import ReplayRunner
 from sparse_kv.models.runner import ModelRunner, StepResult, pack_recurrent_layers
 from sparse_kv.models.spec import ModelSpec
 
@@ -93,9 +94,14 @@ class Worker:
         # A rotary table that follows the call's last position would differ under a draft.
         self.max_drafting = 0 if spec.rope_reads_positions else MAX_DRAFTING[device.type]
         self._state_dtypes = found.state_dtypes
-        self._runner = ModelRunner(self.model, self.spec, self.backend, packed=True)
+        eager, parts = (
+            config.enforce_eager or spec.rope_reads_positions or ranks > 1,
+            (self.model, self.spec, self.backend),
+        )
+        records = self.backend.capturable and not (eager or on_gpu or spec.recurrent_layers)
+        self._runner = ReplayRunner(*parts) if records else ModelRunner(*parts, packed=True)
         self._pads = on_gpu and self.backend.capturable
-        self._replays = self._pads and not (config.enforce_eager or spec.rope_reads_positions or ranks > 1)
+        self._replays = self._pads and not eager
         self.reset_graphs()
         if on_gpu:
             self.cache.transfer(device).resize(config.num_kv_buffers, config.num_transfer_streams)

@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from sparse_kv.core import native
 from sparse_kv.gpu import streams
 from sparse_kv.models import window
 from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers, WindowState
@@ -202,8 +203,8 @@ def mask(*, kv_offset: int = 0, attention_mask: torch.Tensor | None = None, **de
 
 
 def _looks_ahead(details: dict[str, Any]) -> bool:
-    if streams.capturing(torch.device(details.get("device") or "cpu")):
-        return False  # the step before the capture has been checked
+    if streams.capturing(torch.device(details.get("device") or "cpu")) or native.listened_to():
+        return False  # a step before the capture has been checked
     rows = torch.arange(details["batch_size"], device=details.get("device"))[:, None]
     queries = torch.arange(details["q_length"] - 1, device=rows.device) + details["q_offset"]
     return bool(details["mask_function"](rows, rows.new_zeros(1), queries, queries + 1).any())

@@ -133,6 +133,13 @@ def _packed_forward(forward: Callable[..., torch.Tensor], layer: int, *args: Any
     )
 
 
+def attend_call(backend: AttentionBackend, batch: ForwardBatch, call: AttentionCall) -> torch.Tensor:
+    """Has a backend attend one layer's call, of a planned batch."""
+    interrupts.check()
+    q, k, v = (x.flatten(0, 1) for x in (call.q, call.k, call.v))
+    return backend.forward(call.layer, q, k, v, call.params, batch).unflatten(0, call.q.shape[:2])
+
+
 class ModelRunner:
     """Runs batches through a model, with a backend's attention.
 
@@ -172,12 +179,7 @@ class ModelRunner:
         keep: torch.Tensor | int = 0,
     ) -> tuple[torch.Tensor, PackedStates | None]:
         """Calls the model on a planned batch, whose `buffered` states are in `buffers`. A CUDA graph captures it."""
-
-        def attend(call: AttentionCall) -> torch.Tensor:
-            interrupts.check()
-            q, k, v = (x.flatten(0, 1) for x in (call.q, call.k, call.v))
-            return self.backend.forward(call.layer, q, k, v, call.params, batch).unflatten(0, call.q.shape[:2])
-
+        attend = functools.partial(self._attend, batch)
         cache, axis = StepCache(self.spec, attend, buffers), 0 if self._packed else 1
         if self._packed and self.spec.recurrent_layers:
             cache.target.packed = PackedStates(self.spec, batch, cache, attend)
@@ -187,3 +189,6 @@ class ModelRunner:
             return output.logits.flatten(0, 1), cache.target.packed
         finally:
             cache.target.packed = None  # which refers back to the cache
+
+    def _attend(self, batch: ForwardBatch, call: AttentionCall) -> torch.Tensor:
+        return attend_call(self.backend, batch, call)

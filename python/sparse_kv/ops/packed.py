@@ -115,7 +115,7 @@ class PackedWeight(torch.Tensor):
         if not x.is_cuda:
             values, out = self._ordered(x).float().contiguous(), x.new_empty(size, dtype=torch.float32)
             matrix = stored.data_ptr(), len(stored), columns, WEIGHT_FORMATS.index(self.format)
-            cpu.multiply(native.torch_threads(), matrix, values.data_ptr(), tokens, out.data_ptr())
+            native.launch("multiply", x, matrix, values.data_ptr(), tokens, out.data_ptr())
             return out.to(x.dtype)
         if 0 < tokens <= native.cuda().MAX_MULTIPLIED and x.element_size() == 2:
             return self._multiply(x, 0)

@@ -1,0 +1,113 @@
+"""Recording a CPU pass's operations, to run them again on the same tensors. It is to a CPU what a CUDA graph is."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from sparse_kv.core import native
+
+Tensor = torch.Tensor
+aten = torch.ops.aten
+# Ways to read a tensor's values that torch's dispatcher does not see.
+READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+
+
+class Recording:
+    """The torch operations and native calls of one pass. Every tensor stays where it is, so views need no repeating."""
+
+    def __init__(self) -> None:
+        self.obstacle: str | None = None  # what a replay would get wrong
+        self._steps: list[Callable[[], Any]] = []
+        self._held: list[Any] = []  # native calls know tensors only by address
+        self._paused = False
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        """Records what runs in this block, which takes effect as usual."""
+        with _Operations(self), _Readers(self), native.listening(self._add_native):
+            yield
+
+    def live(self, function: Callable[[], Tensor]) -> Tensor:
+        """Calls a function whose Python must run in every replay. Its results must keep their shape."""
+        with self._pausing():
+            out = function().clone()
+        self._steps.append(lambda: out.copy_(function()))
+        return out
+
+    def replay(self) -> None:
+        for step in self._steps:
+            step()
+
+    @contextlib.contextmanager
+    def _pausing(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def _add_native(self, call: Callable[[], None]) -> None:
+        if not self._paused:
+            self._steps.append(call)
+
+    def _run(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        with self._pausing():
+            result = operation(*args, **kwargs)
+        if self._paused or self.obstacle:
+            return result
+        inputs, outputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)], tree_leaves(result)
+        if not _repeatable(operation, inputs, outputs):
+            self.obstacle = str(operation)
+            return result
+        self._held += [*inputs, *outputs]
+        call, given = functools.partial(operation, *args, **kwargs), {x.untyped_storage().data_ptr() for x in inputs}
+        if operation is aten.lift_fresh.default:  # a constant from Python, which a later step may write to
+            self._steps.append(functools.partial(result.copy_, result.clone()))
+        elif operation._schema.is_mutable:
+            self._steps.append(call)
+        elif operation.overloadpacket in ALLOCATORS or all(x.untyped_storage().data_ptr() in given for x in outputs):
+            pass
+        elif isinstance(result, Tensor):
+            self._steps.append(lambda: result.copy_(call()))
+        else:
+            self._steps.append(lambda: torch._foreach_copy_(outputs, list(call())))
+        return result
+
+
+def _repeatable(operation: Any, inputs: list[Tensor], outputs: list[Any]) -> bool:
+    """Whether an operation fills plain tensors, whose shapes do not depend on any values."""
+    plain = all(type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided for x in (*inputs, *outputs))
+    if not plain or torch.Tag.inplace_view in operation.tags or (operation._schema.is_mutable and len(outputs) != 1):
+        return False
+    if operation is aten.index.Tensor:
+        return all(x.dtype in (torch.int32, torch.int64) for x in inputs[1:])
+    return torch.Tag.dynamic_output_shape not in operation.tags
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recording._run(operation, args, kwargs or {})
+
+
+class _Readers(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # torch.tensor reads the tensors in a list, unseen too.
+        copies = function in (torch.tensor, torch.as_tensor) and any(isinstance(x, Tensor) for x in tree_leaves(args))
+        if (function in READERS or copies) and not self._recording._paused:
+            self._recording.obstacle = function.__name__
+        return function(*args, **kwargs or {})

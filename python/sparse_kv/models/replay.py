@@ -1,0 +1,122 @@
+"""Short steps on a CPU, replayed without the model's Python."""
+
+import itertools
+import logging
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules import module as torch_module
+
+from sparse_kv.attention.backend import AttentionBackend
+from sparse_kv.attention.batch import ForwardBatch, Mode
+from sparse_kv.models.hook import AttentionCall
+from sparse_kv.models.recording import Recording
+from sparse_kv.models.recurrent import StateBuffers
+from sparse_kv.models.runner import ModelRunner, PackedStates, attend_call
+from sparse_kv.models.spec import ModelSpec
+from sparse_kv.ops.packed import PackedWeight
+
+logger = logging.getLogger("sparse_kv")
+
+# A recording holds every intermediate of its pass, and a longer step gains little.
+MAX_TOKENS = 4
+TENSORS = (torch.Tensor, torch.nn.Parameter, PackedWeight)
+
+
+class _Step(NamedTuple):
+    """A recording, and the tensors at its two ends."""
+
+    recording: Recording
+    inputs: list[torch.Tensor]
+    logits: torch.Tensor
+
+
+class _Parts:
+    """A model's modules, their attributes, weights and hooks as they are now, to notice a change."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        modules = list(model.modules())
+        self._hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+        self._hooks += [each for x in modules for each in (x._forward_hooks, x._forward_pre_hooks)]
+        self._members = [each for x in modules for each in (vars(x), x._modules, x._parameters, x._buffers) if each]
+        self._held = [x for each in self._members for x in each.values()]  # so that no id is used again
+        self._tensors: list[Any] = [x for x in self._held if type(x) in TENSORS]
+        self._marks = self._mark()
+
+    def _mark(self) -> list[int]:
+        members = itertools.chain.from_iterable(each.values() for each in self._members)
+        return [*map(id, members), *(getattr(x, "stored", x).data_ptr() for x in self._tensors)]
+
+    def changed(self) -> bool:
+        return self._mark() != self._marks
+
+    def hooked(self) -> bool:
+        return any(self._hooks)
+
+
+class ReplayRunner(ModelRunner):
+    """Records the first decode step of each size, and replays it for later ones, to the same bits.
+
+    Attention runs live, so one recording serves any sequences at any length. The model must have no recurrent state,
+    and the backend no policy that could keep its queries.
+    """
+
+    def __init__(self, model: Any, spec: ModelSpec, backend: AttentionBackend) -> None:
+        super().__init__(model, spec, backend, packed=True)
+        self._parts, self._refused = _Parts(model), False
+        self._steps: dict[tuple[int, ...], _Step] = {}
+        self._recording: Recording | None = None
+        self._batch: list[ForwardBatch] = []  # the one that is running
+
+    def forward(
+        self,
+        batch: ForwardBatch,
+        token_ids: torch.Tensor,
+        positions: torch.Tensor,
+        buffers: StateBuffers,
+        keep: torch.Tensor | int = 0,
+    ) -> tuple[torch.Tensor, PackedStates | None]:
+        if self._parts.changed():
+            self._parts, self._steps = _Parts(self.model), {}
+        short = len(token_ids) <= MAX_TOKENS and all(entry.mode is Mode.DECODE for entry in batch.entries)
+        unusual = self._parts.hooked() or torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu")
+        if not short or unusual or self._refused or isinstance(keep, int):
+            return super().forward(batch, token_ids, positions, buffers, keep)
+        self._batch.append(batch)
+        try:
+            if (step := self._steps.get((len(token_ids), len(keep)))) is None:
+                step = self._record(batch, token_ids.clone(), positions.clone(), buffers, keep.clone())
+            else:
+                torch._foreach_copy_(step.inputs, [token_ids, positions, keep])
+                step.recording.replay()
+        finally:
+            self._batch.clear()
+        return step.logits.clone(), None
+
+    def _record(
+        self,
+        batch: ForwardBatch,
+        token_ids: torch.Tensor,
+        positions: torch.Tensor,
+        buffers: StateBuffers,
+        keep: torch.Tensor,
+    ) -> _Step:
+        self._recording = recording = Recording()
+        try:
+            with recording.capture():
+                logits, _ = super().forward(batch, token_ids, positions, buffers, keep)
+        finally:
+            self._recording = None
+        step = _Step(recording, [token_ids, positions, keep], logits)
+        if obstacle := recording.obstacle or (self._parts.changed() and "a change to its own modules"):
+            logger.debug("This model's steps are not replayed, because of %s.", obstacle)
+            self._refused = True
+        else:
+            self._steps[len(token_ids), len(keep)] = step
+        return step
+
+    def _attend(self, batch: ForwardBatch, call: AttentionCall) -> torch.Tensor:
+        if self._recording is None:
+            return attend_call(self.backend, batch, call)
+        backend, running = self.backend, self._batch  # and not self, which would make a cycle
+        return self._recording.live(lambda: attend_call(backend, running[0], call))
