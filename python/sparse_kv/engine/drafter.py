@@ -6,7 +6,7 @@ import numpy as np
 MIN_MATCH, MAX_MATCH = 5, 32
 MAX_PLACES = 4096  # that are compared, the latest first
 FIRST_DRAFT = 3
-# A drafted token costs about a quarter of a step, so a draft pays if this share of it is accepted.
+# On a GPU a drafted token costs about a quarter of a step, so a draft pays if this share of it is accepted.
 WORTHWHILE = 1 / 4
 MAX_PAUSE = 128
 
