@@ -94,9 +94,8 @@ def on_cpu(report: harness.Report, args: argparse.Namespace) -> None:
                 "finding": FIND.format(decode(passage[:12]).strip()),
             }
             for case, request in requests.items():
-                question = (
-                    model.chat.question(request) + passage[:4]
-                )  # without that lead, a small model may only comment
+                # Without the passage's first tokens as a lead, a small model may only comment.
+                question = model.chat.question(request) + passage[:4]
                 speculation(report, asker, f"{case} the passage at token {at}", question, args.answer, 1)
         with misleading_matches():
             speculation(report, asker, "nothing accepted", question, args.answer, 2)

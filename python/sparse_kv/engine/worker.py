@@ -94,12 +94,11 @@ class Worker:
         # A rotary table that follows the call's last position would differ under a draft.
         self.max_drafting = 0 if spec.rope_reads_positions else MAX_DRAFTING[device.type]
         self._state_dtypes = found.state_dtypes
-        eager, parts = (
-            config.enforce_eager or spec.rope_reads_positions or ranks > 1,
-            (self.model, self.spec, self.backend),
-        )
-        records = self.backend.capturable and not (eager or on_gpu or spec.recurrent_layers)
-        self._runner = ReplayRunner(*parts) if records else ModelRunner(*parts, packed=True)
+        eager = config.enforce_eager or spec.rope_reads_positions or ranks > 1
+        if self.backend.capturable and not (eager or on_gpu or spec.recurrent_layers):
+            self._runner: ModelRunner = ReplayRunner(self.model, self.spec, self.backend)
+        else:
+            self._runner = ModelRunner(self.model, self.spec, self.backend, packed=True)
         self._pads = on_gpu and self.backend.capturable
         self._replays = self._pads and not eager
         self.reset_graphs()

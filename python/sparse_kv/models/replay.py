@@ -63,7 +63,7 @@ class ReplayRunner(ModelRunner):
 
     def __init__(self, model: Any, spec: ModelSpec, backend: AttentionBackend) -> None:
         super().__init__(model, spec, backend, packed=True)
-        self._parts, self._refused = _Parts(model), False
+        self._parts: _Parts | None = _Parts(model)  # None once the model has proved unfit for replays
         self._steps: dict[tuple[int, ...], _Step] = {}
         self._recording: Recording | None = None
         self._batch: list[ForwardBatch] = []  # the one that is running
@@ -76,11 +76,13 @@ class ReplayRunner(ModelRunner):
         buffers: StateBuffers,
         keep: torch.Tensor | int = 0,
     ) -> tuple[torch.Tensor, PackedStates | None]:
+        if self._parts is None:
+            return super().forward(batch, token_ids, positions, buffers, keep)
         if self._parts.changed():
             self._parts, self._steps = _Parts(self.model), {}
         short = len(token_ids) <= MAX_TOKENS and all(entry.mode is Mode.DECODE for entry in batch.entries)
         unusual = self._parts.hooked() or torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu")
-        if not short or unusual or self._refused or isinstance(keep, int):
+        if not short or unusual or isinstance(keep, int):
             return super().forward(batch, token_ids, positions, buffers, keep)
         self._batch.append(batch)
         try:
@@ -101,6 +103,7 @@ class ReplayRunner(ModelRunner):
         buffers: StateBuffers,
         keep: torch.Tensor,
     ) -> _Step:
+        assert self._parts is not None
         self._recording = recording = Recording()
         try:
             with recording.capture():
@@ -110,7 +113,7 @@ class ReplayRunner(ModelRunner):
         step = _Step(recording, [token_ids, positions, keep], logits)
         if obstacle := recording.obstacle or (self._parts.changed() and "a change to its own modules"):
             logger.debug("This model's steps are not replayed, because of %s.", obstacle)
-            self._refused = True
+            self._parts, self._steps = None, {}
         else:
             self._steps[len(token_ids), len(keep)] = step
         return step
