@@ -8,9 +8,6 @@ Memory is what the driver counts, with the CUDA context.
 """
 
 import argparse
-import collections
-import itertools
-import re
 import statistics
 import tempfile
 from pathlib import Path
@@ -25,7 +22,7 @@ import harness
 from asking import Asker
 from harness import K
 from sparse_kv import SamplingParams
-from sparse_kv.core.defaults import EXTEND_TOKENS, SPECULATIVE_TOKENS
+from sparse_kv.core.defaults import SPECULATIVE_TOKENS
 from sparse_kv.documents.model import engine_fields
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.engine import Engine
@@ -45,6 +42,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "gpt-oss-20b": ("gpt_oss", (201088, 2880, 2880, 24, 64, 8, 64), {"num_local_experts": 32}),
 }
 CORRELATION, READ = 0.96, 8 * K
+LATER_KERNELS_GIB = 0.1  # the driver loads a kernel at its first launch, outside torch's limit
 
 
 def random_packed(
@@ -90,8 +88,7 @@ def start(args: argparse.Namespace) -> Engine:
     kind, sizes, more = SHAPES[args.shape]
     sized = dict(zip(FIELDS.split(), sizes, strict=True))
     config = transformers.AutoConfig.for_model(kind, **sized, **more, max_position_embeddings=2 << 20)
-    steps = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
-    fields = engine_fields(device="cuda", dtype="bfloat16", quantize="int4", **steps)
+    fields = engine_fields(device="cuda", dtype="bfloat16", quantize="int4", speculative_tokens=SPECULATIVE_TOKENS)
     tokens = args.length * K
     fields |= {"max_model_len": tokens, "max_num_seqs": 1, "num_kvcache_blocks": (tokens + 3 * READ) // 256}
     fields["gpu_memory_utilization"] = harness.within_card(args.gib)["gpu_memory_utilization"]
@@ -112,8 +109,8 @@ def used_gib() -> float:
 
 
 def kernel_milliseconds(asker: Asker, count: int) -> dict[str, float]:
-    """What each kernel adds to a decode step, counted from the end of the one before, and the time with none."""
-    engine, totals = asker.engine, collections.Counter[str]()
+    """What each kernel adds to a decode step."""
+    engine = asker.engine
     engine.add(
         request := engine.new_request(
             [*asker.document.tolist(), 1, 2], SamplingParams(temperature=0, max_tokens=99, ignore_eos=True)
@@ -128,14 +125,7 @@ def kernel_milliseconds(asker: Asker, count: int) -> dict[str, float]:
             asker.before_step(request)
             engine.step()
             profile.step()
-    events = sorted((x for x in profile.events() if x.device_type.name == "CUDA"), key=lambda x: x.time_range.end)
-    for before, event in itertools.pairwise(x for x in events if "ProfilerStep" not in x.name):
-        idle = max(0, event.time_range.start - before.time_range.end)
-        name = re.sub(r"void |\w+::|\(anonymous namespace\)::", "", event.name)[:44]
-        totals.update(
-            {name: (event.time_range.end - before.time_range.end - idle) / 1e3 / count, "idle": idle / 1e3 / count}
-        )
-    return dict(totals.most_common(16))
+    return {name: 1e3 * seconds / count for name, seconds in harness.kernel_seconds(profile).items()}
 
 
 def main() -> None:
@@ -148,8 +138,8 @@ def main() -> None:
     args = parser.parse_args()
     report, walk = harness.Report(args.output, f"gpu_models_{args.shape}_{args.length}"), Walk()
     asker = Asker(engine := start(args), walk.advance)
-    worker, others = engine.executor.worker, used_gib() - torch.cuda.max_memory_reserved() / 2**30
-    harness.on_card(args.gib, others)
+    worker = engine.executor.worker
+    harness.on_card(args.gib, used_gib() - torch.cuda.max_memory_reserved() / 2**30 + LATER_KERNELS_GIB)
     chunk = engine.config.max_num_batched_tokens
     torch.cuda.reset_peak_memory_stats()
     report.add(

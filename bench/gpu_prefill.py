@@ -50,6 +50,12 @@ def main() -> None:
     for count in (29, 30, 31):  # a new shape each time, as questions are
         report.add(setting="follow-up question", tokens=count, s=seconds(lambda n=count: read(model, cache, n)))
         cache.truncate(tokens)
+    for count in (3072, 5000, 7168):
+        times = {}
+        for name in ("first_s", "again_s"):
+            times[name] = seconds(lambda n=count: read(model, cache, n))
+            cache.truncate(tokens)
+        report.add(setting="a chunk of an odd length", tokens=count, **times)
 
     harness.use_attention(model, "sdpa")
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

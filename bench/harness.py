@@ -1,7 +1,9 @@
 """What the benchmarks share: a random-weight Llama-8B, its peers, timing and reports."""
 
+import collections
 import itertools
 import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -44,6 +46,18 @@ def on_card(gib: float, context_gib: float = 0.5) -> None:
     """Refuses more GPU memory than a card of this size leaves beside the CUDA context."""
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((gib - context_gib) * 2**30 / torch.cuda.mem_get_info()[1])
+
+
+def kernel_seconds(profile: Any) -> dict[str, float]:
+    """The time that each of the longest kernels adds to those that began before it, and the time with none."""
+    events = [x for x in profile.events() if x.device_type.name == "CUDA" and "ProfilerStep" not in x.name]
+    kernels = sorted((x.time_range.start, x.time_range.end, x.name) for x in events if "Memcpy" not in x.name)
+    totals, done = collections.Counter[str](), kernels[0][0]
+    for start, end, name in kernels:
+        short = re.sub(r"void |\w+::|\(anonymous namespace\)::", "", name)[:44]
+        totals.update({short: max(0, end - max(start, done)) / 1e6, "idle": max(0, start - done) / 1e6})
+        done = max(done, end)
+    return dict(totals.most_common(16))
 
 
 def use_attention(model: Any, attention: Callable[..., Any] | str) -> None:

@@ -8,7 +8,6 @@ that give the whole reading about that density. They scatter each tile's keys wi
 """
 
 import argparse
-import collections
 import time
 from pathlib import Path
 from typing import Any
@@ -71,12 +70,7 @@ def read(model: Any, name: str, tokens: int) -> dict[str, float]:
 def kernel_seconds(model: Any, tokens: int) -> dict[str, float]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         whole = read(model, "sketch", tokens)["s"]
-    totals = collections.Counter[str]()
-    for event in profile.key_averages():
-        totals[event.key.replace("(anonymous namespace)::", "").removeprefix("void ")[:36]] += (
-            event.device_time_total / 1e6
-        )
-    return {"whole": whole, **dict(totals.most_common(14))}
+    return {"whole": whole, **harness.kernel_seconds(profile)}
 
 
 def on_gpu(report: harness.Report, args: argparse.Namespace) -> None:

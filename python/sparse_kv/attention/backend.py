@@ -1,8 +1,9 @@
 """The attention backend: stores a forward pass's keys and values, and attends. Every front end calls it."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Many
 
 import torch
@@ -18,7 +19,7 @@ from sparse_kv.gpu.decoder import Step
 from sparse_kv.gpu.device import Device
 from sparse_kv.gpu.state import GpuSequenceState
 from sparse_kv.ops.history import History
-from sparse_kv.ops.prefill import AttentionParams, finish
+from sparse_kv.ops.prefill import AttentionParams, Pairs, finish
 from sparse_kv.policies.runner import NotifiedBlocks
 
 Tensor = torch.Tensor
@@ -69,6 +70,10 @@ class AttentionBackend:
             sequence.importance_stale = entry.mode is Mode.PREFILL
             if entry.mode is not Mode.PREFILL:
                 self.preload(sequence)
+            elif self.options.lean:  # a hybrid's first attention layer would be too late
+                for where, state in sequence.gpu.items():
+                    self.device(where).begin_prefill()
+                    state.make_way()
             if entry.mode is Mode.EXTEND:
                 self._count_extend(entry)
         for where, device in self.devices.items() if batch.slots else ():
@@ -107,13 +112,28 @@ class AttentionBackend:
 
     def write(self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor) -> None:
         """Stores rows at `past`, in place of any from there on."""
+        with self._writing(layer, sequence, past, k, v):
+            pass
+
+    @contextlib.contextmanager
+    def _writing(self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor) -> Iterator[None]:
+        """Stores rows when the block ends. A GPU does that beside the work that the block has queued."""
         self._invalidate_from(layer, sequence, past)
         if k.is_cuda:
             self.restore_gpu_state(sequence, layer, k.device, k.dtype)
-            self.device(k.device).write(sequence.as_batch(past), self._gpu_states([sequence], k.device)[0], layer, k, v)
+            (state,) = self._gpu_states([sequence], k.device)
+            with self.device(k.device).writing(sequence.as_batch(past), state, layer, k, v):
+                yield
         else:
+            yield
             self.synchronize()
             self.cache.run(self.cache.store.native.write(sequence.as_batch(past), layer, k[None], v[None]))
+
+    def _can_write_last(self, layer: int, entry: BatchEntry, like: Tensor) -> bool:
+        """Whether a chunk may be stored after its attention. The key transform makes a write change earlier rows."""
+        policy = self.cache.policy
+        appends = entry.past_len == entry.sequence.native.length(layer) and not self.options.key_transform
+        return like.is_cuda and appends and not (policy is not None and policy.listens)
 
     def synchronize(self) -> None:
         """Waits for what the GPUs have in flight, and raises what went wrong in it."""
@@ -184,12 +204,18 @@ class AttentionBackend:
         reader = entry.reader or RowReader(self.cache, sequence)
         if k.is_cuda:
             self.device(k.device).begin_prefill()
-        with reader.prefilling(layer, past, k, dense=(policy is None or policy.reads_every_row) and not params.sliding):
-            self.write(layer, sequence, past, k, v)
+        with contextlib.ExitStack() as stack:
+            every_row = (policy is None or policy.reads_every_row) and not params.sliding
+            stack.enter_context(reader.prefilling(layer, past, k, dense=every_row))
+            if self._can_write_last(layer, entry, k):
+                stack.enter_context(self._writing(layer, sequence, past, k, v))
+            else:
+                self.write(layer, sequence, past, k, v)
             if self.options.needs_importance:
                 importance.keep_queries(sequence, layer, past, q)
             history, blocks = self._history(layer, entry, reader, k, v), self._notify(layer, sequence, end, q, True)
             chunks = list(zip(range(past, end, size), q.split(size), strict=True))
+            parts: list[tuple[Tensor, Pairs]]
             if policy is None:
                 parts = [(history.attend(some, position, params, size), 0.0) for position, some in chunks]
             else:

@@ -12,7 +12,7 @@ from sparse_kv.cache.usage import AttentionUsage
 from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu.snapshot import GpuStateSnapshot
 from sparse_kv.gpu.state import GpuSequenceState
-from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.ops.prefill import AttentionParams, Pairs
 from sparse_kv.policies.runner import NotifiedBlocks
 
 # The state of a hybrid model's layers that are not attention, by "LAYER.KIND.INDEX", each [1, ...].
@@ -50,7 +50,8 @@ class Sequence:
         self.preselected: dict[int, tuple[int, list[int]]] = {}  # among how many blocks, and the best of them
         self.notified: dict[int, NotifiedBlocks] = {}
         self.importance_stale = False  # prompt tokens have come since importance was computed
-        self.prefill_pairs = (0.0, 0.0)  # of a query and a key that it may see: those left out, and all
+        self._pairs = 0.0  # of a prompt's query and a key that it may see
+        self._left_out: dict[torch.device | None, Pairs] = {}  # of those, by where they were counted
 
     @property
     def position(self) -> int:
@@ -81,7 +82,7 @@ class Sequence:
         """A copy that shares the blocks until either writes. With `gpu` it copies the GPU state too."""
         other = copy.copy(self)
         other.native = self.native.clone()
-        for name in ("checkpoints", "last_queries", "preselected", "notified"):
+        for name in ("checkpoints", "last_queries", "preselected", "notified", "_left_out"):
             setattr(other, name, dict(getattr(self, name)))
         other.gpu = {device: state.clone() for device, state in self.gpu.items()} if gpu else {}
         other.gpu_pending = dict(self.gpu_pending) if gpu else {}
@@ -137,17 +138,19 @@ class Sequence:
         if self.recurrent:
             self.recurrent, self._previous = self.checkpoints[self.position].recurrent, (0, {})
 
-    def count_pairs(self, past: int, end: int, left_out: float) -> None:
+    def count_pairs(self, past: int, end: int, left_out: Pairs) -> None:
         """Counts one layer's attention of the prompt tokens [past, end), towards the prefill's density."""
-        before, pairs = self.prefill_pairs
-        self.prefill_pairs = (before + left_out, pairs + (end - past) * (past + end + 1) / 2)
+        where = left_out.device if isinstance(left_out, torch.Tensor) else None
+        self._left_out[where] = self._left_out.get(where, 0.0) + left_out
+        self._pairs += (end - past) * (past + end + 1) / 2
 
     def usage(self) -> AttentionUsage:
-        return AttentionUsage(*self.native.usage(), *self.prefill_pairs)
+        self._left_out = {None: (left_out := sum(map(float, self._left_out.values()), 0.0))}
+        return AttentionUsage(*self.native.usage(), left_out, self._pairs)
 
     def reset_usage(self) -> None:
         self.native.reset_usage()
-        self.prefill_pairs = (0.0, 0.0)
+        self._pairs, self._left_out = 0.0, {}
 
     def bytes(self, device_type: str) -> int:
         """The memory that it holds on a kind of device, apart from its blocks and its checkpoints' rows."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -26,6 +26,7 @@ class Device:
             self._scratch, self._extend_scratch = Scratch(store, device), Scratch(store, device, extend=True)
         spare = store.options.gpu_cache_gb and store.options.scans_afresh
         self._budget = HotBudget(store, device, functools.partial(state_bytes, store)) if spare else None
+        self._write_stream = torch.cuda.Stream(device, priority=-1)
         self._decoders: dict[int, Decoder] = {}  # by batch size
         self._extenders: dict[int, Extender] = {}  # by padded tokens
         self._sliding = 0  # the widest sliding window that an extend step has met
@@ -82,14 +83,28 @@ class Device:
         if self._decoding or self._captured:
             self.synchronize()
 
-    def write(self, row: NativeBatch, state: GpuSequenceState, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
-        """Stores a chunk of one sequence, on the host and in its GPU state."""
+    @contextlib.contextmanager
+    def writing(
+        self, row: NativeBatch, state: GpuSequenceState, layer: int, k: torch.Tensor, v: torch.Tensor
+    ) -> Iterator[None]:
+        """Stores a chunk of one sequence, on the host and in its GPU state, beside the work that the block queues.
+
+        A write waits for the GPU twice, and launches many small kernels. On a stream of its own, none of that leaves
+        the GPU idle. The block must not need the chunk's stored rows.
+        """
         self.begin_prefill()
-        past = int(row.lengths)
+        past, main = int(row.lengths), torch.cuda.current_stream(self._device)
         with streams.scope(self._device):
             state.reserve(layer, past + len(k), k.dtype, prefill=True)
-            self.transfer.write(row, layer, past, k, v)
-            state.write(layer, past, k, v, lambda begin, end: self.transfer.pieces(row, layer, begin, end, k.dtype))
+            reserved = self.transfer.reserve(row, layer, len(k))
+        self._write_stream.wait_stream(main)
+        yield
+        try:
+            with streams.scope(self._device), torch.cuda.stream(self._write_stream):
+                self.transfer.write(row, layer, reserved, k, v)
+                state.write(layer, past, k, v, functools.partial(self.transfer.pieces, row, layer, dtype=k.dtype))
+        finally:
+            main.wait_stream(self._write_stream)
 
     def preload(self, row: NativeBatch, state: GpuSequenceState) -> None:
         """Fills the hot rows that a sequence has beyond the usual ones, if a prompt has added to it."""

@@ -145,10 +145,8 @@ class GpuSequenceState:
                 self.sketches[layer][: len(old)] = old
         if self._budget is not None:
             self._budget.update(self, length, dtype)
-        makes_way = prefill and store.options.lean  # for a prompt's activations
-        for held in list(self._hot) if makes_way else ():
-            self._drop_hot(held)
-            self._provided[held] = -1
+        if makes_way := prefill and store.options.lean:
+            self.make_way()
         sets = 0 if makes_way else self._reserve_hot(layer, length, 0 if prefill else self._extra_rows)
         sketch = self.sketches.get(layer, torch.empty(0))
         kept = (self.progress[layer].data_ptr(), self.rows[layer].data_ptr(), sketch.data_ptr(), len(sketch))
@@ -164,6 +162,12 @@ class GpuSequenceState:
         elif prefill and self._budget is not None:
             self._provided[layer] = -1
             self.to_preload.add(layer)
+
+    def make_way(self) -> None:
+        """Frees the hot rows, for a prompt's activations. The next decode step starts with none."""
+        for layer in list(self._hot):
+            self._drop_hot(layer)
+            self._provided[layer] = -1
 
     def _reserve_hot(self, layer: int, length: int, extra_rows: int) -> int:
         """Grows a layer's hot-row cache, and returns its number of sets.

@@ -9,7 +9,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,6 +39,14 @@ def piece_tokens(store: BlockStore) -> int:
 def describe(rows: torch.Tensor) -> tuple[int, int, int, int, int]:
     """Describes a [rows, heads, head_dim] tensor for the kernels: csrc/cuda/tensor.h."""
     return (rows.data_ptr(), DTYPES.index(rows.dtype), rows.stride(0), rows.stride(1), rows.stride(2))
+
+
+class Reservation(NamedTuple):
+    """The blocks of a chunk that go by DMA."""
+
+    first: int
+    last: int
+    runs: Runs
 
 
 @dataclass
@@ -94,13 +102,17 @@ class Transfer:
         """Sets the ring's depth and the number of copy streams, before the first piece."""
         self._depth, self.copy_streams = buffers, [torch.cuda.Stream(self._device) for _ in range(streams)]
 
-    def write(self, row: NativeBatch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
+    def reserve(self, row: NativeBatch, layer: int, tokens: int) -> Reservation:
+        """Takes and pins the blocks for a chunk. That takes a while, and needs nothing of the GPU."""
+        past = int(row.lengths)
+        first = -(-max(past, cpu.SINK_TOKENS if self._exact else 0) // self._block)
+        last = (past + tokens - self._exact) // self._block
+        pool.run(self._workers, self._store.native.claim(row, layer, tokens, False))
+        return Reservation(first, last, self._runs(row, layer, first, last))
+
+    def write(self, row: NativeBatch, layer: int, reserved: Reservation, k: torch.Tensor, v: torch.Tensor) -> None:
         """Stores a chunk. The host waits once for the stream, to check the values before anything changes."""
-        cache, end, block = self._store.native, past + len(k), self._block
-        first = -(-max(past, cpu.SINK_TOKENS if self._exact else 0) // block)
-        last = (end - self._exact) // block
-        pool.run(self._workers, cache.claim(row, layer, len(k), False))
-        runs = self._runs(row, layer, first, last)  # pinning takes a while, so it goes before the wait
+        cache, past, block, (first, last, runs) = self._store.native, int(row.lengths), self._block, reserved
         self._store.check_values(k, v)
         self._written.synchronize()
         if not runs:
@@ -198,10 +210,9 @@ class Transfer:
 
     def _send(self, runs: Runs, first: int, blocks: int, copier: Copier | None) -> _Slot:
         if not self._ring or len(self._ring[0].buffer) < blocks * self._block_bytes:
+            torch.cuda.synchronize(self._device)  # torch cannot know which streams still use the old buffers
             size = min(self.piece_blocks, 2 * blocks) * self._block_bytes
             self._ring = [_Slot(torch.empty(size, dtype=torch.uint8, device=self._device)) for _ in range(self._depth)]
-            for slot in self._ring:
-                slot.emptied.record(self._stream)  # which may still be using the memory for something else
         slot = self._ring.pop(0)
         self._ring.append(slot)
         self.copy_stream.wait_event(self._written)

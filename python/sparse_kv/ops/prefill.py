@@ -13,9 +13,11 @@ from sparse_kv.core import native
 
 aten = torch.ops.aten
 Partial = tuple[torch.Tensor, torch.Tensor]
+# A number of pairs of a query and a key. A GPU's stays there, since waiting for it would stop the host working ahead.
+Pairs = float | torch.Tensor
 
-# cuDNN compiles a plan for each new shape, which pays only for long chunks of regular size.
-CUDNN_MULTIPLE = 1024
+# cuDNN compiles a plan for each new shape. So it gets only these numbers of tokens, and flash attention what is left.
+CUDNN_QUERIES, CUDNN_KEYS = (8192, 2048, 1024), (32768, 8192)
 # The widest head that flash attention and our Triton kernels take.
 MAX_FLASH_DIM = 256
 # Scores held at once by the plain path.
@@ -124,8 +126,33 @@ def _fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scal
         return _banded(q, k, v, 0 if causal else len(k), AttentionParams(scale))
     if q.dtype == torch.float32 or q.shape[2] > MAX_FLASH_DIM:
         return _grouped(_efficient, q, k, v, causal, scale)
-    heads_first = [x.contiguous().transpose(0, 1)[None] for x in (q, k, v)]
-    if len(q) % CUDNN_MULTIPLE == 0 and len(k) % CUDNN_MULTIPLE == 0 and _cudnn_runs(heads_first, causal):
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    if causal or len(q) < min(CUDNN_QUERIES) or len(k) < min(CUDNN_KEYS) or not _cudnn_runs(q, k, v, causal):
+        return _flash(q, k, v, causal, scale)
+    pieces = list(zip(_cut(k, CUDNN_KEYS), _cut(v, CUDNN_KEYS), strict=True))
+    parts = [
+        functools.reduce(merge, (_flash(some, *rows, causal, scale) for rows in pieces))
+        for some in _cut(q, CUDNN_QUERIES)
+    ]
+    return parts[0] if len(parts) == 1 else (torch.cat([x for x, _ in parts]), torch.cat([x for _, x in parts]))
+
+
+def _cut(x: torch.Tensor, sizes: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
+    """Splits tokens into as many parts of each size as fit, and the rest."""
+    left, lengths = len(x), []
+    for size in sizes:
+        count, left = divmod(left, size)
+        lengths += [size] * count
+    return x.split([*lengths, left] if left else lengths)
+
+
+def _heads_first(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    return [x.transpose(0, 1)[None] for x in tensors]
+
+
+def _flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float) -> Partial:
+    heads_first = _heads_first(q, k, v)
+    if len(q) in CUDNN_QUERIES and len(k) in CUDNN_KEYS and _cudnn_runs(q, k, v, causal):
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, causal, scale=scale)
     elif flash_attn := _flash_attn():
         out, lse, _ = flash_attn(q[None], k[None], v[None], softmax_scale=scale, causal=causal, return_attn_probs=True)
@@ -156,8 +183,8 @@ def _efficient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: boo
     return out, lse[:, :, : q.shape[2]]  # it pads the lse
 
 
-def _cudnn_runs(tensors: list[torch.Tensor], causal: bool) -> bool:
-    q, k, v = tensors
+def _cudnn_runs(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> bool:
+    q, k, v = _heads_first(q, k, v)
     return torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True))
 
 

@@ -14,7 +14,7 @@ import torch
 from sparse_kv.core.native import cpu
 from sparse_kv.ops import prefill
 from sparse_kv.ops.history import Rows
-from sparse_kv.ops.prefill import AttentionParams, Partial
+from sparse_kv.ops.prefill import AttentionParams, Pairs, Partial
 
 TILE, POOL = 128, 32
 # The most keys that are sampled at a time. The GPU's lists have 15 bits for a place.
@@ -64,7 +64,7 @@ def attend(
     params: AttentionParams,
     samples: int,
     exact: int,
-) -> tuple[torch.Tensor, float]:
+) -> tuple[torch.Tensor, Pairs]:
     """Attends a chunk's own rows causally, and a sample of the `position` earlier ones, which come in pieces.
 
     A key is certain from 1 / `samples` of a tile's attention so far. So are the sink, the keys just before the first
@@ -94,7 +94,7 @@ def attend(
         total, counts = add_sample(total, q, k, v, chances, params)
         taken = taken + counts.sum() * TILE - counts[:, -1].sum() * (-len(q) % TILE)
         begin += len(k)
-    return prefill.finish(total, params).to(q.dtype), position * len(q) - int(taken) / q.shape[1]
+    return prefill.finish(total, params).to(q.dtype), position * len(q) - taken.double() / q.shape[1]
 
 
 def _pools(x: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from sparse_kv.core.native import cpu
 from sparse_kv.ops import triton_tiles
@@ -47,9 +48,10 @@ def _draw(chances, lists, counts, count, width, CERTAIN: tl.constexpr, ALIGNED: 
     for first in range(0, width, STEP):
         place = first + tl.arange(0, STEP)
         chance = tl.where(place < count, tl.load(chances + place, place < width, 0).to(tl.int32), 0)
-        sums = before + tl.cumsum(chance, 0)
-        weight = tl.log2(CERTAIN / chance.to(tl.float32)).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
-        tl.store(lists + sums // CERTAIN - 1, weight << 16 | place, sums % CERTAIN < chance)
+        sums = (before + tl.cumsum(chance, 0)).to(tl.uint32)  # which divides by a shift
+        weight = -libdevice.fast_log2f(chance.to(tl.float32) * (1 / CERTAIN))
+        bits = weight.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+        tl.store(lists + (sums // CERTAIN).to(tl.int32) - 1, bits << 16 | place, (sums % CERTAIN).to(tl.int32) < chance)
         before += tl.sum(chance, 0)
     drawn = before // CERTAIN
     tl.store(counts + row, drawn)
@@ -99,7 +101,7 @@ def add_sample(
 ) -> tuple[Partial, torch.Tensor]:
     (tokens, heads, dim), tiles, width = q.shape, chances.shape[1], triton.cdiv(len(k), ALIGNED) * ALIGNED
     lists, counts = q.new_empty(heads, tiles, width, dtype=torch.int32), q.new_empty(heads, tiles, dtype=torch.int32)
-    _draw[(heads * tiles,)](chances, lists, counts, len(k), width, cpu.CERTAIN, ALIGNED, 1024)
+    _draw[(heads * tiles,)](chances, lists, counts, len(k), width, cpu.CERTAIN, ALIGNED, 512, num_warps=1)
     sizes = triton_tiles.for_samples(q)
     _attend[triton.cdiv(tokens, sizes["QUERIES"]), heads](
         q.contiguous(), k.contiguous(), v.contiguous(), *total, lists, counts, params.scale * LOG2_E, tokens, width,

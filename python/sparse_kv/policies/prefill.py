@@ -8,7 +8,7 @@ from sparse_kv.core import checks
 from sparse_kv.ops import block_sparse
 from sparse_kv.ops.history import History
 from sparse_kv.ops.pattern import BLOCK, Pattern
-from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.ops.prefill import AttentionParams, Pairs
 from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in
 
 
@@ -54,7 +54,7 @@ class PrefillPolicy(SparsePolicy):
 
     def _attend(
         self, q: torch.Tensor, position: int, history: History, params: AttentionParams, size: int, last: bool
-    ) -> tuple[torch.Tensor, float]:
+    ) -> tuple[torch.Tensor, Pairs]:
         """Attends a chunk, which may be a prompt's `last`. Also returns the pairs left out, as the heads' mean."""
         raise NotImplementedError
 

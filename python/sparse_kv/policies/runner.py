@@ -10,7 +10,7 @@ import torch
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore
 from sparse_kv.ops.history import History, Span
-from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.ops.prefill import AttentionParams, Pairs
 from sparse_kv.policies.base import PolicyContext, SparsePolicy
 from sparse_kv.policies.prefill import PrefillPolicy
 from sparse_kv.policies.translate import native_options
@@ -101,7 +101,7 @@ class PolicyRunner:
 
     def attend(
         self, history: History, blocks: list[int], context: PolicyContext, params: AttentionParams
-    ) -> tuple[torch.Tensor, float]:
+    ) -> tuple[torch.Tensor, Pairs]:
         """Attends a prefill chunk. Also returns how many pairs of a query and a key each head left out, as a mean."""
         q, policy, size, piece = context.query, self.prefill, self._size, self._store.options.prefill_chunk_size
         assert q is not None

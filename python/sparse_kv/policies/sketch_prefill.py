@@ -8,7 +8,7 @@ import torch
 from sparse_kv.core import checks
 from sparse_kv.ops import block_sparse, sampled
 from sparse_kv.ops.history import History
-from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.ops.prefill import AttentionParams, Pairs
 from sparse_kv.policies.base import built_in
 from sparse_kv.policies.prefill import PrefillPolicy
 
@@ -33,8 +33,8 @@ class SketchPrefillPolicy(PrefillPolicy):
 
     def _attend(
         self, q: torch.Tensor, position: int, history: History, params: AttentionParams, size: int, last: bool
-    ) -> tuple[torch.Tensor, float]:
-        end, span, parts = position + len(q), SPANS[q.device.type], []
+    ) -> tuple[torch.Tensor, Pairs]:
+        end, span, parts = position + len(q), SPANS[q.device.type], list[tuple[torch.Tensor, Pairs]]()
         for at, some in zip(range(position, end, span), q.split(span), strict=True):
             stop = at + len(some)
             exact = max(0, stop - (end - EXACT_TOKENS)) if last else 0

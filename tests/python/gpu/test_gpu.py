@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import logging
 import time
 
@@ -79,11 +80,14 @@ def test_the_gpu_stores_and_reads_what_the_cpu_does(block_size, head_dim, kv_typ
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_long_chunks_go_through_cudnn_and_equal_float64(dtype):
-    attention, tensors = operator("cuda", head_dim=128), qkv(3100, "cuda", dtype=dtype, head_dim=128)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        got = torch.cat([feed(attention, tensors, *chunk) for chunk in [(0, 2048), (2048, 3072), (3072, 3100)]], 1)
+    attention = operator("cuda", head_dim=128, max_seq_len=19000)
+    tensors = qkv(18700, "cuda", dtype=dtype, head_dim=128)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        edges = itertools.pairwise([0, 8192, 11264, 18672, 18700])
+        got = torch.cat([feed(attention, tensors, *chunk) for chunk in edges], 1)
     close(got[0], reference.attention(*(x[0] for x in tensors))[0], 2e-2)
-    assert sum(event.name == "aten::_scaled_dot_product_cudnn_attention" for event in profile.events()) == 3
+    calls = [x.input_shapes for x in profile.events() if x.name == "aten::_scaled_dot_product_cudnn_attention"]
+    assert [(q[2], k[2]) for q, k, *_ in calls] == [(n, 8192) for n in (8192, 2048, 1024, 2048, 2048, 2048, 1024)]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +178,8 @@ def test_reading_ahead_sends_each_piece_once_and_changes_no_bit(kv_type, monkeyp
         feed(attention, first, 0, 1000)
         with pytest.raises(ValueError, match="finite"):
             feed(attention, [x * torch.nan for x in first], 1000, 1030)
-        assert sent == [0, 4][: 2 * ahead]
+        # Without the key transform, a chunk is checked and written beside its attention, which takes every piece.
+        assert sent == ([0, 4][: 2 * ahead] if kv_type == "Q4_0" else list(range(0, 31, 4)))
         feed(attention, second, 0, 1000)
         sent.clear()
         runs.append((feed(attention, second, 1000, 1030), sent))
