@@ -139,3 +139,20 @@ def test_a_gpu_that_is_short_of_memory_saves_on_rows_and_then_on_the_head(missin
         stock.load_state_dict({name: (x + 0).cpu() for name, x in llm.model.state_dict().items()})
         for ids in (prompt(900), prompt(900) + prompt(600)):
             assert_stock(stock, [ids], run(llm, [ids]))
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_is_short_of_memory_frees_its_hot_rows_before_a_prompt_s_first_layer(monkeypatch):
+    monkeypatch.setattr(savings, "spare_gpu_bytes", lambda *_: -1)
+    with engine("qwen3_5_text", device="cuda", sparse_policy="SKETCH", budget=256, enforce_eager=True) as llm:
+        held = []  # at each pass: its tokens, and the layers that have hot rows
+
+        def note(_, args):
+            states = [state for sequence in worker(llm).sequences.values() for state in sequence.gpu.values()]
+            held.append((args[0].numel(), sum(len(state._hot) for state in states)))
+
+        llm.model.get_input_embeddings().register_forward_pre_hook(note)
+        for ids in (prompt(2000), prompt(2000) + prompt(100)):
+            run(llm, [ids])
+        assert any(layers for count, layers in held if count == 1)
+        assert {layers for count, layers in held if count > 1} == {0}
