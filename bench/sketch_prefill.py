@@ -8,6 +8,7 @@ that give the whole reading about that density. They scatter each tile's keys wi
 """
 
 import argparse
+import functools
 import time
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,11 @@ import torch
 import harness
 from harness import K
 from server_rig import GRANITE
-from sparse_kv import SparseCache, create_sparse_policy, prepare
-from sparse_kv.bench.workloads import Q_HEADS
+from sparse_kv import HybridPolicy, SparseCache, create_sparse_policy, prepare
 from sparse_kv.core.native import cpu
 from sparse_kv.documents.answering import Document
 from sparse_kv.documents.model import Model
 from sparse_kv.models.forward import last_logits
-from sparse_kv.ops import sampled
 from sparse_kv.policies.sketch_prefill import SPANS, SketchPrefillPolicy
 
 
@@ -49,17 +48,18 @@ def with_density(density: float, tokens: int) -> Any:
     span, estimate = SPANS["cuda"], triton_sampled.estimate
     first = SketchPrefillPolicy._min_lengths["cuda"] - span
     dense = (first**2 + (tokens - first) * span) / tokens**2
-    sizes, mean = (Q_HEADS, span // sampled.TILE, sampled.MAX_KEYS), max(0, density - dense) / (1 - dense)
-    noise = torch.randint(round(2 * mean * cpu.CERTAIN) + 1, sizes, dtype=torch.int16, device="cuda")
+    most = round(2 * max(0, density - dense) / (1 - dense) * cpu.CERTAIN)
+    noise = functools.cache(lambda size: torch.randint(most + 1, size, dtype=torch.int16, device="cuda"))
 
     def replaced(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-        return estimate(queries, offsets, k).copy_(noise[:, :, : len(k)])
+        return noise(estimate(queries, offsets, k).shape)
 
     return mock.patch.object(triton_sampled, "estimate", replaced)
 
 
 def read(model: Any, name: str, tokens: int) -> dict[str, float]:
-    cache = SparseCache(model.config, policy=create_sparse_policy("SKETCH_PREFILL") if name == "sketch" else None)
+    policy = HybridPolicy(create_sparse_policy("SKETCH_PREFILL"), None) if name == "sketch" else None
+    cache = SparseCache(model.config, policy=policy)
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     int(last_logits(model, cache, harness.random_ids(tokens)).argmax())

@@ -89,19 +89,19 @@ class Device:
     ) -> Iterator[None]:
         """Stores a chunk of one sequence, on the host and in its GPU state, beside the work that the block queues.
 
-        A write waits for the GPU twice, and launches many small kernels. On a stream of its own, none of that leaves
-        the GPU idle. The block must not need the chunk's stored rows.
+        A write pins pages, waits for the GPU twice, and launches many small kernels. On a stream of its own, none of
+        that leaves the GPU idle. The block must not need the chunk's stored rows.
         """
         self.begin_prefill()
         past, main = int(row.lengths), torch.cuda.current_stream(self._device)
         with streams.scope(self._device):
             state.reserve(layer, past + len(k), k.dtype, prefill=True)
-            reserved = self.transfer.reserve(row, layer, len(k))
+        self.transfer.claim(row, layer, len(k))
         self._write_stream.wait_stream(main)
         yield
         try:
             with streams.scope(self._device), torch.cuda.stream(self._write_stream):
-                self.transfer.write(row, layer, reserved, k, v)
+                self.transfer.write(row, layer, past, k, v)
                 state.write(layer, past, k, v, functools.partial(self.transfer.pieces, row, layer, dtype=k.dtype))
         finally:
             main.wait_stream(self._write_stream)

@@ -9,7 +9,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -39,14 +39,6 @@ def piece_tokens(store: BlockStore) -> int:
 def describe(rows: torch.Tensor) -> tuple[int, int, int, int, int]:
     """Describes a [rows, heads, head_dim] tensor for the kernels: csrc/cuda/tensor.h."""
     return (rows.data_ptr(), DTYPES.index(rows.dtype), rows.stride(0), rows.stride(1), rows.stride(2))
-
-
-class Reservation(NamedTuple):
-    """The blocks of a chunk that go by DMA."""
-
-    first: int
-    last: int
-    runs: Runs
 
 
 @dataclass
@@ -102,17 +94,16 @@ class Transfer:
         """Sets the ring's depth and the number of copy streams, before the first piece."""
         self._depth, self.copy_streams = buffers, [torch.cuda.Stream(self._device) for _ in range(streams)]
 
-    def reserve(self, row: NativeBatch, layer: int, tokens: int) -> Reservation:
-        """Takes and pins the blocks for a chunk. That takes a while, and needs nothing of the GPU."""
-        past = int(row.lengths)
-        first = -(-max(past, cpu.SINK_TOKENS if self._exact else 0) // self._block)
-        last = (past + tokens - self._exact) // self._block
+    def claim(self, row: NativeBatch, layer: int, tokens: int) -> None:
+        """Takes the blocks for a chunk, which `write` needs."""
         pool.run(self._workers, self._store.native.claim(row, layer, tokens, False))
-        return Reservation(first, last, self._runs(row, layer, first, last))
 
-    def write(self, row: NativeBatch, layer: int, reserved: Reservation, k: torch.Tensor, v: torch.Tensor) -> None:
+    def write(self, row: NativeBatch, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
         """Stores a chunk. The host waits once for the stream, to check the values before anything changes."""
-        cache, past, block, (first, last, runs) = self._store.native, int(row.lengths), self._block, reserved
+        cache, end, block = self._store.native, past + len(k), self._block
+        first = -(-max(past, cpu.SINK_TOKENS if self._exact else 0) // block)
+        last = (end - self._exact) // block
+        runs = self._runs(row, layer, first, last)  # pinning takes a while, so it goes before the wait
         self._store.check_values(k, v)
         self._written.synchronize()
         if not runs:
