@@ -110,19 +110,21 @@ class AttentionBackend:
             self.write(*self._unwritten.pop(0))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def write(self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor) -> None:
-        """Stores rows at `past`, in place of any from there on."""
-        with self._writing(layer, sequence, past, k, v):
+    def write(self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor, remaining: int = 0) -> None:
+        """Stores rows at `past`, in place of any from there on. So many more are expected."""
+        with self._writing(layer, sequence, past, k, v, remaining):
             pass
 
     @contextlib.contextmanager
-    def _writing(self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor) -> Iterator[None]:
+    def _writing(
+        self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor, remaining: int
+    ) -> Iterator[None]:
         """Stores rows when the block ends. A GPU does that beside the work that the block has queued."""
         self._invalidate_from(layer, sequence, past)
         if k.is_cuda:
             self.restore_gpu_state(sequence, layer, k.device, k.dtype)
             (state,) = self._gpu_states([sequence], k.device)
-            with self.device(k.device).writing(sequence.as_batch(past), state, layer, k, v):
+            with self.device(k.device).writing(sequence.as_batch(past), state, layer, k, v, remaining):
                 yield
         else:
             yield
@@ -208,9 +210,9 @@ class AttentionBackend:
             every_row = (policy is None or policy.reads_every_row) and not params.sliding
             stack.enter_context(reader.prefilling(layer, past, k, dense=every_row))
             if self._can_write_last(layer, entry, k):
-                stack.enter_context(self._writing(layer, sequence, past, k, v))
+                stack.enter_context(self._writing(layer, sequence, past, k, v, entry.remaining))
             else:
-                self.write(layer, sequence, past, k, v)
+                self.write(layer, sequence, past, k, v, entry.remaining)
             if self.options.needs_importance:
                 importance.keep_queries(sequence, layer, past, q)
             history, blocks = self._history(layer, entry, reader, k, v), self._notify(layer, sequence, end, q, True)

@@ -85,17 +85,18 @@ class Device:
 
     @contextlib.contextmanager
     def writing(
-        self, row: NativeBatch, state: GpuSequenceState, layer: int, k: torch.Tensor, v: torch.Tensor
+        self, row: NativeBatch, state: GpuSequenceState, layer: int, k: torch.Tensor, v: torch.Tensor, remaining: int
     ) -> Iterator[None]:
         """Stores a chunk of one sequence, on the host and in its GPU state, beside the work that the block queues.
 
         A write pins pages, waits for the GPU twice, and launches many small kernels. On a stream of its own, none of
-        that leaves the GPU idle. The block must not need the chunk's stored rows.
+        that leaves the GPU idle. The block must not need the chunk's stored rows. The state makes room for the
+        prompt's `remaining` tokens at once, since growing with it would fragment the GPU's memory.
         """
         self.begin_prefill()
         past, main = int(row.lengths), torch.cuda.current_stream(self._device)
         with streams.scope(self._device):
-            state.reserve(layer, past + len(k), k.dtype, prefill=True)
+            state.reserve(layer, past + len(k) + remaining, k.dtype, prefill=True)
         self.transfer.claim(row, layer, len(k))
         self._write_stream.wait_stream(main)
         yield

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
@@ -18,6 +19,8 @@ from sparse_kv.gpu.transfer import Transfer, describe
 MAX_RECENT_ROWS = 8192
 # Room in the sketch for tokens that graphs generate with no call on the host.
 HEADROOM = 16384
+# A sketch this large gets fresh memory. Cut from a freed activation, it would keep the rest of that from reuse.
+LARGE_SKETCH_BYTES = 96 << 20
 # Enough to keep the candidates of the last several steps. The cap lets a million tokens fit in 24 GB with an 8B model.
 HOT_PER_CANDIDATE, MAX_HOT_ROWS = 3, 24576
 
@@ -140,6 +143,8 @@ class GpuSequenceState:
         old, limit = self.sketches.get(layer), store.options.max_seq_len
         if store.options.scans_all and (old is None or len(old) <= store.tile_index(min(limit, length + HEADROOM))):
             size3 = (sketch_tiles(store, length), store.shape.kv_heads, cpu.sketch_bytes(store.layout))
+            if math.prod(size3) >= LARGE_SKETCH_BYTES:
+                torch.cuda.empty_cache()
             self.sketches[layer] = torch.empty(size3, dtype=torch.uint8, device=self.device)
             if old is not None:
                 self.sketches[layer][: len(old)] = old

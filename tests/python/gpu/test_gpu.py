@@ -17,6 +17,7 @@ from operator_rig import fail_with_a_dead_worker, feed, operator, qkv, rig, sele
 from reference import FORMATS, close
 from sparse_kv import SparseCache
 from sparse_kv.cache.kv_cache import RowReader
+from sparse_kv.core.native import cpu
 from sparse_kv.gpu import decoder, transfer
 
 pytestmark = pytest.mark.gpu
@@ -348,3 +349,12 @@ def test_a_replay_interrupted_before_it_is_counted_is_rewound(monkeypatch):
         patch.setattr(cache._session, "finish", interrupt)
         step(ids[:, :1])
     close(step(ids[:, 51:]), logits(stock, ids)[:, -1], 2e-4)
+
+
+def test_a_prompt_s_first_chunk_makes_room_for_all_of_it():
+    ours, _ = twins(device="cuda")
+    cache = SparseCache(ours.config)
+    with cache._session.followed_by(100_000):
+        logits(ours, tokens(64, device="cuda"), cache)
+    (state,) = cache._session.sequences[0].gpu.values()
+    assert min(map(len, state.sketches.values())) * cpu.TILE >= 100_064
