@@ -19,7 +19,12 @@ LIMIT, LAYERS = 40e6, 2
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(streams, "scope", lambda _: contextlib.nullcontext())
-    for owner, name in [(device, "Scratch"), (device, "Decoder"), (torch.cuda, "current_stream")]:
+    for owner, name in [
+        (device, "Scratch"),
+        (device, "Decoder"),
+        (torch.cuda, "current_stream"),
+        (torch.cuda, "Stream"),
+    ]:
         monkeypatch.setattr(owner, name, mock.MagicMock())
     options = CacheOptions(
         anchor_type="SKETCH",
