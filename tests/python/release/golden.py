@@ -101,11 +101,9 @@ DOCUMENT = " ".join(f"Room {room} holds {room * 37 % 101} boxes." for room in ra
 QUESTIONS = ["Which room holds the most boxes?", "Why?", "Is any room empty?"]
 
 
-def build_model(name, attention="sparse_kv", device="cpu"):
-    """The model that filled a file, in float32, with the same weights on every release of torch."""
-    config = transformers.AutoConfig.for_model(CASES[name].family, **SIZES | CASES[name].sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    norms_add_one = CASES[name].family in ("gemma3_text", "qwen3_5_text")
+def fill_weights(model, family):
+    """Gives a model the same weights on every release of torch."""
+    norms_add_one = family in ("gemma3_text", "qwen3_5_text")
     for seed, (key, weight) in enumerate(sorted(model.named_parameters())):
         values = pattern(*weight.shape, seed=seed)
         if key.endswith("A_log"):
@@ -114,6 +112,13 @@ def build_model(name, attention="sparse_kv", device="cpu"):
             weight.data = values / 8 + (not norms_add_one or "linear_attn" in key)
         else:
             weight.data = values if "embed_tokens" in key or "conv" in key.split(".")[-2] else values / 4
+
+
+def build_model(name, attention="sparse_kv", device="cpu"):
+    """The model that filled a file, in float32."""
+    config = transformers.AutoConfig.for_model(CASES[name].family, **SIZES | CASES[name].sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    fill_weights(model, CASES[name].family)
     return model.eval().to(device)
 
 
