@@ -14,12 +14,12 @@ import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import harness
+from sparse_kv import SparseCache
 from sparse_kv.attention.batch import Mode
 from sparse_kv.bench.rig import Rig
 from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler
-from sparse_kv.evaluation.forcing import ForcedCache
 
 LENGTH, STEPS = 7400, 256
 
@@ -41,7 +41,7 @@ def capture(path: Path, layers: list[int]) -> None:
 def generate(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> tuple[torch.Tensor, list[set[Any]]]:
     """Decodes, and returns each step's output and the rows chosen between the sink and the window."""
     sizes = {"num_attention_heads": q.shape[1], "num_key_value_heads": k.shape[1], "hidden_size": q[0].numel()}
-    rig = Rig(*ForcedCache(SimpleNamespace(num_hidden_layers=1, **sizes), **options).open(q))
+    rig = Rig.of(SparseCache(SimpleNamespace(num_hidden_layers=1, **sizes), **options), q)
     rig.write(0, 0, k[:-STEPS], v[:-STEPS])
     outputs, chosen = [], []
     for length, token in enumerate(zip(q, k[-STEPS:], v[-STEPS:], strict=True), len(k) - STEPS + 1):

@@ -16,10 +16,9 @@ import torch
 
 import harness
 from harness import K
-from sparse_kv import LLM, SamplingParams
+from sparse_kv import LLM, SamplingParams, SparseCache
 from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, median_seconds
-from sparse_kv.evaluation.forcing import ForcedCache
 
 MAX_STEPS = 1000
 PARTS = ["capture", "full", "batch"]
@@ -63,7 +62,7 @@ def against_capture(report: harness.Report, length: int, correlation: float) -> 
     """Times `LLM.step` and SparseCache's captured step in turns, on one model and the same queries."""
     sketch = {"kv_type": "Q8_0", "sparse_policy": "SKETCH", "num_gpu_blocks": 0, "kvcache_block_size": 256}
     llm = engine(length, 1, **sketch, **harness.within_card())
-    cache = ForcedCache(llm.model.config, gpu_cache_gb=llm._engine.executor.worker.cache.options.gpu_cache_gb)
+    cache = SparseCache(llm.model.config, gpu_cache_gb=llm._engine.executor.worker.cache.options.gpu_cache_gb)
     walk, token = harness.WalkingQueries(llm.model), harness.random_ids(1).cpu()
     add_filled(llm, length)
     harness.fill(cache, length)

@@ -25,14 +25,13 @@ import torch
 
 import harness
 from harness import LAYERS, K, on_card
-from sparse_kv import DynamicScaledDotProductAttention, prepare
+from sparse_kv import DynamicScaledDotProductAttention, SparseCache, prepare
 from sparse_kv.bench import plots
 from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import KV_HEADS, Q_HEADS, median_seconds
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import BY_LENGTH
 from sparse_kv.core.pool import new_pool
-from sparse_kv.evaluation.forcing import ForcedCache
 from sparse_kv.gpu import hot_budget
 from sparse_kv.models import hook
 from sparse_kv.models.forward import CHUNKS, cache_keyword, last_logits
@@ -45,7 +44,7 @@ PEER, OURS, WORST = "dense, cache in GPU memory", "sparse_kv", "sparse_kv, if ev
 class Walk(harness.WalkingQueries):
     """Decode steps whose queries have a set correlation with those of the step before."""
 
-    def __init__(self, model: Any, cache: ForcedCache) -> None:
+    def __init__(self, model: Any, cache: SparseCache) -> None:
         super().__init__(model)
         self._cache, self._step = cache, cache.capture(model)
 
@@ -78,7 +77,7 @@ class Walk(harness.WalkingQueries):
             self.correlation = max(0.0, 1 - (1 - self.correlation) * (change / self.change()) ** 2)
 
 
-def configure(cache: ForcedCache, budget: int = BY_LENGTH, spare: bool = True) -> None:
+def configure(cache: SparseCache, budget: int = BY_LENGTH, spare: bool = True) -> None:
     """Changes the settings of a filled cache, which saves filling another. `spare` is gpu_cache_gb="auto"."""
     backend, sequence = harness.rig_of(cache)
     backend.synchronize()
@@ -95,7 +94,7 @@ def configure(cache: ForcedCache, budget: int = BY_LENGTH, spare: bool = True) -
 class Desktop:
     """Serves a cache from four threads and AVX2 inside a `with` block, which gives the decode step."""
 
-    def __init__(self, model: Any, cache: ForcedCache, walk: Walk) -> None:
+    def __init__(self, model: Any, cache: SparseCache, walk: Walk) -> None:
         self._backend, self._isa = harness.rig_of(cache).backend, cpu.active_isa()
         self._others, self._walk = (new_pool("threads", 4), {}), copy.copy(walk)
         self._walk._step = cache.capture(model)
@@ -114,7 +113,7 @@ class Desktop:
         cpu.use_isa(isa)
 
 
-def refill(cache: ForcedCache, tokens: int) -> None:
+def refill(cache: SparseCache, tokens: int) -> None:
     """Brings a cache to a length. A shorter one starts anew, since a sketch's memory never shrinks."""
     if cache.get_seq_length() > tokens:
         cache.truncate(0)
@@ -122,7 +121,7 @@ def refill(cache: ForcedCache, tokens: int) -> None:
     harness.fill(cache, tokens)
 
 
-def generate_seconds(model: Any, cache: ForcedCache, walk: Walk, tokens: int = 40) -> float:
+def generate_seconds(model: Any, cache: SparseCache, walk: Walk, tokens: int = 40) -> float:
     """Measures the median time between the tokens of the prepared model's `generate`."""
     times, ids = [], harness.random_ids(cache.get_seq_length() + 1)
     streamer = SimpleNamespace(put=lambda _: (times.append(time.perf_counter()), walk.advance()), end=lambda: None)
@@ -133,7 +132,7 @@ def generate_seconds(model: Any, cache: ForcedCache, walk: Walk, tokens: int = 4
 def prefill_seconds(model: Any) -> float:
     """Times a prompt's first chunk, where the weights take the largest share."""
     harness.use_attention(model, hook.NAME)
-    cache, ids = ForcedCache(model.config), harness.random_ids(CHUNKS["cuda"])
+    cache, ids = SparseCache(model.config), harness.random_ids(CHUNKS["cuda"])
     return median_seconds(lambda: (cache.truncate(0), last_logits(model, cache, ids).cpu()), 3)
 
 
@@ -224,7 +223,7 @@ def main() -> None:
     on_card(24)
     model, correlations = prepare(harness.llama_8b()), {}
     prefill = prefill_seconds(model) if "int4" in args.parts else 0
-    cache = ForcedCache(model.config, kv_type=args.kv_type, threads_num=args.threads, gpu_cache_gb="auto")
+    cache = SparseCache(model.config, kv_type=args.kv_type, threads_num=args.threads, gpu_cache_gb="auto")
 
     def measure(name: str, walk: Walk, tokens: int, seconds: float) -> None:
         row = {"ms": 1e3 * seconds, "tokens_per_s": 1 / seconds, "change": walk.change(3), "fetched": walk.fetched()}

@@ -12,7 +12,6 @@ from gpu_decode import CHANGE, Walk
 from harness import LAYERS, K
 from sparse_kv import CPUInfer, SparseCache
 from sparse_kv.bench.workloads import BLOCK, HEAD_DIM, KV_HEADS, Q_HEADS, Workload
-from sparse_kv.evaluation.forcing import ForcedCache
 from sparse_kv.models.forward import last_logits
 
 TOKENS = 32 * K
@@ -59,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     model, report = harness.llama_8b(), harness.Report(parser.parse_args().output, "gpu_offload")
-    cache = ForcedCache(model.config)
+    cache = SparseCache(model.config)
     harness.fill(cache, TOKENS)
     times = {
         "sparse_kv, eager": harness.token_seconds(lambda token: last_logits(model, cache, token.cuda()), 10),

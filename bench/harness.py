@@ -13,10 +13,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, LlamaConfig
 
+from sparse_kv import SparseCache
 from sparse_kv.bench import machine
 from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
-from sparse_kv.evaluation.forcing import ForcedCache
 from sparse_kv.models import hook
 from sparse_kv.models.loader import load_model
 
@@ -86,11 +86,11 @@ def write_random(rig: Rig, length: int, device: Any = "cuda", piece: int = 32 * 
     rig.backend.synchronize()
 
 
-def rig_of(cache: ForcedCache) -> Rig:
-    return Rig(*cache.open(random_rows(0)))
+def rig_of(cache: SparseCache) -> Rig:
+    return Rig.of(cache, random_rows(0))
 
 
-def fill(cache: ForcedCache, length: int) -> None:
+def fill(cache: SparseCache, length: int) -> None:
     write_random(rig_of(cache), length)
 
 

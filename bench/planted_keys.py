@@ -13,10 +13,10 @@ import torch
 
 import harness
 from harness import K
+from sparse_kv import SparseCache
 from sparse_kv.attention.batch import Mode
 from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS
-from sparse_kv.evaluation.forcing import ForcedCache
 from sparse_kv.ops.prefill import AttentionParams
 
 DEPTHS = 32
@@ -56,7 +56,7 @@ def main() -> None:
             k[place] += q * (lift / params.scale / q.square().sum(-1))[:, None]
         for device, kv_type in ((device, kv_type) for device in devices for kv_type in ("Q8_0", "Q4_0")):
             keys, found = k.to(device), []
-            rig = Rig(*ForcedCache(config, kv_type=kv_type).open(keys))
+            rig = Rig.of(SparseCache(config, kv_type=kv_type), keys)
             rig.write(0, 0, keys[:-1], keys[:-1])
             for q, place in zip(queries.to(device), places, strict=True):
                 rig.attend(Mode.DECODE, length - 1, q[None], keys[-1:], keys[-1:])

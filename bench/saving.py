@@ -18,9 +18,7 @@ from sparse_kv.bench.rig import Rig
 from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler
-from sparse_kv.evaluation.forcing import ForcedCache
-from sparse_kv.evaluation.readings import prefill
-from sparse_kv.models.forward import last_logits
+from sparse_kv.models.forward import CHUNKS, last_logits
 
 LLAMA_8B = SimpleNamespace(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8, hidden_size=4096)
 CHUNK = 1024
@@ -77,8 +75,9 @@ def against_copying(folder: Path, tokens: int, rounds: int, report: harness.Repo
 
 def against_reading(folder: Path, tokens: int, rounds: int, report: harness.Report) -> None:
     model, path = Model(DEFAULT_MODEL, "cpu"), folder / "document.skv"
-    ids, cache, weights = model.chat.document(filler())[:tokens], ForcedCache(model.config), model.weights
-    reading = seconds(lambda: prefill(model, cache, ids))
+    ids, cache, weights = model.chat.document(filler())[:tokens], SparseCache(model.config), model.weights
+    chunks = model.tensor(ids).split(CHUNKS["cpu"], 1)
+    reading = seconds(lambda: [last_logits(weights, cache, chunk) for chunk in chunks])
     saving = seconds(lambda: cache.save(path))
     loading = statistics.median(seconds(lambda: SparseCache.load(path, weights)) for _ in range(rounds))
     token = model.tensor(ids[:1])

@@ -8,6 +8,7 @@ from sparse_kv.attention.backend import AttentionBackend
 from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.cache.kv_cache import RowReader
 from sparse_kv.cache.sequence import Sequence
+from sparse_kv.hf.cache import SparseCache
 from sparse_kv.ops.prefill import AttentionParams
 
 
@@ -16,6 +17,13 @@ class Rig(NamedTuple):
 
     backend: AttentionBackend
     sequence: Sequence
+
+    @classmethod
+    def of(cls, cache: SparseCache, like: torch.Tensor) -> "Rig":
+        """The one sequence of a cache, made for its config's heads and this tensor's device."""
+        session, shape = cache._session, cache._session.spec.shape
+        session.conclude()
+        return cls(session.open(1, (shape.kv_heads, shape.q_heads, shape.head_dim), like.is_cuda), session.sequences[0])
 
     def write(self, layer: int, past: int, k: torch.Tensor, v: torch.Tensor) -> None:
         self.backend.write(layer, self.sequence, past, k, v)

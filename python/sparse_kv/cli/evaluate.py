@@ -1,5 +1,6 @@
 """sparse-kv eval."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from sparse_kv.cli import options
 from sparse_kv.cli.output import can_plot, note, quiet_libraries, write_json
 from sparse_kv.core.defaults import DEFAULT_MODEL, PLAIN_Q4
 
-LONGEST_EXCHANGE = 200  # tokens of a task's question and answer
+WRITING_PROMPT = 48  # tokens, at most
 BUDGETS, SELECTORS, FORMATS = "auto,1/64", "SKETCH,EXACT,QUEST,WINDOW", f"Q8_0,Q4_0,{PLAIN_Q4}"
 
 
@@ -29,7 +30,7 @@ def evaluate(
     formats: Annotated[str | None, Option(help="Formats to score under dense attention.", show_default=FORMATS)] = None,
     policy: Annotated[str, Option(help="Policies as module:Class. The defaults then shrink to SKETCH at auto.")] = "",
     prefill: Annotated[str, Option(help="sketch, minference, xattn: alone and before each selector.")] = "",
-    documents: Annotated[int, Option(min=1, help="Documents per length; each adds 47 cases.")] = 1,
+    documents: Annotated[int, Option(min=1, help="Documents per length; each has 47 cases, and --cases more.")] = 1,
     text_tokens: Annotated[int, Option(min=2, help="Tokens of the text to force after each document.")] = 256,
     generate: Annotated[int, Option(min=0, help="Tokens that the dense model writes, to be forced.")] = 1000,
     seed: Annotated[int, Option(min=0, help="For the tasks and the generation.")] = 0,
@@ -38,7 +39,7 @@ def evaluate(
     threads: options.Threads = None,
     dtype: options.Dtype = "auto",
     context: options.Context = None,
-    readings: Annotated[Path | None, Option(help="A folder that keeps the dense readings for later runs.")] = None,
+    readings: Annotated[Path | None, Option(help="A folder that keeps what was read densely, for later runs.")] = None,
     extend_tokens: Annotated[
         str, Option(help="The longest questions that SKETCH reads sparsely, separated by commas; 1 for none.")
     ] = "1",
@@ -46,26 +47,34 @@ def evaluate(
     quantize: Annotated[
         str | None, Option(help="int8 or int4: score those weights too. The defaults then shrink.")
     ] = None,
+    cases: Annotated[
+        int | None,
+        Option(min=0, help="Look-ups among similar keys in each document.", show_default="1 per 200 tokens past 8,000"),
+    ] = None,
+    parallel: Annotated[int, Option(min=1, help="Questions at a time, as from a server's clients. 8 is quicker.")] = 1,
 ) -> None:
-    """Compare sparse settings with dense attention on your model."""
+    """Compare the engine's answers with those of your unmodified model, under dense attention."""
     from sparse_kv.documents.sources import read_document
     from sparse_kv.documents.text import filler
 
     source = filler() if text is None else read_document(text)
 
+    import torch
+
     from sparse_kv.bench import machine
     from sparse_kv.cli.progress import progress_bar
     from sparse_kv.core import checks
     from sparse_kv.documents.model import Model
-    from sparse_kv.evaluation import report, run, tasks
+    from sparse_kv.engine.cache_options import options_of
+    from sparse_kv.evaluation import report, run, settings, tasks
     from sparse_kv.evaluation.readings import Readings
-    from sparse_kv.evaluation.settings import policy_settings, quantized_settings, settings_for
-    from sparse_kv.hf.cache import SparseCache
+    from sparse_kv.evaluation.trials import Trial
 
     if not _list(lengths) or not all(part.isdecimal() and int(part) >= tasks.SHORTEST for part in _list(lengths)):
         raise ValueError(f"lengths is {lengths!r}, and needs numbers of at least {tasks.SHORTEST}")
     if not _list(extend_tokens) or not all(part.isdecimal() for part in _list(extend_tokens)):
         raise ValueError(f"extend-tokens is {extend_tokens!r}, and needs numbers of tokens")
+    checks.integer("cases", cases or 0, 0, tasks.MAX_CASES)
     extends = list(dict.fromkeys(map(int, _list(extend_tokens))))
     defaults = ("SKETCH", "auto", "") if policy or prefill or quantize else (SELECTORS, BUDGETS, FORMATS)
     selector_names, budget_texts, format_names = (
@@ -73,43 +82,47 @@ def evaluate(
         for given, default in zip((selectors, budgets, formats), defaults, strict=True)
     )
     plans = {
-        n: settings_for(n, selector_names, budget_texts, kv_type, format_names, extends)
+        n: settings.settings_for(n, selector_names, budget_texts, kv_type, format_names, extends)
         for n in map(int, _list(lengths))
     }
-    for plan in plans.values():
-        sparse = [x for x in plan if x.budget is not None]
-        plan += policy_settings(_list(policy), _list(prefill), kv_type, sparse)
-        plan += (
-            [] if quantize is None else quantized_settings(checks.quantization("quantize", quantize), kv_type, sparse)
-        )
-    if not all(plans.values()):
+    if not (all(plans.values()) or policy or prefill or quantize):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
     quiet_libraries()
     model = Model(model_name, device, threads, dtype=dtype, context=context)
-    after = max(generate + 32, text_tokens, LONGEST_EXCHANGE)
-    model.check_fits("the longest document and what follows it take", max(plans) + after)
-    for setting in (setting for plan in plans.values() for setting in plan):
-        SparseCache(model.config, **setting.options)  # refuses a bad one before the long wait
-    prose = model.chat.encode(source)
+    model.check_fits("the longest document takes", max(plans))
+    prose, trials = model.chat.encode(source), dict[int, list[Trial]]()
+    for length, plan in plans.items():
+        sparse = [x for x in plan if x.budget is not None]
+        plan += settings.policy_settings(_list(policy), kv_type)
+        plan += settings.prefill_settings(_list(prefill), length, model.device.type, kv_type, sparse)
+        if quantize is not None:
+            plan += settings.quantized_settings(checks.quantization("quantize", quantize), kv_type, sparse)
+        for setting in plan:
+            options_of(model.engine_config(**setting.fields), torch.float32)  # refuses a bad one before the long wait
+        seeds = range(seed, seed + documents)
+        trials[length] = [Trial.make(model.chat, prose, length, text_tokens, cases, turns, each) for each in seeds]
+        longest = max(max(x.max_tokens, len(x.context) + WRITING_PROMPT + generate) for x in trials[length])
+        model.check_fits("a document, its turns and what follows them take", longest)
     if len(prose) < max(plans):
         note(f"The text has {len(prose):,} tokens, so longer documents repeat it, which makes it easier to predict.")
     output.mkdir(parents=True, exist_ok=True)
 
     rows: list[report.Row] = []
-    reader = Readings(model, readings)
-    for length, settings in plans.items():
-        made = [tasks.make_document(model.chat, prose, length, text_tokens, seed + i) for i in range(documents)]
-        talks = [tasks.make_turns(model.chat, document, turns, seed + i) for i, document in enumerate(made)]
-        talk = max(sum(len(turn.prompt + turn.answer) for turn in each) for each in talks)
-        model.check_fits("a document, its turns and what follows them take", length + talk + after)
-        passes = len({id(setting.prefill) for setting in settings} | {id(None)}) + (quantize is not None)
-        with progress_bar(f"Reading and scoring {length:,}", passes * documents * length) as progress:
-            for results in run.evaluate(model, reader, made, settings, generate, seed, progress, turns):
-                latest = report.summarize(results)
+    for length, plan in plans.items():
+        with (
+            tempfile.TemporaryDirectory(prefix="readings-", dir=output) as scratch,
+            progress_bar(f"Reading and scoring {length:,}", (len(plan) + 1) * documents * length) as progress,
+        ):
+            # Settings that store the same rows share a reading. A GPU reads about as fast as a disk would.
+            kept = Readings(readings or (Path(scratch) if model.device.type == "cpu" and len(plan) > 1 else None))
+            results = [run.score_reference(model, trials[length], generate, seed, kept, progress)]
+            for setting in plan:
+                results.append(run.score_setting(model, setting, trials[length], kept, progress, parallel))
+                latest = rows + report.summarize(results)
                 write_json(
-                    output / "results.json", {"model": model_name, "machine": machine.describe(), "rows": rows + latest}
+                    output / "results.json", {"model": model_name, "machine": machine.describe(), "rows": latest}
                 )
-        rows += latest
+        rows = latest
     (output / "results.md").write_text(report.table(rows), encoding="utf-8")
     print(report.table(rows), end="")
     if can_plot():

@@ -49,7 +49,7 @@ class Document:
         """
         start, done, request = time.perf_counter(), len(self.ids), self.engine.new_document(ids, boundaries)
         try:
-            with contextlib.closing(self._run(request)) as outputs:
+            with contextlib.closing(self.run(request)) as outputs:
                 for output in outputs:
                     progress(output.computed_tokens - done)
                     done = output.computed_tokens
@@ -81,7 +81,7 @@ class Document:
             max_cached=len(self.ids) + len(earlier),
         )
         text, times = "", []
-        for output in self._run(request):
+        for output in self.run(request):
             if output.token_ids:
                 times.append(time.perf_counter())
                 write(output.text)
@@ -92,10 +92,12 @@ class Document:
             history += asked + tokens
         return Answer(question, text.strip(), tokens, finished, len(times) - 1, times[-1] - times[0])
 
-    def _run(self, request: Request) -> Generator[RequestOutput, None, None]:
+    def run(self, *requests: Request) -> Generator[RequestOutput, None, None]:
+        """Yields the outputs of requests until all have ended, and raises the first error."""
         engine = self.engine
         try:
-            engine.add(request)
+            for request in requests:
+                engine.add(request)
             while engine.has_work:
                 engine.step()
                 while engine.outputs:
@@ -104,7 +106,8 @@ class Document:
                     self.usage += output.usage or AttentionUsage()
                     yield output
         finally:
-            engine.abort(request.id)
+            for request in requests:
+                engine.abort(request.id)
             engine.outputs.clear()
 
 

@@ -1,6 +1,5 @@
 """A language model as the commands name it: its config and prompt at once, and its weights when they are needed."""
 
-import copy
 import functools
 import logging
 import os
@@ -121,23 +120,24 @@ class Model:
 
     def shared_engine(self, tokens: int | None = None, **fields: Any) -> Engine:
         """Starts an engine for many requests at a time, as the server does."""
+        return Engine(self.engine_config(tokens, **fields), self._wording[0])
+
+    def engine_config(self, tokens: int | None = None, **fields: Any) -> Config:
         if tokens is None and self.context < context_length(self.config):
             tokens = self.context
         own: dict[str, Any] = {"hf_config": self.config, "max_model_len": tokens}
-        return Engine(Config(self.name, **self._fields | own | fields), self._wording[0])
+        return Config(self.name, **self._fields | own | fields)
+
+    @property
+    def dtype(self) -> torch.dtype | str:
+        """The dtype that it computes in, or "auto" for the checkpoint's."""
+        return DTYPES.get(self._fields["dtype"].upper(), torch.float32 if self.device.type == "cpu" else "auto")
 
     @functools.cached_property
     def weights(self) -> Any:
         """The transformers model by itself, for use with a SparseCache."""
         dtype, quantization = DTYPES.get(self._fields["dtype"].upper(), "auto"), self._fields["quantization"]
         return load_model(self.name, self.config, self.device, dtype, quantization=quantization)
-
-    def quantized(self, quantization: str | None) -> "Model":
-        """The same model, with weights that are quantized when they load."""
-        other = copy.copy(self)
-        other._fields = self._fields | {"quantization": quantization}
-        vars(other).pop("weights", None)
-        return other
 
     def encode_document(self, sources: Sources) -> list[int]:
         """Returns the tokens of a document, and refuses one that leaves no room for a question."""

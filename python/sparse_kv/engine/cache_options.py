@@ -41,7 +41,7 @@ def options_of(config: Config, dtype: torch.dtype) -> CacheOptions:
         max_seq_len=config.context_length,
         extend_tokens=config.extend_tokens,
     )
-    options = with_policy(options, policy)
+    options = with_policy(dataclasses.replace(options, **config._cache_options), policy)
     if options.sparse or config.enable_cpu_offload:
         return options
     # Dense attention has no other use for the window than to say how many of the latest rows the GPU keeps.

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from dataclasses import KW_ONLY, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal
 
 import torch
@@ -84,6 +85,8 @@ class Config:
     speculative_tokens: int = 0
     quantization: str | None = None
     sketch_prefill_samples: int | Literal["auto"] = "auto"
+    # Fields of CacheOptions that replace those which the others give. `eval` scores other selectors through them.
+    _cache_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):

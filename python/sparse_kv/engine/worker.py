@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from collections.abc import Sequence as Many
 
 import torch
@@ -86,6 +87,7 @@ class Worker:
         self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
         self.blocks = DeviceBlocks(capacity.device_blocks, options.block_size, eviction_class(config.offload_policy)())
         self.sequences: dict[int, Sequence] = {}
+        self.on_mass: Callable[[int, torch.Tensor], None] | None = None  # ForwardBatch's, which rules graphs out
         self._padding: list[Sequence] = []
         self._unprepared: set[int] = set()  # sequences that have been forked or rewound since their last step
         self._drafted: dict[
@@ -235,10 +237,10 @@ class Worker:
                 entry.reader.page_in(self._like)
         count = sum(entry.mode is Mode.DECODE and entry.query_len == 1 for entry in entries)
         padding = self._padding_entries(padded_size(count) - count if self._pads else 0)
-        batch = ForwardBatch((*entries[:count], *padding, *entries[count:]))
+        batch = ForwardBatch((*entries[:count], *padding, *entries[count:]), self.on_mass)
         ids = [token for chunk in chunks for token in chunk.token_ids]
         token_ids = torch.tensor([*ids[:count], *[0] * len(padding), *ids[count:]], device="cpu")
-        graphs = self._graphs if self._graphs and self._graphs.takes(batch) else None
+        graphs = self._graphs if self._graphs and not self.on_mass and self._graphs.takes(batch) else None
         if graphs is None or not graphs.replays(batch):
             context.describe(self.cache, chunks, entries, self.device, self.blocks if self._offload else None)
         if graphs is not None:

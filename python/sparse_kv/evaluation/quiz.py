@@ -12,9 +12,9 @@ from sparse_kv.documents.answering import Answer, Document, Progress, tokens_per
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler
 from sparse_kv.engine.sampling import SamplingParams
+from sparse_kv.evaluation.reference import load_stock
 from sparse_kv.evaluation.tasks import NEEDLES, plant
 from sparse_kv.models.forward import cache_keyword, last_logits
-from sparse_kv.models.loader import auto_class
 
 ANSWER_TOKENS = 24
 GREEDY = SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS)
@@ -63,9 +63,9 @@ def take_quiz(document: Document, quiz: Quiz, progress: Progress) -> Outcome:
 
 def take_quiz_stock(document: Document, quiz: Quiz, progress: Progress) -> Outcome:
     """Answers with the unmodified model, in the same dtype. It closes the engine, to make room."""
-    model, dtype, answers = document.model, document.engine.model.dtype, []
+    model, answers = document.model, []
     document.engine.close()
-    weights = auto_class(model.config).from_pretrained(model.name, dtype=dtype, device_map={"": model.device}).eval()
+    weights = load_stock(model)
     start, cache = time.perf_counter(), DynamicCache(config=model.config)
     int(last_logits(weights, cache, model.tensor(quiz.ids)).argmax())  # which waits for a GPU
     reading = time.perf_counter() - start

@@ -9,25 +9,60 @@ from pathlib import Path
 from typing import Any
 
 from sparse_kv.bench import plots
-from sparse_kv.evaluation.run import Result
-from sparse_kv.evaluation.tasks import TASKS
+from sparse_kv.evaluation.results import KINDS, Result
 
 Row = dict[str, Any]
+Z = 1.96  # for intervals of 95%
 
 
 def interval(right: int, cases: int) -> tuple[float, float]:
     """Returns Wilson's 95% interval for a share."""
-    z = 1.96
-    centre, spread = right + z * z / 2, z * math.sqrt(right * (cases - right) / cases + z * z / 4)
-    return max(0.0, (centre - spread) / (cases + z * z)), min(1.0, (centre + spread) / (cases + z * z))
+    centre, spread = right + Z * Z / 2, Z * math.sqrt(right * (cases - right) / cases + Z * Z / 4)
+    return max(0.0, (centre - spread) / (cases + Z * Z)), min(1.0, (centre + spread) / (cases + Z * Z))
+
+
+def balance(differences: Sequence[int], sizes: Sequence[int]) -> tuple[float, float, float]:
+    """Returns the cases gained less those lost, as a share of all, and its 95% interval.
+
+    Each question brings its own difference and its number of cases, since those of one answer fail together. With one
+    case each, this is Agresti and Min's interval for paired shares, which is not empty when nothing differs.
+    """
+    total, cases = sum(differences), sum(sizes)
+    centre = total / (cases + 2)
+    squares = sum((difference - size * centre) ** 2 for difference, size in zip(differences, sizes, strict=True))
+    spread = Z * math.sqrt(squares + 1 + 2 * centre**2) / (cases + 2)
+    return total / cases, centre - spread, centre + spread
+
+
+def _paired(dense: Result, result: Result, outcome: str) -> Row:
+    """Compares one outcome of each case that has it: "right" or "written"."""
+    questions = [
+        [(case.task, getattr(theirs, outcome), getattr(case, outcome)) for theirs, case in zip(*both, strict=True)]
+        for both in zip(dense.questions, result.questions, strict=True)
+        if getattr(both[0][0], outcome) is not None
+    ]
+    cases = [case for question in questions for case in question]
+    dense_right, right = (sum(case[side] for case in cases) for side in (1, 2))
+    share, *bounds = balance([sum(b - a for _, a, b in x) for x in questions], [len(x) for x in questions])
+    tasks = dict.fromkeys(task for task, *_ in cases)
+    return {
+        "cases": len(cases),
+        "right": right,
+        "score": right / len(cases),
+        "interval": interval(right, len(cases)),
+        "share_of_dense": right / dense_right if dense_right else None,
+        "lost": sum(theirs and not ours for _, theirs, ours in cases),
+        "gained": sum(ours and not theirs for _, theirs, ours in cases),
+        "balance": share,
+        "balance_interval": bounds,
+        "tasks": {task: statistics.fmean(ours for own, _, ours in cases if own == task) for task in tasks},
+    }
 
 
 def summarize(results: Sequence[Result]) -> list[Row]:
-    """Makes a row of each result. The results have one length, and the dense one comes first."""
+    """Makes a row of each result. They are of the same trials, and the reference's comes first."""
     dense, rows = results[0], []
-    for result in (result for result in results if result.cases):
-        pairs = list(zip(dense.cases, result.cases, strict=False))
-        right, dense_right = sum(ours.right for _, ours in pairs), sum(theirs.right for theirs, _ in pairs)
+    for result in results:
         drifts = {kind: drift for kind, drift in result.drift.items() if drift.tokens}
         tokens = sum(drift.tokens for drift in drifts.values())
         rows.append(
@@ -37,13 +72,8 @@ def summarize(results: Sequence[Result]) -> list[Row]:
                 "budget": result.budget,
                 "kv_type": result.kv_type,
                 "extend_tokens": result.extend_tokens,
-                "cases": len(pairs),
-                "score": right / len(pairs),
-                "interval": interval(right, len(pairs)),
-                "share_of_dense": right / dense_right if dense_right else None,
-                "lost": sum(theirs.right and not ours.right for theirs, ours in pairs),
-                "gained": sum(ours.right and not theirs.right for theirs, ours in pairs),
-                "tasks": {task: statistics.fmean(c.right for c in result.cases if c.task == task) for task in TASKS},
+                **_paired(dense, result, "right"),
+                "free": _paired(dense, result, "written") | {"verbatim": statistics.fmean(result.verbatim)},
                 "kl": {"all": sum(drift.kl for drift in drifts.values()) / tokens}
                 | {kind: drift.kl / drift.tokens for kind, drift in drifts.items()},
                 "top1": {"all": sum(drift.agreed for drift in drifts.values()) / tokens}
@@ -62,26 +92,39 @@ def label(row: Row) -> str:
 
 
 def table(rows: Sequence[Row]) -> str:
-    """Formats the rows as a Markdown table."""
+    """Formats the rows as two Markdown tables: of free answers, and of teacher forcing."""
 
     def shown(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form)
 
-    sparse_prefill = any(row.get("prefill_density") for row in rows)
-    lines = [
-        "length|selector|budget|format|cases|score (95% interval)|of dense|lost, gained"
-        "|KL|KL answers|KL text|KL generation|top-1|mass" + "|prefill density" * sparse_prefill,
-        "|".join(["---"] * (14 + sparse_prefill)),
-    ]
-    for row in rows:
-        low, high = row["interval"]
-        cells = [row["length"], label(row), shown(row["budget"], "d"), row["kv_type"], row["cases"]]
-        cells += [f"{row['score']:.0%} ({low:.0%} to {high:.0%})", shown(row["share_of_dense"], ".1%")]
-        cells += [f"{row['lost']}, {row['gained']}"]
-        cells += [shown(row["kl"].get(kind), ".5f") for kind in ("all", "answers", "text", "generation")]
-        cells += [f"{row['top1']['all']:.1%}", shown(row["mass"], ".1%")]
-        lines.append("|".join(map(str, cells + [shown(row.get("prefill_density"), ".1%")] * sparse_prefill)))
-    return "".join(f"| {line.replace('|', ' | ')} |\n" for line in lines)
+    def scores(row: Row, paired: Row) -> dict[str, Any]:
+        low, high = paired["balance_interval"]
+        difference = {
+            "lost, gained": f"{paired['lost']}, {paired['gained']}",
+            "balance (95% interval)": f"{paired['balance']:+.1%} ({low:+.1%} to {high:+.1%})",
+        }
+        return {
+            "length": row["length"],
+            "selector": label(row),
+            "budget": shown(row["budget"], "d"),
+            "format": row["kv_type"],
+            "right": f"{paired['right']} of {paired['cases']}",
+        } | (dict.fromkeys(difference, "") if row["kv_type"] == "exact" else difference)
+
+    def distances(row: Row) -> dict[str, Any]:
+        cells = {f"KL {kind}".removesuffix(" all"): shown(row["kl"].get(kind), ".5f") for kind in ("all", *KINDS)}
+        cells |= {"top-1": f"{row['top1']['all']:.1%}", "mass": shown(row["mass"], ".1%")}
+        sparse_prefill = any(each["prefill_density"] for each in rows)
+        return cells | ({"prefill density": shown(row["prefill_density"], ".1%")} if sparse_prefill else {})
+
+    free = [scores(row, row["free"]) | {"word for word": f"{row['free']['verbatim']:.0%}"} for row in rows]
+    forced = [scores(row, row) | distances(row) for row in rows]
+    return f"Free answers:\n\n{_markdown(free)}\nTeacher forcing:\n\n{_markdown(forced)}"
+
+
+def _markdown(rows: Sequence[Row]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in lines)
 
 
 def plot_scores(rows: Sequence[Row], path: Path) -> None:

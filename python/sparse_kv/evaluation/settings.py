@@ -11,11 +11,14 @@ from typing import Any
 from sparse_kv.core import checks
 from sparse_kv.core.defaults import PLAIN_Q4
 from sparse_kv.core.native import cpu
-from sparse_kv.core.options import ANCHORS, FORMATS
+from sparse_kv.core.options import ANCHOR_COUNTS, ANCHORS, FORMATS, TOKEN_ANCHORS
 from sparse_kv.policies.base import SparsePolicy, checked_policy
 from sparse_kv.policies.factory import PREFILLS, SparsePolicyType, create_sparse_policy
+from sparse_kv.policies.hybrid import HybridPolicy
 
 SELECTORS = (*ANCHORS, "WINDOW")
+# SparseCache's block sizes, at which block anchors and policies are described.
+ANCHOR_BLOCK, POLICY_BLOCK = 16, 128
 
 
 @dataclass
@@ -25,18 +28,32 @@ class Setting:
     selector: str  # or "dense"
     budget: int | None
     kv_type: str
-    options: dict[str, Any] = field(repr=False)  # for SparseCache
-    prefill: SparsePolicy | None = None  # the policy that prefills the document
-    quantization: str | None = None  # of the weights, which then read the document too
+    fields: dict[str, Any] = field(repr=False)  # of Config, in place of the commands' own
 
     @property
-    def reads_questions(self) -> bool:
-        """Whether questions attend its own cache, densely or by an extend step, and so carry its format's errors."""
-        return self.options.get("anchor_type") == "SKETCH"
+    def prefills_sparsely(self) -> bool:
+        return "policy" in self.fields and self.fields["policy"]._prefills()
 
     @property
-    def extend_tokens(self) -> int:
-        return int(self.options.get("extend_tokens", 1))
+    def storage(self) -> list[Any] | None:
+        """What shapes a document's rows and blocks. None if no other setting's reading can serve."""
+        options = self.fields["_cache_options"]
+        if "policy" in self.fields or options.get("anchor_type") == "DYNAMIC":
+            return None
+        return [self.kv_type, self.fields.get("quantization"), options.get("block_size")]
+
+    def under(self, name: str, **fields: Any) -> "Setting":
+        """The same setting after another way to read."""
+        return replace(self, selector=f"{name} + {self.selector}", fields=self.fields | fields)
+
+
+def _setting(selector: str, budget: int | None, kv_type: str, options: dict[str, Any], **fields: Any) -> Setting:
+    """`options` are those of CacheOptions that no field of Config sets."""
+    kv_type = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4))
+    if kv_type == PLAIN_Q4:
+        options = options | {"key_transform": False}
+    own = {"kv_type": kv_type.removesuffix("-PLAIN"), "budget": budget, "_cache_options": options}
+    return Setting(selector, budget, kv_type, own | fields)
 
 
 def parse_budget(text: str, length: int) -> int:
@@ -68,33 +85,30 @@ def load_policy(text: str) -> SparsePolicy:
         raise ValueError(f"policy is {text!r}, which cannot be loaded: {error}") from error
 
 
-def policy_settings(
-    policies: Sequence[str], prefills: Sequence[str], kv_type: str, decodings: Sequence[Setting]
+def policy_settings(policies: Sequence[str], kv_type: str) -> list[Setting]:
+    """Makes a setting of each policy."""
+    fields: dict[str, Any] = {"sparse_policy": SparsePolicyType.FULL}
+    return [_setting(x, None, kv_type, {"block_size": POLICY_BLOCK}, policy=load_policy(x), **fields) for x in policies]
+
+
+def prefill_settings(
+    prefills: Sequence[str], length: int, device_type: str, kv_type: str, decodings: Sequence[Setting]
 ) -> list[Setting]:
-    """Makes a setting of each policy, then of each prefill policy alone and before each of `decodings`."""
-    kv_type, settings = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4)), []
-    for text in policies:
-        policy = load_policy(text)
-        options = _format_options(kv_type) | {"policy": policy}
-        settings.append(Setting(text, None, kv_type, options, policy if policy._prefills() else None))
-    alone = Setting("dense", None, kv_type, _format_options(kv_type) | {"budget": None})
+    """Makes a setting of each prefill policy alone, and one before each of `decodings`."""
+    settings = []
     for name in (checks.choice("prefill", name, PREFILLS) for name in prefills):
-        policy = create_sparse_policy(PREFILLS[name], min_length=0)  # or a short document would say nothing about it
-        settings += [replace(x, selector=f"{name} + {x.selector}", prefill=policy) for x in (alone, *decodings)]
+        policy: Any = create_sparse_policy(PREFILLS[name])
+        if length <= policy._min_lengths[device_type]:  # or the document would say nothing about it
+            policy.min_length = 0
+        fields: dict[str, Any] = {"policy": HybridPolicy(policy, None), "sparse_policy": SparsePolicyType.FULL}
+        settings += [x.under(name, **fields) for x in (_setting("dense", None, kv_type, {}), *decodings)]
     return settings
 
 
 def quantized_settings(quantization: str, kv_type: str, decodings: Sequence[Setting]) -> list[Setting]:
     """Makes a setting of quantized weights alone, and one with each of `decodings`."""
-    kv_type = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4))
-    alone = Setting("dense", None, kv_type, _format_options(kv_type) | {"budget": None})
-    return [
-        replace(x, selector=f"{quantization} + {x.selector}", quantization=quantization) for x in (alone, *decodings)
-    ]
-
-
-def _format_options(name: str) -> dict[str, Any]:
-    return {"kv_type": "Q4_0", "key_transform": False} if name == PLAIN_Q4 else {"kv_type": name}
+    alone = _setting("dense", None, kv_type, {})
+    return [x.under(quantization, quantization=quantization) for x in (alone, *decodings)]
 
 
 def settings_for(
@@ -109,17 +123,21 @@ def settings_for(
 
     SKETCH, which the commands use, has one for each value of `extend_tokens` in `extends`.
     """
-    kv_type = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4))
     settings = []
-    for budget in dict.fromkeys(parse_budget(text, length) for text in budgets):
+    for budget, text in {parse_budget(text, length): text for text in budgets}.items():
         for selector in (checks.choice("selector", name, SELECTORS) for name in selectors):
-            options = _format_options(kv_type) | {"budget": budget, "anchor_type": selector}
-            if selector == "WINDOW":
-                options |= {"anchor_type": "EXACT", "local_windows_len": max(1, budget - cpu.SINK_TOKENS)}
-            if selector in ("FIXED", "DYNAMIC"):
-                options["anchor_num"] = 2  # as many bytes as QUEST
             for tokens in extends if selector == "SKETCH" else (1,):
-                settings.append(Setting(selector, budget, kv_type, options | {"extend_tokens": tokens}))
-    for name in (checks.choice("format", name, (*FORMATS, PLAIN_Q4)) for name in formats):
-        settings.append(Setting("dense", None, name, _format_options(name) | {"budget": None}))
-    return settings
+                options = _selector_options(selector, budget)
+                settings.append(_setting(selector, budget, kv_type, options, extend_tokens=tokens))
+                if selector == "SKETCH" and text == "auto":  # which goes on growing with the length
+                    settings[-1].fields["budget"] = text
+    return settings + [_setting("dense", None, checks.choice("format", x, (*FORMATS, PLAIN_Q4)), {}) for x in formats]
+
+
+def _selector_options(selector: str, budget: int) -> dict[str, Any]:
+    if selector == "WINDOW":
+        return {"anchor_type": "EXACT", "local_windows_len": max(1, budget - cpu.SINK_TOKENS)}
+    if selector in TOKEN_ANCHORS:
+        return {"anchor_type": selector}
+    # Anchors that are chosen get as many bytes as QUEST's.
+    return {"anchor_type": selector, "block_size": ANCHOR_BLOCK, "anchor_num": ANCHOR_COUNTS.get(selector, 2)}

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from sparse_kv.documents.prompt import DocumentPrompt
 
-TASKS = ("needle", "many keys", "long strings", "variables", "many facts", "frequent words", "topic shifts")
 SHORTEST = 900
+# By default a document has one more case for so many of its tokens past the first, up to the most.
+TOKENS_PER_CASE, FIRST_TOKENS, MAX_CASES = 200, 8000, 3000
+STRING_SHARE = 0.25  # of those cases
 QUOTED = 4  # tokens in a short turn's question, and in its answer
 
 NEEDLES = (
@@ -39,6 +41,7 @@ class Question:
     text: str
     answer: list[tuple[str, str]]  # lead, case
     fact: str = ""  # the sentence that holds the answer, if one does
+    needs_leads: bool = False  # it does not say what it asks for, so a free answer cannot be scored
 
 
 @dataclass
@@ -63,6 +66,10 @@ def _number(rng: random.Random) -> str:
     return str(rng.randrange(10**5, 10**6))
 
 
+def _string(rng: random.Random) -> str:
+    return str(uuid.UUID(int=rng.getrandbits(128)))
+
+
 def lookups(task: str, noun: str, values: dict[str, str], asked: list[str]) -> Question:
     leads = [f"{' ' * bool(i)}The {noun} for {key} is" for i, key in enumerate(asked)]
     answer = [
@@ -85,7 +92,7 @@ def _material(rng: random.Random, scale: float) -> Iterator[tuple[list[str], lis
     questions += [lookups("many facts", "secret code", codes, rng.sample(keys, 5)) for _ in range(2)]
     yield [f"The secret code for {key} is {value}." for key, value in codes.items()], questions
 
-    strings = {word: str(uuid.UUID(int=rng.getrandbits(128))) for word in rng.sample(WORDS, max(4, round(16 * scale)))}
+    strings = {word: _string(rng) for word in rng.sample(WORDS, max(4, round(16 * scale)))}
     questions = [lookups("long strings", "access token", strings, [key]) for key in rng.sample(list(strings), 4)]
     yield [f"The access token for {key} is {value}." for key, value in strings.items()], questions
 
@@ -116,6 +123,23 @@ def _material(rng: random.Random, scale: float) -> Iterator[tuple[list[str], lis
     yield lists, [Question("frequent words", "Which three words are the most frequent in the word lists?", answer)]
 
 
+def default_cases(length: int) -> int:
+    return min(MAX_CASES, max(0, length - FIRST_TOKENS) // TOKENS_PER_CASE)
+
+
+def _similar_keys(rng: random.Random, cases: int) -> Iterator[tuple[list[str], list[Question]]]:
+    """Yields look-ups of numbers and of long strings, one for each key. Keys are pairs of the same few words."""
+    keys = [" ".join(pair) for pair in rng.sample(list(itertools.permutations(WORDS, 2)), cases)]
+    strings = round(STRING_SHARE * cases)
+    for task, noun, together, values in (
+        ("similar keys", "locker number", 3, {key: _number(rng) for key in keys[strings:]}),
+        ("similar strings", "session key", 2, {key: _string(rng) for key in keys[:strings]}),
+    ):
+        asked = rng.sample(list(values), len(values))
+        questions = [lookups(task, noun, values, asked[i : i + together]) for i in range(0, len(asked), together)]
+        yield [f"The {noun} for {key} is {value}." for key, value in values.items()], questions
+
+
 def _topic_shifts(rng: random.Random, questions: list[Question]) -> Question:
     """Makes a long answer that moves from one planted fact to another, none of which its question names.
 
@@ -124,7 +148,7 @@ def _topic_shifts(rng: random.Random, questions: list[Question]) -> Question:
     kinds = (rng.sample([x for x in questions if x.task == task], 3) for task in ("needle", "many keys"))
     facts = [question.answer[0] for pair in zip(*kinds, strict=True) for question in pair]
     answer = [((". Now for another matter. " if i else "") + lead, case) for i, (lead, case) in enumerate(facts)]
-    return Question("topic shifts", "Repeat a few statements of the document, word for word.", answer)
+    return Question("topic shifts", "Repeat a few statements of the document, word for word.", answer, needs_leads=True)
 
 
 def plant(chat: DocumentPrompt, prose: list[int], facts: dict[str, float], length: int) -> tuple[list[int], int]:
@@ -132,7 +156,7 @@ def plant(chat: DocumentPrompt, prose: list[int], facts: dict[str, float], lengt
     lines = [(depth, chat.encode(f"\n{fact}\n")) for fact, depth in sorted(facts.items(), key=lambda item: item[1])]
     room = length - len(chat.before) - sum(len(ids) for _, ids in lines)
     if room < 0:
-        raise ValueError(f"length is {length}, and the planted facts alone take {length - room} tokens")
+        raise ValueError(f"length is {length}, and the planted facts alone take {length - room} tokens; lower --cases")
     prose = list(itertools.islice(itertools.cycle(prose), room))
     ends = [i + 1 for i, token in enumerate(prose) if chat.tokenizer.decode([token]).rstrip().endswith(".")] or [room]
     ids, done = list(chat.before), 0
@@ -143,11 +167,15 @@ def plant(chat: DocumentPrompt, prose: list[int], facts: dict[str, float], lengt
     return ids + prose[done:], room
 
 
-def make_document(chat: DocumentPrompt, prose: list[int], length: int, continuation: int, seed: int) -> Document:
+def make_document(
+    chat: DocumentPrompt, prose: list[int], length: int, continuation: int, seed: int, cases: int = 0
+) -> Document:
+    """Plants every task in prose, with so many more `cases` of look-ups among similar keys."""
     rng = random.Random(f"{seed} {length}")
     depths: dict[str, float] = {}
     questions: list[Question] = []
-    for sentences, asked in _material(rng, min(2.5, length / 7000)):
+    similar = _similar_keys(random.Random(f"keys {seed} {length}"), cases)
+    for sentences, asked in itertools.chain(_material(rng, min(2.5, length / 7000)), similar):
         depths |= zip(sentences, sorted(rng.random() for _ in sentences), strict=True)
         questions += asked
     needles = [question.fact for question in questions if question.task == "needle"]

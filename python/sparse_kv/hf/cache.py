@@ -53,8 +53,6 @@ class SparseCache(Cache):
     docs/settings.md explains the others.
     """
 
-    _session_type = Session
-
     def __init__(
         self,
         config: Any,
@@ -141,7 +139,7 @@ class SparseCache(Cache):
             }
             options = with_policy(options, _beside(policy, [name for name in given if given[name]]))
         self._use(
-            self._session_type(
+            Session(
                 spec,
                 options,
                 None if threads_num is None else checks.integer("threads_num", threads_num, 1),

@@ -29,8 +29,8 @@ def chunk_edges(begin: int, end: int, device: torch.device, spec: ModelSpec, lea
 
 
 @torch.inference_mode()
-def logits(model: Any, cache: Any, ids: torch.Tensor, keep: int = 0, **inputs: Any) -> torch.Tensor:
-    """Feeds [batch, tokens] and returns the logits of the last `keep` positions, or of all."""
+def logits(model: Any, cache: Any, ids: torch.Tensor, keep: torch.Tensor | int = 0, **inputs: Any) -> torch.Tensor:
+    """Feeds [batch, tokens] and returns the logits of the last `keep` positions, of those listed, or of all."""
     return model(input_ids=ids, use_cache=True, logits_to_keep=keep, **{cache_keyword(): cache}, **inputs).logits
 
 

@@ -7,9 +7,9 @@ import torch
 
 import reference
 from reference import close
+from sparse_kv import SparseCache
 from sparse_kv.attention.batch import Mode
 from sparse_kv.bench.rig import Rig
-from sparse_kv.evaluation.forcing import ForcedCache
 
 LENGTH, BUDGET, SINK, WINDOW = 6001, 512, 4, 64
 COUNT, POOL = (BUDGET - SINK - WINDOW) // 4, LENGTH - SINK - WINDOW
@@ -19,10 +19,10 @@ SAMPLE = [SINK + s * (POOL // COUNT) + ((s + 1) * 0x9E3779B9 % 2**32 * (POOL // 
 def step(q, k, v, device, mass=None, **options):
     """The last token's output, and what it attended per KV head."""
     sizes = {"num_attention_heads": q.shape[1], "num_key_value_heads": k.shape[1], "hidden_size": q[0].numel()}
-    cache = ForcedCache(SimpleNamespace(num_hidden_layers=1, **sizes), BUDGET, **{"kv_type": "FP32"} | options)
+    cache = SparseCache(SimpleNamespace(num_hidden_layers=1, **sizes), BUDGET, **{"kv_type": "FP32"} | options)
     q, k, v = (x.to(device) for x in (q, k, v))
     on_mass = None if mass is None else lambda _, kept: mass.copy_(kept)
-    rig = Rig(*cache.open(q))
+    rig = Rig.of(cache, q)
     rig.write(0, 0, k[:-1], v[:-1])
     return rig.attend(Mode.DECODE, -1, q, k[-1:], v[-1:], on_mass=on_mass).cpu(), rig.selected()
 
