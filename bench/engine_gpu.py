@@ -126,7 +126,9 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128, help="in units of 1,024")
     parser.add_argument("--sequences", type=int, default=8)
     parser.add_argument("--gpu-blocks", type=int, nargs="+", default=[0, 130])
-    parser.add_argument("--correlations", type=float, nargs="+", default=[0.96, 0.0], help="of a query with the last")
+    parser.add_argument(
+        "--correlations", type=float, nargs="+", default=[harness.CORRELATION, 0.0], help="of a query with the last"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     report = harness.Report(args.output, "engine_gpu")

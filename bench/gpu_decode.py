@@ -1,7 +1,7 @@
 """Time per whole token from host RAM, beside dense attention with the whole cache in GPU memory.
 
 Random weights do not select as a real model does, so the queries are replaced by a random walk over random keys.
-That scatters the chosen rows, and the walk's step sets how many of them change from token to token.
+That scatters the chosen rows, and the walk's step sets how many of them are fetched from the host.
 
 Graphs get slower from about a process's fourth, so each peer has its own process, and one graph serves all lengths.
 """
@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 import harness
-from harness import LAYERS, K, on_card
+from harness import CORRELATION, LAYERS, K, on_card
 from sparse_kv import DynamicScaledDotProductAttention, SparseCache, prepare
 from sparse_kv.bench import plots
 from sparse_kv.bench.rig import Rig
@@ -36,8 +36,7 @@ from sparse_kv.gpu import hot_budget
 from sparse_kv.models import hook
 from sparse_kv.models.forward import CHUNKS, cache_keyword, last_logits
 
-CHANGE = 0.30  # of the chosen rows at each step: bench/captured.py
-PARTS = ["peer", "generate", "desktop", "hard", "int4", "budget", "operator", "profile"]
+PARTS = ["peer", "generate", "desktop", "hard", "walk", "int4", "budget", "operator", "profile"]
 PEER, OURS, WORST = "dense, cache in GPU memory", "sparse_kv", "sparse_kv, if every chosen row changes"
 
 
@@ -53,28 +52,10 @@ class Walk(harness.WalkingQueries):
         self.advance()
         return logits
 
-    def change(self, steps: int = 6) -> float:
-        """Measures the share of the last layer's chosen rows that a step replaces."""
-        chosen = []
-        for _ in range(steps + 1):
-            self(harness.random_ids(1))
-            chosen.append(harness.selected(harness.rig_of(self._cache)))
-        return sum(len(new - old) / len(new) for old, new in itertools.pairwise(chosen)) / steps
-
-    def fetched(self) -> float:
-        """Returns the share of the last layer's candidates that were not hot at the latest step."""
-        (device,) = harness.rig_of(self._cache).backend.devices.values()
-        device.synchronize()
-        mailbox = device._decoders[1]
-        return int(mailbox._bell.view(torch.int32)[3]) / (
-            KV_HEADS * int(mailbox._step_info[0, cpu.STEP_INFO_FIELDS.index("rescored")])
-        )
-
-    def tune(self, change: float) -> None:
-        """Sets the correlation that gives this change, which goes about as the square root of 1 - correlation."""
-        self.correlation = 0.95
-        for _ in range(3):
-            self.correlation = max(0.0, 1 - (1 - self.correlation) * (change / self.change()) ** 2)
+    def fetched(self, steps: int = 20) -> float:
+        """Measures the share of the last layer's candidates that are not hot."""
+        backend = harness.rig_of(self._cache).backend
+        return statistics.fmean((self(harness.random_ids(1)), harness.fetched(backend))[1] for _ in range(steps))
 
 
 def configure(cache: SparseCache, budget: int = BY_LENGTH, spare: bool = True) -> None:
@@ -137,7 +118,7 @@ def prefill_seconds(model: Any) -> float:
 
 
 @torch.inference_mode()
-def operator_microseconds(length: int, correlation: float, gpu_cache_gb: float, threads: int) -> float:
+def operator_microseconds(length: int, gpu_cache_gb: float, threads: int) -> float:
     """Times a layer of DynamicScaledDotProductAttention, in a graph of all 32, at the default's number of rows."""
     sketch = {"anchor_type": "SKETCH", "kv_type": "Q8_0", "block_selection_mode": "SEPARATE", "max_batch_size": 1}
     sizes = (length + K, 128, harness.llama_8b_config(), "cuda", 0, cpu.default_budget(1, length) // 128 - 1, threads)
@@ -157,7 +138,7 @@ def operator_microseconds(length: int, correlation: float, gpu_cache_gb: float, 
             attention.apply(layer, 1, past, q[layer], k, v, "generate")
 
     def step() -> None:
-        q.mul_(correlation).add_(torch.randn_like(q), alpha=(1 - correlation**2) ** 0.5)
+        q.mul_(CORRELATION).add_(torch.randn_like(q), alpha=(1 - CORRELATION**2) ** 0.5)
         past.add_(1), graph.replay(), torch.cuda.synchronize()
 
     return 1e6 * median_seconds(step, 60) / LAYERS
@@ -208,7 +189,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[32, 128, 512, 1024], help="in units of 1,024")
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS, help="beside the default's own time")
-    parser.add_argument("--change", type=float, default=CHANGE)
     parser.add_argument("--kv-type", default="Q8_0")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
@@ -221,12 +201,12 @@ def main() -> None:
             report.add(setting=PEER if tokens else "no attention", tokens=tokens, **row)
 
     on_card(24)
-    model, correlations = prepare(harness.llama_8b()), {}
+    model = prepare(harness.llama_8b())
     prefill = prefill_seconds(model) if "int4" in args.parts else 0
     cache = SparseCache(model.config, kv_type=args.kv_type, threads_num=args.threads, gpu_cache_gb="auto")
 
     def measure(name: str, walk: Walk, tokens: int, seconds: float) -> None:
-        row = {"ms": 1e3 * seconds, "tokens_per_s": 1 / seconds, "change": walk.change(3), "fetched": walk.fetched()}
+        row = {"ms": 1e3 * seconds, "tokens_per_s": 1 / seconds, "fetched": walk.fetched()}
         row |= {"times_peer": peers[tokens]["ms"] / row["ms"]} if peers else {}
         row |= {"budget": round(cache.stats()["tokens_attended"]), "gpu_gb": torch.cuda.max_memory_allocated() / 1e9}
         report.add(setting=name, tokens=tokens, **row)
@@ -238,21 +218,24 @@ def main() -> None:
     for tokens in lengths:
         harness.fill(cache, tokens)
         configure(cache)
-        walk.tune(args.change)
-        correlations[tokens] = walk.correlation
         measure(OURS, walk, tokens, harness.token_seconds(walk, 60))
         if "generate" in args.parts:
             measure("generate", walk, tokens, generate_seconds(model, cache, walk))
         if "desktop" in args.parts:
             with desktop as slower:
-                slower.correlation = walk.correlation
                 measure("four threads and AVX2", slower, tokens, harness.token_seconds(slower, 30))
         if "hard" in args.parts:
             walk.correlation = 0.0
             measure(WORST, walk, tokens, harness.token_seconds(walk, 15))
-            walk.correlation = correlations[tokens]
+            walk.correlation = CORRELATION
             configure(cache, spare=False)
             measure("no spare memory", walk, tokens, harness.token_seconds(walk, 40))
+        if "walk" in args.parts and tokens == 128 * K:
+            configure(cache, spare=False)
+            for walk.correlation in (0.96, 0.98, 0.99, 0.995, 0.998, CORRELATION):
+                measure(
+                    f"no spare memory, correlation {walk.correlation}", walk, tokens, harness.token_seconds(walk, 60)
+                )
     if "int4" in args.parts:
         del model
         walk._step = desktop._walk._step = None  # transformers' registry keeps the walk
@@ -264,7 +247,7 @@ def main() -> None:
         on_card(16)
         configure(cache)
         torch.cuda.reset_peak_memory_stats()
-        (walk := Walk(model, cache)).correlation = correlations[tokens]
+        walk = Walk(model, cache)
         measure("int4 weights, in 16 GB", walk, tokens, harness.token_seconds(walk, 60))
         del model
         walk._step = None
@@ -275,7 +258,7 @@ def main() -> None:
     for tokens in lengths if "budget" in args.parts else ():
         refill(cache, tokens)
         configure(cache, 4 * cpu.default_budget(1, tokens))
-        (walk := Walk(model, cache)).tune(args.change)
+        walk = Walk(model, cache)
         measure("four times the budget", walk, tokens, harness.token_seconds(walk, 20))
     if peers:
         plot([row for row in report.rows if row["setting"] in (PEER, OURS, WORST)], args.output / "gpu_decode.png")
@@ -283,12 +266,12 @@ def main() -> None:
         tokens = lengths[min(1, len(lengths) - 1)]
         torch.cuda.set_per_process_memory_fraction(1.0)
         for spare in (0.0, 6.9):
-            each = operator_microseconds(tokens, correlations[tokens], spare, args.threads or 15)
+            each = operator_microseconds(tokens, spare, args.threads or 15)
             report.add(setting="operator", tokens=tokens, gpu_cache_gb=spare, microseconds_a_layer=each)
     for tokens in lengths[::-1] if "profile" in args.parts else ():  # last, since it slows every later graph
         refill(cache, tokens)
         configure(cache)
-        (walk := Walk(model, cache)).correlation = correlations[tokens]
+        walk = Walk(model, cache)
         harness.token_seconds(walk, 15)  # fills the hot rows
         report.add(setting="microseconds per layer", tokens=tokens, **kernel_microseconds(walk))
 

@@ -2,17 +2,22 @@
 
 python bench/gpu_models.py qwen3.5-27b --gib 16 --length 256
 python bench/gpu_models.py qwen3.5-27b --length 1024
+python bench/gpu_models.py qwen3.5-27b --config config.json    # the published config, as `serve` starts it
 
 The cache is filled with random rows, and the queries of its full layers follow a random walk, as in gpu_decode.py.
 Memory is what the driver counts, with the CUDA context.
 """
 
 import argparse
+import json
+import shutil
 import statistics
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
+from urllib.request import urlopen
 
 import torch
 import transformers
@@ -20,10 +25,11 @@ from transformers import AttentionInterface
 
 import harness
 from asking import Asker
-from harness import K
+from harness import CORRELATION, K
+from server_rig import GRANITE, served
 from sparse_kv import SamplingParams
 from sparse_kv.core.defaults import SPECULATIVE_TOKENS
-from sparse_kv.documents.model import engine_fields
+from sparse_kv.documents.model import Model, engine_fields
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.engine import Engine
 from sparse_kv.models import hook, packing
@@ -41,7 +47,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     ),
     "gpt-oss-20b": ("gpt_oss", (201088, 2880, 2880, 24, 64, 8, 64), {"num_local_experts": 32}),
 }
-CORRELATION, READ = 0.96, 8 * K
+READ = 8 * K
 LATER_KERNELS_GIB = 0.1  # the driver loads a kernel at its first launch, outside torch's limit
 
 
@@ -99,7 +105,31 @@ def start(args: argparse.Namespace) -> Engine:
         mock.patch.object(packing, "source_sums", lambda _: {}),
         mock.patch.object(packing.Packer, "_format", format),
     ):
-        return Engine(Config(folder, hf_config=config, load_format="dummy", **fields))
+        if args.config is None:
+            return Engine(Config(folder, hf_config=config, load_format="dummy", **fields))
+        shutil.copy(args.config, Path(folder, "config.json"))
+        transformers.AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(folder)
+        model = Model(folder, quantize="int4", context=tokens, speculative_tokens=SPECULATIVE_TOKENS)
+        return model.shared_engine(load_format="dummy", gpu_memory_utilization=fields["gpu_memory_utilization"])
+
+
+def completion_seconds(url: str, prompt: list[int], count: int) -> float:
+    """The client. Its answer is sampled, so that no draft of it is accepted."""
+    body, begin = json.dumps({"prompt": prompt, "max_tokens": count, "ignore_eos": True}), time.perf_counter()
+    with urlopen(f"{url}/v1/completions", body.encode()) as response:
+        assert json.load(response)["usage"]["completion_tokens"] == count
+    return time.perf_counter() - begin
+
+
+def served_tokens_per_second(asker: Asker, count: int = 200) -> float:
+    """Measures decoding as a client sees it, from a long answer less a short one. It closes the engine."""
+    engine, step, prompt = asker.engine, asker.engine.step, [*asker.document.tolist(), 1, 2]
+    with (
+        mock.patch.object(engine, "step", lambda **how: (asker.before_step(None), step(**how))[1]),
+        served(lambda: engine) as (_, call),
+    ):
+        _, short, long = (call(completion_seconds, prompt, tokens) for tokens in (10, 10, 10 + count))
+    return count / (long - short)
 
 
 def used_gib() -> float:
@@ -133,6 +163,8 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--length", type=int, default=128, help="in units of 1,024")
     parser.add_argument("--gib", type=int, default=24, help="the card's memory")
+    parser.add_argument("--config", type=Path, help="the shape's published config.json, to serve in its place")
+    parser.add_argument("--tokenizer", default=GRANITE, help="any, for --config")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
@@ -160,6 +192,10 @@ def main() -> None:
     report.add(what="prefill at the end", tokens_per_s=read(chunk), gib=used_gib())
     if args.profile:
         report.add(what="ms a token", **kernel_milliseconds(asker, 20))
+    if args.config:
+        report.add(
+            what="decode, over HTTP", dtype=str(worker.model.dtype), tokens_per_s=served_tokens_per_second(asker)
+        )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 import harness
-from gpu_decode import CHANGE, Walk
+from gpu_decode import Walk
 from harness import LAYERS, K
 from sparse_kv import CPUInfer, SparseCache
 from sparse_kv.bench.workloads import BLOCK, HEAD_DIM, KV_HEADS, Q_HEADS, Workload
@@ -47,13 +47,6 @@ def recipe(model: Any) -> float:
     return seconds
 
 
-def walking(model: Any, cache: SparseCache) -> float:
-    """Times queries that change as a real model's do. The random model's own change nearly every row."""
-    walk = Walk(model, cache)
-    walk.tune(CHANGE)
-    return harness.token_seconds(walk)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
@@ -63,7 +56,7 @@ def main() -> None:
     times = {
         "sparse_kv, eager": harness.token_seconds(lambda token: last_logits(model, cache, token.cuda()), 10),
         "sparse_kv, graph": harness.token_seconds(cache.capture(model)),
-        "sparse_kv, graph, a real model's rate of change": walking(model, cache),
+        "sparse_kv, graph, a real model's rate of change": harness.token_seconds(Walk(model, cache)),
         "ktransformers' recipe in sparse_kv, graph": recipe(model),
         "transformers' offloaded cache": (peer := offloaded(model)),
     }

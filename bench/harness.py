@@ -14,14 +14,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, LlamaConfig
 
 from sparse_kv import SparseCache
+from sparse_kv.attention.backend import AttentionBackend
 from sparse_kv.bench import machine
 from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
+from sparse_kv.core.native import cpu
 from sparse_kv.models import hook
 from sparse_kv.models.loader import load_model
+from sparse_kv.models.spec import ModelSpec
 
 LAYERS = 32
 K = 1024
+# Of a step's random query with the one before. At 128K with no spare memory, it fetches the share of the candidates
+# that a real model does: `gpu_decode.py --parts walk` and `real_weights.py --speed` measure the two.
+CORRELATION = 0.99
 
 
 def llama_8b_config() -> LlamaConfig:
@@ -67,8 +73,8 @@ def use_attention(model: Any, attention: Callable[..., Any] | str) -> None:
     model.config._attn_implementation = "bench" if callable(attention) else attention
 
 
-def random_rows(*sizes: int) -> torch.Tensor:
-    return torch.randn(*sizes, HEAD_DIM, dtype=torch.bfloat16, device="cuda")
+def random_rows(*sizes: int, head_dim: int = HEAD_DIM) -> torch.Tensor:
+    return torch.randn(*sizes, head_dim, dtype=torch.bfloat16, device="cuda")
 
 
 def random_ids(count: int) -> torch.Tensor:
@@ -99,11 +105,20 @@ def selected(rig: Rig) -> set[tuple[int, int]]:
     return {(head, position) for head, positions in enumerate(rig.selected()) for position in positions}
 
 
+def fetched(backend: AttentionBackend) -> float:
+    """Returns the share of the candidates that were not hot, in the latest layer to decode one sequence."""
+    (device,) = backend.devices.values()
+    device.synchronize()
+    mailbox = device._decoders[1]
+    candidates = int(mailbox._step_info[0, cpu.STEP_INFO_FIELDS.index("rescored")])
+    return int(mailbox._bell.view(torch.int32)[3]) / (backend.cache.shape.kv_heads * candidates)
+
+
 class WalkingQueries:
     """Replaces a model's decode queries by a random walk, since random weights do not select as a real model does."""
 
     def __init__(self, model: Any, sequences: int = 1) -> None:
-        self.queries, self.correlation = random_rows(LAYERS, 1, Q_HEADS, sequences), 0.0
+        self.queries, self.correlation = random_rows(LAYERS, 1, Q_HEADS, sequences), CORRELATION
         use_attention(model, self._attend)
 
     def _attend(self, module: Any, q: torch.Tensor, *rest: Any, **more: Any) -> Any:
@@ -167,11 +182,12 @@ def graphed(model: Any, attention: Callable[..., Any], position: int) -> Callabl
 def dense_token_seconds(model: Any, length: int) -> dict[str, Any]:
     """Times the peer: the whole cache in GPU memory, in a graph, with the faster of cuDNN and torch's flash kernel.
 
-    Where 32 layers' caches do not fit, layers take turns over as many as do. Each is far larger than the L2 cache.
+    Where all the layers' caches do not fit, layers take turns over as many as do. Each is far larger than the L2 cache.
     """
     torch.cuda.empty_cache()
-    distinct = min(LAYERS, int(0.7 * torch.cuda.mem_get_info()[0]) // (4 * length * KV_HEADS * HEAD_DIM))
-    caches, times = [random_rows(2, 1, KV_HEADS, length) for _ in range(distinct)], {}
+    shape, room = ModelSpec.of(model.config).shape, int(0.7 * torch.cuda.mem_get_info()[0])
+    distinct = min(shape.layers, room // (4 * length * shape.kv_heads * shape.head_dim))
+    caches, times = [random_rows(2, 1, shape.kv_heads, length, head_dim=shape.head_dim) for _ in range(distinct)], {}
 
     def attention(module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, **__: Any) -> Any:
         keys, values = caches[module.layer_idx % distinct]

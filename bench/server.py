@@ -132,7 +132,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
     document = tokenizer.decode(ids[: args.tokens])
     questions = [f"What does part {number} of the text say, and why does it matter?" for number in range(args.turns)]
 
-    with served(fields) as (service, call):
+    with served(lambda: load(fields)) as (service, call):
         cold = call(stream, body([document], 8))
         report.add(what="first reading", tokens=args.tokens, first_token_s=cold["times"][0] - cold["sent"])
         report.add(what="a new turn", **own_work(service, call, [[document, "I see.", each] for each in questions]))

@@ -140,7 +140,7 @@ def storm(url: str, asked: list[Question], answers: list[str], clients: int, cou
 
 def main(args: argparse.Namespace, folder: Path) -> None:
     from harness import Report  # here, since the tests use the clients above without the rest of bench/
-    from server_rig import GRANITE, random_model, served
+    from server_rig import GRANITE, load, random_model, served
     from sparse_kv.documents.model import engine_fields
 
     fields = engine_fields(
@@ -148,7 +148,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
     )
     fields |= random_model(folder, "tiny", GRANITE) | {"kvcache_block_size": 256, "num_kvcache_blocks": args.blocks}
     asked, answers = questions(args.questions, args.words, seed=0), []
-    with served(fields) as (service, call):
+    with served(lambda: load(fields)) as (service, call):
         call(alone, ("/v1/completions", {"prompt": [0] * 200, "max_tokens": 1}))  # fills one block
         budget = service.engine.cache_bytes() * args.blocks
         for question in asked:

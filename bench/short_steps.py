@@ -155,7 +155,9 @@ def main() -> None:
     parser.add_argument(
         "--quote-at", type=int, nargs="+", default=[5000, 15000, 25000], help="on a CPU, where to quote"
     )
-    parser.add_argument("--correlation", type=float, default=0.96, help="of a token's queries with the last one's")
+    parser.add_argument(
+        "--correlation", type=float, default=harness.CORRELATION, help="of a token's queries with the last one's"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     (on_cpu if args.saved else on_gpu)(harness.Report(args.output, "short_steps"), args)

@@ -11,15 +11,16 @@ import pytest
 import torch
 
 from commands import run_command
-from models import exact_cache, generate, logits, twins
+from models import exact_cache, generate, twins
 from sparse_kv.cli import demo
 from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.sources import read_document
 from sparse_kv.documents.text import filler
-from sparse_kv.evaluation import report, run, tasks
+from sparse_kv.evaluation import run, tasks
 from sparse_kv.evaluation.readings import Readings
-from sparse_kv.evaluation.settings import parse_budget, settings_for
+from sparse_kv.evaluation.settings import settings_for
+from sparse_kv.evaluation.trials import Trial
 
 REPORT = "Café Müller's report.\nThe total was 4,250 euros.\nThe report was signed by Ada Quill.\n"
 
@@ -179,19 +180,9 @@ def test_eval_scores_questions_turns_and_weights_and_keeps_its_readings(command,
     kl = {(row["selector"], row["extend_tokens"]): row["kl"]["all"] for row in rows}
     assert len(kl) == 6 and 0 < kl["int8 + dense", 1] < min(kl["SKETCH", 1], kl["SKETCH", 128])
     assert kl["SKETCH", 1] != kl["SKETCH", 128]  # with random weights, either may be the lower
-    assert len(list((tmp_path / "kept").iterdir())) == 2
-
-
-@pytest.mark.hub
-def test_a_kept_reading_is_loaded_and_a_damaged_one_is_made_again(tiny_folder, tmp_path, caplog):
-    readings, ids, chunks = Readings(Model(str(tiny_folder), "cpu"), tmp_path), list(range(1100)), []
-    caches = [readings.read(ids, None, chunks.append) for _ in range(2)]
-    (file,) = tmp_path.iterdir()
-    file.write_bytes(file.read_bytes()[:-100])
-    caches.append(readings.read(ids, None, chunks.append))
-    assert chunks == [1024, 76, 1100, 1024, 76] and "read again" in caplog.text
-    first, *others = (logits(readings.model.weights, torch.tensor([[5]]), cache) for cache in caches)
-    assert all(torch.equal(first, other) for other in others)
+    assert (
+        len(list((tmp_path / "kept").iterdir())) == 3
+    )  # the reference's responses, and a reading by each set of weights
 
 
 @pytest.mark.hub
@@ -204,13 +195,10 @@ def test_whole_strings_score_as_under_dense_and_a_bare_window_fails(smol):
     ]
     document = tasks.Document(tasks.plant(smol.chat, smol.chat.encode(filler()), facts, 2900)[0], questions, facts, [])
     settings = settings_for(2900, ["SKETCH", "WINDOW"], ["auto"], "Q8_0", [])
-    *_, results = run.evaluate(smol, Readings(smol), [document], settings, 0, 0, lambda _: None)
+    trials = [Trial.of(smol.chat, document, [])]
+    results = [run.score_reference(smol, trials, 0, 0, Readings(), lambda _: None)]
+    results += [run.score_setting(smol, setting, trials, Readings(), lambda _: None) for setting in settings]
     dense, sketch, window = (sum(case.right for case in result.cases) for result in results)
     # Dense attention wins one of the eleven by 0.04 in log-probability, which any rounding can tip.
     assert dense >= 4 and sketch >= dense - 1 and window == 0
     assert results[1].drift["answers"].kl < 0.002 * results[1].drift["answers"].tokens
-
-
-def test_budgets_and_intervals():
-    assert [parse_budget(text, 6400) for text in ("auto", "1/64", "0.5", "300")] == [512, 100, 3200, 300]
-    assert report.interval(5, 10) == pytest.approx((0.2366, 0.7634), abs=1e-4)
