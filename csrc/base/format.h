@@ -15,11 +15,14 @@
 
 namespace skv {
 
-// Tensors use the first three. Q8_0 and Q4_0 are ggml's: a float16 scale, then 32 codes. The last two hold only the
-// weights of published checkpoints, and are laid out as Q4_0 is:
-// - Q4_Z has a float16 zero point after the codes, which is subtracted from them in place of 8.
-// - MXFP4's codes are E2M1 floats. They are read doubled, as integers, so its scale is half the checkpoint's.
-enum class Format : int { FP16, BF16, FP32, Q8_0, Q4_0, Q4_Z, MXFP4 };
+// Tensors use the first three. Q8_0 and Q4_0 are ggml's: a float16 scale, then 32 codes. The last three hold only
+// the weights of published checkpoints:
+// - Q4_Z is Q4_0 with a float16 zero point after the codes, which is subtracted from them in place of 8.
+// - MXFP4 is Q4_0 with E2M1 floats for codes. They are read doubled, as integers, so its scale is half the
+//   checkpoint's.
+// - FP8 has a float32 scale, since float16 would round it, then 32 finite E4M3 floats. Their bits are read as those of
+//   a float16, which is 256 times smaller, so its scale is 256 times the checkpoint's.
+enum class Format : int { FP16, BF16, FP32, Q8_0, Q4_0, Q4_Z, MXFP4, FP8 };
 
 constexpr int kGroup = 32;
 constexpr int kMaxDim = 512;
@@ -35,11 +38,14 @@ SKV_SHARED int padded_dim(int head_dim) { return static_cast<int>(round_up(head_
 SKV_SHARED bool is_quantized(Format format) { return format >= Format::Q8_0; }
 
 SKV_SHARED int value_bits(Format format) {
-  return format == Format::FP32 ? 32 : format == Format::Q8_0 ? 8 : is_quantized(format) ? 4 : 16;
+  if (!is_quantized(format)) return format == Format::FP32 ? 32 : 16;
+  return format == Format::Q8_0 || format == Format::FP8 ? 8 : 4;
 }
 
 // What a group has besides its codes.
-SKV_SHARED int scale_bytes(Format format) { return format == Format::Q4_Z ? 4 : is_quantized(format) ? 2 : 0; }
+SKV_SHARED int scale_bytes(Format format) {
+  return format == Format::Q4_Z || format == Format::FP8 ? 4 : is_quantized(format) ? 2 : 0;
+}
 
 SKV_SHARED int row_bytes(Format format, int dim) {
   return dim * value_bits(format) / 8 + scale_bytes(format) * static_cast<int>(ceil_div(dim, kGroup));

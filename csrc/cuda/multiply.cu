@@ -1,4 +1,4 @@
-// Products with quantized weights. The codes go to the tensor cores as exact integers, and each group's sum is scaled.
+// Products with quantized weights. The codes go to the tensor cores exactly, and each group's sum is scaled.
 #include "cuda/launch.cuh"
 #include "cuda/layers.h"
 
@@ -7,6 +7,16 @@ namespace {
 
 constexpr int kSpan = 128, kSpanGroups = kSpan / kGroup;
 constexpr int kWarps = 8, kRows = 16, kTileTokens = 8;
+
+__device__ uint32_t word_of(const uint4* words, int index) {
+  const uint4& four = words[index / 4];
+  return index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;
+}
+
+// Two floats that bfloat16 holds exactly.
+__device__ uint32_t bfloat16_pair(float low, float high) {
+  return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+}
 
 // What lane t of four holds of one span of a row: of each group, columns 4t to 4t + 3, and those 16 further on.
 template <Format F>
@@ -29,9 +39,7 @@ struct Span {
 
   // Four columns' codes as bytes, with the group's centre added.
   __device__ uint32_t bytes(int group, int half) const {
-    const int index = F == Format::Q8_0 ? 2 * group + half : group;
-    const uint4& four = codes[index / 4];
-    const uint32_t word = index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;
+    const uint32_t word = word_of(codes, F == Format::Q8_0 ? 2 * group + half : group);
     if (F == Format::Q8_0) return word ^ 0x80808080u;
     const uint32_t nibbles = word >> 4 * half & 0x0f0f0f0fu;
     if (F != Format::MXFP4) return nibbles;
@@ -50,8 +58,7 @@ struct Span {
   template <Format X>
   __device__ uint32_t pair(int group, int half, int i) const {
     if constexpr (X == Format::BF16 && F == Format::Q8_0) {  // bfloat16 has no room for a byte above a power of two
-      return __byte_perm(__float_as_uint(code(group, half, 2 * i)), __float_as_uint(code(group, half, 2 * i + 1)),
-                         0x7632);
+      return bfloat16_pair(code(group, half, 2 * i), code(group, half, 2 * i + 1));
     } else {
       using Pair = std::conditional_t<X == Format::FP16, __half2, __nv_bfloat162>;
       constexpr uint32_t kHigh = X == Format::FP16 ? 0x64 : 0x43;  // of 1,024, and of 128
@@ -66,6 +73,39 @@ struct Span {
 
   static __device__ __half of_group(uint2 four, int group) {
     return __ushort_as_half((group < 2 ? four.x : four.y) >> group % 2 * 16);
+  }
+};
+
+// The same for FP8, whose codes lie as Q8_0's do.
+template <>
+struct Span<Format::FP8> {
+  uint4 codes[2];
+  float4 scales;
+
+  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t) {
+    const int spans = ceil_div(matrix.columns, kSpan);
+    const uint8_t* data = matrix.data + row * round_up(spans * row_bytes(Format::FP8, kSpan), 32);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) codes[i] = __ldcs(reinterpret_cast<const uint4*>(data + span * kSpan) + 4 * i + t);
+    scales = __ldg(reinterpret_cast<const float4*>(data + spans * kSpan) + span);
+  }
+
+  template <Format X>
+  __device__ uint32_t pair(int group, int half, int i) const {
+    if constexpr (X == Format::BF16) {
+      return bfloat16_pair(code(group, half, 2 * i), code(group, half, 2 * i + 1));
+    } else {
+      const uint32_t high_bytes = __byte_perm(word_of(codes, 2 * group + half), 0, 0x1404 + 0x2020 * i);
+      return (high_bytes & 0x80008000u) | (high_bytes & 0x7f007f00u) >> 1;
+    }
+  }
+
+  __device__ float code(int group, int half, int i) const {
+    return __half2float(__ushort_as_half(pair<Format::FP16>(group, half, i / 2) >> i % 2 * 16));
+  }
+
+  __device__ float scale(int group) const {
+    return group == 0 ? scales.x : group == 1 ? scales.y : group == 2 ? scales.z : scales.w;
   }
 };
 
@@ -115,7 +155,7 @@ __device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens
 template <Format F, Format X, int Tiles>
 __global__ void __launch_bounds__(kWarps* kWarp)
     multiply_kernel(const PackedMatrix matrix, const uint16_t* x, int tokens, uint16_t* out, const int64_t* experts) {
-  constexpr int kAhead = F == Format::Q8_0 ? 2 : 4;
+  constexpr int kAhead = value_bits(F) == 8 ? 2 : 4;
   __shared__ float partial[kWarps][Tiles * kTileTokens][kRows + 1];
   const int warp = threadIdx.x / kWarp, r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const int spans = ceil_div(matrix.columns, kSpan), first_row = blockIdx.x * kRows;
@@ -185,6 +225,7 @@ auto for_weight_format(Format format, Pick pick) {
     case Format::Q8_0: return pick.template operator()<Format::Q8_0>();
     case Format::Q4_Z: return pick.template operator()<Format::Q4_Z>();
     case Format::MXFP4: return pick.template operator()<Format::MXFP4>();
+    case Format::FP8: return pick.template operator()<Format::FP8>();
     default: return pick.template operator()<Format::Q4_0>();
   }
 }

@@ -1,6 +1,7 @@
 """Weights that are stored in fewer bits than the model computes in."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from sparse_kv.core.options import FORMAT_OF, FORMATS, QUANTIZED, WEIGHT_FORMATS
 
 GROUP = 32  # columns that share a scale
 SPAN = 128  # columns that a GPU loads together
-CODE_BYTES = {"Q8_0": 32, "Q4_0": 16}  # of a group
+CODE_BYTES = {"Q8_0": 32, "Q4_0": 16, "Q4_Z": 16, "MXFP4": 16, "FP8": 32}  # of a group
 # Values that the CPU packs at a time, and that a GPU reorders, or unpacks for a product with many tokens.
 PACKED_VALUES, UNPACKED_VALUES = 1 << 22, 1 << 26
 MANY_TOKENS = 2048  # fewer are a sign of short memory, and get smaller slabs
@@ -105,6 +106,14 @@ class PackedWeight(torch.Tensor):
             matrix = _matrix(stored, self.format, self._columns)
             native.launch("unpack", stored, matrix, values.data_ptr(), FORMATS.index(FORMAT_OF[dtype]))
         return (values if self.order is None else values[..., self.order.argsort()]).to(self._dtype)
+
+    def float_chunks(self, size: int) -> Iterator[torch.Tensor]:
+        """Yields the stored values in float32, flat, `size` at a time."""
+        rows, columns = self.stored.flatten(0, -2), self._columns
+        exact = PackedWeight(rows, self.format, columns, torch.float32, order=self.order)
+        for begin in range(0, len(rows) * columns, size):
+            first, skipped = divmod(begin, columns)
+            yield exact.unpack(rows[first : (begin + size) // columns + 1]).flatten()[skipped : skipped + size]
 
     def linear(self, x: torch.Tensor) -> torch.Tensor:
         """Returns [..., columns] times the transposed rows."""
@@ -209,14 +218,14 @@ def _matrix(stored: torch.Tensor, format: str, columns: int) -> tuple[int, int, 
 
 def _for_gpu(rows: torch.Tensor, format: str, columns: int, device: torch.device) -> torch.Tensor:
     """Reorders the CPU's rows as csrc/cuda/layers.h describes, a slab at a time."""
-    group_bytes, code_bytes = rows.shape[1] // (columns // GROUP), CODE_BYTES["Q8_0" if format == "Q8_0" else "Q4_0"]
+    group_bytes, scale_bytes = rows.shape[1] // (columns // GROUP), 4 if format == "FP8" else 2
     padding, step = -columns % SPAN // GROUP, max(1, UNPACKED_VALUES // columns)
     size = (columns // GROUP + padding) * group_bytes
     torch.cuda.empty_cache()  # or it might be cut from a larger block that was freed, and hold on to all of that
     whole = torch.zeros(len(rows), size + -size % 32, dtype=torch.uint8, device=device)
     for source, target in zip(rows.split(step), whole.split(step), strict=True):
         groups = functional.pad(source.to(device).unflatten(1, (-1, group_bytes)), (0, 0, 0, padding))
-        scales, codes, zeros = groups.tensor_split([2, 2 + code_bytes], 2)
+        scales, codes, zeros = groups.tensor_split([scale_bytes, scale_bytes + CODE_BYTES[format]], 2)
         codes = codes.reshape(len(source), -1, 4, 4, 4).transpose(2, 3)
         target[:, :size] = torch.cat([x.flatten(1) for x in (codes, scales, zeros)], 1)
     torch.cuda.current_stream(device).synchronize()  # a product starts on its weights ahead of earlier kernels

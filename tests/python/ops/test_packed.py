@@ -42,6 +42,43 @@ def test_every_gpu_kernel_equals_float64(format, dtype, tolerance):
             check_product(format, rows, columns, tokens, dtype, torch.device("cuda"), tolerance)
 
 
+def fp8_weight(shape, dtype, device):
+    """Every finite E4M3 code, under scales that float16 would round. Returns it packed, and as torch reads it."""
+    finite = torch.arange(256, dtype=torch.uint8)[torch.arange(256) % 128 != 127]
+    codes = finite[torch.randperm(torch.Size(shape).numel()) % len(finite)].view(*shape[:-1], -1, 32)
+    scales = (1 + torch.rand(*codes.shape[:-1], 1)) / 150 / shape[-1] ** 0.5
+    rows = torch.cat([(256 * scales).view(torch.uint8), codes], -1).flatten(-2)
+    values = (codes.view(torch.float8_e4m3fn).float() * scales).flatten(-2)
+    return PackedWeight.of_rows(rows.to(device), "FP8", shape[-1], dtype, device), values
+
+
+def check_fp8_product(rows, columns, counts, dtype=torch.float32, device=CPU, tolerance=1e-5):
+    packed, values = fp8_weight((rows, columns), dtype, device)
+    assert torch.equal(packed.unpack().cpu(), values.to(dtype))
+    for x in torch.randn(sum(counts), columns).to(device, dtype).split(counts):
+        close(functional.linear(x, packed), x.cpu().double() @ values.double().T, tolerance)
+
+
+def test_every_cpu_kernel_reads_fp8(isa):
+    check_fp8_product(101, 224, [1, 2, 3, 4, 5, 6, 7, 64, 65])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3), (torch.float32, 1e-5)])
+def test_every_gpu_kernel_reads_fp8(dtype, tolerance):
+    for rows, columns in ((101, 224), (64, 4736)):
+        check_fp8_product(rows, columns, [0, 1, 8, 9, 17, 32, 33], dtype, torch.device("cuda"), tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_gpu_multiplies_each_token_by_its_fp8_expert_with_no_copy(dtype, monkeypatch):
+    packed, values = fp8_weight((4, 70, 224), dtype, torch.device("cuda"))
+    x, ids = torch.randn(40, 224, 1, device="cuda", dtype=dtype), torch.randint(4, (40,), device="cuda")
+    monkeypatch.setattr(PackedWeight, "unpack", None)
+    close(torch.bmm(packed[ids], x), values[ids.cpu()].double() @ x.cpu().double(), 0.03)
+
+
 @pytest.mark.parametrize("format", ["BF16", "Q8_0", "Q4_0"])
 def test_a_drafts_tokens_get_the_products_that_they_would_alone(format):
     packed, x = PackedWeight.of(torch.randn(70, 256), format, torch.float32, CPU), torch.randn(64, 256)
