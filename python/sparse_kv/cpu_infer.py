@@ -338,7 +338,7 @@ class CPUInferKVCache:
                     raise reader.refusal(f"holds {1 + len(others)} sequences, and load_kvcache takes one")
                 if length > room:
                     raise reader.refusal(f"holds {length} tokens, and max_block_num * block_len is {room}")
-                sequences.check()
+                sequences.check(self._rows[0])
                 sequences.reserve([row])
                 for sequence in self._rows[0]:  # their latest selections are of other tokens
                     sequence.truncate(0)

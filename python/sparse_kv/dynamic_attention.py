@@ -18,7 +18,7 @@ from sparse_kv.cache.io import sequences as sequence_io
 from sparse_kv.cache.io.tensor_file import Reader
 from sparse_kv.cache.kv_cache import KVCache, RowReader
 from sparse_kv.cache.sequence import Sequence, native_batch
-from sparse_kv.core import checks, memory
+from sparse_kv.core import checks, interrupts, memory
 from sparse_kv.core.checks import INT32
 from sparse_kv.core.options import CacheOptions, Shape
 from sparse_kv.core.store import BlockStore, NativeBatch
@@ -335,18 +335,20 @@ class DynamicScaledDotProductAttention:
 
     @memory.reported
     def load(self, path: str | os.PathLike[str], length: Length) -> None:
-        """Replaces the sequences with a file's first `length` tokens. A file that is refused changes nothing."""
+        """Replaces the sequences with a file's first `length` tokens. A load that fails changes nothing."""
         path, length = checks.path("path", path), checks.integer("length", length)
         with Reader(path) as reader:
             identity.check_settings(reader, identity.settings(self.config))
             saved = sequence_io.SavedSequences(reader, self._cache, self._device, length)
-            saved.blocks.check()
+            self._backend.synchronize()
+            saved.blocks.check([each.native for each in self._sequences])
             count = self._use_rows("the file", len(saved.blocks.lengths))
             sequences = self._sequences[:count]
-            self._backend.synchronize()
-            self._cache.reset_policy()
-            saved.fill(sequences)
-        self._steps, self._lengths = [layer.steps for layer in saved.blocks.layers[0]], [None] * self._shape.layers
+            with interrupts.deferred():
+                saved.fill(sequences)
+                self._cache.reset_policy()
+                self._steps = [layer.steps for layer in saved.blocks.layers[0]]
+                self._lengths = [None] * self._shape.layers
         # A graph that was captured before the load may be replayed without another call.
         for device in self._backend.devices.values():
             for layer, dtype in list(device.dtypes.items()):

@@ -1,12 +1,15 @@
 """Files that are cut short, altered or forged, and saves that fail."""
 
 import copy
+import errno
+import itertools
 import os
 import random
 import resource
 import signal
 import struct
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +21,7 @@ from saved_files import contents, fixed_twins, forge
 from sparse_kv import SparseCache
 from sparse_kv.cache.io import atomic, tensor_file
 from sparse_kv.cache.io.tensor_file import FileError
+from sparse_kv.core import memory
 
 WILD = [-(2**31), -1, 0, 1, 2, 3, 15, 16, 17, 127, 128, 255, 299, 300, 301, 65536, 2**30, 2**31 - 1]
 WILD_FACTS = [*WILD, 2**70, 0.5, float("nan"), None, True, "", "SKETCH", "FP32", [], [1], {}, {"a": 1}]
@@ -50,6 +54,50 @@ def test_any_cut_or_changed_byte_is_refused_and_changes_nothing(live):
     with pytest.raises(FileError, match="1 bytes after its end"):
         attention.load(path, 200)
     assert untouched()
+
+
+def fail_reading(monkeypatch, number):
+    """Has the disk fail after the first piece of a file's rows, when they are read for the `number`-th time."""
+    chunks, readings = tensor_file.Reader.chunks, itertools.count(1)
+
+    def failing(reader, name, *more):
+        fails = name.endswith(".rows") and next(readings) == number
+        for chunk in chunks(reader, name, *more):
+            yield chunk
+            if fails:
+                raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(tensor_file.Reader, "chunks", failing)
+
+
+def test_a_load_that_fails_midway_changes_nothing_since_it_reads_once(live, monkeypatch):
+    attention, path, untouched = live
+    fail_reading(monkeypatch, 1)
+    with pytest.raises(OSError, match="Input/output error"):
+        attention.load(path, 200)
+    assert untouched()
+    (fresh := operator(layers=1, topk=2)).load(path, 200)
+    fail_reading(monkeypatch, 2)
+    attention.load(path, 200)
+    step = qkv(201), 200, 201, "generate"
+    assert torch.equal(feed(attention, *step), feed(fresh, *step))
+
+
+def test_load_kvcache_reads_once_over_live_blocks_and_twice_if_memory_is_short(tmp_path, monkeypatch, caplog):
+    blocks, path = Blocks(layer_num=1), tmp_path / "a.skv"
+    blocks.table, saved = blocks.table.flip(1), blocks.keys(200)
+    blocks.write(saved, saved)
+    blocks.run(blocks.cache.dump_kvcache(blocks.table[0], 200, path))
+    for short in (False, True):
+        blocks.write(blocks.keys(200), blocks.keys(200))
+        with monkeypatch.context() as patch:
+            if short:
+                patch.setattr(memory, "MIN_CHECKED", 1)
+                patch.setattr(memory, "cpu", SimpleNamespace(available_memory=lambda: 1000))
+            else:
+                fail_reading(patch, 2)
+            blocks.run(blocks.cache.load_kvcache(path))
+        assert torch.equal(blocks.read([200])[0], saved) and ("is read twice" in caplog.text) == short
 
 
 def test_other_files_are_refused_with_the_cause(live, tmp_path):

@@ -1,6 +1,7 @@
 """Native sequences' blocks, to and from a saved file. Every front end saves through this (docs/format.md)."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from sparse_kv.core import checks, memory
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import MAX_BLOCK_SIZE
 from sparse_kv.core.store import BlockPart, BlockStore, NativeBatch
+
+logger = logging.getLogger("sparse_kv")
 
 STORAGE = ("block_size", "kv_type", "v_type", "key_transform")
 SELECTOR = ("anchor_type", "anchor_num", "block_selection_mode", "layer_step", "token_step", "layer_offset")
@@ -134,14 +137,24 @@ class SavedBlocks:
             raise ValueError(f"length is {length}, and {reader.path} holds {min(self.lengths)} tokens")
         if max(self.lengths) > store.options.max_seq_len:
             raise reader.refusal(f"holds {max(self.lengths)} tokens, and max_seq_len is {store.options.max_seq_len}")
-        needed = sum(layer.size() for layers in self.layers for layer in layers)
-        memory.require(needed - store.native.bytes(), f"loading {reader.path}")
+        self._size = sum(layer.size() for layers in self.layers for layer in layers)
+        memory.require(self._size - store.native.bytes(), f"loading {reader.path}")
 
-    def check(self) -> None:
-        """Reads the whole file once. A store that holds something must not be touched before that has passed."""
+    def check(self, replaced: Sequence[cpu.Sequence]) -> None:
+        """Reads the whole file once. A store that holds something must not be touched before that has passed.
+
+        If any of the `replaced` sequences has tokens, the blocks stay in memory, since a second reading could fail
+        after they have been overwritten. Only where there is no room for that are they read again.
+        """
+        keep = any(each.length(layer) for each in replaced for layer in range(self._store.shape.layers))
+        try:
+            memory.require(keep * (self._size + max(0, self._size - self._store.native.bytes())), "a second copy")
+        except MemoryError as error:
+            logger.warning("%s is read twice, and a failure would empty the cache: %s", self._reader.path, error)
+            keep = False
         for layers in self.layers:
             for layer in layers:
-                layer.check()
+                layer.check(keep)
         self._reader.check_unread()
 
     def reserve(self, rows: Sequence[NativeBatch]) -> None:

@@ -97,6 +97,7 @@ class SavedLayer:
     ) -> None:
         self._reader, self._prefix, self._store = reader, prefix, store
         self._block_size, self._first = block_size, begin // block_size
+        self._held: dict[BlockPart, list[memoryview]] = {}
         self._parts, self._probe = [BlockPart.ROWS, *parts], store.native.new_sequence(False)
         counts = reader.integers(prefix + "counts", 2)
         self._require("counts", len(counts) == 2 and all(0 <= count <= checks.MAX_TOKENS for count in counts))
@@ -178,17 +179,21 @@ class SavedLayer:
                 self._require("summaries", cpu.valid_sketches(self._store.layout, chunk))
             yield chunk
 
-    def check(self) -> None:
-        """Reads the blocks' parts without keeping them."""
+    def check(self, keep: bool) -> None:
+        """Reads the blocks' parts. With `keep`, those that are wanted stay in memory, and `fill` takes them there."""
         for part in self._parts:
-            for _ in self._checked_chunks(part):
-                pass
+            left, kept = self._end_block(part, self.length) * self._part_bytes(part) if keep else 0, []
+            for chunk in self._checked_chunks(part):
+                kept.append(memoryview(bytes(chunk[:left])))
+                left = max(0, left - len(chunk))
+            if keep:
+                self._held[part] = kept
 
     def fill(self, sequence: cpu.Sequence, layer: int, start: int = 0) -> None:
         """Copies in the tokens from `start`, where a block begins. The layer must just have claimed them."""
         for part in self._parts:
             size, first, last = self._part_bytes(part), self._first, self._end_block(part, self.length)
-            for chunk in self._checked_chunks(part):
+            for chunk in self._held.pop(part) if part in self._held else self._checked_chunks(part):
                 if (low := max(first, start // self._block_size)) < min(last, first + len(chunk) // size):
                     wanted = chunk[(low - first) * size : (last - first) * size]
                     cpu.copy_in(sequence, layer, part, low, wanted, self._block_size)
