@@ -70,13 +70,20 @@ class Shape:
         for name in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
             if not hasattr(config, name):
                 raise TypeError(f"config is a {type(config).__name__} with no {name}, and needs a model's config")
-        heads = checks.integer("num_attention_heads", config.num_attention_heads, 1)
+        # In BART and its kin the usual names give the encoder's sizes, even where there is only a decoder.
+        heads = getattr(config, "decoder_attention_heads", config.num_attention_heads)
+        heads = checks.integer("num_attention_heads", heads, 1)
         return cls.checked(
-            num_hidden_layers=config.num_hidden_layers,
+            num_hidden_layers=layer_count(config),
             num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
             num_attention_heads=heads,
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
         )
+
+
+def layer_count(config: Any) -> Any:
+    """Returns the number of a config's decoder layers, or None if it does not say."""
+    return getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", None)
 
 
 @dataclass(frozen=True)

@@ -221,7 +221,8 @@ class SparseCache(Cache):
     def capture(self, model: torch.nn.Module) -> DecodeStep:
         """Returns a function from the next token ids, [batch, 1], to their logits, [batch, vocabulary].
 
-        On a GPU each call replays one CUDA graph, with the CPU's attention in it. On the CPU it calls the model.
+        On a GPU each call replays one CUDA graph, with the CPU's attention in it. On the CPU it calls the model, as it
+        does one that counts positions itself.
         """
         return DecodeStep(model, self, self._session)
 

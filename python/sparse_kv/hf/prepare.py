@@ -100,7 +100,7 @@ class _Prepared:
         if not (self.replays and _can_replay(cache, ids, mask, kwargs.get("position_ids"))):
             return forward(**kwargs)
         if cache not in self._steps:
-            self._steps[cache] = DecodeStep(model, weakref.proxy(cache), cache._session)
+            self._steps[cache] = DecodeStep(model, weakref.proxy(cache), cache._session, replays=True)
         return CausalLMOutputWithPast(logits=self._steps[cache](ids)[:, None].clone(), **{cache_keyword(): cache})
 
 

@@ -6,22 +6,32 @@ returns: a `Handoff` in place of keys and values, and `OUR_OFFSET` among the mas
 
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 import torch
 from torch.utils._pytree import tree_leaves
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from sparse_kv.core import native
+from sparse_kv.core.options import layer_count
 from sparse_kv.gpu import streams
 from sparse_kv.models import window
 from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers, WindowState
-from sparse_kv.models.spec import HEADS_DIFFER, NOT_CAUSAL, WINDOW, LayerSpec, ModelSpec, refusal
+from sparse_kv.models.spec import (
+    HEADS_DIFFER,
+    NOT_CAUSAL,
+    WINDOW,
+    LayerSpec,
+    ModelSpec,
+    check_attention_interface,
+    refusal,
+)
 from sparse_kv.ops import prefill
 from sparse_kv.ops.prefill import AttentionParams
 
@@ -247,7 +257,7 @@ def _through_cache(
     spec, given = key.target.spec, given or Mask(None, options.get("sliding_window") or 0)
     at, key.attended = getattr(module, "layer_idx", key.layer) if key.attended else key.layer, True
     index, params = spec.layers[at].cache_index, params._replace(sliding=given.sliding)
-    layers = getattr(getattr(module, "config", None), "num_hidden_layers", None) if index == 0 else None
+    layers = layer_count(getattr(module, "config", None)) if index == 0 else None
     if layers not in (None, len(spec.layers)):
         raise ValueError(f"the cache's config has {len(spec.layers)} layers, and the model has {layers}")
     q, k, v = (x.transpose(1, 2).to(query) for x in (query, key.keys, key.values))  # autocast may mix dtypes
@@ -278,5 +288,21 @@ def _plainly(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: Any, pa
     return torch.stack([prefill.finish(prefill.masked(*row, params), params) for row in rows]).to(q.dtype)
 
 
+def _checking_first(choose: Callable[..., str]) -> Callable[..., str]:
+    """Wraps the method by which a new model accepts an attention's name, which takes any that is registered.
+
+    A model that cannot call ours would then fail with a KeyError, or misread the masks.
+    """
+
+    @functools.wraps(choose)
+    def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
+        if requested_attention == NAME:
+            check_attention_interface(model.config.model_type, model.config)
+        return choose(model, requested_attention, *args, **kwargs)
+
+    return checked
+
+
+PreTrainedModel.get_correct_attn_implementation = _checking_first(PreTrainedModel.get_correct_attn_implementation)
 AttentionInterface.register(NAME, attention)
 AttentionMaskInterface.register(NAME, mask)

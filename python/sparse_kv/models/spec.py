@@ -86,8 +86,7 @@ class ModelSpec:
             raise refusal(name, f"it has {' and '.join(unknown)} layers")
         if kinds and set(kinds).isdisjoint(ATTENTION_KINDS):
             raise refusal(name, "it has no attention layers")
-        if not _uses_attention_interface(text):
-            raise refusal(name, "it does not attend through transformers' attention interface")
+        check_attention_interface(name, text)
         rope = getattr(text, "rope_parameters", None) or {}
         return cls(
             name,
@@ -149,8 +148,9 @@ def _layers(model_type: str, config: Any, kinds: Sequence[str]) -> tuple[LayerSp
     )
 
 
-def _uses_attention_interface(config: Any) -> bool:
-    """Whether a model's code can call our attention, or is unknown. One that cannot may silently ignore its cache."""
+def check_attention_interface(model_type: str, config: Any) -> None:
+    """Refuses a model of transformers whose code cannot call our attention. It may silently ignore its cache."""
     if not type(config).__module__.startswith("transformers.") or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return True
-    return hasattr(sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__], "ALL_ATTENTION_FUNCTIONS")
+        return
+    if not hasattr(sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__module__], "ALL_ATTENTION_FUNCTIONS"):
+        raise refusal(model_type, "it does not attend through transformers' attention interface")

@@ -1,7 +1,11 @@
 """Each model of transformers equals the stock one through every front end, or is refused by name."""
 
 import pytest
+import torch
+import transformers
 
+from models import exact_cache, logits
+from reference import close
 from sparse_kv import prepare
 from sweep import EQUAL, FRONT_ENDS, MODEL_TYPES, UNBUILT, outcomes, tiny_model
 
@@ -42,3 +46,20 @@ def test_attention_that_is_not_causal_is_refused(model_type, changes):
 @pytest.mark.parametrize(("model_type", "replays"), [("bart", False), ("llama", True), ("qwen3_5", True)])
 def test_prepare_allows_a_graph_only_where_positions_are_taken_as_given(model_type, replays):
     assert prepare(tiny_model(model_type)).generate.func.replays is replays
+
+
+@pytest.mark.parametrize("changes", [{}, {"encoder_layers": 6, "encoder_attention_heads": 2}, {"encoder_layers": 2}])
+def test_barts_decoder_is_stored_and_captured_whatever_its_encoders_sizes(changes, device):
+    stock, ids = tiny_model("bart", **changes).to(device), torch.randint(3, 128, (1, 24), device=device)
+    expected = logits(stock, ids, use_cache=False)[0]
+    stock.set_attn_implementation("sparse_kv")
+    logits(stock, ids[:, :20], cache := exact_cache(stock))
+    step = cache.capture(stock)
+    close(torch.cat([step(token) for token in ids[:, 20:].split(1, 1)]), expected[20:], 1e-3)
+    assert cache.get_seq_length() == 24
+
+
+def test_a_model_that_cannot_call_our_attention_is_refused_as_it_loads():
+    config = transformers.GPTNeoConfig(hidden_size=32, num_heads=2, num_layers=1, attention_types=[[["global"], 1]])
+    with pytest.raises(ValueError, match="model type 'gpt_neo': it does not attend through"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sparse_kv")
