@@ -53,12 +53,14 @@ class _Segment:
 class DiskTier:
     """Saves sequences in the background, finds them by their tokens, and keeps the folder within a size.
 
-    `facts` must have all that shapes keys and values. Files made under other facts are never read.
+    Each of `facts` must have all that shapes keys and values. Files are made under the first, and read under any.
     """
 
-    def __init__(self, folder: str, max_bytes: int, facts: dict[str, Any], cache: KVCache, spec: ModelSpec) -> None:
+    def __init__(
+        self, folder: str, max_bytes: int, facts: list[dict[str, Any]], cache: KVCache, spec: ModelSpec
+    ) -> None:
         self._folder, self._max_bytes, self._cache, self._spec = Path(folder), max_bytes, cache, spec
-        self._key = xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
+        self._keys = [xxhash.xxh3_64_hexdigest(json.dumps(each, sort_keys=True).encode()) for each in facts]
         self._tree, self._ids = RadixTree(), itertools.count()
         self._segments: dict[int, _Segment] = {}
         self._children = Counter[int]()
@@ -121,7 +123,7 @@ class DiskTier:
             if not self._make_room(size, parent):
                 logger.warning("Only %d of %d tokens are saved, since cache_dir_gb holds no more.", first, len(tokens))
                 return
-            path = self._folder / f"{self._key}-{secrets.token_hex(8)}.seg"
+            path = self._folder / f"{self._keys[0]}-{secrets.token_hex(8)}.seg"
             parent = self._add(path, size, time.time(), info, parent)
             parent.written = self._start(functools.partial(tensor_file.write, str(path), facts, tensors, 0o600))
             self._writing.append(parent)
@@ -161,7 +163,7 @@ class DiskTier:
                 continue
             try:
                 status = path.stat()
-                if name[1] == self._key:
+                if name[1] in self._keys:
                     found.append((segment.read_info(str(path)), path, status))
                 else:
                     foreign += 1

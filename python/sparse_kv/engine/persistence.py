@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from sparse_kv.cache.io import blocks, model_file
-from sparse_kv.cache.io.identity import ModelIdentity
+from sparse_kv.cache.io.identity import LATER_SETTINGS, ModelIdentity
 from sparse_kv.cache.io.model_file import CacheInfo, ModelFile
 from sparse_kv.cache.io.sequences import SavedSequences
 from sparse_kv.cache.io.tensor_file import Reader
@@ -21,6 +21,7 @@ from sparse_kv.engine.radix_tree import Match, common_prefix
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.scheduler import Scheduler
 from sparse_kv.engine.worker import Worker
+from sparse_kv.models.checkpoints import float32_vectors
 
 logger = logging.getLogger("sparse_kv")
 
@@ -35,6 +36,9 @@ class Persistence:
         self._config, self._worker, self._scheduler, self._apply = config, worker, scheduler, apply
         self._cache: PrefixCache = scheduler.cache
         self.disk: DiskTier | None = None
+        # Read now, since the checkpoint's files may change while the engine runs.
+        rounded = config.cache_dir is not None and config.load_format != "dummy" and worker.model.dtype.itemsize == 2
+        self._float32_vectors = float32_vectors(config.model) if rounded else []
         self.identify()
 
     def identify(self) -> None:
@@ -45,17 +49,30 @@ class Persistence:
             self.disk.close()
         if config.cache_dir is None:
             return
-        # The selection shapes the keys of generated tokens and short prompts, and the dtype those of all.
-        facts = {
-            "model": [self._identity.settings, self._identity.weights, str(worker.model.dtype), worker.long_rope],
+        # The selection shapes the keys of generated tokens and short prompts.
+        shared = {
             "quantization": self._identity.quantization,
             "cache": [blocks.describe(worker.cache.store)["selector"], options.kv_type, options.v_type],
             "selection": [options.selection(0), options.extend_tokens] if options.sparse else None,
             "policy": options.policy and [type(options.policy).__qualname__, repr(options.policy)],
         }
+        facts = [shared | {"model": model} for model in self._usable_models()]
         self.disk = DiskTier(
             os.fspath(config.cache_dir), int(config.cache_dir_gb * 1e9), facts, worker.cache, worker.spec
         )
+
+    def _usable_models(self) -> list[list[Any]]:
+        """Describes the models whose rows serve this one: itself, then itself in float32 and under earlier keys."""
+        identity, dtype = self._identity, self._worker.model.dtype
+        digests = {dtype: identity.weights}
+        if dtype != torch.float32:
+            digests[torch.float32] = identity.weights_in_float32(self._float32_vectors, dtype)
+        fewer = {name: value for name, value in identity.settings.items() if name not in LATER_SETTINGS}
+        return [
+            [settings, weights, str(computed), self._worker.long_rope]
+            for settings in (identity.settings, fewer)
+            for computed, weights in digests.items()
+        ]
 
     def restore(self, request: Request) -> None:
         """Continues a request that has just started with what the disk tier has of its prompt."""

@@ -1,176 +1,139 @@
-"""Reading published 4-bit checkpoints into packed weights, with the values that they have.
+"""A checkpoint's safetensors files, and a quantized one's weights under the names that its model has for them.
 
 transformers loads the model from what this module hands it, so it still renames, joins and ties the weights.
 """
 
+import collections
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_files
 
-from sparse_kv.cache.io.identity import source_sums
-from sparse_kv.ops.packed import GROUP, PackedWeight
+from sparse_kv.models.layouts import LAYOUTS, Layout, Target
+from sparse_kv.models.packing import is_transposed
+from sparse_kv.models.quantization import INSTEAD, Quantization, optional_file
+from sparse_kv.ops.packed import PackedWeight
 
-Tensor = torch.Tensor
-Parts = Mapping[str, Tensor]  # a weight's tensors, by the ends of their names
-
-AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of a word's eight values
-
-
-class Codes(NamedTuple):
-    """A matrix [..., rows, columns] of 4-bit codes, in groups of columns that share a scale and a zero point."""
-
-    codes: Tensor  # uint8
-    scales: Tensor  # [..., rows, groups]
-    format: str
-    zeros: Tensor | None = None  # like the scales, for Q4_Z
-    groups: Tensor | None = None  # each column's, where they are not consecutive
+HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+# One expert's weight: the experts' module, the expert's number and the projection.
+EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(\w+)\.")
+# The projections that each of transformers' stacks of experts is made of.
+STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
-def _nibbles(words: Tensor) -> Tensor:
-    """Splits the last axis into 4-bit values, lowest first."""
-    data = words.contiguous().view(torch.uint8)
-    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
+def tensors(name: str) -> dict[str, Any]:
+    """Returns a folder's or a repository's tensors as safetensors' slices, unread. There are none in other files."""
+    if single := optional_file(name, SAFE_WEIGHTS_NAME):
+        paths = [single]
+    elif index := optional_file(name, SAFE_WEIGHTS_INDEX_NAME):
+        paths = cached_files(name, sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())))
+    else:
+        paths = []
+    files = (safe_open(path, "pt") for path in paths)
+    return {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
 
 
-def _compressed_tensors(settings: Mapping[str, Any], parts: Parts) -> Codes:
-    rows, columns = parts[".weight_shape"].tolist()
-    codes, zeros = _nibbles(parts[".weight_packed"])[:, :columns], parts.get(".weight_zero_point")
-    zeros = None if zeros is None else _nibbles(zeros.T).T[:rows]
-    return Codes(codes, parts[".weight_scale"], "Q4_0" if zeros is None else "Q4_Z", zeros, parts.get(".weight_g_idx"))
+def matrix_dtype(name: str) -> torch.dtype:
+    """Returns the 16-bit dtype that all the matrices in a checkpoint's safetensors files have, or else float32."""
+    found = {x.get_dtype() for x in tensors(name).values() if len(x.get_shape()) == 2 and "F" in x.get_dtype()}
+    return HALF_DTYPES.get(found.pop(), torch.float32) if len(found) == 1 else torch.float32
 
 
-def _gptq(settings: Mapping[str, Any], parts: Parts) -> Codes:
-    codes, scales, groups = _nibbles(parts[".qweight"].T), parts[".scales"].T, parts.get(".g_idx")
-    if settings.get("sym", True):
-        return Codes(codes, scales, "Q4_0", None, groups)
-    # The first format stores zero points less one.
-    lowered = (settings.get("checkpoint_format") or settings.get("format")) != "gptq_v2"
-    return Codes(codes, scales, "Q4_Z", (_nibbles(parts[".qzeros"]).T + lowered) & 15, groups)
-
-
-def _awq(settings: Mapping[str, Any], parts: Parts) -> Codes:
-    codes, zeros = (
-        _nibbles(parts[x]).unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1).T for x in (".qweight", ".qzeros")
-    )
-    return Codes(codes, parts[".scales"].T, "Q4_Z", zeros)
-
-
-def _mxfp4(settings: Mapping[str, Any], parts: Parts) -> Codes:
-    return Codes(_nibbles(parts["_blocks"]).flatten(-2), torch.exp2(parts["_scales"].float() - 128), "MXFP4")
-
-
-class Method(NamedTuple):
-    """A way to store weights."""
-
-    read: Callable[[Mapping[str, Any], Parts], Codes]
-    parts: tuple[str, ...]  # every weight has the first
-    experts: bool = False  # a weight has all of a layer's experts, and the model holds it transposed
-
-
-METHODS = {
-    "compressed-tensors": Method(
-        _compressed_tensors, (".weight_packed", ".weight_scale", ".weight_shape", ".weight_zero_point", ".weight_g_idx")
-    ),
-    "gptq": Method(_gptq, (".qweight", ".scales", ".qzeros", ".g_idx")),
-    "awq": Method(_awq, (".qweight", ".scales", ".qzeros")),
-    "mxfp4": Method(_mxfp4, ("_blocks", "_scales"), experts=True),
-}
-
-
-def settings_of(config: Any) -> Mapping[str, Any] | None:
-    """A config's quantization, if this module can read it. Any other is left to transformers and its libraries."""
-    given = getattr(config, "quantization_config", None) or {}
-    settings = given.to_dict() if hasattr(given, "to_dict") else given
-    method = settings.get("quant_method")
-    if method == "compressed-tensors":
-        schemes = [*(settings.get("config_groups") or {}).values()]
-        plain = settings.get("format") == "pack-quantized" and not settings.get("transform_config") and schemes
-        return settings if plain and all(map(_is_four_bit_scheme, schemes)) else None
-    if method not in ("gptq", "awq"):
-        return settings if method == "mxfp4" else None
-    layout = settings.get("checkpoint_format") or settings.get("version") or settings.get("format") or method
-    # Rules by module may leave some out, and otherwise change their bits.
-    uniform = all(rule.startswith("-:") for rule in settings.get("dynamic") or ())
-    known = str(getattr(layout, "value", layout)).lower() in ("gptq", "gptq_v2", "awq", "gemm")
-    return settings if settings.get("bits") == 4 and known and uniform and _whole(settings.get("group_size")) else None
-
-
-def _is_four_bit_scheme(scheme: Mapping[str, Any]) -> bool:
-    weights = scheme.get("weights") or {}
-    integers = (weights.get("num_bits"), weights.get("type")) == (4, "int") and not scheme.get("input_activations")
-    return integers and weights.get("strategy") in ("group", "channel") and _whole(weights.get("group_size"))
-
-
-def _whole(group_size: int | None) -> bool:
-    return group_size in (None, -1) or group_size % GROUP == 0  # type: ignore[operator]
+def float32_vectors(name: str) -> list[torch.Tensor]:
+    """Returns the vectors that a checkpoint has in float32, as 16-bit ones have their decay rates."""
+    return [x[...].clone() for x in tensors(name).values() if x.get_dtype() == "F32" and len(x.get_shape()) == 1]
 
 
 class _Unread:
-    """A weight that transformers takes for a safetensors slice. It is read when it is placed, and is not cast."""
+    """A weight that transformers takes for a safetensors slice. It is read when it is placed, and stays packed."""
 
-    def __init__(self, read: Callable[[], Tensor]) -> None:
+    def __init__(self, read: Callable[[], torch.Tensor]) -> None:
         self._read = read
 
     def __getitem__(self, _: Any) -> "_Unread":
         return self
 
-    def to(self, **_: Any) -> Tensor:
-        return self._read()
+    def to(self, **where: Any) -> torch.Tensor:
+        weight = self._read()
+        return weight if isinstance(weight, PackedWeight) else weight.to(**where).contiguous()
 
 
-def state_dict(name: str, settings: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """Returns a checkpoint's weights, under the names that they would have without quantization."""
-    method, slices = METHODS[settings["quant_method"]], dict[str, Any]()
-    for path in _files(name):
-        file = safe_open(path, "pt")
-        slices |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+def state_dict(
+    name: str, quantization: Quantization, empty: torch.nn.Module, dtype: torch.dtype, device: torch.device
+) -> dict[str, Any]:
+    """Returns a quantized checkpoint's weights, unread, for a model like `empty`."""
+    if not (weights := tensors(name)):
+        raise OSError(f"{name} is quantized with {quantization}, and has no {SAFE_WEIGHTS_NAME} or index of such files")
+    stacks = {
+        _from_layer(f"{path}.{own}"): Target(dtype, tuple(x.shape), is_transposed(module))
+        for path, module in empty.named_modules()
+        for own, x in module.named_parameters(recurse=False)
+        if x.dim() == 3
+    }
 
-    def read(key: str, parts: Mapping[str, Any]) -> PackedWeight:
+    def read(key: str, layout: Layout, slices: Mapping[str, Any]) -> torch.Tensor:
+        parts = {end: x[...].to(device) for end, x in slices.items()}
         try:
-            codes = method.read(settings, {end: x[...].to(device) for end, x in parts.items()})
-            return _packed(codes, dtype, method.experts)
-        except (KeyError, ValueError, IndexError) as error:
-            raise ValueError(f"{key} of {name} is not as its quantization_config says: {error}") from None
+            return layout.read(quantization, parts, stacks.get(_from_layer(key), Target(dtype)))
+        except torch.OutOfMemoryError:
+            raise
+        except (KeyError, ValueError, IndexError, RuntimeError) as error:
+            cause = f"it lacks its {error.args[0][1:]}" if isinstance(error, KeyError) else error
+            raise ValueError(
+                f"{key} of {name} is not as its quantization_config says, for {quantization}: {cause}; {INSTEAD}"
+            ) from None
 
-    for stem in [key.removesuffix(method.parts[0]) for key in slices if key.endswith(method.parts[0])]:
-        parts = {end: slices.pop(stem + end) for end in method.parts if stem + end in slices}
-        key = stem if method.experts else f"{stem}.weight"
-        slices[key] = _Unread(functools.partial(read, key, parts))
-    return slices
+    found = [
+        (key.removesuffix(layout.ends[0]), layout)
+        for key, x in weights.items()
+        for layout in LAYOUTS[quantization.method]
+        if key.endswith(layout.ends[0]) and x.get_dtype() in layout.dtypes
+    ]
+    for stem, layout in found:
+        key = stem + layout.parameter_end
+        slices = {end: weights.pop(stem + end) for end in layout.ends if stem + end in weights}
+        weights[key] = _Unread(functools.partial(read, key, layout, slices))
+    _stack_experts(weights, stacks, device)
+    return weights
 
 
-def _files(name: str) -> list[Any]:
-    index = cached_file(name, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
-    names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
-    return [cached_file(name, each) for each in sorted(names)]
+def _stack_experts(weights: dict[str, Any], stacks: Mapping[str, Target], device: torch.device) -> None:
+    """Joins the experts that a quantizer has split. transformers does so only if the original had them split too."""
+
+    def stack(projections: list[list[Any]]) -> torch.Tensor:
+        return torch.cat([torch.stack([x[...].to(device=device) for x in each]) for each in projections], 1)
+
+    for module, count in _expert_counts(weights).items():
+        for own, projections in STACKS.items():
+            keys = [[f"{module}.{expert}.{each}.weight" for expert in range(count)] for each in projections]
+            target = stacks.get(_from_layer(f"{module}.{own}"))
+            if target and not target.transposed and all(key in weights for each in keys for key in each):
+                parts = [[weights.pop(key) for key in each] for each in keys]
+                weights[f"{module}.{own}"] = _Unread(functools.partial(stack, parts))
 
 
-def _packed(given: Codes, dtype: torch.dtype, transposed: bool) -> PackedWeight:
-    """Lays codes out as csrc/base/format.h describes, with a copy of the scale for each of our groups."""
-    codes, order, (columns, groups) = given.codes, None, (given.codes.shape[-1], given.scales.shape[-1])
-    if columns % (groups * GROUP) or codes.shape[:-1] != given.scales.shape[:-1]:
-        raise ValueError(f"it has {list(codes.shape)} codes for {list(given.scales.shape)} scales")
-    consecutive = torch.arange(columns, device=codes.device) // (columns // groups)
-    if given.groups is not None and not torch.equal(given.groups.long(), consecutive):
-        ordered, order = given.groups.long().sort(stable=True)
-        if not torch.equal(ordered, consecutive):
-            raise ValueError("its groups differ in size")
-        codes = codes[..., order]
-    if not given.scales.half().isfinite().all():
-        raise ValueError("it has scales that float16 cannot hold")
-    low, high = codes.unflatten(-1, (-1, 2, GROUP // 2)).unbind(-2)
-    scales, *zeros = (
-        x.half().repeat_interleave(columns // groups // GROUP, -1).flatten().view(torch.uint8).view(*low.shape[:-1], 2)
-        for x in (given.scales, given.zeros)
-        if x is not None
-    )
-    rows = torch.cat([scales, low | high << 4, *zeros], -1).flatten(-2)
-    packed = PackedWeight.of_rows(rows, given.format, columns, dtype, rows.device, transposed, order)
-    packed.source_sums, packed.published = source_sums(rows), True
-    return packed
+def absent_experts(weights: Mapping[str, Any]) -> list[str]:
+    """Returns the projections that some of a layer's experts have, and others lack."""
+    found, counts = {match.groups() for match in map(EXPERT.match, weights) if match}, _expert_counts(weights)
+    kinds = {(module, projection) for module, _, projection in found}
+    wanted = {(module, str(expert), projection) for module, projection in kinds for expert in range(counts[module])}
+    return [".".join(each) for each in wanted - found]
+
+
+def _expert_counts(weights: Mapping[str, Any]) -> dict[str, int]:
+    counts = collections.defaultdict[str, int](int)
+    for match in filter(None, map(EXPERT.match, weights)):
+        counts[match[1]] = max(counts[match[1]], min(int(match[2]) + 1, len(weights)))
+    return counts
+
+
+def _from_layer(key: str) -> str:
+    """A name from its layer's number on. What comes before differs between a checkpoint and its model."""
+    return re.sub(r"^.*?\.(?=\d+\.)", "", key)

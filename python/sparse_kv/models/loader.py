@@ -2,27 +2,28 @@
 
 import contextlib
 import copy
-import logging
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.distributed import DistributedConfig
+from transformers.quantizers import AutoHfQuantizer
 
 from sparse_kv.core import memory
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import FORMAT_OF
-from sparse_kv.models import checkpoints
+from sparse_kv.models import checkpoints, completeness, mapped
 from sparse_kv.models.embeddings import move_tables_to_host
 from sparse_kv.models.hook import NAME
 from sparse_kv.models.linear_attention import choose_kernels
 from sparse_kv.models.packing import Packer, choose_experts
+from sparse_kv.models.quantization import INSTEAD, Quantization
 from sparse_kv.models.spec import refusal
 
-logger = logging.getLogger("sparse_kv")
-
 BYTES: dict[str | None, float] = {"int8": 34 / 32, "int4": 18 / 32}  # of a quantized weight
+CONVERSION_FAILED = "automatic conversion of the weights"  # in transformers' error, which names no tensor
 
 
 def auto_class(config: Any) -> Any:
@@ -52,110 +53,152 @@ def load_model(
     So is "auto" on a GPU. Most CPUs multiply in 16 bits many times slower than in 32, so there it is float32, with the
     matrices kept as the checkpoint has them. With `long_rope`, LongRoPE's long table serves every position.
     """
-    config, auto = copy.deepcopy(config), auto_class(config)
+    config = copy.deepcopy(config)
     if long_rope:
         rope = config.get_text_config(decoder=True).rope_parameters
         rope["short_factor"] = rope["long_factor"]
-    if ranks > 1:
-        if checkpoints.settings_of(config) is not None:
-            raise ValueError(f"tensor_parallel_size is {ranks}, and a 4-bit checkpoint such as {name} needs 1")
-        dtype = torch.float32 if device.type == "cpu" and dtype == "auto" else dtype
-        with _as_accelerator(device):
-            parallel = DistributedConfig(tp_size=ranks)
-            model = auto.from_pretrained(
-                name, config=config, dtype=dtype or "auto", attn_implementation=NAME, distributed_config=parallel
-            ).eval()
-    else:
-        try:
-            model = _load_whole(name, config, device, dtype, quantization, dummy)
-        except torch.OutOfMemoryError:
-            raise memory.GpuMemoryError(f"{name} does not fit the GPU; {_remedy(config, quantization)}") from None
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                move_tables_to_host(model)
-                torch.cuda.empty_cache()
+    published = None if dummy else Quantization.of(name, config)
+    own = published is not None and _is_read_here(name, published, quantization, ranks)
+    try:
+        if ranks > 1:
+            dtype = torch.float32 if device.type == "cpu" and dtype == "auto" else dtype
+            with _as_accelerator(device):
+                model = _load(name, config, device, dtype, published, None, ranks)
+        else:
+            model = _load_whole(name, config, device, dtype, quantization, dummy, published, own)
+    except torch.OutOfMemoryError:
+        raise memory.GpuMemoryError(f"{name} does not fit the GPU; {_remedy(published, quantization)}") from None
+    except SafetensorError as error:
+        raise OSError(f"{name} has a damaged file of weights ({error}); download it again") from None
+    mapped.copy_from_files(model)
+    if device.type == "cuda" and ranks == 1:
+        with torch.cuda.device(device):
+            move_tables_to_host(model)
+            torch.cuda.empty_cache()
     choose_kernels(model)
     return model
 
 
+def _is_read_here(name: str, published: Quantization, quantization: str | None, ranks: int) -> bool:
+    """Whether our layouts read a quantized checkpoint, or else transformers. Refuses one that neither can."""
+    if published.unknown:
+        settings = ", ".join(published.unknown)
+        raise ValueError(
+            f"{name} is quantized with {published} and {settings}, which sparse_kv cannot apply; {INSTEAD}"
+        )
+    method = {**published.settings, "quant_method": published.method}
+    supported = AutoHfQuantizer.supports_quant_method(method) if not published.readable or ranks > 1 else False
+    if not (published.readable or supported):
+        raise ValueError(f"{name} is quantized with {published}, which sparse_kv cannot read; {INSTEAD}")
+    if quantization is not None:
+        raise ValueError(f"quantization is {quantization!r}, and {name} is quantized already; leave it out")
+    if ranks > 1 and published.readable and (published.bits == 4 or not supported):
+        raise ValueError(f"tensor_parallel_size is {ranks}, and {name} needs 1, since it is quantized with {published}")
+    return not supported
+
+
 def _load_whole(
-    name: str, config: Any, device: torch.device, dtype: torch.dtype | str | None, quantization: str | None, dummy: bool
+    name: str,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype | str | None,
+    quantization: str | None,
+    dummy: bool,
+    published: Quantization | None,
+    own: bool,
 ) -> Any:
-    settings = checkpoints.settings_of(config)
-    # gpt-oss's config names no dtype.
-    stored = config.dtype if config.dtype in FORMAT_OF else torch.float32 if settings is None else torch.bfloat16
     widens = device.type == "cpu" and (dtype == "auto" or (dtype is None and quantization is not None))
     dtype = torch.float32 if widens else dtype if isinstance(dtype, torch.dtype) else None
+    if published is not None and not own:
+        return _load(name, config, device, dtype, published)
+    parts = config, config.get_text_config(decoder=True)
+    if (stored := next((x.dtype for x in parts if x.dtype in FORMAT_OF), None)) is None:  # as in gpt-oss's config
+        stored = torch.bfloat16 if published else torch.float32 if dummy else checkpoints.matrix_dtype(name)
     packs = quantization is not None or (widens and stored.itemsize == 2)
-    if getattr(config, "quantization_config", None) is not None:
-        if quantization is not None:
-            raise ValueError(f"quantization is {quantization!r}, and {name} is quantized already; leave it out")
-        if settings is None or dummy:
-            return _load(name, config, device, dtype, dummy)
-        config = copy.deepcopy(config)
-        del config.quantization_config
-        dtype = dtype or stored
-        weights = checkpoints.state_dict(name, settings, dtype, device)
-    else:
-        weights = None
-        if device.type == "cpu":
-            _check_host_room(
-                name, config, BYTES.get(quantization, (stored if packs else dtype or stored).itemsize), quantization
-            )
+    # Where we convert nothing, transformers finds the model's own dtype, in any kind of file.
+    asked, dtype = dtype or (stored if packs or published else None), dtype or stored
+    for part in parts:
+        vars(part).pop("quantization_config", None)
+    if device.type == "cpu":
+        each = published.bits * 9 / 64 if published else BYTES.get(quantization, (stored if packs else dtype).itemsize)
+        _check_host_room(name, each * _empty(config).num_parameters(), _remedy(published, quantization))
+    weights = published and checkpoints.state_dict(name, published, _empty(config), dtype, device)
+
+    def load(where: torch.device) -> Any:
+        return _random(config, device, dtype) if dummy else _load(name, config, where, asked, published, weights)
+
     if not packs:
-        choose_experts(model := _load(name, config, device, dtype, dummy, weights))
-    else:
-        packer = Packer(stored, dtype or stored, device, quantization)
-        with packer.loading(any(getattr(x, "tie_word_embeddings", False) for x in (config, config.get_text_config()))):
-            model = _load(name, config, device if dummy else torch.device("cpu"), dtype or stored, dummy, weights)
-        packer.finish(model)
+        choose_experts(model := load(device))
+        return model
+    packer = Packer(stored, dtype, device, quantization)
+    with packer.loading(any(getattr(x, "tie_word_embeddings", False) for x in parts)):
+        model = load(torch.device("cpu"))
+    packer.finish(model)
     return model
 
 
-def _check_host_room(name: str, config: Any, bytes_each: float, quantization: str | None) -> None:
+def _check_host_room(name: str, size: float, remedy: str) -> None:
     """Refuses weights that exceed the free memory, since the system would kill the process instead."""
-    with torch.device("meta"):
-        size = bytes_each * auto_class(config).from_config(copy.deepcopy(config)).num_parameters()
     if size > (free := cpu.available_memory()):
         raise MemoryError(
-            f"{name} needs {size / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB are free; "
-            f"{_remedy(config, quantization)}"
+            f"{name} needs {size / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB are free; {remedy}"
         )
 
 
-def _remedy(config: Any, quantization: str | None) -> str:
-    if quantization == "int4" or getattr(config, "quantization_config", None) is not None:
+def _remedy(published: Quantization | None, quantization: str | None) -> str:
+    if quantization == "int4" or published is not None:
         return "choose a smaller model"
     return f"try --quantize {'int4' if quantization else 'int8 or int4'} (quantization= in LLM)"
+
+
+def _empty(config: Any) -> Any:
+    with torch.device("meta"):
+        return auto_class(config).from_config(copy.deepcopy(config))
+
+
+def _random(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    with device:
+        return auto_class(config).from_config(config, dtype=dtype, attn_implementation=NAME).eval()
 
 
 def _load(
     name: str,
     config: Any,
     device: torch.device,
-    dtype: torch.dtype | None,
-    dummy: bool,
+    dtype: torch.dtype | str | None,
+    published: Quantization | None,
     weights: dict[str, Any] | None = None,
+    ranks: int = 1,
 ) -> Any:
-    auto = auto_class(config)
-    if dummy:
-        with device:
-            return auto.from_config(
-                config, dtype=dtype or config.dtype or torch.float32, attn_implementation=NAME
-            ).eval()
-    how: dict[str, Any] = {"dtype": dtype or "auto", "device_map": {"": device} if device.type == "cuda" else None}
-    how |= {"attn_implementation": NAME, "output_loading_info": True}
-    if weights is None:
-        model, report = auto.from_pretrained(name, config=config, **how)
-    else:  # only a model's own class takes them, and a multimodal checkpoint's text model has its own config
-        with torch.device("meta"):
-            empty = auto.from_config(copy.deepcopy(config))
-        own = config if isinstance(config, type(empty.config)) else config.get_text_config()
-        model, report = type(empty).from_pretrained(None, config=own, state_dict=weights, **how)
-        with contextlib.suppress(OSError):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
-    if missing := sorted(report["missing_keys"]):  # the commands hide transformers' own warnings
-        logger.warning("%s lacks %d weights, such as %s, so those are random.", name, len(missing), missing[0])
+    """Has transformers load a checkpoint, or these weights of it, and refuses a model that is not the checkpoint's."""
+    how: dict[str, Any] = {"dtype": dtype or "auto", "attn_implementation": NAME}
+    how |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that the report names them
+    if ranks > 1:
+        how["distributed_config"] = DistributedConfig(tp_size=ranks)
+    elif device.type == "cuda":
+        how["device_map"] = {"": device}
+    try:
+        if weights is None:
+            model, report = auto_class(config).from_pretrained(name, config=config, **how)
+        else:  # only a model's own class takes them, and a multimodal checkpoint's text model has its own config
+            empty = _empty(config)
+            own = config if isinstance(config, type(empty.config)) else config.get_text_config()
+            model, report = type(empty).from_pretrained(None, config=own, state_dict=weights, **how)
+            with contextlib.suppress(OSError):
+                model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    except (torch.OutOfMemoryError, MemoryError, OSError, SafetensorError):
+        raise
+    except Exception as error:
+        if CONVERSION_FAILED in str(error):
+            raise completeness.refusal(name, published) from error
+        if published is None or weights is not None:
+            raise
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise ValueError(
+            f"{name} is quantized with {published}, and transformers cannot load it ({cause}); mend that, or {INSTEAD}"
+        ) from error
+    completeness.check_complete(name, config, published, report)
+    completeness.check_adapter(name, model)
     return model.eval()
 
 

@@ -1,9 +1,7 @@
 """Packing a model's matrices, as they load or afterwards: kept in 16 bits on a CPU, or quantized."""
 
 import contextlib
-import ctypes
 import logging
-import mmap
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +16,7 @@ from sparse_kv.cache.io.identity import source_sums
 from sparse_kv.core.checks import CPU
 from sparse_kv.core.memory import trim_heap
 from sparse_kv.core.options import FORMAT_OF, QUANTIZATIONS
+from sparse_kv.models import mapped
 from sparse_kv.models.embeddings import move_to_host
 from sparse_kv.ops.packed import GROUP, UNPACKED_VALUES, PackedWeight
 
@@ -29,7 +28,6 @@ HEADS = ("lm_head", "embed_out")
 EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 # Below this many parameters, int4 changes answers so much that it gets a warning. docs/quality.md has the figures.
 INT4_POOR_BELOW = 7e9
-MADV_PAGEOUT = 21
 
 
 class Packer:
@@ -45,7 +43,7 @@ class Packer:
         experts = name in EXPERT_WEIGHTS and weight.dim() == 3
         if not (matrix or experts):
             return None
-        rows, columns = (weight.mT if _is_transposed(module) else weight).shape[-2:]
+        rows, columns = (weight.mT if is_transposed(module) else weight).shape[-2:]
         if columns % GROUP or rows < MIN_ROWS:
             return None
         if self._quantization is None:
@@ -55,7 +53,7 @@ class Packer:
         return QUANTIZATIONS[self._quantization]
 
     def _pack(self, module: torch.nn.Module, weight: torch.Tensor, format: str) -> PackedWeight:
-        packed = PackedWeight.of(weight, format, self._dtype, self._device, _is_transposed(module))
+        packed = PackedWeight.of(weight, format, self._dtype, self._device, is_transposed(module))
         packed._is_hf_initialized = True  # type: ignore[attr-defined]
         if self._quantization is not None or packed.transposed:
             packed.source_sums = source_sums(weight)
@@ -82,7 +80,7 @@ class Packer:
             if isinstance(module, torch.nn.Embedding) and not tied:  # at once, or the rest might not fit
                 move_to_host(packed)
             if self._quantization is not None:
-                _page_out(weight)
+                mapped.release(weight)
                 trim_heap()
             return packed
 
@@ -126,7 +124,8 @@ def choose_experts(model: Any) -> None:
         model.set_experts_implementation("eager")
 
 
-def _is_transposed(module: torch.nn.Module) -> bool:
+def is_transposed(module: torch.nn.Module) -> bool:
+    """Whether a module holds its experts as [experts, inputs, outputs]."""
     return getattr(module, "is_transposed", False) is True
 
 
@@ -145,10 +144,3 @@ def shrink_head(model: Any) -> None:
     how = head.shape[1], head.dtype, head.device
     del head, slabs
     weights["weight"] = PackedWeight.of_rows(torch.cat(parts), "Q4_0", *how)
-
-
-def _page_out(weight: torch.Tensor) -> None:
-    """Gives a mapped checkpoint's pages back, which would count as ours until its last tensor has gone."""
-    begin = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
-    size = max(0, weight.data_ptr() + weight.nbytes - begin) // mmap.PAGESIZE * mmap.PAGESIZE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(begin), ctypes.c_size_t(size), MADV_PAGEOUT)

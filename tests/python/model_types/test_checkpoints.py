@@ -1,51 +1,51 @@
 """Published 4-bit checkpoints stay packed, and answer as a model with their libraries' values does."""
 
 import copy
-import json
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from engines import assert_stock, build, prompt, run
+from engines import assert_stock, build, run
 from models import exact_cache, logits
+from quantized import (
+    GEMMA_EXPERTS,
+    PROMPTS,
+    change_config,
+    check,
+    config_of,
+    from_layer,
+    loaded,
+    packed_formats,
+    quantize,
+    rewrite,
+    tensors_of,
+    write_tensors,
+)
 from reference import close
 from sparse_kv import LLM
-from sparse_kv.models.loader import load_model
 from sparse_kv.ops.packed import PackedWeight
 
-LAYERS = Path(__file__).parents[2] / "data" / "quantized"
-SQUARE = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "moe_intermediate_size": 64}
-PROMPTS = [prompt(70), prompt(5)]
+VISION = {"depth": 1, "num_heads": 2, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 128}
+W4A16 = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"W4A16": ["Linear"]}}
 
 
-def rewrite(folder, tensors, settings):
-    save_file({key: x.clone() for key, x in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+def int4(group, with_shape=True):
+    """A `store` of symmetric 4-bit codes, which compressed-tensors packs."""
+    pack = pytest.importorskip("compressed_tensors.compressors").pack_to_int32
 
+    def store(weight):
+        columns = weight.shape[-1]
+        scales = torch.randint(32, 64, (*weight.shape[:-1], -(-columns // group))) / 1024
+        each = scales[..., torch.arange(columns) // group]
+        codes = (weight / each).round().clamp(-8, 7)
+        weight.copy_(codes * each)
+        words = pack(codes.flatten(0, -2).to(torch.int8), 4).unflatten(0, codes.shape[:-1])
+        return {"_packed": words, "_scale": scales} | ({"_shape": torch.tensor(weight.shape)} if with_shape else {})
 
-def from_layer(name, family, folder):
-    """Writes a checkpoint whose projections are all the library's one layer. Returns the model with those values."""
-    parts = load_file(LAYERS / f"{name}.safetensors")
-    with safe_open(LAYERS / f"{name}.safetensors", "pt") as file:
-        settings, weight = json.loads(file.metadata()["settings"]), parts.pop("weight").float()
-    build(family, **SQUARE).save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors")
-    stems = [key.removesuffix("weight") for key in tensors if key.endswith("_proj.weight")]
-    factors = {stem: 2.0 ** (i % 3 - 1) for i, stem in enumerate(stems)}  # which tell them apart
-    rewrite(folder, tensors | {stem + "weight": weight * factors[stem] for stem in stems}, None)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    for stem in stems:
-        del tensors[stem + "weight"]
-        tensors |= {stem + end: x * factors[stem] if end == "scales" else x for end, x in parts.items()}
-    rewrite(folder, tensors, settings)
-    return stock
+    return store
 
 
 def from_compressed_tensors(model, folder, **weights):
@@ -87,18 +87,6 @@ def from_mxfp4(folder):
     return stock
 
 
-def packed_formats(model):
-    return {x.format for x in model.parameters() if isinstance(x, PackedWeight) and x.published}
-
-
-def check(folder, stock, format, device):
-    with LLM(folder, device=device, dtype="float32", max_num_seqs=2) as llm:
-        assert_stock(stock, PROMPTS, run(llm, PROMPTS))
-        assert packed_formats(llm.model) == {format}
-        matrices = [x for name, x in llm.model.named_parameters() if name.endswith(("_proj", "_proj.weight"))]
-        assert all(isinstance(x, PackedWeight) for x in matrices if format != "MXFP4" or x.dim() == 3)
-
-
 @pytest.mark.parametrize(
     ("name", "family", "format"),
     [
@@ -122,18 +110,41 @@ def test_compressed_tensors(weights, format, tmp_path, device):
 
 
 def test_the_text_side_of_a_quantized_multimodal_hybrid(tmp_path):
-    vision = {"depth": 1, "num_heads": 2, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 128}
-    config = transformers.Qwen3_5Config(text_config=build("qwen3_5_text").config.to_dict(), vision_config=vision)
+    config = transformers.Qwen3_5Config(text_config=build("qwen3_5_text").config.to_dict(), vision_config=VISION)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     check(tmp_path, from_compressed_tensors(model, tmp_path, group_size=32), "Q4_0", "cpu")
 
 
+@pytest.mark.parametrize("split", [True, False])
+def test_gemma_4s_experts_one_by_one_or_fused(split, tmp_path, device):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
+    settings = W4A16 | {"config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
+    config = transformers.Gemma4Config(text_config=build("gemma4_text", **GEMMA_EXPERTS).config.to_dict())
+    config.tie_word_embeddings = False
+    stock = transformers.AutoModelForCausalLM.from_config(config).eval()
+    stock.model.language_model.load_state_dict(build("gemma4_text", **GEMMA_EXPERTS).model.state_dict())
+    check(tmp_path, quantize(stock, tmp_path, int4(32, with_shape=split), settings, split), "Q4_0", device)
+
+
+def test_a_preset_scheme_in_the_text_config_with_a_short_last_group(tmp_path):
+    text = build("qwen3_5_text", intermediate_size=192).config.to_dict()
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=VISION)
+    stock = quantize(transformers.AutoModelForImageTextToText.from_config(config).eval(), tmp_path, int4(128), None)
+    change_config(tmp_path, text_config=config_of(tmp_path)["text_config"] | {"quantization_config": W4A16})
+    check(tmp_path, stock, "Q4_0")
+
+
+def test_gptq_whose_rules_by_module_are_empty(tmp_path):
+    stock = from_layer("gptq", "qwen3_moe", tmp_path, ("gate_proj.weight", "up_proj.weight", "down_proj.weight"))
+    rules = {"lm_head": {}, "model.embed_tokens": {}, "-:.*attn.*": {}}
+    change_config(tmp_path, quantization_config=config_of(tmp_path)["quantization_config"] | {"dynamic": rules})
+    model, ids = loaded(tmp_path), torch.tensor(PROMPTS[:1])
+    assert packed_formats(model) == {"Q4_0"}
+    close(logits(model, ids), logits(stock, ids), 1e-4)
+
+
 def test_mxfp4(tmp_path, device):
     check(tmp_path, from_mxfp4(tmp_path), "MXFP4", device)
-
-
-def loaded(folder, device, dtype):
-    return load_model(str(folder), transformers.AutoConfig.from_pretrained(folder), torch.device(device), dtype)
 
 
 def test_every_cpu_kernel_reads_the_values(isa, tmp_path):
@@ -163,8 +174,7 @@ def test_a_gpu_multiplies_each_token_by_its_expert_with_no_copy(dtype, tmp_path,
 
 def test_a_16_bit_checkpoint_stays_packed_on_a_cpu_and_its_cache_moves_between_devices(tmp_path, device):
     stock = from_layer("awq", "llama", tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "float16"}))
+    change_config(tmp_path, dtype="float16")
     model, ids = loaded(tmp_path, "cpu", "auto"), torch.tensor(PROMPTS[:1])
     assert packed_formats(model) == {"Q4_Z"} and model.lm_head.weight.format == "FP16"
     close(logits(model, ids, cache := exact_cache(model)), logits(stock, ids), 0.02)
@@ -188,10 +198,9 @@ def test_bitsandbytes_runs_in_the_engine_through_its_library(tmp_path):
 
 def test_a_checkpoint_that_is_not_as_its_config_says_is_named(tmp_path):
     from_layer("awq", "llama", tmp_path)
-    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    tensors = load_file(tmp_path / "model.safetensors")
+    tensors = tensors_of(tmp_path)
     del tensors["model.layers.1.mlp.up_proj.qzeros"]
-    rewrite(tmp_path, tensors, settings)
+    write_tensors(tmp_path, tensors)
     with pytest.raises(ValueError, match=r"layers.1.mlp.up_proj.weight of .* is not as its quantization_config says"):
         LLM(tmp_path, device="cpu")
     with pytest.raises(ValueError, match="quantized already"):

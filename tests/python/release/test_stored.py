@@ -4,9 +4,13 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from commands import run_command
+from engines import greedy, outputs
 from release import stored
+from sparse_kv import LLM
+from sparse_kv.documents.model import engine_fields
 
 
 @pytest.fixture
@@ -33,3 +37,14 @@ def test_indexing_again_reads_nothing(name, folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     code, _, err = run_command(monkeypatch, capsys, *stored.index_arguments(name))
     assert not code and "; 0 of them were read" in err, err
+
+
+@pytest.mark.parametrize("name", ["hybrid", "hybrid_int8"])
+def test_what_was_computed_in_float32_serves_the_model_in_its_own_16_bits(name, folder, device):
+    """The release took these for float32 on a GPU too. In bfloat16 their float32 decay rates are rounded."""
+    flags = {"device": device.type, "dtype": "bfloat16", "quantize": "int8" if "int8" in name else None}
+    with LLM(folder / "model", **engine_fields(**flags) | {"cache_dir": folder / "cache"}) as llm:
+        ids = llm.tokenizer.encode(stored.PROMPT)
+        assert llm.model.dtype == torch.bfloat16 and outputs(llm, ids, greedy(3))[-1].cached_tokens == len(ids) - 1
+        ids = list(llm.load_prefix(folder / "document.skv"))
+        assert outputs(llm, [*ids, 5, 6], greedy(3))[-1].cached_tokens == len(ids) > len(stored.DOCUMENT)

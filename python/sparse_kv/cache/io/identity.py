@@ -1,15 +1,17 @@
 """What tells one model from another, so that a saved cache is used only with the model that made it."""
 
 import functools
+import itertools
 import json
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 import xxhash
 
+from sparse_kv.cache.io import adapters
 from sparse_kv.cache.io.tensor_file import Reader, bytes_of
 from sparse_kv.core.options import QUANTIZATIONS
 from sparse_kv.ops.packed import PackedWeight
@@ -27,6 +29,22 @@ SETTINGS = (
     "rms_norm_eps",
     "hidden_act",
 )
+# More of them, which the keys of the first disk tiers leave out.
+LATER_SETTINGS = (
+    "hidden_activation",
+    "activation_function",
+    "layer_norm_eps",
+    "layer_norm_epsilon",
+    "norm_eps",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "clip_qkv",
+    "swiglu_limit",
+    "num_experts_per_tok",
+    "top_k_experts",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+)
 ROPES_OF_LENGTH = ("dynamic", "yarn", "longrope")
 # A checkpoint rounds to the same numbers whether it was loaded in 32 bits or in one of these.
 ROUNDINGS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -39,7 +57,7 @@ def settings(config: Any) -> dict[str, Any]:
     """The fields of a config that shape keys and values: flat, and as JSON gives them back."""
     if hasattr(config, "get_text_config"):
         config = config.get_text_config(decoder=True)
-    found = {name: getattr(config, name) for name in SETTINGS if hasattr(config, name)}
+    found = {name: getattr(config, name) for name in (*SETTINGS, *LATER_SETTINGS) if hasattr(config, name)}
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     nested = rope and all(isinstance(value, Mapping | None) for value in rope.values())  # by type of layer
     for kind, own in rope.items() if nested else [("", rope)]:
@@ -62,13 +80,15 @@ def decoder_of(model: Any) -> Any:
     """The part of a model that makes keys and values: neither the output head nor a vision tower."""
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise TypeError(f"model is a {type(model).__name__}, and needs a transformers model")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise ValueError("model has a PEFT adapter that adds tokens, which no cache can identify; use one like LoRA")
     return getattr(model, "get_decoder", lambda: model)()
 
 
 class ModelIdentity:
     """A model's settings, and digests of its weights, which are computed when first needed.
 
-    The digests are those of the checkpoint, also where the model has been quantized.
+    The digests are those of the checkpoint, also where the model has been quantized, with the adapters in use.
     """
 
     def __init__(self, model: Any, config: Any = None) -> None:
@@ -82,13 +102,20 @@ class ModelIdentity:
     def weights(self) -> dict[str, str]:
         return {name: self._digest(dtype) for name, dtype in ROUNDINGS.items()}
 
+    def weights_in_float32(self, vectors: Iterable[torch.Tensor], dtype: torch.dtype) -> dict[str, str]:
+        """The digests that a model in `dtype` would have, had loading not rounded these vectors of its checkpoint."""
+        originals = {bytes(bytes_of(x.to(dtype))): x for x in vectors}
+        if not originals:
+            return self.weights
+        return {name: _digest(self._decoder, each, originals) for name, each in ROUNDINGS.items()}
+
     def check(self, reader: Reader) -> None:
         """Refuses a file that another model made."""
         check_settings(reader, self.settings)
         with reader.parsing():
             saved = {dtype: reader.facts["weights"][name] for name, dtype in ROUNDINGS.items()}
         if not any(self._digest(dtype) == digest for dtype, digest in saved.items()):
-            raise reader.refusal("is from another model: the weights differ")
+            raise reader.refusal("is from another model: the weights differ, or the adapters in use")
         # Keys from the full weights only do a quantized model good. Those from quantized ones would harm any other.
         if (theirs := reader.facts.get("quantization")) not in (None, self.quantization):
             raise reader.refusal(
@@ -107,6 +134,7 @@ class WeightsStamp:
         decoder = decoder_of(model)
         self.model = weakref.ref(decoder)  # a cache must not keep a model's memory alive
         plain = [x for x in decoder.parameters() if type(x) is torch.nn.Parameter and not x.is_meta and x.numel()]
+        self._adapters = [x.name for x in adapters.entries(decoder) if x.role], adapters.settings(decoder)
         self._versions = [(weakref.ref(x), x._version) for x in plain if not x.is_inference()]
         with torch.inference_mode():
             samples = [x.reshape(-1)[:: -(-x.numel() // STAMP_VALUES)].to(plain[0].device) for x in plain]
@@ -117,25 +145,32 @@ class WeightsStamp:
         return any((x := own()) is not None and x._version != at for own, at in self._versions)
 
     def matches(self, model: Any) -> bool:
-        """Whether a model has these weights, in any dtype and on any device."""
+        """Whether a model has these weights and adapters, in any dtype and on any device."""
         now = WeightsStamp(model)
-        if now.model() is self.model() and self.written():
+        if now._adapters != self._adapters or (now.model() is self.model() and self.written()):
             return False
         return now._samples.shape == self._samples.shape and now._samples.allclose(self._samples, 2**-6, 1e-6, True)
 
 
-def _digest(model: torch.nn.Module, dtype: torch.dtype) -> str:
-    """Hashes every weight with its layer's number. Names and order are left out, since releases change them."""
-    parts = set()
+def _digest(model: torch.nn.Module, dtype: torch.dtype, originals: Mapping[bytes, torch.Tensor] | None = None) -> str:
+    """Hashes every weight with its layer's number. Names and order are left out, since releases change them.
+
+    An adapter's weight is hashed with its role, or not at all. `originals` replace the vectors that have those bytes.
+    """
+    roles = {entry.name: entry.role for entry in adapters.entries(model)}
+    parts = {xxhash.xxh3_128_digest(json.dumps(each).encode()) for each in adapters.settings(model).items()}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if not isinstance(tensor, torch.Tensor):
+        role = next((roles[x] for x in itertools.accumulate(name.split("."), "{}.{}".format) if x in roles), "")
+        if role is None or not isinstance(tensor, torch.Tensor):
             continue
         if tensor.is_meta or hasattr(tensor, "device_mesh"):
             raise ValueError(
                 f"the model's {name} is offloaded or sharded, and a saved cache must identify every weight"
             )
+        if originals and tensor.dim() == 1:
+            tensor = originals.get(bytes(bytes_of(tensor.detach().cpu())), tensor)
         layer = re.search(r"(?:^|\.)(\d+)\.", name)
-        checksum = xxhash.xxh3_128(layer[1].encode() if layer else b"")
+        checksum = xxhash.xxh3_128((role or (layer[1] if layer else "")).encode())
         for sums in weight_sums(tensor, dtype):
             checksum.update(bytes_of(sums))
         parts.add(checksum.digest())
@@ -151,6 +186,9 @@ def weight_sums(weight: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tens
     """Yields what the digest takes of one weight, rounded to a dtype."""
     if isinstance(weight, PackedWeight) and weight.source_sums:
         yield from weight.source_sums[dtype]
+        return
+    if isinstance(weight, PackedWeight) and weight.format == "FP8":  # as the model that transformers dequantizes
+        yield from (_sums(chunk.to(dtype)) for chunk in weight.float_chunks(CHUNK_VALUES))
         return
     for chunk in getattr(weight, "stored", weight).detach().reshape(-1).split(CHUNK_VALUES):
         yield _sums(chunk.to(dtype) if chunk.is_floating_point() else chunk)
