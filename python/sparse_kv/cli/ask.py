@@ -45,6 +45,7 @@ def ask(
     repetition_penalty: Annotated[float, Option(help="Above 1, it discourages tokens of the context.")] = 1.0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
     context: options.Context = None,
+    yarn_orig_ctx: options.YarnOrigCtx = None,
     budget: options.Budget = "auto",
     kv_type: options.SavedKvType = None,
     prefill: options.Prefill = "dense",
@@ -84,7 +85,9 @@ def ask(
     quiet_libraries()
     params = SamplingParams(temperature, max_new_tokens, repetition_penalty=repetition_penalty, **drawing)
     index = Index.finished(saved) if saved else None
-    flags = model_flags(index, name=model_name, kv_type=kv_type, quantize=quantize, context=context)
+    flags = model_flags(
+        index, name=model_name, kv_type=kv_type, quantize=quantize, context=context, yarn_orig_ctx=yarn_orig_ctx
+    )
     flags |= {"budget": budget, "prefill": prefill, "dtype": dtype, "device": device, "threads": threads}
     steps: dict[str, Any] = {"extend_tokens": extend_tokens, "speculative_tokens": speculative_tokens}
     model = Model(system=system, instruction=instruction, **flags, **steps)

@@ -15,6 +15,7 @@ def demo(
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     context: options.Context = None,
+    yarn_orig_ctx: options.YarnOrigCtx = None,
 ) -> None:
     """Plant facts in a long document, and ask for them with sparse_kv and with stock transformers."""
     from sparse_kv.cli.progress import progress_bar
@@ -23,7 +24,9 @@ def demo(
     from sparse_kv.evaluation.quiz import make_quiz, take_quiz, take_quiz_stock
 
     quiet_libraries()
-    model = Model(model_name, device, threads, dtype=dtype, quantize=quantize, context=context)
+    model = Model(
+        model_name, device, threads, dtype=dtype, quantize=quantize, context=context, yarn_orig_ctx=yarn_orig_ctx
+    )
     model.check_fits("the demo takes", LENGTH + 100)
     quiz, outcomes = make_quiz(model, LENGTH, FACTS), {}
     document = Document(model, model.engine(LENGTH + 100))

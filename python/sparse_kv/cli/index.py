@@ -22,6 +22,7 @@ def index(
     exclude: options.Exclude = None,
     system: options.System = None,
     context: options.Context = None,
+    yarn_orig_ctx: options.YarnOrigCtx = None,
     kv_type: options.KvType = "Q8_0",
     prefill: options.Prefill = "dense",
     device: options.Device = "auto",
@@ -51,7 +52,8 @@ def index(
         "dtype": dtype.lower(),
         "quantize": quantize and quantize.lower(),
     }
-    model = Model(model_name, device, threads, context=context, system=system, kv_type=kv_type, **settings)
+    lengths: dict[str, Any] = {"context": context, "yarn_orig_ctx": yarn_orig_ctx}
+    model = Model(model_name, device, threads, system=system, kv_type=kv_type, **lengths, **settings)
     indexer = Indexer(model, sources, target, settings)
     document = indexer.open()
     with reading(document, len(indexer.ids)) as progress:

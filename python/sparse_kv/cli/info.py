@@ -12,13 +12,16 @@ from sparse_kv.core.defaults import SPECULATIVE_TOKENS
 def info(
     model_name: Annotated[str | None, Option("--model", help="Load this model, and say how many tokens fit.")] = None,
     context: options.Context = None,
+    yarn_orig_ctx: options.YarnOrigCtx = None,
     kv_type: options.KvType = "Q8_0",
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
     device: options.Device = "auto",
 ) -> None:
     """Show the CPU, the memory and the GPU as sparse_kv sees them, and with --model, how many tokens fit."""
-    if model_name is None and (context, kv_type, dtype, quantize, device) != (None, "Q8_0", "auto", None, "auto"):
+    if model_name is None and (
+        context or yarn_orig_ctx or quantize or (kv_type, dtype, device) != ("Q8_0", "auto", "auto")
+    ):
         raise ValueError("info's options describe a model; name one with --model")
 
     from sparse_kv.bench import machine
@@ -29,8 +32,8 @@ def info(
     if model_name is None:
         return
     quiet_libraries()
-    steps: dict[str, Any] = {"speculative_tokens": SPECULATIVE_TOKENS}
-    model = Model(model_name, device, None, context=context, kv_type=kv_type, dtype=dtype, quantize=quantize, **steps)
+    flags: dict[str, Any] = {"context": context, "yarn_orig_ctx": yarn_orig_ctx, "kv_type": kv_type, "dtype": dtype}
+    model = Model(model_name, device, None, quantize=quantize, speculative_tokens=SPECULATIVE_TOKENS, **flags)
     engine = model.shared_engine()
     try:
         worker = engine.executor.worker

@@ -45,3 +45,9 @@ Context = Annotated[
     int | None,
     Option(min=1, help="The most tokens. Past the model's own limit, YaRN extends it.", show_default="the model's"),
 ]
+YarnOrigCtx = Annotated[
+    int | None,
+    Option(
+        min=1, help="The length that YaRN stretches to --context: 32768 for Qwen3.", show_default="the model's limit"
+    ),
+]

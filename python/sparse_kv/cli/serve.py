@@ -27,6 +27,7 @@ def serve(
     cache_dir: Annotated[str | None, Option(help="A folder that keeps what was read across restarts.")] = None,
     cache_dir_gb: Annotated[float, Option(help="The most that the folder may hold.")] = CACHE_DIR_GB,
     context: options.Context = None,
+    yarn_orig_ctx: options.YarnOrigCtx = None,
     budget: options.Budget = "auto",
     kv_type: options.SavedKvType = None,
     prefill: options.Prefill = "dense",
@@ -51,7 +52,8 @@ def serve(
 
     quiet_libraries()
     indexes = [Index.finished(path) for path in paths]
-    flags = model_flags(next(iter(indexes), None), name=model_name, kv_type=kv_type, quantize=quantize, context=context)
+    lengths = {"context": context, "yarn_orig_ctx": yarn_orig_ctx}
+    flags = model_flags(next(iter(indexes), None), name=model_name, kv_type=kv_type, quantize=quantize, **lengths)
     if api_key is not None and not api_key.strip():
         raise ValueError("--api-key is empty; give a key, or leave the option out")
     access = Access(api_key, [host, *(allow_host or ())], [origin.rstrip("/") for origin in allow_origin or ()])

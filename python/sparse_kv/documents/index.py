@@ -63,7 +63,7 @@ def index_at(path: str) -> Index | None:
 
 
 def model_flags(index: Index | None, **given: Any) -> dict[str, Any]:
-    """Fills in Model's `name`, `kv_type`, `quantize` and `context` where they are None: from an index, if any."""
+    """Fills in Model's `name`, `kv_type`, `quantize`, `context` and `yarn_orig_ctx` where None: from any index."""
     own: dict[str, Any] = {"name": DEFAULT_MODEL, "kv_type": "Q8_0"}
     if index is not None:
         if given["name"] is None and os.path.isabs(index.model) and not os.path.isdir(index.model):
@@ -71,5 +71,5 @@ def model_flags(index: Index | None, **given: Any) -> dict[str, Any]:
                 f"{index.path} was made with the model in {index.model}, which is gone; give its new place with --model"
             )
         own = {"name": index.model, "kv_type": index.kv_type, "quantize": index.quantization}
-        own["context"] = index.settings.get("context")
+        own |= {name: index.settings.get(name) for name in ("context", "yarn_orig_ctx")}
     return {name: own.get(name) if value is None else value for name, value in given.items()}

@@ -33,6 +33,8 @@ class Indexer:
         self._model, self._sources, self._path, self._unfinished = model, sources, path, path + UNFINISHED
         self._earlier = [index for each in (self._unfinished, path) if (index := index_at(each))]
         self._settings = settings | {"system": model.chat.system, "context": model.extended_to}
+        if model.yarn_orig_ctx:  # left out otherwise, so that the settings equal those of indexes which never had it
+            self._settings["yarn_orig_ctx"] = model.yarn_orig_ctx
         if self._earlier and (latest := self._earlier[0]).manifest:
             sources.files = latest.manifest.order(sources.files)
             if model.chat.is_dated and latest.settings == self._settings and latest.model == model.address:

@@ -84,6 +84,7 @@ class Model:
         threads: int | None = None,
         *,
         context: int | None = None,
+        yarn_orig_ctx: int | None = None,
         system: str | None = None,
         instruction: str = INSTRUCTION,
         **flags: Any,
@@ -103,12 +104,16 @@ class Model:
         self.address = os.path.abspath(name) if os.path.isdir(name) else name  # by which a saved file finds it
         own = context_length(self.config)
         self.context = own if context is None else checks.integer("context", context, 1, checks.MAX_TOKENS)
-        self.extended_to = self.context if self.context > own else None
+        self.yarn_orig_ctx = None if yarn_orig_ctx is None else checks.integer("yarn_orig_ctx", yarn_orig_ctx, 1, own)
+        if self.yarn_orig_ctx and (context or 0) <= self.yarn_orig_ctx:
+            raise ValueError(f"--yarn-orig-ctx is {yarn_orig_ctx:,}, and needs a longer --context to stretch to")
+        start = self.yarn_orig_ctx or own
+        self.extended_to = self.context if self.context > start else None
         if self.extended_to:
-            self.config = extended(self.config, self.context)
+            self.config = extended(self.config, self.context, self.yarn_orig_ctx)
             logger.warning(
                 "The context of %s is extended from %s to %s tokens by YaRN, which can change its answers.",
-                *(name, f"{own:,}", f"{self.context:,}"),
+                *(name, f"{start:,}", f"{self.context:,}"),
             )
 
     @functools.cached_property

@@ -16,8 +16,11 @@ def context_length(config: Any) -> int:
     return min(own or checks.MAX_TOKENS, checks.MAX_TOKENS)
 
 
-def extended(config: Any, tokens: int) -> Any:
-    """Returns a copy of a config whose rotary embedding YaRN stretches to this many tokens."""
+def extended(config: Any, tokens: int, original: int | None = None) -> Any:
+    """Returns a copy of a config whose rotary embedding YaRN stretches to this many tokens.
+
+    It stretches from `original` tokens, or else from the length that the config gives.
+    """
     config = copy.deepcopy(config)
     text = config.get_text_config(decoder=True)
     rope = getattr(text, "rope_parameters", None) or {}
@@ -25,7 +28,7 @@ def extended(config: Any, tokens: int) -> Any:
     if (kind := rope.get("rope_type")) not in ("default", "yarn"):
         has = f"its rotary embedding is scaled by {kind} already" if kind else "it has no rotary embedding"
         raise refusal(config.model_type, f"{has}, so --context can be at most {context_length(config):,}")
-    original = rope.get("original_max_position_embeddings") if kind == "yarn" else None
+    original = original or (rope.get("original_max_position_embeddings") if kind == "yarn" else None)
     original = original or text.max_position_embeddings
     rope.update(rope_type="yarn", factor=tokens / original, original_max_position_embeddings=original)
     text.max_position_embeddings = tokens

@@ -1,4 +1,4 @@
-"""Longer contexts, and multimodal checkpoints."""
+"""Longer contexts, multimodal checkpoints, and the dtype that a checkpoint is taken for."""
 
 import functools
 import json
@@ -10,6 +10,8 @@ import transformers
 
 from commands import run_command
 from models import SIZES, generate, tokens, twins
+from quantized import change_config, loaded
+from release import stored
 from saved_files import byte_tokenizer
 from sparse_kv import LLM, Config, SamplingParams
 from sparse_kv.documents.prompt import DocumentPrompt
@@ -53,6 +55,20 @@ def test_context_extends_a_model_by_yarn_and_an_index_remembers_it(command, capl
     assert "is from another model" in command("ask", "a.skv", "Why?", *SHORT, "--context", 1024)[2]
 
 
+def test_yarn_can_stretch_from_a_shorter_length_than_the_models_and_an_index_remembers_it(command):
+    twins(vocab_size=259, max_position_embeddings=160)[1].save_pretrained("model")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(
+        "model", rope_parameters=YARN, max_position_embeddings=512
+    )
+    expected, options = stock_answer(stock), ["--model", "model", *EXACT, "--context", 512]
+    assert answer(command("ask", "a.txt", "Why?", *options, *SHORT)) != expected
+    assert command("index", "a.txt", *options, "--yarn-orig-ctx", 128)[0] == 0
+    assert answer(command("ask", "a.skv", "Why?", *SHORT)) == expected
+    assert "is from another model" in command("ask", "a.skv", "Why?", *SHORT, "--yarn-orig-ctx", 160)[2]
+    assert "needs a longer --context" in command("info", "--model", "model", "--yarn-orig-ctx", 128)[2]
+    assert "is 200" in command("index", "a.txt", *options, "--yarn-orig-ctx", 200)[2]
+
+
 def test_context_can_be_lowered_and_is_not_stretched_twice(command):
     rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
     twins(vocab_size=259, rope_parameters=rope)[1].save_pretrained("model")
@@ -87,6 +103,18 @@ def test_the_text_side_of_a_multimodal_checkpoint_answers(family, text, vision, 
     stock.eval().save_pretrained("model")
     assert command("index", "a.txt", "--model", "model", *EXACT)[0] == 0
     assert answer(command("ask", "a.skv", "Why?", *SHORT)) == stock_answer(stock)
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_checkpoint_has_the_dtype_of_its_text_config_or_else_of_its_matrices(named, tmp_path, device):
+    stored.save_checkpoint("hybrid", tmp_path)
+    change_config(tmp_path, text_config=stored.HYBRID | ({} if named else {"dtype": None}))
+    assert loaded(tmp_path, device, "auto", quantization="int8").dtype == (
+        torch.bfloat16 if device.type == "cuda" else torch.float32
+    )
+    assert loaded(tmp_path, "cpu", "auto").lm_head.weight.format == "BF16"
+    if named:
+        assert loaded(tmp_path, device).dtype == loaded(tmp_path, device, dummy=True).dtype == torch.bfloat16
 
 
 def test_a_model_that_cannot_generate_and_a_gguf_file_get_one_line(command):
