@@ -122,7 +122,7 @@ def _load_whole(
     if device.type == "cpu":
         each = published.bits * 9 / 64 if published else BYTES.get(quantization, (stored if packs else dtype).itemsize)
         _check_host_room(name, each * _empty(config).num_parameters(), _remedy(published, quantization))
-    weights = published and checkpoints.state_dict(name, published, _empty(config), dtype, device)
+    weights = checkpoints.state_dict(name, published, _empty(config), dtype, device) if published else None
 
     def load(where: torch.device) -> Any:
         return _random(config, device, dtype) if dummy else _load(name, config, where, asked, published, weights)

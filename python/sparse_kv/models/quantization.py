@@ -83,7 +83,7 @@ class Quantization:
         self.settings = settings
         self.method = _word(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else ""))
         groups = settings.get("config_groups") or {} if self.method == "compressed-tensors" else {}
-        self._schemes = [
+        self._schemes: list[Settings] = [
             scheme if isinstance(scheme, Mapping) else {"weights": PRESETS.get(name.upper())}
             for name, scheme in groups.items()
         ]
@@ -100,7 +100,7 @@ class Quantization:
         if self.method in ("gptq", "awq"):
             variants = {f"{self.settings.get('bits')}-bit", self._gptq_layout} - {self.method}
         else:
-            variants = self._algorithms or {self.settings.get("format")}
+            variants = self._algorithms or {self.settings.get("format", "")}
         return " ".join([self.method, *sorted(map(str, filter(None, variants)))])
 
     @property
