@@ -107,13 +107,12 @@ class PackedWeight(torch.Tensor):
             native.launch("unpack", stored, matrix, values.data_ptr(), FORMATS.index(FORMAT_OF[dtype]))
         return (values if self.order is None else values[..., self.order.argsort()]).to(self._dtype)
 
-    def float_chunks(self, size: int) -> Iterator[torch.Tensor]:
-        """Yields the stored values in float32, flat, `size` at a time."""
+    def chunks(self, size: int) -> Iterator[torch.Tensor]:
+        """Yields the stored rows' values, flat, `size` at a time."""
         rows, columns = self.stored.flatten(0, -2), self._columns
-        exact = PackedWeight(rows, self.format, columns, torch.float32, order=self.order)
         for begin in range(0, len(rows) * columns, size):
             first, skipped = divmod(begin, columns)
-            yield exact.unpack(rows[first : (begin + size) // columns + 1]).flatten()[skipped : skipped + size]
+            yield self.unpack(rows[first : (begin + size) // columns + 1]).flatten()[skipped : skipped + size]
 
     def linear(self, x: torch.Tensor) -> torch.Tensor:
         """Returns [..., columns] times the transposed rows."""

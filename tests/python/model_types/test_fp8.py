@@ -12,6 +12,7 @@ from models import exact_cache, logits
 from quantized import GEMMA_EXPERTS, PROMPTS, check, fp8, loaded, packed_formats, quantize, tensors_of, write_tensors
 from reference import close
 from sparse_kv import SparseCache
+from sparse_kv.cache.io.identity import ModelIdentity
 from sparse_kv.models.quantization import is_quantized
 
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [32, 64]}
@@ -72,15 +73,23 @@ def test_compressed_tensors_scales_by_tensor_channel_and_block(preset, tmp_path)
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_it_is_the_model_that_transformers_dequantizes_and_takes_its_caches(family, tmp_path, device):
-    by_blocks(build(family, moe_intermediate_size=64), tmp_path)
+    by_blocks(build(family, moe_intermediate_size=128), tmp_path)
     how = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True), "dtype": torch.bfloat16}
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="sparse_kv", **how)
     ours = loaded(tmp_path, device, torch.bfloat16)
     assert all(torch.equal(x.clone().cpu(), theirs.get_parameter(name)) for name, x in ours.named_parameters())
     assert sum(getattr(x, "stored", x).nbytes for x in ours.parameters()) < 0.8 * theirs.get_memory_footprint()
+    assert ModelIdentity(ours).weights == ModelIdentity(theirs).weights  # which a disk tier's key holds
     logits(theirs, IDS, cache := exact_cache(theirs))
     cache.save(tmp_path / "a.skv")
     assert SparseCache.load(tmp_path / "a.skv", ours).get_seq_length() == IDS.shape[1]
+
+
+def test_fused_experts_that_are_stored_with_their_inputs_first(tmp_path):
+    stock = build("qwen3_5_moe_text", moe_intermediate_size=96)
+    quantize(stock, tmp_path, fp8((32, 32), "_scale_inv"), BLOCKS | {"weight_block_size": [32, 32]}, split=False)
+    write_tensors(tmp_path, {key: x.mT if ".experts." in key else x for key, x in tensors_of(tmp_path).items()})
+    check(tmp_path, stock, "FP8")
 
 
 def test_blocks_that_are_narrower_than_our_groups_keep_their_values(tmp_path):

@@ -55,6 +55,7 @@ def fp8_weight(shape, dtype, device):
 def check_fp8_product(rows, columns, counts, dtype=torch.float32, device=CPU, tolerance=1e-5):
     packed, values = fp8_weight((rows, columns), dtype, device)
     assert torch.equal(packed.unpack().cpu(), values.to(dtype))
+    assert all(map(torch.equal, packed.chunks(5000), values.to(device, dtype).flatten().split(5000)))
     for x in torch.randn(sum(counts), columns).to(device, dtype).split(counts):
         close(functional.linear(x, packed), x.cpu().double() @ values.double().T, tolerance)
 

@@ -188,7 +188,7 @@ def weight_sums(weight: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tens
         yield from weight.source_sums[dtype]
         return
     if isinstance(weight, PackedWeight) and weight.format == "FP8":  # as the model that transformers dequantizes
-        yield from (_sums(chunk.to(dtype)) for chunk in weight.float_chunks(CHUNK_VALUES))
+        yield from (_sums(chunk.to(dtype)) for chunk in weight.chunks(CHUNK_VALUES))
         return
     for chunk in getattr(weight, "stored", weight).detach().reshape(-1).split(CHUNK_VALUES):
         yield _sums(chunk.to(dtype) if chunk.is_floating_point() else chunk)
