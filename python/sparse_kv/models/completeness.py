@@ -1,17 +1,21 @@
 """The rule for every load: each parameter is filled from the files, and each of their tensors is used or harmless."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from transformers import AutoConfig
 from transformers.utils import ADAPTER_CONFIG_NAME
 
+from sparse_kv.core.options import layer_count
 from sparse_kv.models import checkpoints
 from sparse_kv.models.quantization import INSTEAD, Quantization, optional_file
 
 logger = logging.getLogger("sparse_kv")
 
+LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 # Vision and audio towers, which text never passes through.
 TOWERS = re.compile(r"(^|\.)(visual|(vision|audio)_\w+|embed_(vision|audio)|(multi_modal|mm)_projector)\.")
 # Tensors that a model's logits do not need. transformers has left out those that the model's own class names.
@@ -69,16 +73,25 @@ def refusal(
 
 
 def _harmful(name: str, config: Any, unused: Collection[str]) -> list[str]:
-    """Leaves out the harmless tensors, the layers of a draft head, and the biases of 0 that GPTQ gives every layer."""
-    text = config.get_text_config(decoder=True)
-    drafts = [f"layers.{text.num_hidden_layers + i}." for i in range(getattr(text, "num_nextn_predict_layers", 0) or 0)]
-    keys = [key for key in unused if not HARMLESS.search(key) and not any(layer in key for layer in drafts)]
+    """Leaves out the harmless tensors, spare layers, and the biases of 0 that GPTQ gives every layer."""
+    keys = [key for key in unused if not HARMLESS.search(key)]
+    spare = _spare_layers(name, config) if keys else ()
+    keys = [key for key in keys if not ((layer := LAYER.search(key)) and int(layer[1]) in spare)]
     if not any(key.endswith(".bias") for key in keys):
         return keys
     # transformers has renamed the keys, but seldom their ends.
     biases = [(_end(key), bool(x[...].any())) for key, x in checkpoints.tensors(name).items() if key.endswith(".bias")]
     zeros = {end for end, _ in biases} - {end for end, any_value in biases if any_value}
     return [key for key in keys if _end(key) not in zeros]
+
+
+def _spare_layers(name: str, config: Any) -> range:
+    """Returns the layers past the model's last that are meant to be: a draft head, and any that `hf_config` cut off."""
+    text = stored = config.get_text_config(decoder=True)
+    with contextlib.suppress(OSError, ValueError):
+        stored = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config(decoder=True)
+    drafts = getattr(stored, "num_nextn_predict_layers", 0) or 0
+    return range(layer_count(text) or 0, (layer_count(stored) or 0) + drafts)
 
 
 def _end(key: str) -> str:
