@@ -1,8 +1,10 @@
 """Writing tiny checkpoints as quantizers do, each beside a stock model that has the values which it stands for."""
 
+import copy
 import json
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors import safe_open
@@ -56,6 +58,24 @@ def from_layer(name, family, folder, ends=("_proj.weight",)):
         del tensors[stem + "weight"]
         tensors |= {stem + end: x * factors[stem] if end == "scales" else x for end, x in parts.items()}
     rewrite(folder, tensors, settings)
+    return stock
+
+
+def compress(model, folder, schemes, format, calibrate):
+    """Has compressed-tensors write a model, whose layers `calibrate` gives their scales. Returns it as rounded."""
+    library = pytest.importorskip("compressed_tensors")
+    quantization, stock = library.quantization, copy.deepcopy(model)
+    config = quantization.QuantizationConfig(config_groups=schemes, ignore=["lm_head", "re:.*visual.*"])
+    quantization.apply_quantization_config(model, config)
+    for name, layer in model.named_modules():
+        if hasattr(layer, "weight_scale"):
+            calibrate(layer)
+            how = layer.weight_scale, getattr(layer, "weight_zero_point", None), layer.quantization_scheme.weights
+            stock.get_submodule(name).weight.data = quantization.fake_quantize(layer.weight, *how)
+    compressor = library.ModelCompressor.from_pretrained_model(model, quantization_format=format)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(str(folder))
     return stock
 
 

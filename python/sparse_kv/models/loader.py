@@ -19,8 +19,9 @@ from sparse_kv.models.embeddings import move_tables_to_host
 from sparse_kv.models.hook import NAME
 from sparse_kv.models.linear_attention import choose_kernels
 from sparse_kv.models.packing import Packer, choose_experts
+from sparse_kv.models.probe import run_trial
 from sparse_kv.models.quantization import INSTEAD, Quantization
-from sparse_kv.models.spec import refusal
+from sparse_kv.models.spec import ModelSpec, refusal
 
 BYTES: dict[str | None, float] = {"int8": 34 / 32, "int4": 18 / 32}  # of a quantized weight
 CONVERSION_FAILED = "automatic conversion of the weights"  # in transformers' error, which names no tensor
@@ -110,7 +111,7 @@ def _load_whole(
     widens = device.type == "cpu" and (dtype == "auto" or (dtype is None and quantization is not None))
     dtype = torch.float32 if widens else dtype if isinstance(dtype, torch.dtype) else None
     if published is not None and not own:
-        return _load(name, config, device, dtype, published)
+        return _load_by_library(name, config, device, [dtype, None] if widens else [dtype], published)
     parts = config, config.get_text_config(decoder=True)
     if (stored := next((x.dtype for x in parts if x.dtype in FORMAT_OF), None)) is None:  # as in gpt-oss's config
         stored = torch.bfloat16 if published else torch.float32 if dummy else checkpoints.matrix_dtype(name)
@@ -135,6 +136,34 @@ def _load_whole(
         model = load(torch.device("cpu"))
     packer.finish(model)
     return model
+
+
+def _load_by_library(
+    name: str, config: Any, device: torch.device, dtypes: list[torch.dtype | None], published: Quantization
+) -> Any:
+    """Loads in the first of these dtypes in which a token runs. Some libraries unpack only to the checkpoint's own."""
+    for dtype in dtypes:
+        model = _load(name, config, device, dtype, published)
+        choose_kernels(model)
+        try:
+            run_trial(model, ModelSpec.of(config), 1)
+            return model
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ImportError) as error:
+            cause = f"run it in {str(model.dtype).removeprefix('torch.')} ({_one_line(error)})"
+        del model
+    raise _library_refusal(name, published, cause)
+
+
+def _library_refusal(name: str, published: Quantization, action: str) -> ValueError:
+    return ValueError(
+        f"{name} is quantized with {published}, and transformers cannot {action}; mend that, or {INSTEAD}"
+    )
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".")
 
 
 def _check_host_room(name: str, size: float, remedy: str) -> None:
@@ -193,10 +222,7 @@ def _load(
             raise completeness.refusal(name, published) from error
         if published is None or weights is not None:
             raise
-        cause = " ".join(str(error).split()).rstrip(".")
-        raise ValueError(
-            f"{name} is quantized with {published}, and transformers cannot load it ({cause}); mend that, or {INSTEAD}"
-        ) from error
+        raise _library_refusal(name, published, f"load it ({_one_line(error)})") from error
     completeness.check_complete(name, config, published, report)
     completeness.check_adapter(name, model)
     return model.eval()

@@ -1,7 +1,5 @@
 """Published 4-bit checkpoints stay packed, and answer as a model with their libraries' values does."""
 
-import copy
-
 import pytest
 import torch
 import transformers
@@ -15,6 +13,7 @@ from quantized import (
     PROMPTS,
     change_config,
     check,
+    compress,
     config_of,
     from_layer,
     loaded,
@@ -49,27 +48,14 @@ def int4(group, with_shape=True):
 
 
 def from_compressed_tensors(model, folder, **weights):
-    quantization = pytest.importorskip("compressed_tensors.quantization")
-    from compressed_tensors import ModelCompressor
+    asymmetric = weights.get("symmetric") is False
 
-    arguments = quantization.QuantizationArgs(num_bits=4, **weights)
-    scheme = quantization.QuantizationScheme(targets=["Linear"], weights=arguments)
-    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head", "re:.*visual.*"])
-    stock = copy.deepcopy(model)
-    quantization.apply_quantization_config(model, config)
-    for name, layer in model.named_modules():
-        if hasattr(layer, "weight_scale"):
-            layer.weight_scale.data = torch.randint_like(layer.weight_scale, 32, 64) / 1024
-            layer.weight_zero_point.data = torch.randint_like(layer.weight_zero_point, -2, 3) * (
-                not arguments.symmetric
-            )
-            rounded = quantization.fake_quantize(layer.weight, layer.weight_scale, layer.weight_zero_point, arguments)
-            stock.get_submodule(name).weight.data = rounded
-    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(str(folder))
-    return stock
+    def calibrate(layer):
+        layer.weight_scale.data = torch.randint_like(layer.weight_scale, 32, 64) / 1024
+        layer.weight_zero_point.data = torch.randint_like(layer.weight_zero_point, -2, 3) * asymmetric
+
+    schemes = {"all": {"targets": ["Linear"], "weights": {"num_bits": 4, **weights}}}
+    return compress(model, folder, schemes, "pack-quantized", calibrate)
 
 
 def from_mxfp4(folder):

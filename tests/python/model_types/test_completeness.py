@@ -10,7 +10,18 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from engines import build
 from models import logits
-from quantized import PROMPTS, change_config, config_of, fp8, from_layer, loaded, quantize, tensors_of, write_tensors
+from quantized import (
+    PROMPTS,
+    change_config,
+    compress,
+    config_of,
+    fp8,
+    from_layer,
+    loaded,
+    quantize,
+    tensors_of,
+    write_tensors,
+)
 from reference import close
 
 IDS = torch.tensor(PROMPTS[:1])
@@ -117,6 +128,18 @@ def test_nvfp4_is_named_wherever_it_is_announced(family, tmp_path):
     assert "quantized with modelopt FP8 NVFP4, which" in refusal(tmp_path)
     change_config(tmp_path, quantization_config=COMPRESSED | {"config_groups": {"a": {"weights": NVFP4}}})
     assert "quantized with compressed-tensors nvfp4-pack-quantized, and" in refusal(tmp_path)
+
+
+def test_nvfp4_that_its_library_reads_runs_in_the_dtype_that_the_library_needs(tmp_path):
+    def scales(layer):
+        layer.weight_scale.data = torch.full_like(layer.weight_scale, 1 / 16)
+        layer.weight_global_scale.data = torch.ones_like(layer.weight_global_scale)
+
+    compress(build("llama").bfloat16(), tmp_path, {"NVFP4A16": ["Linear"]}, "nvfp4-pack-quantized", scales)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(logits(loaded(tmp_path, dtype="auto"), IDS), logits(stock, IDS))
+    message = refusal(tmp_path, dtype=torch.float32)
+    assert "compressed-tensors nvfp4-pack-quantized, and transformers cannot run it in float32" in message
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """FP8 checkpoints stay in 8 bits, and answer as a model with their values does."""
 
-import copy
 import json
 
 import pytest
@@ -9,7 +8,18 @@ import transformers
 
 from engines import build
 from models import exact_cache, logits
-from quantized import GEMMA_EXPERTS, PROMPTS, check, fp8, loaded, packed_formats, quantize, tensors_of, write_tensors
+from quantized import (
+    GEMMA_EXPERTS,
+    PROMPTS,
+    check,
+    compress,
+    fp8,
+    loaded,
+    packed_formats,
+    quantize,
+    tensors_of,
+    write_tensors,
+)
 from reference import close
 from sparse_kv import SparseCache
 from sparse_kv.cache.io.identity import ModelIdentity
@@ -51,21 +61,11 @@ def test_scales_by_tensor_that_only_modelopts_own_file_announces(tmp_path, devic
 
 @pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
 def test_compressed_tensors_scales_by_tensor_channel_and_block(preset, tmp_path):
-    quantization = pytest.importorskip("compressed_tensors.quantization")
-    from compressed_tensors import ModelCompressor
+    def calibrate(layer):
+        layer.weight_scale.data = (1 + 3 * torch.rand_like(layer.weight_scale)) / 400
 
-    stock = copy.deepcopy(model := build("llama", intermediate_size=256))
-    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    for name, layer in model.named_modules():
-        if hasattr(layer, "weight_scale"):
-            layer.weight_scale.data = (1 + 3 * torch.rand_like(layer.weight_scale)) / 400
-            how = layer.weight_scale, None, layer.quantization_scheme.weights
-            stock.get_submodule(name).weight.data = quantization.fake_quantize(layer.weight, *how)
-    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="float-quantized")
-    compressor.compress_model(model)
-    model.save_pretrained(tmp_path)
-    compressor.update_config(str(tmp_path))
+    model = build("llama", intermediate_size=256)
+    stock = compress(model, tmp_path, {preset: ["Linear"]}, "float-quantized", calibrate)
     ours = loaded(tmp_path)
     assert packed_formats(ours) == {"FP8"}
     close(logits(ours, IDS), logits(stock, IDS), 1e-4)
