@@ -17,7 +17,7 @@ FORMATS = ("FP16", "BF16", "FP32", "Q8_0", "Q4_0")
 ANCHORS = ("BLOCK_MEAN", "BLOCK_MAX", "QUEST", "FIXED", "DYNAMIC", "SKETCH", "EXACT")
 
 QUANTIZED = ("Q8_0", "Q4_0")
-WEIGHT_FORMATS = (*FORMATS, "Q4_Z", "MXFP4")
+WEIGHT_FORMATS = (*FORMATS, "Q4_Z", "MXFP4", "FP8")
 QUANTIZATIONS = {"int8": "Q8_0", "int4": "Q4_0"}  # of weights
 FORMAT_OF = {torch.float16: "FP16", torch.bfloat16: "BF16", torch.float32: "FP32"}
 ANCHOR_COUNTS = {"BLOCK_MEAN": 1, "BLOCK_MAX": 1, "QUEST": 2}
@@ -70,13 +70,20 @@ class Shape:
         for name in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
             if not hasattr(config, name):
                 raise TypeError(f"config is a {type(config).__name__} with no {name}, and needs a model's config")
-        heads = checks.integer("num_attention_heads", config.num_attention_heads, 1)
+        # In BART and its kin the usual names give the encoder's sizes, even where there is only a decoder.
+        heads = getattr(config, "decoder_attention_heads", config.num_attention_heads)
+        heads = checks.integer("num_attention_heads", heads, 1)
         return cls.checked(
-            num_hidden_layers=config.num_hidden_layers,
+            num_hidden_layers=layer_count(config),
             num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
             num_attention_heads=heads,
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
         )
+
+
+def layer_count(config: Any) -> Any:
+    """Returns the number of a config's decoder layers, or None if it does not say."""
+    return getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", None)
 
 
 @dataclass(frozen=True)
