@@ -39,6 +39,7 @@ def evaluate(
     threads: options.Threads = None,
     dtype: options.Dtype = "auto",
     context: options.Context = None,
+    yarn_orig_ctx: options.YarnOrigCtx = None,
     readings: Annotated[Path | None, Option(help="A folder that keeps what was read densely, for later runs.")] = None,
     extend_tokens: Annotated[
         str, Option(help="The longest questions that SKETCH reads sparsely, separated by commas; 1 for none.")
@@ -88,7 +89,7 @@ def evaluate(
     if not (all(plans.values()) or policy or prefill or quantize):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
     quiet_libraries()
-    model = Model(model_name, device, threads, dtype=dtype, context=context)
+    model = Model(model_name, device, threads, dtype=dtype, context=context, yarn_orig_ctx=yarn_orig_ctx)
     model.check_fits("the longest document takes", max(plans))
     prose, trials = model.chat.encode(source), dict[int, list[Trial]]()
     for length, plan in plans.items():

@@ -15,6 +15,7 @@ from sparse_kv.engine.tokenizer import eos_token_ids
 from sparse_kv.evaluation.trials import Exchange, Predictions, Response
 from sparse_kv.models.forward import chunk_edges, logits
 from sparse_kv.models.loader import auto_class
+from sparse_kv.models.quantization import is_quantized
 
 # Tokens in a pass that needs a mask, and exchanges that share a cache.
 CHUNK, GROUP = 1024, 256
@@ -28,7 +29,7 @@ WRITING_TEMPERATURE = 0.8  # small models loop when greedy
 
 def load_stock(model: Model) -> Any:
     """Loads a model as transformers would, in the dtype that the engine computes in."""
-    if getattr(model.config, "quantization_config", None) is not None:  # transformers would need its library
+    if is_quantized(model.name, model.config):  # transformers would need its library
         weights = model.weights
     else:
         how = {"config": copy.deepcopy(model.config), "dtype": model.dtype, "device_map": {"": model.device}}
