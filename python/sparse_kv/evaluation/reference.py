@@ -39,6 +39,17 @@ def load_stock(model: Model) -> Any:
     return weights.eval()
 
 
+class OffloadedCache(DynamicCache):
+    """transformers' cache in host memory. Its 5.17 can fetch a layer before that has been written, so this waits."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config=config, offloading=True)
+
+    def update(self, key_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        torch.cuda.synchronize(key_states.device)
+        return super().update(key_states, *args, **kwargs)
+
+
 class Branches:
     """Continuations of a cached context. They lie end to end in a fork of its cache, and a mask keeps them apart."""
 
@@ -90,7 +101,7 @@ class Reference:
         model, self._length = self._model, len(ids)
         self._cache.layers = []
         offloading = self._lacks_room(len(ids))
-        self._cache = DynamicCache(config=self.weights.config, offloading=offloading)
+        self._cache = (OffloadedCache if offloading else DynamicCache)(config=self.weights.config)
         whole = self._takes_masks and not offloading
         edges = [0, len(ids)] if whole else chunk_edges(0, len(ids), torch.device("cpu"), model.spec)
         for begin, end in itertools.pairwise(edges):

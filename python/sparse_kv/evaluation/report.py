@@ -42,7 +42,7 @@ def _paired(dense: Result, result: Result, outcome: str) -> Row:
         if getattr(both[0][0], outcome) is not None
     ]
     cases = [case for question in questions for case in question]
-    dense_right, right = (sum(case[side] for case in cases) for side in (1, 2))
+    dense_right, right = sum(theirs for _, theirs, _ in cases), sum(ours for *_, ours in cases)
     share, *bounds = balance([sum(b - a for _, a, b in x) for x in questions], [len(x) for x in questions])
     tasks = dict.fromkeys(task for task, *_ in cases)
     return {

@@ -70,14 +70,14 @@ def _string(rng: random.Random) -> str:
     return str(uuid.UUID(int=rng.getrandbits(128)))
 
 
-def lookups(task: str, noun: str, values: dict[str, str], asked: list[str]) -> Question:
+def lookups(task: str, noun: str, values: dict[str, str], asked: list[str], apart: bool = False) -> Question:
+    """Asks for the values of some keys: in one sentence, or `apart`, in one for each."""
     leads = [f"{' ' * bool(i)}The {noun} for {key} is" for i, key in enumerate(asked)]
     answer = [
         (("." if i else "") + lead, f" {values[key]}") for i, (lead, key) in enumerate(zip(leads, asked, strict=True))
     ]
-    return Question(
-        task, f"What is the {noun} for {', '.join(asked)}?", answer, f"The {noun} for {asked[0]} is {values[asked[0]]}."
-    )
+    text = " ".join(f"What is the {noun} for {keys}?" for keys in (asked if apart else [", ".join(asked)]))
+    return Question(task, text, answer, f"The {noun} for {asked[0]} is {values[asked[0]]}.")
 
 
 def _material(rng: random.Random, scale: float) -> Iterator[tuple[list[str], list[Question]]]:
@@ -136,7 +136,8 @@ def _similar_keys(rng: random.Random, cases: int) -> Iterator[tuple[list[str], l
         ("similar strings", "session key", 2, {key: _string(rng) for key in keys[:strings]}),
     ):
         asked = rng.sample(list(values), len(values))
-        questions = [lookups(task, noun, values, asked[i : i + together]) for i in range(0, len(asked), together)]
+        groups = (asked[i : i + together] for i in range(0, len(asked), together))
+        questions = [lookups(task, noun, values, group, apart=True) for group in groups]
         yield [f"The {noun} for {key} is {value}." for key, value in values.items()], questions
 
 
