@@ -20,7 +20,7 @@ SKV_SHARED int extend_rows(int tokens, int count) {
 // What all `count` tokens after `past` attend. The window is the first one's, and the others see their own past too.
 SKV_SHARED AttendRange extend_range(const SelectionParams& params, int block_len, int past, int count) {
   AttendRange range = attend_range(params, block_len, 1, past + 1);
-  range.tokens = extend_rows(range.tokens, count);
+  range.tokens = extend_rows(range.ranked(), count) + range.extra;
   return range;
 }
 

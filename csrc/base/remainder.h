@@ -40,13 +40,19 @@ SKV_SHARED float sample_factor(float weight, float mass, float a_dot_b, float jo
 }
 
 constexpr int kTokensPerSample = 4;
-// A smaller sample measured worse than none.
-constexpr int kMinSample = 32, kMaxSample = 256;
+// A smaller sample measured worse than none. Only a range's extra places take it past the second size.
+constexpr int kMinSample = 32, kUsualSample = 256;
+// Where a budget covers much of the context, the heaviest tokens leave little to sample, and get the extra places.
+constexpr int kTokensPerExtra = 32;
 
 SKV_SHARED Remainder remainder_of(const SelectionParams& params, const AttendRange& range) {
-  const int share = range.tokens / kTokensPerSample, count = share < kMaxSample ? share : kMaxSample;
-  const int eligible = range.window_begin - range.sink_end;
-  if (!params.sampled || !range.has_budget || count < kMinSample || eligible <= range.tokens) return {};
+  const int share = (range.tokens - range.extra) / kTokensPerSample, eligible = range.window_begin - range.sink_end;
+  if (!params.sampled || !range.has_budget || share < kMinSample || eligible <= range.tokens) return {};
+  int count = share < kUsualSample ? share : kUsualSample;
+  if (range.extra > 0) {  // rounded so that the strata reach the window, or thousands of tokens could be in none
+    count += std::min(range.extra, eligible / kTokensPerExtra);
+    count = eligible / static_cast<int>(ceil_div(eligible, count));
+  }
   return {range.sink_end, eligible / count, count, static_cast<float>(eligible) / count};
 }
 

@@ -33,7 +33,15 @@ struct SelectionParams {
 struct AttendRange {
   int sink_end, window_begin, tokens;
   bool has_budget;  // `tokens` comes from a budget, which holds for the mean over KV heads
+  int extra = 0;    // of `tokens`, those that enlarge the sample beyond its usual size
+
+  // What the rows that change from query to query are sized by. A sample stands for heavy tokens that the sketch has
+  // missed only if the candidates far outnumber those that are kept, so a quarter of the extra places count.
+  SKV_METHOD int ranked() const { return tokens - extra + extra / 4; }
 };
+
+// Past this many tokens to choose, a place does more in the sample than among the heaviest, until two thirds are extra.
+constexpr int kExtraFrom = 1024;
 
 // Below, `unit` is what the selector chooses at a time: a block's length, or 1.
 
@@ -43,13 +51,16 @@ SKV_SHARED int sink_tokens(int unit) { return unit == 1 ? kSinkTokens : unit; }
 SKV_SHARED int smallest_budget(int unit, int window) { return sink_tokens(unit) + std::max(window, 1) + unit - 1; }
 
 // The budget when the user gives none: everything up to 1,024 tokens, where sparsity would not pay, and then
-// sqrt(32 * length). Whole blocks are fetched for the one token in them that matters, and need a quarter.
+// sqrt(32 * length). From 32K to 64K that doubles, since attention spreads, and the rest needs a larger sample.
+// Whole blocks are fetched for the one token in them that matters, and need a quarter.
 SKV_SHARED int default_budget(int unit, int length) {
   if (length <= 1024) return length;
   int root = 0;  // the largest whose square is too small
   for (int bit = 1 << 18; bit > 0; bit /= 2)
     root += int64_t{root + bit} * (root + bit) < int64_t{32} * length ? bit : 0;
-  return std::max(512, unit == 1 ? root + 1 : length / 4);
+  constexpr int kDoublesFrom = 32768;
+  const int64_t grown = int64_t{root + 1} * std::min(std::max(length, +kDoublesFrom), 2 * kDoublesFrom) / kDoublesFrom;
+  return std::max(512, unit == 1 ? static_cast<int>(grown) : length / 4);
 }
 
 SKV_SHARED int budget_of(const SelectionParams& params, int unit, int length) {
@@ -82,6 +93,7 @@ SKV_SHARED AttendRange attend_range(const SelectionParams& params, int block_len
     range = {sink, window_begin, std::max(0, budget - sink - (length - window_begin)) / unit * unit, true};
     if (params.top_blocks != SelectionParams::kUnlimited)
       range.tokens = std::min(range.tokens, tokens_in(params.top_blocks));
+    if (params.sampled) range.extra = std::max(0, std::min(range.tokens - kExtraFrom, range.tokens / 3 * 2));
   }
   return range.window_begin <= range.sink_end ? kDense : range;
 }

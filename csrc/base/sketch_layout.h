@@ -11,7 +11,7 @@
 // Consecutive words belong to consecutive tokens, so vector lanes and GPU threads each take one token.
 #pragma once
 
-#include "base/format.h"
+#include "base/selection_params.h"
 
 namespace skv {
 
@@ -19,10 +19,11 @@ constexpr int kSlotsPerWord = 16;
 constexpr int kSpanChannels = 256, kSpanSlots = kSpanChannels / 2;
 constexpr float kCodeCentre = 1.5f;
 
-// How many to nominate from the sketch, of which `tokens` are kept after rescoring: twice as many, and up to four
+// How many to nominate from the sketch, of which some are kept after rescoring: twice as many, and up to four
 // times for a small budget, where they cost little and a head with a wide spread would otherwise run short.
-SKV_SHARED int64_t candidates_for(int64_t tokens) {
-  return tokens < 512 ? 4 * tokens : tokens < 1024 ? 2048 : 2 * tokens;
+SKV_SHARED int64_t candidates_for(const AttendRange& range) {
+  const int64_t tokens = range.ranked();
+  return (tokens < 512 ? 4 * tokens : tokens < 1024 ? 2048 : 2 * tokens) + range.extra;
 }
 
 // The distance between a channel's four levels, which span its largest deviation from the mean. Levels fitted to the

@@ -43,7 +43,9 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<AttendRange>(module, "AttendRange")
       .def_readonly("sink_end", &AttendRange::sink_end)
       .def_readonly("window_begin", &AttendRange::window_begin)
-      .def_readonly("tokens", &AttendRange::tokens);
+      .def_readonly("tokens", &AttendRange::tokens)
+      .def_readonly("extra", &AttendRange::extra)
+      .def_property_readonly("candidates", &candidates_for);
   module.def("attend_range", &attend_range, py::arg("params"), py::arg("block_len"), py::arg("unit"),
              py::arg("length"));
   module.def("extend_range", &extend_range);

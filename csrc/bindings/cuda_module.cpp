@@ -145,7 +145,6 @@ PYBIND11_MODULE(_cuda, module) {
 
   module.def("scratch", &scratch);
   module.def("hot_row_bytes", [](const Layout& layout) { return hot_row(layout).bytes; });
-  module.def("candidates_for", &candidates_for);
   static_assert(sizeof(GraphSlot) % sizeof(int64_t) == 0);
   module.attr("SLOT_WORDS") = sizeof(GraphSlot) / sizeof(int64_t);
   module.attr("HOT_WAYS") = kHotWays;

@@ -161,15 +161,15 @@ __device__ void attend_heaviest(const StepContext& c, const StepPlan& plan, cons
 // Attends the sampled tokens below the threshold, of every kSampleParts-th stratum. They are spread over the warps.
 template <class Softmax>
 __device__ void attend_sample(const StepContext& c, const StepPlan& plan, const HeadTile& heads, Softmax& running) {
-  static_assert(kMaxSample <= kSampleParts * kAttendWarps * kWarp);
   const Candidates candidates(c, heads);
-  const int stratum = (threadIdx.x % kWarp * kAttendWarps + threadIdx.x / kWarp) * kSampleParts + blockIdx.x - kParts;
-  const bool mine = stratum < plan.remainder.count;
-  const uint32_t i = mine ? candidates.scratch.sampled[candidates.ranked(stratum)] : 0;
-  const Candidate candidate =
-      candidates[std::min<uint32_t>(i, plan.info.rescored - 1)];  // `i` is garbage if a step failed
-  running.attend(c.config.layout, candidate,
-                 candidate.key < find_cut(c, scope_of(c, plan, candidates.ranking)).key && mine);
+  const int cut = find_cut(c, scope_of(c, plan, candidates.ranking)).key;
+  const int own = (threadIdx.x % kWarp * kAttendWarps + threadIdx.x / kWarp) * kSampleParts + blockIdx.x - kParts;
+  for (int first = 0; first < plan.remainder.count; first += kSampleParts * kAttendWarps * kWarp) {
+    const bool mine = first + own < plan.remainder.count;
+    const uint32_t i = mine ? candidates.scratch.sampled[candidates.ranked(first + own)] : 0;
+    const Candidate candidate = candidates[std::min<uint32_t>(i, plan.info.rescored - 1)];  // garbage if a step failed
+    running.attend(c.config.layout, candidate, mine && candidate.key < cut);
+  }
 }
 
 template <Format F, int Rounds>

@@ -53,7 +53,7 @@ __device__ StepPlan plan_step(const StepContext& c, int b, int past) {
     plan.gpu_only = plan.info.recent_begin == plan.info.sink_end;
   }
   if (c.config.max_candidates == 0 || range.tokens == 0) return plan;
-  const int wanted = std::min<int64_t>(candidates_for(range.tokens), max(0, plan.high - plan.low));
+  const int wanted = std::min<int64_t>(candidates_for(range), max(0, plan.high - plan.low));
   const int total = wanted + range.window_begin - max(plan.low, plan.high);
   // Whatever does not fit, the CPU selects from its own sketch.
   if (c.step.gpu_selects) {

@@ -94,10 +94,10 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
   }
   if (!last) return;
   __syncthreads();
-  static_assert(kMaxSample + kSinkTokens <= kSelectThreads);
-  const int sink = threadIdx.x - kMaxSample;  // an extend step nominates those that the device lacks
-  const int token = Pooled && sink >= plan.low && sink < kSinkTokens ? sink : plan.remainder.token(threadIdx.x);
-  if (token >= 0 && token < plan.high) {
+  // An extend step also nominates the sink's tokens that the device lacks.
+  for (int i = threadIdx.x; i < plan.remainder.count + Pooled * kSinkTokens; i += kSelectThreads) {
+    const int sink = i - plan.remainder.count, token = sink < 0 ? plan.remainder.token(i) : sink;
+    if (token < plan.low || token >= plan.high) continue;
     if (const int tile = layout.tile_index(token); tile >= mine.x && tile < mine.y) {
       histogram.raise(scratch.keys[(ranking * scratch.tiles + tile) * kTile + token - layout.tile_begin(token)]);
     }

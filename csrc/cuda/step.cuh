@@ -18,7 +18,7 @@ constexpr int kScanWarps = 8;
 // Warps that share one query head's resident rows.
 constexpr int kRowParts = 16;
 // Thread blocks that share the sample's strata in turn, so that each has a part of one half.
-constexpr int kSampleParts = 4;
+constexpr int kSampleParts = 16;
 // Partial results per query head: of the resident rows, of the chosen ones, then of the sample.
 constexpr int kPartials = kRowParts + kParts + kSampleParts;
 

@@ -121,7 +121,7 @@ void SketchSelector::nominate(Team& team, const SelectorInput& input) {
     if (scan_.tiles().empty()) return TokenSelector::nominate(team, input);
     scan_.scan(team, input.sequence, input.layer, input.query, 0, 1);
     remainder_ = input.remainder;
-    pick_heaviest(team, candidates_for(input.range.tokens));
+    pick_heaviest(team, candidates_for(input.range));
   }
   for (std::vector<int32_t>& candidates : candidates_) {
     for (const Run& run : input.eligible) {

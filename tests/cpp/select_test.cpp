@@ -6,7 +6,9 @@
 #include <numeric>
 #include <random>
 
+#include "base/remainder.h"
 #include "base/selection_params.h"
+#include "base/sketch_layout.h"
 #include "kernels/dispatch.h"
 #include "runtime/pool.h"
 #include "select/top_k.h"
@@ -69,6 +71,22 @@ TEST(SelectionParams, ABudgetIsNeverExceededAndTheNewestTokenIsAlwaysIn) {
           ASSERT_LE(range.sink_end + range.tokens + length - range.window_begin, budget_of(params, unit, length));
         }
       }
+    }
+  }
+}
+
+TEST(Remainder, TheSampleFitsItsPlacesAndALargeOneReachesTheWindow) {
+  for (const int budget : {SelectionParams::kByLength, 200, 1093, 4096, 30000}) {
+    const SelectionParams params{.budget = budget, .sampled = true};
+    int64_t candidates = 0;
+    for (int length = 31000; length < 3000000; length += length / 97) {
+      const AttendRange range = attend_range(params, 128, 1, length);
+      const Remainder sample = remainder_of(params, range);
+      ASSERT_LE(sample.count, range.tokens * 4 / 5);
+      ASSERT_LT(sample.token(sample.count - 1), range.window_begin);
+      ASSERT_TRUE(range.extra == 0 || sample.begin + (sample.count + 2) * sample.step > range.window_begin);
+      ASSERT_GE(candidates_for(range), candidates);  // buffers are sized for the longest length
+      ASSERT_GT(candidates = candidates_for(range), range.tokens);
     }
   }
 }

@@ -9,7 +9,7 @@ import torch
 
 from sparse_kv.core import native
 from sparse_kv.core.native import cpu
-from sparse_kv.core.options import MAX_CANDIDATES, CacheOptions
+from sparse_kv.core.options import BY_LENGTH, MAX_CANDIDATES, CacheOptions, SelectionParams
 from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu import streams
 from sparse_kv.gpu.hot_budget import HEADROOM as HOT_HEADROOM
@@ -23,6 +23,7 @@ HEADROOM = 16384
 LARGE_SKETCH_BYTES = 96 << 20
 # Enough to keep the candidates of the last several steps. The cap lets a million tokens fit in 24 GB with an 8B model.
 HOT_PER_CANDIDATE, MAX_HOT_ROWS = 3, 24576
+SPARSE_FROM = 1025  # tokens, at the default budget
 
 
 def recent_rows(options: CacheOptions) -> int:
@@ -30,15 +31,14 @@ def recent_rows(options: CacheOptions) -> int:
     return min(MAX_RECENT_ROWS, (options.local_windows_len or 64) + options.block_size)
 
 
-def _nominated(options: CacheOptions, length: int) -> int:
-    tokens = cpu.attend_range(options.selection(options.dense_layer_num), options.block_size, 1, length).tokens
-    return native.cuda().candidates_for(tokens)
+def _range(options: CacheOptions, length: int) -> cpu.AttendRange:
+    return cpu.attend_range(options.selection(options.dense_layer_num), options.block_size, 1, length)
 
 
 def candidates(options: CacheOptions, length: int) -> int:
     """Returns the candidates that a ranking needs room for: the nominated tokens, and the unfinished tile's."""
     length = min(length, options.max_seq_len)
-    wanted = min(MAX_CANDIDATES, length, _nominated(options, length) + 2 * cpu.TILE)
+    wanted = min(MAX_CANDIDATES, length, _range(options, length).candidates + 2 * cpu.TILE)
     return -(-wanted // 4) * 4 if options.scans_all else 0
 
 
@@ -51,10 +51,14 @@ def extend_candidates(options: CacheOptions, length: int, tokens: int, sliding: 
 
 
 def hot_rows(store: BlockStore, length: int) -> int:
-    """Returns a KV head's usual number of hot rows. At any budget and format, their bytes are at most the default's."""
-    by_default = native.cuda().candidates_for(cpu.default_budget(1, length))
+    """Returns a KV head's usual number of hot rows. At any budget and format, their bytes are at most the default's.
+
+    The sample's extra places are the same at each step, so they are not counted among the candidates that change.
+    """
+    usual = cpu.attend_range(SelectionParams(budget=BY_LENGTH, sampled=True), cpu.TILE, 1, max(length, SPARSE_FROM))
+    by_default, own = (x.candidates - x.extra for x in (usual, _range(store.options, length)))
     max_bytes = min(MAX_HOT_ROWS, HOT_PER_CANDIDATE * by_default) * store.shape.head_dim * 17 // 8
-    wanted = min(length, HOT_PER_CANDIDATE * _nominated(store.options, length)) if store.options.scans_afresh else 0
+    wanted = min(length, HOT_PER_CANDIDATE * own) if store.options.scans_afresh else 0
     rows = min(wanted, max_bytes // native.cuda().hot_row_bytes(store.layout))
     return rows // HOT_PER_CANDIDATE if store.options.lean else rows
 

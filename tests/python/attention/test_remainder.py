@@ -89,3 +89,20 @@ def test_a_sampled_token_that_loses_a_tie_is_still_attended(device):
     q, k, v = torch.randn(1, 2, 64), torch.ones(LENGTH, 2, 64), torch.randn(LENGTH, 2, 64)
     for chosen in step(q, k, v, device)[1]:
         assert set(SAMPLE) <= set(chosen)
+
+
+@pytest.mark.parametrize("mode", [Mode.DECODE, Mode.EXTEND])
+def test_at_a_long_length_the_default_samples_the_whole_context_finely(mode, device):
+    """A few tokens hold a quarter of the attention. Among the others, the first half and the latest stand out."""
+    length, count, direction = 300_000, 1 if mode is Mode.DECODE else 3, torch.randn(32)
+    q, k = direction + 0.05 * torch.randn(count, 4, 32), 0.05 * torch.randn(length, 1, 32)
+    v, heavy = 0.3 * torch.randn(length, 1, 32), torch.randint(length, (300,))
+    k[heavy] += 33 * direction / direction.square().sum()
+    v[: length // 2] += 2
+    v[-3000:] += 30
+    v[heavy] = -1.0
+    config = SimpleNamespace(num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=1, hidden_size=128)
+    rig = Rig.of(SparseCache(config, extend_tokens=4), q.to(device))
+    rig.write(0, 0, k[:-count].to(device), v[:-count].to(device))
+    out = rig.attend(mode, length - count, *(x[-count:].to(device) for x in (q, k, v)))
+    assert (out.cpu() - reference.attention(q, k, v)[0]).abs().max() < 0.03

@@ -133,8 +133,8 @@ def test_a_budget_of_128_is_dense_up_to_128_and_never_exceeded(length, device):
 
 
 def test_the_default_budget_follows_its_formula(device):
-    lengths = [1024, 1025, 8192, 32768, 131072, 1048576]
-    assert [cpu.default_budget(1, length) for length in lengths] == [1024, 512, 512, 1024, 2048, 5793]
+    lengths = [1024, 1025, 8192, 32768, 49152, 65536, 131072, 1048576]
+    assert [cpu.default_budget(1, length) for length in lengths] == [1024, 512, 512, 1024, 1882, 2898, 4096, 11586]
     ours, _ = twins(device=device)
     cache = SparseCache(ours.config)
     generate(ours, tokens(2000, 1, device), cache, 2)
