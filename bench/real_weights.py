@@ -59,9 +59,11 @@ def score_noise(model: Model, trials: list[Trial]) -> Result:
     return result
 
 
-def quality(model: Model, prose: list[int], length: int, cases: int, args: argparse.Namespace) -> list[Result]:
+def quality(
+    model: Model, prose: list[int], length: int, cases: int, documents: int, args: argparse.Namespace
+) -> list[Result]:
     """Returns the reference's result, and then each setting's."""
-    seeds, readings, start = range(args.seed, args.seed + args.documents), Readings(args.readings), time.perf_counter()
+    seeds, readings, start = range(args.seed, args.seed + documents), Readings(args.readings), time.perf_counter()
     trials = [Trial.make(model.chat, prose, length, TEXT_TOKENS, cases, 0, seed) for seed in seeds]
     results = [run.score_reference(model, trials, GENERATED, args.seed, readings, lambda _: None)]
     for name in args.settings:
@@ -140,7 +142,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", required=True)
     parser.add_argument("--context", type=int, help="for the lengths past the model's own")
     parser.add_argument("--cases", type=int, nargs="+", default=[400], help="look-ups a document; one, or one a length")
-    parser.add_argument("--documents", type=int, default=2, help="of each length")
+    parser.add_argument("--documents", type=int, nargs="+", default=[2], help="one number, or one a length")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--settings",
@@ -158,10 +160,12 @@ def main() -> None:
     quiet_libraries()
     out, own, by_length = harness.Report(args.output, "real_weights"), Model(args.model, args.device, args.threads), []
     prose = own.chat.encode(read_document(args.text))
-    for length, cases in zip(args.lengths, np.broadcast_to(args.cases, len(args.lengths)).tolist(), strict=True):
+    for length, cases, documents in np.transpose(
+        np.broadcast_arrays(args.lengths, args.cases, args.documents)
+    ).tolist():
         model = own if length < own.context else Model(args.model, args.device, args.threads, context=args.context)
         if args.settings:
-            by_length.append(quality(model, prose, length, cases, args))
+            by_length.append(quality(model, prose, length, cases, documents, args))
         if args.speed:
             speed(model, model.chat.before + prose[:length], out)
     if len(by_length) > 1:
