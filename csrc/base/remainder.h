@@ -12,6 +12,9 @@
 
 namespace skv {
 
+// A smaller sample measured worse than none. Only a range's extra places take it past the second size.
+constexpr int kMinSample = 32, kUsualSample = 256;
+
 // A stratified sample of the tokens between sink and window: one token from each of `count` equal strata.
 struct Remainder {
   int begin = 0, step = 1, count = 0;  // the strata
@@ -28,6 +31,13 @@ struct Remainder {
     return position < begin ? 0 : static_cast<uint32_t>(position - begin) / static_cast<uint32_t>(step);
   }
   SKV_METHOD bool holds(int position) const { return token(stratum(position)) == position; }
+
+  // What each of the `left` sampled tokens stands for, once `kept` tokens have been chosen as the heaviest. Where the
+  // sketch ranks poorly, sampled tokens are chosen far more often than their strata's others, which would then count
+  // for nothing. A sample of the usual size is too small to tell that from chance.
+  SKV_METHOD float weight_beside(int kept, int left) const {
+    return count > kUsualSample && left > 0 ? (weight * count - kept) / left : weight;
+  }
 };
 
 // How many times a sampled token counts. Each half of the sample pulls the output by a vector, a or b, and
@@ -40,8 +50,6 @@ SKV_SHARED float sample_factor(float weight, float mass, float a_dot_b, float jo
 }
 
 constexpr int kTokensPerSample = 4;
-// A smaller sample measured worse than none. Only a range's extra places take it past the second size.
-constexpr int kMinSample = 32, kUsualSample = 256;
 // Where a budget covers much of the context, the heaviest tokens leave little to sample, and get the extra places.
 constexpr int kTokensPerExtra = 32;
 

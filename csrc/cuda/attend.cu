@@ -48,6 +48,7 @@ class RunningSoftmax {
     const uint32_t winners = __ballot_sync(kAllLanes, won);
     const int turn = __popc(winners & ((1u << lane) - 1));
     const Scores weight = scores_to_weights(candidate.scores, won);
+    attended_ += __popc(winners);
     if (won) rows[warp][turn] = candidate.value, weights[warp][turn] = weight;
     __syncwarp();
 #pragma unroll
@@ -73,7 +74,9 @@ class RunningSoftmax {
   __device__ void store_partials(const StepContext& c, const HeadTile& heads) const {
     __shared__ float4 sums[kAttendWarps][kHeadTile][kWarp];
     __shared__ float2 masses[kAttendWarps][kHeadTile];
+    __shared__ int attended[kAttendWarps];
     const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, dim = c.config.layout.dim();
+    if (lane == 0) attended[warp] = attended_;
 #pragma unroll
     for (int g = 0; g < kHeadTile; ++g) {
       const float all = warp_sum(total_[g]);
@@ -95,9 +98,13 @@ class RunningSoftmax {
           sum += factor * reinterpret_cast<const float*>(sums[w][g])[i % kRound];
           all += factor * masses[w][g].y;
         }
-        float* out = c.work.partials + ((heads.first + g) * kPartials + kRowParts + blockIdx.x) * (dim + 2);
+        const int part = (heads.first + g) * kPartials + kRowParts + blockIdx.x;
+        float* out = c.work.partials + part * (dim + 2);
         out[channel] = sum;
-        if (channel == 0) out[dim] = top, out[dim + 1] = all;
+        if (channel > 0) continue;
+        int rows = 0;
+        for (int own : attended) rows += own;
+        out[dim] = top, out[dim + 1] = all, c.work.attended[part] = rows;
       }
     }
   }
@@ -129,6 +136,7 @@ class RunningSoftmax {
   float4 weighted_[kHeadTile][Rounds] = {};
   float peak_[kHeadTile] = {kNoPeak, kNoPeak, kNoPeak, kNoPeak};
   float total_[kHeadTile] = {};  // of this lane's own rows
+  int attended_ = 0;             // by the whole warp
 };
 
 // Attends this thread block's share of the top-k candidates. A sampled token at the threshold is attended either way,

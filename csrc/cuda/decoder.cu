@@ -125,6 +125,7 @@ __global__ void __launch_bounds__(kMaxDim) merge_kernel(const __grid_constant__ 
   const Layout& layout = c.config.layout;
   const int b = blockIdx.y, head = blockIdx.x, row = b * layout.q_heads + head, dim = layout.dim();
   __shared__ float2 masses[kPartials];
+  __shared__ int attended[kPartials];
   const StepInfo info = c.work.plans[b].info;
   const int channel = min(static_cast<int>(threadIdx.x), dim - 1), past = info.past;
   const float* partials = c.work.partials + row * kPartials * (dim + 2);
@@ -135,6 +136,7 @@ __global__ void __launch_bounds__(kMaxDim) merge_kernel(const __grid_constant__ 
   if (threadIdx.x < kPartials) {
     const float* mass = partials + threadIdx.x * (dim + 2) + dim;
     masses[threadIdx.x] = threadIdx.x < parts ? float2{mass[0], mass[1]} : float2{kNoPeak, 0};
+    attended[threadIdx.x] = c.work.attended[row * kPartials + threadIdx.x];
   }
   const Remainder remainder = c.work.plans[b].remainder;
   const bool answered = c.work.counters->answered, gpu_only = c.work.plans[b].gpu_only;
@@ -156,7 +158,10 @@ __global__ void __launch_bounds__(kMaxDim) merge_kernel(const __grid_constant__ 
   float sum = sums[2] + sums[3] + theirs * other, total = totals[2] + totals[3] + other;
   if (remainder.count > 0) {
     if (layout.transform) sums[0] = rotate(sums[0], dim), sums[1] = rotate(sums[1], dim);
-    add_sample(layout.head_dim, remainder.weight, {sums[0], sums[1]}, {totals[0], totals[1]}, sum, total);
+    int kept = 0, left = 0;
+    for (int part = kRowParts; part < kPartials; ++part) (part < kRowParts + kParts ? kept : left) += attended[part];
+    add_sample(layout.head_dim, remainder.weight_beside(kept, left), {sums[0], sums[1]}, {totals[0], totals[1]}, sum,
+               total);
   }
   put(c.step.out, b, head, threadIdx.x, layout.head_dim, answered ? sum / (total + sink_weight(c, head, peak)) : NAN);
   if (answered && head < layout.kv_heads) keep_hot(c, b, head, past);

@@ -55,6 +55,7 @@ struct Workspace {
   StepPlan* plans;
   float *queries, *rotated;  // [q_heads][dim], scaled and padded; the second as the stored keys are
   float* partials;           // [q_heads][kPartials][dim + 2]: weighted values, peak in base 2, total
+  int32_t* attended;         // [q_heads][kPartials]: the rows of each part of the chosen ones and of the sample
   float *cpu_out, *cpu_lse;  // copies of the mailbox's
   float2* masses;            // [q_heads][kMaxScanParts]: peak in base 2, and total
   int32_t* coarse;           // [rankings][kCoarseBins]; zero between uses
@@ -71,6 +72,7 @@ inline Workspace allocate_workspace(const DecoderConfig& config, BumpAllocator& 
   memory.take(work.queries, heads * config.layout.dim());
   memory.take(work.rotated, heads * config.layout.dim());
   memory.take(work.partials, heads * kPartials * (config.layout.dim() + 2));
+  memory.take(work.attended, heads * kPartials);
   memory.take(work.cpu_out, heads * config.layout.head_dim);
   memory.take(work.cpu_lse, heads);
   memory.take(work.masses, heads * kMaxScanParts);

@@ -113,17 +113,15 @@ void TokenSelector::choose(Team& team, const SelectorInput& input, Picks& picks,
     const std::span<const int32_t> indices = segments_[ranking].winners();
     const int32_t* candidates = candidates_[ranking].data();
     find_sample(ranking, input.remainder);
+    const SampleHalf* halves = &halves_[2 * ranking];
+    const int left = halves[0].tokens.size() + halves[1].tokens.size();
     for (int head = ranking * heads_per_ranking(); head < (ranking + 1) * heads_per_ranking(); ++head) {
       selections[head].picked.indices = indices;
       selections[head].scores = heads_[head].scores.data();
       selections[head].score_stride = heads_[head].stride;
-      selections[head].sample_weight = input.remainder.weight;
-      selections[head].repeats = input.remainder.count;
-      for (int i = 0; i < 2; ++i) {
-        const SampleHalf& half = halves_[2 * ranking + i];
-        selections[head].sample[i] = {half.tokens, half.indices};
-        selections[head].repeats -= std::ssize(half.tokens);
-      }
+      selections[head].sample_weight = input.remainder.weight_beside(indices.size(), left);
+      selections[head].repeats = input.remainder.count - left;
+      for (int i = 0; i < 2; ++i) selections[head].sample[i] = {halves[i].tokens, halves[i].indices};
       picks.per_head[head].resize(indices.size());
       std::ranges::transform(indices, picks.per_head[head].begin(), [=](int index) { return candidates[index]; });
     }
