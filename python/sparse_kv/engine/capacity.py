@@ -17,7 +17,7 @@ from sparse_kv.engine.drafter import draft_lengths
 from sparse_kv.gpu.extender import working_bytes
 from sparse_kv.gpu.state import state_bytes
 from sparse_kv.gpu.transfer import piece_tokens
-from sparse_kv.models.probe import Probe
+from sparse_kv.models.probe import ModelProfile
 
 logger = logging.getLogger("sparse_kv")
 
@@ -59,7 +59,12 @@ class Capacity:
 
 
 def plan_capacity(
-    config: Config, probe: Probe, options: CacheOptions, device: torch.device, dtype: torch.dtype, local_ranks: int
+    config: Config,
+    probe: ModelProfile,
+    options: CacheOptions,
+    device: torch.device,
+    dtype: torch.dtype,
+    local_ranks: int,
 ) -> Capacity:
     """Divides the host's and the GPU's free memory. Without offload, there are no more blocks than the GPU holds."""
     store, size, offload = BlockStore(probe.spec.shape, options, 1), options.block_size, config.enable_cpu_offload
@@ -123,7 +128,7 @@ def plan_capacity(
 def _gpu_capacity(
     capacity: Capacity,
     config: Config,
-    probe: Probe,
+    probe: ModelProfile,
     store: BlockStore,
     device: torch.device,
     dtype: torch.dtype,
@@ -154,7 +159,7 @@ def _gpu_capacity(
 
 
 def spare_gpu_bytes(
-    config: Config, probe: Probe, options: CacheOptions, device: torch.device, dtype: torch.dtype
+    config: Config, probe: ModelProfile, options: CacheOptions, device: torch.device, dtype: torch.dtype
 ) -> int:
     """The GPU memory that one sequence of the full length would leave. It is negative if that does not fit."""
     store = BlockStore(probe.spec.shape, options, 1)
@@ -162,7 +167,7 @@ def spare_gpu_bytes(
     return _left_bytes(config, probe, store, device, dtype) - needed
 
 
-def _draft_tokens(config: Config, probe: Probe, options: CacheOptions, device: torch.device) -> int:
+def _draft_tokens(config: Config, probe: ModelProfile, options: CacheOptions, device: torch.device) -> int:
     """The longest draft. One keeps the recurrent state after each token, and on a GPU in a graph for each length."""
     if device.type != "cuda" or not probe.state_bytes:
         return config.speculative_tokens
@@ -171,11 +176,13 @@ def _draft_tokens(config: Config, probe: Probe, options: CacheOptions, device: t
     return max((most for most in lengths if _draft_bytes(most, probe) <= room), default=0)
 
 
-def _draft_bytes(most: int, probe: Probe) -> int:
+def _draft_bytes(most: int, probe: ModelProfile) -> int:
     return sum(draft_lengths(most)) * probe.state_bytes
 
 
-def _left_bytes(config: Config, probe: Probe, store: BlockStore, device: torch.device, dtype: torch.dtype) -> int:
+def _left_bytes(
+    config: Config, probe: ModelProfile, store: BlockStore, device: torch.device, dtype: torch.dtype
+) -> int:
     """The GPU memory for sequences and blocks."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)

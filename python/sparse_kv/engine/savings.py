@@ -10,7 +10,7 @@ from sparse_kv.core.options import CacheOptions
 from sparse_kv.engine.capacity import spare_gpu_bytes
 from sparse_kv.engine.config import Config
 from sparse_kv.models.packing import head_saving, shrink_head
-from sparse_kv.models.probe import Probe
+from sparse_kv.models.probe import ModelProfile
 
 logger = logging.getLogger("sparse_kv")
 
@@ -18,7 +18,9 @@ logger = logging.getLogger("sparse_kv")
 SHORT_CHUNK, SHORTEST_CHUNK = 2048, 512
 
 
-def economize(model: Any, config: Config, probe: Probe, options: CacheOptions, device: torch.device) -> CacheOptions:
+def economize(
+    model: Any, config: Config, probe: ModelProfile, options: CacheOptions, device: torch.device
+) -> CacheOptions:
     """Returns the options to run with, and may lower the config's chunk. Speed goes first, then an int4 head."""
 
     def missing() -> int:

@@ -5,14 +5,13 @@ import torch
 from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.cache.sequence import Sequence
 from sparse_kv.gpu.extender import padded_tokens
-from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.runner import ModelRunner
 
 PROMPT_TOKENS = 2
 
 
 @torch.no_grad()
-def warm_up(runner: ModelRunner, graphs: GraphRunner, draft_lengths: list[int]) -> None:
+def warm_up(runner: ModelRunner, draft_lengths: list[int]) -> None:
     """Runs a decode, each length of draft and each size of extend step twice, on a sequence that it then drops."""
     backend, store = runner.backend, runner.backend.cache.store
     options, sequence = store.options, Sequence(store)
@@ -23,8 +22,8 @@ def warm_up(runner: ModelRunner, graphs: GraphRunner, draft_lengths: list[int]) 
 
     def run(mode: Mode, count: int) -> None:
         entry = BatchEntry(sequence, sequence.length, count, mode, draft=mode is Mode.DECODE and count > 1)
-        batch, token_ids = ForwardBatch((entry,)), torch.zeros(count, dtype=torch.int64, device=graphs.device)
-        (graphs.run(batch, token_ids) if graphs.takes(batch) else runner.run(batch, token_ids, [0])).commit()
+        batch, token_ids = ForwardBatch((entry,)), torch.zeros(count, dtype=torch.int64, device=runner.device)
+        runner.run(batch, token_ids, [0]).commit()
         backend.synchronize()
 
     if room < 1:

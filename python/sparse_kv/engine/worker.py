@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
 from collections.abc import Sequence as Many
@@ -27,12 +26,9 @@ from sparse_kv.engine.sampler import FAILED, Sample, sample
 from sparse_kv.engine.savings import economize
 from sparse_kv.engine.warm_up import warm_up
 from sparse_kv.gpu.state import recent_rows
-from sparse_kv.models.fusion import fuse
+from sparse_kv.models.build import build_model, choose_runner
 from sparse_kv.models.graphs import GraphRunner
-from sparse_kv.models.loader import load_model
-from sparse_kv.models.probe import check_packable, probe, run_trial
-from sparse_kv.models.replay import ReplayRunner
-from sparse_kv.models.runner import ModelRunner, StepResult, pack_recurrent_layers
+from sparse_kv.models.runner import StepResult
 from sparse_kv.models.spec import ModelSpec
 
 # A dense decode of fewer tokens stays in the batch's one step, where the CPU attends what the GPU's window lacks.
@@ -56,19 +52,20 @@ class Worker:
         self.device, self._offload = device, config.enable_cpu_offload
         # Keys are stored for good, so they cannot follow LongRoPE from one table to the other.
         self.long_rope = spec.rope_switch is not None and config.context_length > spec.rope_switch
-        how = {
-            "long_rope": self.long_rope,
-            "dummy": config.load_format == "dummy",
-            "ranks": ranks,
-            "quantization": config.quantization,
-        }
-        self.model = load_model(config.model, config.hf_config, device, config.torch_dtype, **how)  # type: ignore[arg-type]
-        found, options = probe(self.model, spec), options_of(config, self.model.dtype)
+        eager = config.enforce_eager or ranks > 1
+        self.model, found = build_model(
+            config.model,
+            config.hf_config,
+            device,
+            config.torch_dtype,
+            eager=eager,
+            quantization=config.quantization,
+            long_rope=self.long_rope,
+            dummy=config.load_format == "dummy",
+            ranks=ranks,
+        )
         self.spec, self.vocab_size, on_gpu = found.spec, found.vocab_size, device.type == "cuda"
-        check_packable(self.model, spec)
-        if ranks == 1 and not config.enforce_eager:
-            fuse(self.model, functools.partial(run_trial, self.model, spec))
-        pack_recurrent_layers(self.model, spec)
+        options = options_of(config, self.model.dtype)
         options = economize(self.model, config, found, options, device) if ranks == 1 else options
         capacity = plan_capacity(config, found, options, device, self.model.dtype, local_ranks)
         self.capacity = capacity = capacity if ranks == 1 else _least_of_ranks(capacity, device)
@@ -96,14 +93,8 @@ class Worker:
         # A rotary table that follows the call's last position would differ under a draft.
         self.max_drafting = 0 if spec.rope_reads_positions else MAX_DRAFTING[device.type]
         self._state_dtypes = found.state_dtypes
-        eager = config.enforce_eager or spec.rope_reads_positions or ranks > 1
-        if self.backend.capturable and not (eager or on_gpu or spec.recurrent_layers):
-            self._runner: ModelRunner = ReplayRunner(self.model, self.spec, self.backend)
-        else:
-            self._runner = ModelRunner(self.model, self.spec, self.backend, packed=True)
-        self._pads = on_gpu and self.backend.capturable
-        self._replays = self._pads and not eager
-        self.reset_graphs()
+        self._runner = choose_runner(self.model, self.spec, self.backend, device, eager=eager)
+        self._pads, graphs = on_gpu and self.backend.capturable, isinstance(self._runner, GraphRunner)
         if on_gpu:
             self.cache.transfer(device).resize(config.num_kv_buffers, config.num_transfer_streams)
         # Blocks that the user has asked for are used as soon as a sequence outgrows its latest rows. With none, the
@@ -115,15 +106,15 @@ class Worker:
         self._streams_from = (recent_rows(options) if asked else STREAMS_FROM) if streams else None
         # In a graph, the step's own kernel reads the blocks, if the GPU has room for them, and they need no padding.
         plain = not options.key_transform and self.spec.shape.head_dim % 16 == 0
-        self.backend.paged = bool(streams and self._replays and self.blocks.count and plain)
+        self.backend.paged = bool(streams and graphs and self.blocks.count and plain)
         self._like = torch.empty(0, dtype=self.model.dtype, device=device)
-        if self._graphs is not None and (config.extend_tokens > 1 or capacity.draft_tokens):
+        if graphs and (config.extend_tokens > 1 or capacity.draft_tokens):
             with torch.cuda.device(device):
-                warm_up(self._runner, self._graphs, draft_lengths(capacity.draft_tokens))
+                warm_up(self._runner, draft_lengths(capacity.draft_tokens))
 
     def reset_graphs(self) -> None:
         """Drops the CUDA graphs, which hold the addresses of the weights."""
-        self._graphs = GraphRunner(self._runner, self.device) if self._replays else None
+        self._runner.reset()
 
     @torch.no_grad()
     def apply(self, command: Command) -> None:
@@ -240,16 +231,12 @@ class Worker:
         batch = ForwardBatch((*entries[:count], *padding, *entries[count:]), self.on_mass)
         ids = [token for chunk in chunks for token in chunk.token_ids]
         token_ids = torch.tensor([*ids[:count], *[0] * len(padding), *ids[count:]], device="cpu")
-        graphs = self._graphs if self._graphs and not self.on_mass and self._graphs.takes(batch) else None
-        if graphs is None or not graphs.replays(batch):
+        if not self._runner.has_graph(batch):
             context.describe(self.cache, chunks, entries, self.device, self.blocks if self._offload else None)
-        if graphs is not None:
-            result = graphs.run(batch, token_ids)
-            return result._replace(logits=result.logits[: count or None])
         ends = list(itertools.accumulate(entry.query_len for entry in batch.entries))
         del ends[count : count + len(padding)]
         wanted = [at for chunk, end in zip(chunks, ends, strict=True) for at in range(end - len(chunk.sampling), end)]
-        return self._runner.run(batch, token_ids.to(self.device), wanted or [0])
+        return self._runner.run(batch, token_ids, wanted or [0])
 
     def _entry(self, chunk: ScheduledChunk) -> BatchEntry:
         sequence, mode = self.sequences[chunk.sequence_id], self._mode(chunk)

@@ -10,7 +10,6 @@ from sparse_kv.hf.session import Session
 from sparse_kv.models.forward import last_logits
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.probe import follows_positions
-from sparse_kv.models.runner import ModelRunner
 
 
 class DecodeStep:
@@ -33,7 +32,7 @@ class DecodeStep:
             positions = torch.tensor(session.next_positions(), device=device)[:, None]
             return last_logits(self._model, self._cache, input_ids.to(device), position_ids=positions)
         if self._graphs is None:
-            self._graphs = GraphRunner(ModelRunner(self._model, session.spec, session.backend, packed=False), device)
+            self._graphs = GraphRunner(self._model, session.spec, session.backend, device, packed=False)
         result = self._graphs.run(session.begin_decode(), input_ids[:, 0].long())
         session.finish(result.states)
         return result.logits.clone()

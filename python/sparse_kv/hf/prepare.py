@@ -14,12 +14,11 @@ from sparse_kv.hf import caller
 from sparse_kv.hf.cache import SparseCache
 from sparse_kv.hf.decode_step import DecodeStep
 from sparse_kv.hf.session import MAX_UNANNOUNCED_DRAFT
-from sparse_kv.models import hook
 from sparse_kv.models.forward import cache_keyword, chunk_edges
-from sparse_kv.models.fusion import fuse
-from sparse_kv.models.linear_attention import choose_kernels
-from sparse_kv.models.packing import Packer
-from sparse_kv.models.probe import follows_positions, probe, run_trial
+from sparse_kv.models.linear_attention import warn_of_missing_kernels
+from sparse_kv.models.passes import apply_passes
+from sparse_kv.models.probe import follows_positions
+from sparse_kv.models.runner import PackedRecurrence
 from sparse_kv.models.spec import ModelSpec
 
 CACHE_KEYWORDS = ("cache", "past_key_values")
@@ -40,18 +39,9 @@ def prepare(model: Any, **cache_options: Any) -> Any:
     if isinstance(getattr(model.generate, "func", None), _Prepared):
         model.generate.func.options = options
         return model
-    spec, before = ModelSpec.of(model.config), model.config._attn_implementation
-    model.eval().set_attn_implementation(hook.NAME)
-    choose_kernels(model)
-    try:
-        probe(model, spec)
-    except Exception:
-        model.set_attn_implementation(before)
-        raise
-    weights = [x for x in model.parameters() if x.is_floating_point()]
-    if model.dtype.itemsize == 2 and all(type(x) is torch.nn.Parameter and x.is_cpu for x in weights):
-        Packer(model.dtype, torch.float32, model.device, None).finish(model)
-    fuse(model, functools.partial(run_trial, model, spec))
+    spec = ModelSpec.of(model.config)
+    apply_passes(model.eval(), spec, skip=(PackedRecurrence,))
+    warn_of_missing_kernels(model)
     prepared = _Prepared(options, follows_positions(model, spec))
     model.generate = functools.update_wrapper(functools.partial(prepared, model.generate, model), model.generate)
     model.forward = functools.update_wrapper(functools.partial(prepared.forward, model.forward, model), model.forward)

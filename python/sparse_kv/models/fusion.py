@@ -5,16 +5,16 @@ is replaced if ours gives the same numbers on a trial input. Any call that ours 
 """
 
 import functools
-import inspect
 import logging
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from sparse_kv.models.joined import JoinedLinear
-from sparse_kv.ops import glue
+from sparse_kv.models.joined import JoinedLinear, can_join
+from sparse_kv.models.patch import Pass, global_used, rebound, subclass
+from sparse_kv.models.probe import probe, run_trial
+from sparse_kv.ops import fused
 
 logger = logging.getLogger("sparse_kv")
 
@@ -28,29 +28,32 @@ SIBLINGS = (
 ROTARY = "apply_rotary_pos_emb"
 
 
-@torch.no_grad()
-def fuse(model: Any, trial: Callable[[], Any]) -> None:
-    """Fuses what it can of a model, in place. `trial` runs a few tokens through it; if that fails, all is undone."""
-    classes: dict[Any, Any] = {module: type(module) for module in model.modules()}
-    joins: list[JoinedLinear] = []
-    try:
-        for module, original in classes.items():
-            if "forward" not in vars(module):  # another library may have taken it over
-                module.__class__ = _fused_norm(module) or _with_fused_rotary(original) or original
-            joins += filter(None, (JoinedLinear.of([getattr(module, x, None) for x in names]) for names in SIBLINGS))
-        trial()
-    except Exception as error:
-        logger.warning("This model's steps cannot be fused, and so are slower: %s", error)
-        for module, original in classes.items():
-            module.__class__ = original
-        for join in joins:
-            join.part()
+class Fusion(Pass):
+    """Fuses what it can of a model. If the model then fails a trial pass, it runs unfused, with a warning."""
 
+    def applies(self) -> bool:
+        return True  # only `apply` can tell, by trying each part
 
-def subclass(original: type, forward: Callable[..., Any]) -> type:
-    """A class for chosen instances, under the same name. A `forward` on the instance would make a cycle."""
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    return type(original.__name__, (original,), {"forward": forward, "_sparse_kv_fused": True, **names})
+    @torch.no_grad()
+    def apply(self) -> None:
+        try:
+            for module in list(self.model.modules()):
+                self._fuse(module)
+            run_trial(self.model, self.spec)
+        except Exception as error:
+            self.undo()
+            probe(self.model, self.spec)  # raises if the model fails unfused too
+            logger.warning("This model's steps cannot be fused, and so are slower: %s", error)
+
+    def _fuse(self, module: Any) -> None:
+        taken_over = "forward" in vars(module)  # by another library
+        if not taken_over and (kind := _fused_norm(module) or _with_fused_rotary(module.__class__)):
+            self._set_class(module, kind)
+        for names in SIBLINGS:
+            if can_join(layers := [getattr(module, name, None) for name in names]):
+                joined = JoinedLinear(layers)
+                for index, layer in enumerate(layers):
+                    self._set_forward(layer, functools.partial(joined.forward, index))
 
 
 def _agrees(ours: Any, original: Callable[..., Any], *inputs: torch.Tensor) -> bool:
@@ -78,7 +81,7 @@ def _fused_norm(module: Any) -> type | None:
         gate = x[:1].flip(1).expand(x.shape)
         ours = _gated_norm(x, gate, weight, getattr(module, field))
         return _gated_norm_class(kind, field) if _agrees(ours, module.forward, x, gate) else None
-    agreeing = (n for n in (0, 1) if _agrees(glue.rms_norm(x, weight, n, getattr(module, field)), module.forward, x))
+    agreeing = (n for n in (0, 1) if _agrees(fused.rms_norm(x, weight, n, getattr(module, field)), module.forward, x))
     return None if (offset := next(agreeing, None)) is None else _norm_class(kind, offset, field)
 
 
@@ -86,14 +89,14 @@ def _fused_norm(module: Any) -> type | None:
 def _norm_class(original: Any, offset: int, field: str) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         plain = len(args) == 1 and not kwargs
-        out = glue.rms_norm(args[0], self._parameters["weight"], offset, getattr(self, field)) if plain else None
+        out = fused.rms_norm(args[0], self._parameters["weight"], offset, getattr(self, field)) if plain else None
         return original.forward(self, *args, **kwargs) if out is None else out
 
     return subclass(original, forward)
 
 
 def _gated_norm(x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor | None:
-    out = glue.rms_norm(x, weight, 0, epsilon)
+    out = fused.rms_norm(x, weight, 0, epsilon)
     return None if out is None else out.mul_(torch.nn.functional.silu(gate))
 
 
@@ -109,29 +112,15 @@ def _gated_norm_class(original: Any, field: str) -> type:
 
 @functools.cache
 def _with_fused_rotary(original: Any) -> type | None:
-    """The class of an attention module, with the same code, in which the name of the rotary embedding means ours."""
-    inner = inspect.unwrap(original.forward)
-    if hasattr(original, "_sparse_kv_fused") or not inspect.isfunction(inner) or ROTARY not in inner.__code__.co_names:
+    """Returns a subclass of an attention module whose code calls our rotary embedding, if that agrees with its own."""
+    if (theirs := global_used(original, ROTARY)) is None:
         return None
-    theirs, (q, k), (cos, sin) = inner.__globals__.get(ROTARY), _noise(2, 2, 3, 5, 16), _noise(2, 2, 5, 16)
+    (q, k), (cos, sin) = _noise(2, 2, 3, 5, 16), _noise(2, 2, 5, 16)
     trials = ((q, k, cos[..., :channels], sin[..., :channels]) for channels in (16, 8))
-    whole, partial = (theirs and _agrees(glue.rotary(*inputs), theirs, *inputs) for inputs in trials)
+    whole, partial = (_agrees(fused.rotary(*inputs), theirs, *inputs) for inputs in trials)
 
     def rotary(*args: Any, **kwargs: Any) -> Any:
         plain = len(args) == 4 and not kwargs and (partial or args[0].shape[-1] == args[2].shape[-1])
-        return (glue.rotary(*args) if plain else None) or theirs(*args, **kwargs)  # type: ignore[misc]
+        return (fused.rotary(*args) if plain else None) or theirs(*args, **kwargs)
 
     return subclass(original, rebound(original.forward, {ROTARY: rotary})) if whole else None
-
-
-def rebound(function: Any, names: dict[str, Any]) -> Any:
-    """Copies a function, with other values for some global names. A decorator's wrapper is copied around the copy."""
-    scope, closure = function.__globals__, function.__closure__
-    if (wrapped := getattr(function, "__wrapped__", None)) is None:
-        scope = scope | names
-    else:
-        inner = types.CellType(rebound(wrapped, names))
-        closure = tuple(inner if cell == types.CellType(wrapped) else cell for cell in closure or ())
-    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(copy, function)

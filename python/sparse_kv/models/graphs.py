@@ -16,7 +16,7 @@ from sparse_kv.attention.batch import ForwardBatch, Mode
 from sparse_kv.core.native import cpu
 from sparse_kv.gpu.extender import padded_tokens
 from sparse_kv.models.recurrent import StateBuffers
-from sparse_kv.models.runner import ModelRunner, StepResult
+from sparse_kv.models.runner import ModelRunner, StepResult, replay_obstacle
 from sparse_kv.models.spec import ModelSpec
 
 logger = logging.getLogger("sparse_kv")
@@ -53,50 +53,47 @@ class _Graph:
         self.warm = False
 
 
-class GraphRunner:
-    """Replays batches of one-token decodes, or one sequence's draft or extend step.
+class GraphRunner(ModelRunner):
+    """Replays batches of one-token decodes, or one sequence's draft or extend step, as CUDA graphs.
 
-    One graph serves any sequences of its batch size, at any length.
+    One graph serves any sequences of its batch size, at any length. Other batches run eagerly.
     """
 
-    def __init__(self, runner: ModelRunner, device: torch.device) -> None:
-        self._runner, self.device = runner, device
+    def reset(self) -> None:
         self._graphs: dict[_Kind, _Graph] = {}
-        self._buffers = defaultdict[int, StateBuffers](functools.partial(StateBuffers, runner.spec))  # by batch size
+        self._graph_buffers = defaultdict[int, StateBuffers](functools.partial(StateBuffers, self.spec))  # by size
         self._refused: set[_Kind] = set()  # for which the model cannot be captured
         self._memory = torch.cuda.graph_pool_handle()
-        runner.backend.next_weights.update(_output_projections(runner.model, runner.spec))
+        self.backend.next_weights.update(_output_projections(self.model, self.spec))
 
-    def takes(self, batch: ForwardBatch) -> bool:
-        """Whether a batch is of a kind that has graphs. Padding would get into a hybrid model's state."""
-        first, alone = batch.entries[0], len(batch.entries) == 1
-        if first.mode is Mode.EXTEND:
-            return alone and not self._runner.spec.recurrent_layers
-        return not batch.others or (alone and first.draft and first.mode is Mode.DECODE)
-
-    def replays(self, batch: ForwardBatch) -> bool:
-        """Whether a step will run no Python in the model."""
+    def has_graph(self, batch: ForwardBatch) -> bool:
+        if replay_obstacle(self.spec, self.backend, self.device, batch):
+            return False
         return (own := self._graphs.get(_Kind.of(batch))) is not None and own.graph is not None
 
-    @torch.inference_mode()
-    def run(self, batch: ForwardBatch, token_ids: torch.Tensor) -> StepResult:
-        """Runs one step on [tokens]. It gives all their logits, or an extend step's last, until the next step.
+    def run(self, batch: ForwardBatch, token_ids: torch.Tensor, keep: list[int] | None = None) -> StepResult:
+        """Runs one step. A graph keeps the first decodes' logits, or an extend step's last, until the next step."""
+        if replay_obstacle(self.spec, self.backend, self.device, batch):
+            return super().run(batch, token_ids, keep)
+        result = self._replay(batch, token_ids)
+        return result if keep is None else result._replace(logits=result.logits[: len(keep)])
 
-        A kind's first step is eager, since libraries set themselves up on first use, which a capture forbids.
-        """
-        runner, kind, count = self._runner, _Kind.of(batch), len(token_ids)
+    @torch.inference_mode()
+    def _replay(self, batch: ForwardBatch, token_ids: torch.Tensor) -> StepResult:
+        """Replays a batch's graph. A kind's first step is eager: a capture forbids what libraries do on first use."""
+        kind, count = _Kind.of(batch), len(token_ids)
         if kind not in self._graphs:
-            self._graphs[kind] = _Graph(self._buffers[kind.sequences], kind, self.device)
+            self._graphs[kind] = _Graph(self._graph_buffers[kind.sequences], kind, self.device)
         own = self._graphs[kind]
         if not own.warm or kind in self._refused:
-            with _gathered_experts(runner.model, kind.tokens):
+            with _gathered_experts(self.model, kind.tokens):
                 keep = [count - 1] if kind.mode is Mode.EXTEND else None
-                result = runner.run(batch, token_ids.to(self.device), keep, own.buffers)
+                result = self._run_eagerly(batch, token_ids, keep, own.buffers)
             own.warm = True
             return result
         planned = dataclasses.replace(batch, slots=own.slots)
         self._bind_slots(own, planned)
-        runner.backend.plan(planned)
+        self.backend.plan(planned)
         own.buffers.load([sequence.recurrent for sequence in planned.buffered])
         positions, held, own.next_positions = batch.positions(), own.next_positions, []
         if kind.mode is Mode.EXTEND:
@@ -107,7 +104,7 @@ class GraphRunner:
         if positions != held:
             own.positions.copy_(torch.tensor(positions, device="cpu"))
         if (graph := own.graph or self._capture(own, planned, kind)) is None:
-            return self.run(batch, token_ids[:count])
+            return self._replay(batch, token_ids[:count])
         graph.replay()
         own.next_positions = [position + 1 for position in positions]
         return StepResult(batch, own.logits, own.buffers.read(kind.sequences), {}, own.drafted)
@@ -115,7 +112,7 @@ class GraphRunner:
     def _bind_slots(self, own: _Graph, batch: ForwardBatch) -> None:
         natives = [entry.sequence.native for entry in batch.entries]
         if natives != own.bound:
-            self._runner.backend.synchronize()
+            self.backend.synchronize()
             own.bound = []
             own.slots.bind(natives)
             own.bound = natives
@@ -128,13 +125,13 @@ class GraphRunner:
         try:
             with (
                 torch.cuda.device(self.device),
-                _gathered_experts(self._runner.model, kind.tokens),
+                _gathered_experts(self.model, kind.tokens),
                 torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"),
                 _refusing_waits(),
                 _Constants(),
             ):
                 keep = own.real_tokens.long() - 1 if kind.mode is Mode.EXTEND else 0
-                own.logits, packed = self._runner.forward(batch, own.token_ids, own.positions, own.buffers, keep)
+                own.logits, packed = self.forward(batch, own.token_ids, own.positions, own.buffers, keep)
                 own.drafted = {} if packed is None else packed.drafted
                 own.positions += 1
         except torch.OutOfMemoryError:

@@ -22,6 +22,7 @@ from sparse_kv.core import native
 from sparse_kv.core.options import layer_count
 from sparse_kv.gpu import streams
 from sparse_kv.models import window
+from sparse_kv.models.patch import Pass
 from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers, WindowState
 from sparse_kv.models.spec import (
     HEADS_DIFFER,
@@ -286,6 +287,18 @@ def _plainly(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: Any, pa
         visible = visible == 0
     rows = zip(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible.expand(len(q), -1, -1, -1), strict=True)
     return torch.stack([prefill.finish(prefill.masked(*row, params), params) for row in rows]).to(q.dtype)
+
+
+class SparseAttention(Pass):
+    """Switches a model that was loaded with another attention to ours."""
+
+    def applies(self) -> bool:
+        parts = self.model.config, self.model.config.get_text_config(decoder=True)
+        return any(config._attn_implementation != NAME for config in parts)
+
+    def apply(self) -> None:
+        self._on_undo.callback(self.model.set_attn_implementation, self.model.config._attn_implementation)
+        self.model.set_attn_implementation(NAME)
 
 
 def _checking_first(choose: Callable[..., str]) -> Callable[..., str]:

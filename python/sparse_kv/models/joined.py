@@ -1,6 +1,5 @@
 """Linear layers that take the same input, computed as one product."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,21 +13,21 @@ from sparse_kv.ops.packed import PackedWeight
 MAX_TOKENS = 256
 
 
+def can_join(layers: Sequence[Any]) -> bool:
+    """Returns whether layers are plain ones of one kind, on a GPU or quantized. Other products gain nothing."""
+    if not all(type(layer) is torch.nn.Linear and "forward" not in vars(layer) for layer in layers):
+        return False
+    weights = [layer.weight for layer in layers]
+    kinds = {(type(x), getattr(x, "format", None), x.shape[1], x.dtype, x.device) for x in weights}
+    if len(kinds) > 1 or len({layer.bias is None for layer in layers}) > 1:
+        return False
+    if isinstance(first := weights[0], PackedWeight):
+        return first.stored.dtype == torch.uint8 and all(x.order is None for x in weights)
+    return type(first) is torch.nn.Parameter and first.is_cuda
+
+
 class JoinedLinear:
     """Lays some layers' weights side by side, which stay their parameters. The first to be called computes for all."""
-
-    @classmethod
-    def of(cls, layers: Sequence[Any]) -> "JoinedLinear | None":
-        """Joins layers, if they are plain ones of one kind, on a GPU or quantized. Other products gain nothing."""
-        if not all(type(layer) is torch.nn.Linear and "forward" not in vars(layer) for layer in layers):
-            return None
-        weights = [layer.weight for layer in layers]
-        kinds = {(type(x), getattr(x, "format", None), x.shape[1], x.dtype, x.device) for x in weights}
-        if len(kinds) > 1 or len({layer.bias is None for layer in layers}) > 1:
-            return None
-        if isinstance(first := weights[0], PackedWeight):
-            return cls(layers) if first.stored.dtype == torch.uint8 and all(x.order is None for x in weights) else None
-        return cls(layers) if type(first) is torch.nn.Parameter and first.is_cuda else None
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._parameters = [layer._parameters for layer in layers]  # the layers themselves would make a cycle
@@ -36,12 +35,6 @@ class JoinedLinear:
         self._joined: list[Any] = [self._join(name) for name in ("weight", "bias")]
         self._addresses = self._where()
         self._latest: tuple[torch.Tensor | None, dict[int, torch.Tensor]] = (None, {})  # the outputs not yet asked for
-        for index, layer in enumerate(layers):
-            layer.forward = functools.partial(self._forward, index)
-
-    def part(self) -> None:
-        """Has each layer compute for itself again."""
-        self._joined = []
 
     def _join(self, name: str) -> torch.Tensor | None:
         parts = [each[name] for each in self._parameters]
@@ -61,11 +54,12 @@ class JoinedLinear:
         tensors = (x for each in self._parameters for x in each.values() if x is not None)
         return [getattr(x, "stored", x).data_ptr() for x in tensors]
 
-    def _forward(self, index: int, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, index: int, input: torch.Tensor) -> torch.Tensor:
+        """Returns the output of the layer at this index."""
         seen, outputs = self._latest
         if seen is not input or index not in outputs:
             if self._joined and self._where() != self._addresses:  # the user has replaced or moved one
-                self.part()
+                self._joined = []
             # A sibling that comes unannounced has an input of its own, or the first was not called.
             if index or not self._joined or torch.is_grad_enabled() or input.numel() > MAX_TOKENS * input.shape[-1]:
                 return functional.linear(input, self._parameters[index]["weight"], self._parameters[index]["bias"])

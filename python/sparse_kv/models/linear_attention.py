@@ -10,7 +10,7 @@ import inspect
 import logging
 from typing import Any
 
-from sparse_kv.models.fusion import rebound, subclass
+from sparse_kv.models.patch import Pass, global_used, rebound, subclass
 
 logger = logging.getLogger("sparse_kv")
 
@@ -21,27 +21,33 @@ def has_kernels() -> bool:
     return importlib.util.find_spec("fla") is not None
 
 
-def choose_kernels(model: Any) -> None:
-    """Keeps a model on a CPU to the reference code, and warns if one on a GPU has nothing better."""
-    modules = [module for module in model.modules() if _with_reference_rules(module.__class__)]
-    if not modules:
-        return
-    installed = has_kernels()
-    if model.device.type == "cuda" and not installed:
+class ReferenceKernels(Pass):
+    """Keeps linear attention on a CPU to transformers' reference code."""
+
+    def applies(self) -> bool:
+        return self.model.device.type == "cpu" and has_kernels()
+
+    def apply(self) -> None:
+        for module in self.model.modules():
+            if kind := _with_reference_rules(module.__class__):
+                self._set_class(module, kind)
+
+
+def warn_of_missing_kernels(model: Any) -> None:
+    """Warns if a model on a GPU has linear attention, and only the reference code for it."""
+    if model.device.type == "cuda" and not has_kernels() and any(_rules(x.__class__) for x in model.modules()):
         logger.warning("This model's linear attention is slow without its kernels; install sparse-kv[linear].")
-    for module in modules if installed and model.device.type == "cpu" else ():
-        module.__class__ = _with_reference_rules(module.__class__)
+
+
+def _rules(kind: type) -> dict[str, Any]:
+    return {name: rule for name in RULES if (rule := global_used(kind, name))}
 
 
 @functools.cache
 def _with_reference_rules(original: Any) -> type | None:
-    """The class of a module, with the same code, in which the rules' names mean the reference code on a CPU."""
-    inner = inspect.unwrap(original.forward)
-    if hasattr(original, "_sparse_kv_fused") or not inspect.isfunction(inner):
-        return None
-    rules = {name: inner.__globals__[name] for name in RULES if name in inner.__code__.co_names}
-    by_device = {name: functools.partial(_by_device, rule) for name, rule in rules.items()}
-    return subclass(original, rebound(original.forward, by_device)) if rules else None
+    """Returns a subclass of a linear-attention module whose code calls the reference rules on a CPU."""
+    by_device = {name: functools.partial(_by_device, rule) for name, rule in _rules(original).items()}
+    return subclass(original, rebound(original.forward, by_device)) if by_device else None
 
 
 def _by_device(rule: Any, query: Any, *args: Any, **kwargs: Any) -> Any:

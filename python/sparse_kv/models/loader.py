@@ -17,7 +17,7 @@ from sparse_kv.core.options import FORMAT_OF
 from sparse_kv.models import checkpoints, completeness, mapped
 from sparse_kv.models.embeddings import move_tables_to_host
 from sparse_kv.models.hook import NAME
-from sparse_kv.models.linear_attention import choose_kernels
+from sparse_kv.models.linear_attention import ReferenceKernels, warn_of_missing_kernels
 from sparse_kv.models.packing import Packer, choose_experts
 from sparse_kv.models.probe import run_trial
 from sparse_kv.models.quantization import INSTEAD, Quantization
@@ -76,8 +76,15 @@ def load_model(
         with torch.cuda.device(device):
             move_tables_to_host(model)
             torch.cuda.empty_cache()
-    choose_kernels(model)
+    _choose_kernels(model, config)
+    warn_of_missing_kernels(model)
     return model
+
+
+def _choose_kernels(model: Any, config: Any) -> None:
+    """Applies the one pass without which a model may not run at all."""
+    if (kernels := ReferenceKernels(model, ModelSpec.of(config))).applies():
+        kernels.apply()
 
 
 def _is_read_here(name: str, published: Quantization, quantization: str | None, ranks: int) -> bool:
@@ -144,7 +151,7 @@ def _load_by_library(
     """Loads in the first of these dtypes in which a token runs. Some libraries unpack only to the checkpoint's own."""
     for dtype in dtypes:
         model = _load(name, config, device, dtype, published)
-        choose_kernels(model)
+        _choose_kernels(model, config)
         try:
             run_trial(model, ModelSpec.of(config), 1)
             return model

@@ -18,6 +18,7 @@ from sparse_kv.core.memory import trim_heap
 from sparse_kv.core.options import FORMAT_OF, QUANTIZATIONS
 from sparse_kv.models import mapped
 from sparse_kv.models.embeddings import move_to_host
+from sparse_kv.models.patch import Pass
 from sparse_kv.ops.packed import GROUP, UNPACKED_VALUES, PackedWeight
 
 logger = logging.getLogger("sparse_kv")
@@ -116,6 +117,24 @@ class Packer:
 
     def _widened(self, x: torch.Tensor) -> torch.dtype:
         return self._dtype if x.dtype == self._stored != torch.float32 else x.dtype
+
+
+class Float32Compute(Pass):
+    """Has a 16-bit model on a CPU compute in float32, which is many times faster. Its matrices stay in 16 bits."""
+
+    def applies(self) -> bool:
+        weights = [x for x in self.model.parameters() if x.is_floating_point()]
+        return self.model.dtype.itemsize == 2 and all(type(x) is torch.nn.Parameter and x.is_cpu for x in weights)
+
+    def apply(self) -> None:
+        model, on_undo = self.model, self._on_undo.callback
+        on_undo(model.set_experts_implementation, model.get_experts_implementation())
+        for module in model.modules():
+            on_undo(module._parameters.update, dict(module._parameters))
+            on_undo(module._buffers.update, dict(module._buffers))
+        for weight in model.parameters():
+            on_undo(setattr, weight, "data", weight.data)
+        Packer(model.dtype, torch.float32, model.device, None).finish(model)
 
 
 def choose_experts(model: Any) -> None:

@@ -17,7 +17,7 @@ from sparse_kv.ops.prefill import AttentionParams
 COMPARED_LAYERS, TOLERANCE = 4, 0.03
 
 
-class Probe(NamedTuple):
+class ModelProfile(NamedTuple):
     """What one token through a model shows, and its config does not."""
 
     spec: ModelSpec  # with this rank's heads
@@ -47,7 +47,7 @@ def run_trial(
     return calls, buffers, model(input_ids=ids, use_cache=True, **inputs).logits
 
 
-def probe(model: Any, spec: ModelSpec) -> Probe:
+def probe(model: Any, spec: ModelSpec) -> ModelProfile:
     """Runs a token through a model, and refuses it unless each layer is one attention, one recurrence or neither."""
     calls, buffers, logits = run_trial(model, spec, 1)
     if [call.layer for call in calls] != list(range(len(spec.attention_layers))):
@@ -62,7 +62,7 @@ def probe(model: Any, spec: ModelSpec) -> Probe:
     state_bytes, dtypes = sum(x.nbytes for x in state.values()), {name: x.dtype for name, x in state.items()}
     params = {call.layer: call.params for call in calls}
     stacks = [x.numel() * x.element_size() for x in model.parameters() if isinstance(x, PackedWeight) and x.dim() == 3]
-    return Probe(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes, max(stacks, default=0))  # type: ignore[arg-type]
+    return ModelProfile(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes, max(stacks, default=0))  # type: ignore[arg-type]
 
 
 def check_packable(model: Any, spec: ModelSpec) -> None:

@@ -7,19 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules import module as torch_module
 
-from sparse_kv.attention.backend import AttentionBackend
-from sparse_kv.attention.batch import ForwardBatch, Mode
+from sparse_kv.attention.batch import ForwardBatch
 from sparse_kv.models.hook import AttentionCall
 from sparse_kv.models.recording import Recording
 from sparse_kv.models.recurrent import StateBuffers
-from sparse_kv.models.runner import ModelRunner, PackedStates, attend_call
-from sparse_kv.models.spec import ModelSpec
+from sparse_kv.models.runner import ModelRunner, PackedStates, attend_call, replay_obstacle
 from sparse_kv.ops.packed import PackedWeight
 
 logger = logging.getLogger("sparse_kv")
 
-# A recording holds every intermediate of its pass, and a longer step gains little.
-MAX_TOKENS = 4
 TENSORS = (torch.Tensor, torch.nn.Parameter, PackedWeight)
 
 
@@ -57,13 +53,11 @@ class _Parts:
 class ReplayRunner(ModelRunner):
     """Records the first decode step of each size, and replays it for later ones, to the same bits.
 
-    Attention runs live, so one recording serves any sequences at any length. The model must have no recurrent state,
-    and the backend no policy that could keep its queries.
+    Attention runs live, so one recording serves any sequences at any length.
     """
 
-    def __init__(self, model: Any, spec: ModelSpec, backend: AttentionBackend) -> None:
-        super().__init__(model, spec, backend, packed=True)
-        self._parts: _Parts | None = _Parts(model)  # None once the model has proved unfit for replays
+    def reset(self) -> None:
+        self._parts: _Parts | None = _Parts(self.model)  # None once the model has proved unfit for replays
         self._steps: dict[tuple[int, ...], _Step] = {}
         self._recording: Recording | None = None
         self._batch: list[ForwardBatch] = []  # the one that is running
@@ -76,13 +70,11 @@ class ReplayRunner(ModelRunner):
         buffers: StateBuffers,
         keep: torch.Tensor | int = 0,
     ) -> tuple[torch.Tensor, PackedStates | None]:
-        if self._parts is None:
+        if self._parts is None or isinstance(keep, int) or replay_obstacle(self.spec, self.backend, self.device, batch):
             return super().forward(batch, token_ids, positions, buffers, keep)
         if self._parts.changed():
-            self._parts, self._steps = _Parts(self.model), {}
-        short = len(token_ids) <= MAX_TOKENS and all(entry.mode is Mode.DECODE for entry in batch.entries)
-        unusual = self._parts.hooked() or torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu")
-        if not short or unusual or isinstance(keep, int):
+            self.reset()
+        if self._parts.hooked() or torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu"):
             return super().forward(batch, token_ids, positions, buffers, keep)
         self._batch.append(batch)
         try:

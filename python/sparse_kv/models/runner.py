@@ -12,15 +12,19 @@ import torch
 from transformers.cache_utils import Cache
 
 from sparse_kv.attention.backend import AttentionBackend
-from sparse_kv.attention.batch import ForwardBatch
+from sparse_kv.attention.batch import ForwardBatch, Mode
 from sparse_kv.cache.sequence import Checkpoint, RecurrentState
 from sparse_kv.core import interrupts
 from sparse_kv.models.forward import cache_keyword
 from sparse_kv.models.hook import AttentionCall, cache_layers
+from sparse_kv.models.patch import Pass
 from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.spec import WINDOW, ModelSpec, refusal
 
 Attend = Callable[[AttentionCall], torch.Tensor]
+
+# On a CPU, a recording holds every intermediate of its pass, and a longer step gains little.
+MAX_RECORDED_TOKENS = 4
 
 
 class StepResult(NamedTuple):
@@ -111,16 +115,23 @@ class PackedStates:
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
-def pack_recurrent_layers(model: torch.nn.Module, spec: ModelSpec) -> None:
-    """Lets this model's recurrent layers take packed batches. Any other call of them is passed on as it is."""
-    for layer in (x for x in spec.recurrent_layers if spec.layers[x].kind != WINDOW):
-        modules = [module for module in model.modules() if getattr(module, "layer_idx", None) == layer]
-        mixers = [
-            x for x in modules if any("cache" in p or "past" in p for p in inspect.signature(x.forward).parameters)
-        ]
-        if not mixers:
-            raise refusal(spec.model_type, f"the module that keeps layer {layer}'s state cannot be found")
-        mixers[-1].forward = functools.partial(_packed_forward, mixers[-1].forward, layer)  # the innermost
+class PackedRecurrence(Pass):
+    """Lets a model's recurrent layers take packed batches. Any other call of them is passed on as it is."""
+
+    def applies(self) -> bool:
+        return bool(self.spec.recurrent_layers)
+
+    def apply(self) -> None:
+        for layer in (x for x in self.spec.recurrent_layers if self.spec.layers[x].kind != WINDOW):
+            mixers = [x for x in self.model.modules() if getattr(x, "layer_idx", None) == layer and _takes_cache(x)]
+            if not mixers:
+                raise refusal(self.spec.model_type, f"the module that keeps layer {layer}'s state cannot be found")
+            innermost = mixers[-1]
+            self._set_forward(innermost, functools.partial(_packed_forward, innermost.forward, layer))
+
+
+def _takes_cache(module: torch.nn.Module) -> bool:
+    return any("cache" in name or "past" in name for name in inspect.signature(module.forward).parameters)
 
 
 def _packed_forward(forward: Callable[..., torch.Tensor], layer: int, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -140,26 +151,63 @@ def attend_call(backend: AttentionBackend, batch: ForwardBatch, call: AttentionC
     return backend.forward(call.layer, q, k, v, call.params, batch).unflatten(0, call.q.shape[:2])
 
 
-class ModelRunner:
-    """Runs batches through a model, with a backend's attention.
+def replay_obstacle(
+    spec: ModelSpec, backend: AttentionBackend, device: torch.device, batch: ForwardBatch | None = None
+) -> str | None:
+    """Names what keeps a step from being replayed, as a CUDA graph or on a CPU as a recording, or returns None.
 
-    A `packed` model takes all tokens as one row, and needs `pack_recurrent_layers`. Any other takes only decodes.
+    Without a `batch`, it names only what rules out every step.
+    """
+    if spec.rope_reads_positions:
+        return "the rotary embedding reads its positions on the host"
+    if not backend.capturable:
+        return "the policy runs in Python"
+    if device.type == "cpu" and spec.recurrent_layers:
+        return "a recording cannot hold recurrent state"
+    if batch is None:
+        return None
+    if device.type == "cpu":
+        short = sum(entry.query_len for entry in batch.entries) <= MAX_RECORDED_TOKENS
+        return None if short and all(x.mode is Mode.DECODE for x in batch.entries) else "it is not a short decode step"
+    if batch.on_mass is not None:
+        return "its attention is being measured"
+    first, alone = batch.entries[0], len(batch.entries) == 1
+    if alone and first.mode is Mode.EXTEND:
+        return "padding would get into the recurrent state" if spec.recurrent_layers else None
+    if not batch.others or (alone and first.draft and first.mode is Mode.DECODE):
+        return None
+    return "it is neither a batch of decodes nor one sequence's draft or extend step"
+
+
+class ModelRunner:
+    """Runs batches through a model eagerly. `GraphRunner` and `ReplayRunner` replay the steps that they can.
+
+    A `packed` model takes all tokens as one row, and needs the pass `PackedRecurrence`. Any other takes only decodes.
     """
 
-    def __init__(self, model: Any, spec: ModelSpec, backend: AttentionBackend, *, packed: bool) -> None:
-        self.model, self.spec, self.backend, self._packed = model, spec, backend, packed
+    def __init__(
+        self, model: Any, spec: ModelSpec, backend: AttentionBackend, device: torch.device, *, packed: bool = True
+    ) -> None:
+        self.model, self.spec, self.backend, self.device, self._packed = model, spec, backend, device, packed
         self._buffers = StateBuffers(spec)
+        self.reset()
 
-    def run(
-        self,
-        batch: ForwardBatch,
-        token_ids: torch.Tensor,
-        keep: list[int] | None = None,
-        buffers: StateBuffers | None = None,
+    def reset(self) -> None:
+        """Drops the graphs or recordings, which hold the addresses of the weights. An eager runner has none."""
+
+    def has_graph(self, batch: ForwardBatch) -> bool:
+        """Returns whether a batch's CUDA graph has been captured, so that its step runs no Python in the model."""
+        return False
+
+    def run(self, batch: ForwardBatch, token_ids: torch.Tensor, keep: list[int] | None = None) -> StepResult:
+        """Runs one pass over [tokens], on any device, and keeps the logits at these places among them, or all."""
+        return self._run_eagerly(batch, token_ids, keep, self._buffers)
+
+    def _run_eagerly(
+        self, batch: ForwardBatch, token_ids: torch.Tensor, keep: list[int] | None, buffers: StateBuffers
     ) -> StepResult:
-        """Runs one pass over [tokens], and keeps the logits at these places among them, or all."""
+        token_ids = token_ids.to(self.device)
         self.backend.plan(batch)
-        buffers = buffers or self._buffers
         buffers.load([sequence.recurrent for sequence in batch.buffered])
         positions = torch.tensor(batch.positions(), device=token_ids.device)
         kept = 0 if keep is None else torch.tensor(keep, dtype=torch.int64, device=token_ids.device)

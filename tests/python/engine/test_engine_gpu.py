@@ -66,7 +66,7 @@ def test_a_model_that_waits_for_the_host_runs_without_a_graph(caplog):
         assert_stock("llama", [prompt(40)], run(llm, [prompt(40)]))
     assert caplog.text.count("without a CUDA graph") == 1
     assert_stock("llama", [prompt(9), prompt(8)], run(llm, [prompt(9), prompt(8)]))
-    assert [kind.sequences for kind, own in worker(llm)._graphs._graphs.items() if own.graph] == [2]
+    assert [kind.sequences for kind, own in worker(llm)._runner._graphs.items() if own.graph] == [2]
 
 
 def test_a_prefix_hit_takes_over_the_sketch_and_the_hot_rows():

@@ -17,7 +17,7 @@ DOCUMENT = prompt(1024)
 @pytest.fixture(autouse=True)
 def unfused(monkeypatch):
     """What is compared must round alike, since a last bit can change which rows are chosen."""
-    monkeypatch.setattr("sparse_kv.engine.worker.fuse", lambda *_: None)
+    monkeypatch.setattr("sparse_kv.models.fusion.Fusion.applies", lambda _: False)
 
 
 def asked(llm, question, count=6):

@@ -30,8 +30,9 @@ def test_a_replay_gives_the_bits_of_a_pass_that_a_hook_sees(family, quantization
     ours, watched = (engine(family, **fields) for _ in range(2))
     with watched.model.register_forward_pre_hook(lambda *_: None):
         assert logprobs(ours, PROMPTS) == logprobs(watched, PROMPTS)
-    plain = not worker(ours).spec.recurrent_layers and "moe" not in family and family not in ("mixtral", "gpt_oss")
-    assert not replayed(watched) and (replayed(ours) == [1, 2, 3] or not plain)
+    routes_in_python = quantization and family in ("mixtral", "gpt_oss", "qwen3_moe")  # packed experts run one by one
+    assert replayed(ours) == ([] if worker(ours).spec.recurrent_layers or routes_in_python else [1, 2, 3])
+    assert not replayed(watched)
 
 
 def test_drafts_are_replayed_and_a_replay_runs_none_of_the_models_python(monkeypatch):

@@ -9,6 +9,7 @@ import reference
 from engines import assert_stock, build, cached_tokens, engine, folder, prompt, run
 from models import exact_cache, logits
 from sparse_kv import LLM
+from sparse_kv.models.runner import ModelRunner
 from sparse_kv.ops.packed import PackedWeight
 
 FAMILIES = ["llama", "qwen2", "phi3", "gemma3_text", "lfm2", "qwen3_5_text", "mixtral", "gpt_oss"]
@@ -54,7 +55,8 @@ def test_answers_are_those_of_ggufs_rounding(family, quantization, format, devic
 def test_quantized_graphs_in_bfloat16_equal_eager_steps(family):
     fields = {"quantization": "int4", "dtype": "bfloat16", "device": "cuda"}
     graphed, eager = engine(family, **fields), engine(family, **fields)
-    eager._engine.executor.worker._graphs = None
+    own = eager._engine.executor.worker
+    own._runner = ModelRunner(own.model, own.spec, own.backend, own.device)
     assert run(graphed, [prompt(100)], 20) == run(eager, [prompt(100)], 20)
 
 
