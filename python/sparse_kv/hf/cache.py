@@ -201,6 +201,11 @@ class SparseCache(Cache):
         else:
             self._session.crop(count)
 
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
+        """Hears from `generate` that it will verify drafts, and remove the tokens that it rejects."""
+        self._session.assisted = True
+        super().activate_past_recording(*args, **kwargs)
+
     def reset(self) -> None:
         self.truncate(0)
 

@@ -1,4 +1,4 @@
-"""What `SparseCache.capture` returns."""
+"""The decode step that `SparseCache.capture` returns, and that a prepared model replays."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class DecodeStep:
             raise RuntimeError("the cache is empty; run the prompt through the model before decoding")
         checks.tensor("input_ids", input_ids, (len(session.sequences), 1), (torch.int64, torch.int32), None)
         device = self._model.device if self._graphs is None else self._graphs.device
-        if device.type != "cuda" or not session.replayable or not self._follows_positions():
+        if not (session.replayable(device) and self._follows_positions()):
             positions = torch.tensor(session.next_positions(), device=device)[:, None]
             return last_logits(self._model, self._cache, input_ids.to(device), position_ids=positions)
         if self._graphs is None:

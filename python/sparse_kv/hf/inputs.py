@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from sparse_kv.core import checks
-from sparse_kv.hf import caller
 
 
 class Inputs:
@@ -31,16 +30,16 @@ class Inputs:
         self.offsets = [self.offsets[b] for b in rows] if self.offsets else []
 
     def take_offsets(self, offsets: list[int], sequences: int) -> None:
-        """Keeps the model's offsets, which it repeats for beams."""
+        """Keeps the offsets of the model's rotary positions, repeated for beams as the model repeats them."""
         fitting = any(offsets) and sequences % len(offsets) == 0
         self.offsets = [x for x in offsets for _ in range(sequences // len(offsets))] if fitting else []
 
     def counts(self, tokens: int, sequences: int) -> list[int]:
-        """How many of the call's tokens each sequence stores."""
+        """Returns how many of the call's tokens each sequence stores."""
         return [tokens] * sequences if self.real is None else self.real.sum(1).tolist()
 
     def kept(self, device: torch.device) -> torch.Tensor | None:
-        """The places of those tokens in the flattened batch, or None for all."""
+        """Returns the places of the stored tokens in the flattened batch, or None for all."""
         return None if self.real is None else self.real.flatten().nonzero()[:, 0].to(device)
 
     def read(
@@ -66,14 +65,14 @@ class Inputs:
                 raise ValueError("attention_mask has padding between tokens, and a sliding window needs it at the ends")
             self._unscanned = None
 
-    def check_prompt(self, end: int) -> None:
+    def check_prompt(self, prompt: torch.Tensor | None, end: int) -> None:
         """Refuses a prompt that differs from the known tokens, which `generate` would skip without a look."""
         known = self.token_ids
-        prompt = None if known is None else caller.calling_prompt()
         # Only the call that ends where the prompt does continues it. Another prompt may hold only the new tokens.
-        if known is None or prompt is None or len(prompt) != len(known) or prompt.shape[1] != end:
+        if known is None or prompt is None or prompt.shape[1:] != (end,) or len(known) % len(prompt):
             return
-        if len(differences := (prompt[:, : known.shape[1]].cpu() != known).any(0).nonzero()):
+        prompt = prompt[:, : known.shape[1]].cpu().repeat_interleave(len(known) // len(prompt), 0)  # as for beams
+        if len(differences := (prompt != known).any(0).nonzero()):
             first = int(differences[0])
             raise ValueError(
                 f"the prompt differs from the cache's token_ids at token {first}; call the cache's "

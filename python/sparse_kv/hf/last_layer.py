@@ -1,4 +1,7 @@
-"""Telling whether a call has ended, in a model whose last layer with a state is recurrent."""
+"""Telling whether a call has ended, in a model that has a recurrent layer after its last attention layer.
+
+A prepared model says when its call has returned, and needs none of this.
+"""
 
 import weakref
 
@@ -9,7 +12,7 @@ from sparse_kv.models.spec import WINDOW, ModelSpec
 
 
 class LastLayerWatch:
-    """Watches that layer's tensors, since it may write them in place and tell the cache nothing."""
+    """Watches the last recurrent layer's tensors, which it may write in place without telling the cache."""
 
     def __init__(self, spec: ModelSpec, buffers: StateBuffers) -> None:
         last = max(buffers.layers, default=-1)
@@ -34,7 +37,7 @@ class LastLayerWatch:
             self._before, self._read = {name: (x, _version(x)) for name, x in tensors.items()}, False
 
     def has_written(self) -> bool:
-        """Whether the layer has run since `arm`. Where writes in place may not show, its having begun counts."""
+        """Returns whether the layer has run since `arm`. If its writes may not show, beginning is enough."""
         if self._layer is None or self._last_update in self._layer.updated:
             return True
         in_place = bool(self._before) and self._read and not self._layer.record_past

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from sparse_kv.hf import caller
 from sparse_kv.hf.cache import SparseCache
 from sparse_kv.hf.decode_step import DecodeStep
-from sparse_kv.hf.session import MAX_UNANNOUNCED_DRAFT
+from sparse_kv.hf.session import MAX_UNANNOUNCED_DRAFT, Session
 from sparse_kv.models.forward import cache_keyword, chunk_edges
 from sparse_kv.models.linear_attention import warn_of_missing_kernels
 from sparse_kv.models.passes import apply_passes
@@ -49,7 +49,7 @@ def prepare(model: Any, **cache_options: Any) -> Any:
 
 
 class _Prepared:
-    """What stands before one model's `generate` and `forward`."""
+    """Wraps one model's `generate` and `forward`, and tells the cache of each call."""
 
     def __init__(self, options: dict[str, Any], replays: bool) -> None:
         self.options, self.replays = options, replays
@@ -65,45 +65,55 @@ class _Prepared:
         if not chosen and kwargs.get("use_cache") is not False:
             kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_KEYWORDS}
             kwargs[cache_keyword()] = SparseCache(model.config, **self.options)
-        if (cache := _our_cache(kwargs)) is not None:
-            if cache._session.spec.takes_images and cache.get_seq_length():
-                caller.restore_offsets(model, cache._session.inputs.offsets)
-            # Some published configs turn the cache off, or name one of transformers' own.
-            defaults = [config, model.generation_config]
-            kwargs |= {"use_cache": True} if any(x.use_cache is False for x in defaults) else {}
-            kwargs |= {"cache_implementation": None} if any(x.cache_implementation for x in defaults) else {}
-        return generate(*args, **kwargs)
+        if (cache := _our_cache(kwargs)) is None:
+            return generate(*args, **kwargs)
+        session = cache._session
+        if session.spec.takes_images and cache.get_seq_length():
+            caller.restore_offsets(model, session.inputs.offsets)
+        # Some published configs turn the cache off, or name one of transformers' own.
+        defaults = [config, model.generation_config]
+        kwargs |= {"use_cache": True} if any(x.use_cache is False for x in defaults) else {}
+        kwargs |= {"cache_implementation": None} if any(x.cache_implementation for x in defaults) else {}
+        prompts = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
+        with session.generating(next((x for x in prompts if _is_matrix(x)), None)):
+            return generate(*args, **kwargs)
 
     def forward(self, forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         """Replays a graph for one token, takes a long prompt in chunks, and passes any other call on."""
         if len(args) == 1 and "input_ids" not in kwargs:
             kwargs["input_ids"], args = args[0], ()
-        cache = _our_cache(kwargs)
-        ids, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
-        others = any(name not in PLAIN and value is not None and value is not False for name, value in kwargs.items())
-        if cache is None or args or others or ids is None or kwargs.get("return_dict") is False:
+        if (cache := _our_cache(kwargs, args)) is None:
             return forward(*args, **kwargs)
-        if ids.dim() != 2 or not (mask is None or (isinstance(mask, torch.Tensor) and mask.dim() == 2)):
-            return forward(**kwargs)
-        if ids.shape[1] > 1:
-            return _in_chunks(forward, cache, kwargs)
-        if not (self.replays and _can_replay(cache, ids, mask, kwargs.get("position_ids"))):
-            return forward(**kwargs)
-        if cache not in self._steps:
-            self._steps[cache] = DecodeStep(model, weakref.proxy(cache), cache._session, replays=True)
-        return CausalLMOutputWithPast(logits=self._steps[cache](ids)[:, None].clone(), **{cache_keyword(): cache})
+        ids: Any = kwargs.get("input_ids")
+        plain = not args and _is_plain(kwargs)
+        tokens = ids.shape[1] if _is_matrix(ids) else 0
+        if plain and tokens == 1 and self.replays and _continues(cache._session, kwargs):
+            if cache not in self._steps:
+                self._steps[cache] = DecodeStep(model, weakref.proxy(cache), cache._session, replays=True)
+            return CausalLMOutputWithPast(logits=self._steps[cache](ids)[:, None].clone(), **{cache_keyword(): cache})
+        with cache._session.called_by(model, tokens):
+            return _in_chunks(forward, cache._session, kwargs) if plain and tokens > 1 else forward(*args, **kwargs)
 
 
-def _our_cache(kwargs: dict[str, Any]) -> SparseCache | None:
-    return next((x for name in CACHE_KEYWORDS if isinstance(x := kwargs.get(name), SparseCache)), None)
+def _our_cache(kwargs: dict[str, Any], args: tuple[Any, ...] = ()) -> SparseCache | None:
+    return next((x for x in (*args, *map(kwargs.get, CACHE_KEYWORDS)) if isinstance(x, SparseCache)), None)
 
 
-def _can_replay(
-    cache: SparseCache, ids: torch.Tensor, mask: torch.Tensor | None, positions: torch.Tensor | None
-) -> bool:
-    """Whether a call is the next token of each sequence, at the position that a graph would give it."""
-    session = cache._session
-    if not (ids.is_cuda and session.replayable and len(ids) == len(session.sequences)) or torch.is_grad_enabled():
+def _is_matrix(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.dim() == 2
+
+
+def _is_plain(kwargs: dict[str, Any]) -> bool:
+    """Returns whether a call has only arguments that chunks and graphs can follow."""
+    others = any(name not in PLAIN and value is not None and value is not False for name, value in kwargs.items())
+    mask = kwargs.get("attention_mask")
+    return not others and kwargs.get("return_dict") is not False and (mask is None or _is_matrix(mask))
+
+
+def _continues(session: Session, kwargs: dict[str, Any]) -> bool:
+    """Returns whether a graph can take a call: it is each sequence's next token, at the position that follows."""
+    ids, mask, positions = kwargs["input_ids"], kwargs.get("attention_mask"), kwargs.get("position_ids")
+    if not session.replayable(ids.device) or len(ids) != len(session.sequences) or torch.is_grad_enabled():
         return False
     seen, lengths = session.position(), session.next_positions()
     if not seen or (mask is not None and (mask.shape != (len(ids), seen + 1) or not all(mask[:, -1].tolist()))):
@@ -112,9 +122,9 @@ def _can_replay(
     return given == lengths * (len(given) // len(lengths)) != []
 
 
-def _in_chunks(forward: Callable[..., Any], cache: SparseCache, kwargs: dict[str, Any]) -> Any:
+def _in_chunks(forward: Callable[..., Any], session: Session, kwargs: dict[str, Any]) -> Any:
     """Reads a prompt whose last logits alone are wanted, without any tokens that the cache has already."""
-    ids, keep, session = kwargs["input_ids"], kwargs.get("logits_to_keep"), cache._session
+    ids, keep = kwargs["input_ids"], kwargs.get("logits_to_keep")
     if not isinstance(keep, int) or keep < 1:
         return forward(**kwargs)
     count, first = ids.shape[1], session.repeated(ids.shape[1])

@@ -1,6 +1,7 @@
 """Follows transformers' calls of a model, and turns each into a ForwardBatch over a SparseCache's sequences.
 
-transformers counts padding in its lengths, and says neither when a call begins nor when it has ended.
+transformers counts padding in its lengths, and says neither when a call begins nor when it has ended. A prepared model
+says more, through `generating` and `called_by`.
 """
 
 import contextlib
@@ -9,8 +10,8 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from collections.abc import Sequence as Many
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -25,11 +26,12 @@ from sparse_kv.core.options import CacheOptions
 from sparse_kv.core.pool import new_pool
 from sparse_kv.core.store import BlockStore
 from sparse_kv.gpu import streams
-from sparse_kv.hf import caller
+from sparse_kv.hf.caller import Caller, Draft, read_stack
 from sparse_kv.hf.inputs import Inputs
 from sparse_kv.hf.last_layer import LastLayerWatch
 from sparse_kv.models.hook import AttentionCall
 from sparse_kv.models.recurrent import StateBuffers
+from sparse_kv.models.runner import replay_obstacle
 from sparse_kv.models.spec import HEADS_DIFFER, VALUES_DIFFER, ModelSpec, refusal
 
 MAX_CHECKPOINTS = 16
@@ -50,6 +52,8 @@ class _Call:
     untouched: bool = False  # no layer can have written to the state buffers yet
     repeated: int = 0  # tokens before `tokens` that the model was given again, though the cache has them
     drafted: int = 0  # the last of `tokens`, if each takes a decode step
+    ended: bool = False  # every layer that keeps anything is known to have run
+    watched: bool = False  # only the LastLayerWatch can tell whether it has ended
 
 
 class Session:
@@ -71,6 +75,9 @@ class Session:
         self.filled_by: WeightsStamp | None = None
         self.steps = 0  # decode steps since the last prompt
         self._remaining = 0  # the prompt's tokens after the running call, where the caller has said
+        self.assisted = False  # the running `generate` verifies drafts
+        self._prompt: torch.Tensor | None = None  # of a prepared model's running `generate`
+        self._caller: Caller | None = None  # while a prepared model runs
         self._call: _Call | None = None
         self._last_tokens = 0  # of the latest call
         self._ranks: dict[int, int] = {}  # of the checkpoints, by position
@@ -85,13 +92,13 @@ class Session:
             self.buffers.layers[0].on_read = lambda: (session := reference()) and session._first_layer_read()  # type: ignore[assignment, func-returns-value]
 
     def position(self) -> int:
-        """The tokens of all finished calls, padding included."""
+        """Returns the number of tokens in all finished calls, padding included."""
         if (call := self._call) is not None:
             return call.position + call.tokens * self._has_ended(call)
         return self.sequences[0].position if self.sequences else 0
 
     def offsets(self) -> list[int]:
-        """How far each sequence's next rotary position is from its length."""
+        """Returns how far each sequence's next rotary position is from its length."""
         return self.inputs.offsets or [0] * len(self.sequences)
 
     def next_positions(self) -> list[int]:
@@ -99,6 +106,39 @@ class Session:
 
     def max_length(self) -> int:
         return -1 if self.options.max_seq_len == checks.MAX_TOKENS else self.options.max_seq_len
+
+    @contextlib.contextmanager
+    def generating(self, prompt: torch.Tensor | None) -> Iterator[None]:
+        """Announces that the calls inside come from a prepared model's `generate`, which was given this prompt."""
+        self._prompt, self.assisted = prompt, False
+        try:
+            yield
+        finally:
+            self._prompt = None
+
+    @contextlib.contextmanager
+    def called_by(self, model: Any, tokens: int) -> Iterator[None]:
+        """Announces a prepared model's call with so many tokens. Leaving without an error says that it has ended."""
+        self.conclude()
+        self._caller = Caller((model, model.base_model), self._prompt, self._draft(tokens))
+        try:
+            yield
+            self._mark_ended()
+        finally:
+            self._caller = None
+
+    def _draft(self, tokens: int) -> Draft | None:
+        """Finds a prepared model's draft. It follows the whole prompt in the first call, and later one token."""
+        if not self.assisted or self._prompt is None:
+            return None
+        length, position = self._prompt.shape[1], self.position()
+        if position >= length:
+            return Draft(position + 1, tokens - 1)
+        return Draft(length, tokens - length) if tokens >= length else None
+
+    def _mark_ended(self) -> None:
+        if self._call is not None:
+            self._call.ended = self._call.next_layer == self.spec.shape.layers
 
     def expect(self, tokens: int) -> None:
         """Begins a call, whose first layer need not be attention."""
@@ -112,9 +152,9 @@ class Session:
             self._recorded = 0
 
     def repeated(self, tokens: int) -> int:
-        """How many of a call's tokens are cached. Assisted decoding starts with the whole prompt, whatever is."""
+        """Returns how many of a call's tokens are cached already: assisted decoding starts with the whole prompt."""
         position = self.position()
-        draft = caller.calling_draft() if 0 < position < tokens else None
+        draft = (self._caller or read_stack()).draft if 0 < position < tokens else None
         return position if draft and tokens == sum(draft) and position < draft.known else 0
 
     def _first_layer_read(self) -> None:
@@ -124,14 +164,15 @@ class Session:
             self._call.untouched = False
 
     def _has_ended(self, call: _Call) -> bool:
-        return call.next_layer == self.spec.shape.layers and self._watch.has_written()
+        return call.ended or (call.watched and self._watch.has_written())
 
     def conclude(self) -> None:
         """Counts the latest call if it reached its end, and otherwise undoes it."""
         if (call := self._call) is None:
             return
         if self._has_ended(call):
-            self._watch.learn()
+            if call.watched:
+                self._watch.learn()
             self.finish(self.buffers.read(len(self.sequences)))
             return
         if call.batch is not None:
@@ -160,13 +201,20 @@ class Session:
             out = torch.zeros_like(q)
             if len(kept):
                 out[kept] = backend.forward(call.layer, q[kept], k[kept], v[kept], call.params, running.batch)
-        if call.layer + 1 == self.spec.shape.layers:
-            self._watch.arm(running.tokens)
         running.next_layer += 1
-        if running.next_layer == self.spec.shape.layers and not self._watch.needed:
-            self.conclude()
+        if running.next_layer == self.spec.shape.layers:
+            self._after_attention(running)
         out = out.unflatten(0, (len(call.q), -1))
         return torch.nn.functional.pad(out, (0, 0, 0, 0, skipped, 0)) if skipped else out
+
+    def _after_attention(self, call: _Call) -> None:
+        """Counts a call whose last attention layer has run, unless recurrent layers follow."""
+        if not self._watch.needed:
+            call.ended = True
+            self.conclude()
+        elif self._caller is None:
+            self._watch.arm(call.tokens)
+            call.watched = True
 
     @memory.reported
     @torch.no_grad()
@@ -202,18 +250,20 @@ class Session:
         checks.tensor("the model's values", call.v, (None, None, shape.kv_heads, shape.head_dim), device=None)
         self.inputs.clear()
         tokens -= (repeated := self.repeated(tokens))
-        draft = caller.calling_draft() if tokens > 1 else None
+        needs_caller = tokens > 1 or not position or self.inputs.token_ids is not None
+        caller = self._caller or (read_stack() if needs_caller else Caller())
+        draft = caller.draft if tokens > 1 else None
         drafted = draft.drafted if draft and position + tokens == sum(draft) else 0
         options, end = self.options, position + tokens - drafted
         if drafted >= options.extend_tokens or not options.sparse or options.needs_importance:
             drafted = 0
         if not streams.capturing(q.device):
-            if not position and (model := caller.calling_model()) is not None:
-                self.filled_by = WeightsStamp(model)
+            if not position and caller.models:
+                self.filled_by = WeightsStamp(caller.models[0])
             if self.spec.takes_images and (tokens > 1 or not position):
                 self.inputs.take_offsets(caller.position_offsets(), len(q))
             positions = None if call.positions is None else call.positions[..., repeated:]
-            self.inputs.check_prompt(end)
+            self.inputs.check_prompt(caller.prompt, end)
             self.inputs.read(call.mask, positions, tokens, position, [each.length for each in self.sequences])
             backend.cache.store.require_room(len(q) * tokens)
             self._prepare(backend, tokens, drafted)
@@ -228,7 +278,7 @@ class Session:
         return self._plan(1, Mode.DECODE)
 
     def _mode(self, tokens: int) -> Mode:
-        """How a call's tokens attend, apart from any announced draft, in a cache that is not empty."""
+        """Returns how a call's tokens attend, apart from any announced draft, in a cache that is not empty."""
         assert self.backend is not None
         if tokens == 1 or (self.options.sparse and tokens <= min(MAX_UNANNOUNCED_DRAFT, self.options.extend_tokens)):
             return Mode.DECODE
@@ -236,10 +286,11 @@ class Session:
 
     @contextlib.contextmanager
     def followed_by(self, tokens: int) -> Iterator[None]:
-        """Says that the calls inside are chunks of a prompt that has so many more tokens."""
+        """Announces that the call inside is a chunk of a prompt that has so many more tokens."""
         self._remaining = tokens
         try:
             yield
+            self._mark_ended()
         finally:
             self._remaining = 0
 
@@ -287,7 +338,7 @@ class Session:
             sequence.save_checkpoint()
         self._ranks[self.position()] = rank
 
-    def finish(self, states: Many[RecurrentState]) -> None:
+    def finish(self, states: list[RecurrentState]) -> None:
         """Counts the running call's tokens."""
         call, real = self._call, self.inputs.real
         assert call is not None and call.batch is not None
@@ -300,12 +351,12 @@ class Session:
         self._recorded = self._recorded + call.tokens if self.buffers.recording else 0
         self._call = None
 
-    @property
-    def replayable(self) -> bool:
-        """Whether a decode step can run without Python."""
-        if self.spec.rope_reads_positions or self._sparsity_path is not None or self.buffers.recording:
+    def replayable(self, device: torch.device) -> bool:
+        """Returns whether the next decode step can replay a CUDA graph."""
+        if device.type != "cuda" or self.backend is None:
             return False
-        return self.backend is None or self.backend.capturable
+        batch = ForwardBatch((), self._on_mass())
+        return not replay_obstacle(self.spec, self.backend, device, batch, records_past=self.buffers.recording)
 
     def truncate(self, position: int) -> None:
         """Rewinds to a position, which for a hybrid model must be one at which its state is known."""
@@ -334,7 +385,7 @@ class Session:
         elif count:
             self.truncate(position - count)
 
-    def _rewind(self, position: int, states: Many[RecurrentState] | None = None) -> None:
+    def _rewind(self, position: int, states: list[RecurrentState] | None = None) -> None:
         if self.backend is not None:
             self.backend.synchronize()  # which can raise, and must do so before anything has changed
         for b, sequence in enumerate(self.sequences):
@@ -344,7 +395,7 @@ class Session:
         for sequence in self.sequences:
             sequence.restore_rows(self.backend.cache.params if self.backend else {})
 
-    def select(self, rows: Many[int]) -> None:
+    def select(self, rows: list[int]) -> None:
         """Replaces the sequences with forks of these."""
         self.conclude()
         if self.backend is not None:
@@ -353,11 +404,12 @@ class Session:
         self.inputs.select(rows)
 
     def fork(self) -> "Session":
-        """A copy that shares the KV cache, and has a backend of its own."""
+        """Returns a copy that shares the KV cache, and has a backend of its own."""
         self.conclude()
         other = copy.copy(self)
         other.inputs, other._ranks = copy.copy(self.inputs), dict(self._ranks)
-        other.select(range(len(self.sequences)))
+        other._prompt = other._caller = None
+        other.select(list(range(len(self.sequences))))
         other.backend = self.backend and AttentionBackend(self.backend.cache)
         other._new_buffers()
         return other

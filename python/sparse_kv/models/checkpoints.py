@@ -135,5 +135,5 @@ def _expert_counts(weights: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _from_layer(key: str) -> str:
-    """A name from its layer's number on. What comes before differs between a checkpoint and its model."""
+    """Returns a name from its layer's number on. What comes before differs between a checkpoint and its model."""
     return re.sub(r"^.*?\.(?=\d+\.)", "", key)

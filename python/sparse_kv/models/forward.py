@@ -15,14 +15,12 @@ CHUNKS = {"cpu": 1024, "cuda": 8192}
 
 @functools.cache
 def cache_keyword() -> str:
-    """The name under which a model takes its cache. Newer releases warn on `past_key_values`, and older ones
-    silently ignore `cache`.
-    """
+    """Returns the keyword for a model's cache. Newer releases warn on `past_key_values`; 5.17 ignores `cache`."""
     return "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 
 
 def chunk_edges(begin: int, end: int, device: torch.device, spec: ModelSpec, least: int = 1) -> list[int]:
-    """Where the chunks of a prompt begin and end. If there are several, each has at least `least` tokens."""
+    """Returns where a prompt's prefill chunks begin and end. Of several, each has at least `least` tokens."""
     size = max(CHUNKS[device.type], least)
     first = max(begin + size, (spec.rope_switch or 0) + 1)  # under LongRoPE, the first call decides the table for all
     return [begin, *range(first, end - least + 1, size), end]

@@ -57,7 +57,7 @@ class Fusion(Pass):
 
 
 def _agrees(ours: Any, original: Callable[..., Any], *inputs: torch.Tensor) -> bool:
-    """Whether a function gives our result, but for rounding."""
+    """Returns whether the original function gives our result on these inputs, but for rounding."""
     try:
         torch.testing.assert_close(ours, original(*inputs), rtol=0.02, atol=0.002)
     except Exception:  # it may not take such inputs at all
@@ -70,6 +70,7 @@ def _noise(*size: int) -> torch.Tensor:
 
 
 def _fused_norm(module: Any) -> type | None:
+    """Returns a subclass of an RMS norm that calls our kernel, if one of its conventions gives the norm's numbers."""
     kind, weight = module.__class__, module._parameters.get("weight")
     field = next((name for name in ("variance_epsilon", "eps") if isinstance(getattr(module, name, None), float)), None)
     named = kind.__name__.endswith(("RMSNorm", "RMSNormGated"))
@@ -77,34 +78,25 @@ def _fused_norm(module: Any) -> type | None:
         return None
     sizes = torch.tensor([[1], [getattr(module, field) ** 0.5]], device="cpu")
     x = ((_noise(2, weight.numel()) + 1) * sizes).to(weight)
-    if kind.__name__.endswith("Gated"):
-        gate = x[:1].flip(1).expand(x.shape)
-        ours = _gated_norm(x, gate, weight, getattr(module, field))
-        return _gated_norm_class(kind, field) if _agrees(ours, module.forward, x, gate) else None
-    agreeing = (n for n in (0, 1) if _agrees(fused.rms_norm(x, weight, n, getattr(module, field)), module.forward, x))
-    return None if (offset := next(agreeing, None)) is None else _norm_class(kind, offset, field)
+    inputs = (x, x[:1].flip(1).expand(x.shape)) if kind.__name__.endswith("Gated") else (x,)
+    for offset in (0, 1):
+        if _agrees(_norm(module, field, offset, *inputs), module.forward, *inputs):
+            return _norm_class(kind, field, offset, len(inputs))
+    return None
+
+
+def _norm(
+    module: Any, field: str, offset: int, x: torch.Tensor, gate: torch.Tensor | None = None
+) -> torch.Tensor | None:
+    out = fused.rms_norm(x, module._parameters["weight"], offset, getattr(module, field))
+    return out if out is None or gate is None else out.mul_(torch.nn.functional.silu(gate))
 
 
 @functools.cache
-def _norm_class(original: Any, offset: int, field: str) -> type:
+def _norm_class(original: Any, field: str, offset: int, inputs: int) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        plain = len(args) == 1 and not kwargs
-        out = fused.rms_norm(args[0], self._parameters["weight"], offset, getattr(self, field)) if plain else None
-        return original.forward(self, *args, **kwargs) if out is None else out
-
-    return subclass(original, forward)
-
-
-def _gated_norm(x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor | None:
-    out = fused.rms_norm(x, weight, 0, epsilon)
-    return None if out is None else out.mul_(torch.nn.functional.silu(gate))
-
-
-@functools.cache
-def _gated_norm_class(original: Any, field: str) -> type:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        plain = len(args) == 2 and args[1] is not None and not kwargs
-        out = _gated_norm(args[0], args[1], self._parameters["weight"], getattr(self, field)) if plain else None
+        plain = len(args) == inputs and args[-1] is not None and not kwargs
+        out = _norm(self, field, offset, *args) if plain else None
         return original.forward(self, *args, **kwargs) if out is None else out
 
     return subclass(original, forward)

@@ -145,7 +145,7 @@ class GraphRunner(ModelRunner):
 
 
 def _output_projections(model: Any, spec: ModelSpec) -> dict[int, torch.Tensor]:
-    """The stored weights that follow attention, by the cache's layer, where they have their usual name."""
+    """Returns the weights that follow attention, by the cache's layer, where they have their usual name."""
     found = {}
     for module in model.modules():
         weight, layer = getattr(getattr(module, "o_proj", None), "weight", None), getattr(module, "layer_idx", None)

@@ -76,24 +76,24 @@ class AttentionCall(NamedTuple):
 
 
 class Target(Protocol):
-    """What the hook passes a model's attention on to."""
+    """The receiver of a model's attention calls: a SparseCache's session, or one step of a runner."""
 
     spec: ModelSpec
 
     def position(self) -> int:
-        """The tokens before this call, as transformers counts them."""
+        """Returns the number of tokens before this call, as transformers counts them."""
 
     def max_length(self) -> int:
-        """The most tokens, or -1."""
+        """Returns the most tokens that the cache may hold, or -1 for no limit."""
 
     def expect(self, tokens: int) -> None:
-        """Hears of a call before its first layer."""
+        """Announces a call of so many tokens, before its first layer."""
 
     def attend(self, call: AttentionCall) -> torch.Tensor:
-        """Returns the output, shaped as the queries."""
+        """Stores and attends one layer, and returns the output, shaped as the queries."""
 
     def attend_window(self, call: AttentionCall) -> torch.Tensor:
-        """The same for a layer that keeps only its window."""
+        """Attends a layer that keeps only its sliding window."""
 
 
 class AttentionLayer(CacheLayerMixin):
@@ -126,7 +126,7 @@ class AttentionLayer(CacheLayerMixin):
 
 
 class WindowLayer(AttentionLayer):
-    """The same for a layer that keeps only its window, whose past transformers has recorded for assisted decoding."""
+    """transformers' cache layer for a layer that keeps only its window. Assisted decoding records that one's past."""
 
     def __init__(self, target: Target, index: int, state: RecurrentLayer) -> None:
         super().__init__(target, index)

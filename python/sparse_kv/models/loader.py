@@ -1,4 +1,4 @@
-"""Loading a transformers model with our attention, and finding out how it attends."""
+"""Loading a transformers model with our attention."""
 
 import contextlib
 import copy
@@ -51,8 +51,8 @@ def load_model(
 ) -> Any:
     """Loads a folder's or the hub's weights, or with `dummy` random ones. A `dtype` of None is the model's own.
 
-    So is "auto" on a GPU. Most CPUs multiply in 16 bits many times slower than in 32, so there it is float32, with the
-    matrices kept as the checkpoint has them. With `long_rope`, LongRoPE's long table serves every position.
+    "auto" is the model's own dtype on a GPU. On a CPU it is float32, in which most multiply many times faster, and the
+    matrices stay as the checkpoint has them. With `long_rope`, LongRoPE's long table serves every position.
     """
     config = copy.deepcopy(config)
     if long_rope:
@@ -88,7 +88,7 @@ def _choose_kernels(model: Any, config: Any) -> None:
 
 
 def _is_read_here(name: str, published: Quantization, quantization: str | None, ranks: int) -> bool:
-    """Whether our layouts read a quantized checkpoint, or else transformers. Refuses one that neither can."""
+    """Returns whether our layouts read a quantized checkpoint, and not transformers. Refuses one that neither can."""
     if published.unknown:
         settings = ", ".join(published.unknown)
         raise ValueError(

@@ -144,12 +144,12 @@ def choose_experts(model: Any) -> None:
 
 
 def is_transposed(module: torch.nn.Module) -> bool:
-    """Whether a module holds its experts as [experts, inputs, outputs]."""
+    """Returns whether a module holds its experts as [experts, inputs, outputs]."""
     return getattr(module, "is_transposed", False) is True
 
 
 def head_saving(model: Any) -> int:
-    """The bytes that `shrink_head` would free."""
+    """Returns the bytes that `shrink_head` would free."""
     head, table = (getattr(x, "weight", None) for x in (model.get_output_embeddings(), model.get_input_embeddings()))
     return head.numel() // 2 if isinstance(head, PackedWeight) and head.format == "Q8_0" and head is not table else 0
 

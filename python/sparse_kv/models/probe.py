@@ -18,7 +18,7 @@ COMPARED_LAYERS, TOLERANCE = 4, 0.03
 
 
 class ModelProfile(NamedTuple):
-    """What one token through a model shows, and its config does not."""
+    """The sizes and attention parameters that a trial pass finds, and that a model's config does not give."""
 
     spec: ModelSpec  # with this rank's heads
     params: dict[int, AttentionParams]  # by the cache's layer
@@ -74,7 +74,7 @@ def check_packable(model: Any, spec: ModelSpec) -> None:
 
 
 def follows_positions(model: Any, spec: ModelSpec) -> bool:
-    """Whether `position_ids` alone place a model's tokens, and from 0. A packed batch and a graph need that."""
+    """Returns whether `position_ids` alone place a model's tokens, and from 0, as packed batches and graphs need."""
     far = min(getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 64, 1 << 20) // 2
     trials: list[dict[str, Any]] = [{}, {"past": far}, {"position_ids": None}]
     given, *others = (

@@ -58,7 +58,7 @@ USED = {
 
 
 def is_quantized(name: str, config: Any) -> bool:
-    """Whether a folder's or the hub's checkpoint is quantized, in any format. It reads no weights."""
+    """Returns whether a folder's or the hub's checkpoint is quantized, in any format. It reads no weights."""
     return Quantization.of(name, config) is not None
 
 
@@ -94,7 +94,7 @@ class Quantization:
         return self._name
 
     def _full_name(self) -> str:
-        """The format's name, with its variant."""
+        """Returns the format's name, with its variant."""
         if not self.method:
             return "a format that has no quant_method"
         if self.method in ("gptq", "awq"):
@@ -130,7 +130,7 @@ class Quantization:
 
     @property
     def bits(self) -> int:
-        """Of the narrowest codes, if it is `readable`."""
+        """The bits of the narrowest codes, in a checkpoint that is `readable`."""
         return 4 if self.method in ("gptq", "awq", "mxfp4") or any(map(_is_int4, self._schemes)) else 8
 
     @property
@@ -146,7 +146,7 @@ class Quantization:
 
     @property
     def needs_zero_points(self) -> bool:
-        """Whether every 4-bit weight of compressed-tensors must have them."""
+        """Whether every 4-bit weight of compressed-tensors must have zero points."""
         return all(x["weights"].get("symmetric") is False for x in self._schemes if _is_int4(x))
 
     @property
@@ -181,7 +181,7 @@ class Quantization:
         return {tuple(block) for x in self._schemes if (block := (x.get("weights") or {}).get("block_structure"))}
 
     def _is_four_bit_rule(self, rule: Settings) -> bool:
-        """Whether the modules that a rule of `dynamic` changes are still stored as the others are."""
+        """Returns whether the modules that a rule of `dynamic` changes are still stored as the others are."""
         own = {"sym": True, **self.settings}
         changed = {name: x for name, x in rule.items() if own.get(name) != x}
         alike = changed.keys() <= {"group_size", "desc_act", *HARMLESS}
@@ -208,10 +208,10 @@ def _is_fp8(scheme: Settings) -> bool:
 
 
 def _whole(group_size: int | None) -> bool:
-    """Whether each of our groups of columns lies within one of the checkpoint's."""
+    """Returns whether each of our groups of columns lies within one of the checkpoint's."""
     return group_size is None or group_size == -1 or (group_size > 0 and group_size % GROUP == 0)
 
 
 def _word(value: Any) -> str:
-    """A setting that is a string or one of transformers' enumerations, in lower case."""
+    """Returns a setting that is a string or one of transformers' enumerations, in lower case."""
     return str(getattr(value, "value", value)).lower()

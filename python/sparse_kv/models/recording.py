@@ -82,7 +82,7 @@ class Recording:
 
 
 def _repeatable(operation: Any, inputs: list[Tensor], outputs: list[Any]) -> bool:
-    """Whether an operation fills plain tensors, whose shapes do not depend on any values."""
+    """Returns whether an operation fills plain tensors, whose shapes do not depend on any values."""
     plain = all(type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided for x in (*inputs, *outputs))
     if not plain or torch.Tag.inplace_view in operation.tags or (operation._schema.is_mutable and len(outputs) != 1):
         return False
@@ -92,6 +92,8 @@ def _repeatable(operation: Any, inputs: list[Tensor], outputs: list[Any]) -> boo
 
 
 class _Operations(TorchDispatchMode):
+    """Hands each of torch's operations to a recording."""
+
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording
@@ -101,6 +103,8 @@ class _Operations(TorchDispatchMode):
 
 
 class _Readers(TorchFunctionMode):
+    """Tells a recording when Python reads a tensor's values without an operation."""
+
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording

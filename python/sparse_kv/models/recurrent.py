@@ -53,7 +53,7 @@ class RecurrentLayer(LinearAttentionLayer):
             super().lazy_initialization(*args, **kwargs)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """The state, batch first. Unless the past is being recorded, these are the tensors that the model uses."""
+        """Returns the state, batch first. Unless the past is being recorded, these are the model's own tensors."""
         found = {}
         for i in (i for i, known in self.has_previous_state.items() if known):
             conv, size = self._conv_states[i], self.conv_kernel_size[i]
@@ -83,7 +83,7 @@ class RecurrentLayer(LinearAttentionLayer):
         self.on_read = on_read
 
     def can_crop(self, count: int) -> bool:
-        """Whether transformers' record of the past, kept for assisted decoding, can undo this many of its tokens."""
+        """Returns whether the past that transformers records for assisted decoding can undo this many tokens."""
         recurrent = any(self.is_recurrent_states_initialized.values())
         return bool(self.record_past) and (not recurrent or count <= getattr(self, "recurrent_states_to_keep", 0))
 

@@ -25,10 +25,11 @@ Attend = Callable[[AttentionCall], torch.Tensor]
 
 # On a CPU, a recording holds every intermediate of its pass, and a longer step gains little.
 MAX_RECORDED_TOKENS = 4
+ANY_BATCH = ForwardBatch(())
 
 
 class StepResult(NamedTuple):
-    """What a forward pass gave. Its sequences count the new tokens only at `commit`."""
+    """The logits and recurrent states of a forward pass. Its sequences count the new tokens only at `commit`."""
 
     batch: ForwardBatch
     logits: torch.Tensor  # [kept tokens, vocabulary]
@@ -152,11 +153,17 @@ def attend_call(backend: AttentionBackend, batch: ForwardBatch, call: AttentionC
 
 
 def replay_obstacle(
-    spec: ModelSpec, backend: AttentionBackend, device: torch.device, batch: ForwardBatch | None = None
+    spec: ModelSpec,
+    backend: AttentionBackend,
+    device: torch.device,
+    batch: ForwardBatch = ANY_BATCH,
+    *,
+    records_past: bool = False,
 ) -> str | None:
     """Names what keeps a step from being replayed, as a CUDA graph or on a CPU as a recording, or returns None.
 
-    Without a `batch`, it names only what rules out every step.
+    A `batch` without entries finds only what rules out every step. `records_past` says that transformers keeps a
+    hybrid model's past states, as it does for assisted decoding.
     """
     if spec.rope_reads_positions:
         return "the rotary embedding reads its positions on the host"
@@ -164,17 +171,19 @@ def replay_obstacle(
         return "the policy runs in Python"
     if device.type == "cpu" and spec.recurrent_layers:
         return "a recording cannot hold recurrent state"
-    if batch is None:
-        return None
+    if records_past:
+        return "the recurrent state grows with each step"
     if device.type == "cpu":
         short = sum(entry.query_len for entry in batch.entries) <= MAX_RECORDED_TOKENS
         return None if short and all(x.mode is Mode.DECODE for x in batch.entries) else "it is not a short decode step"
     if batch.on_mass is not None:
         return "its attention is being measured"
+    if not batch.others:
+        return None
     first, alone = batch.entries[0], len(batch.entries) == 1
     if alone and first.mode is Mode.EXTEND:
         return "padding would get into the recurrent state" if spec.recurrent_layers else None
-    if not batch.others or (alone and first.draft and first.mode is Mode.DECODE):
+    if alone and first.draft and first.mode is Mode.DECODE:
         return None
     return "it is neither a batch of decodes nor one sequence's draft or extend step"
 

@@ -43,7 +43,7 @@ def refusal(model_type: str, reason: str) -> ValueError:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One layer of a model. A window is not here: a config can name one that its model ignores."""
+    """One layer of a model. Its sliding window comes with each call, since a model may ignore its config's."""
 
     kind: str
     cache_index: int | None = None  # its layer in the KV cache, if it attends
@@ -54,7 +54,7 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """What the runtime needs to know of a model."""
+    """A model's layers, and the traits of its config that the runtime must respect."""
 
     model_type: str
     layers: tuple[LayerSpec, ...]
@@ -108,7 +108,7 @@ class ModelSpec:
 
     @cached_property
     def shape(self) -> Shape:
-        """The shape of its KV cache."""
+        """The shape of the model's KV cache."""
         layers = [self.layers[index] for index in self.attention_layers]
         sizes = {(layer.kv_heads, layer.q_heads, layer.head_dim) for layer in layers}
         if len(sizes) > 1:
@@ -117,7 +117,7 @@ class ModelSpec:
         return Shape.checked(layers=len(layers), kv_heads=kv_heads, q_heads=q_heads, head_dim=head_dim)
 
     def with_heads(self, heads: Sequence[tuple[int, int, int]]) -> "ModelSpec":
-        """A copy with each attention layer's KV heads, query heads and head size as the model's tensors show them.
+        """Returns a copy with each attention layer's KV heads, query heads and head size, as a trial pass found them.
 
         Under tensor parallelism they are one rank's share.
         """

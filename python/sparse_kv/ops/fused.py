@@ -10,7 +10,7 @@ _FORMATS = {"cpu": {torch.float32: FORMATS.index("FP32")}, "cuda": {x: FORMATS.i
 
 
 def _format(first: Tensor, *others: Tensor) -> int | None:
-    """The native format that tensors have in common, if they are on one device, and no gradient is wanted."""
+    """Returns the native format that tensors share, if they are on one device, and no gradient is wanted."""
     dtype, device = first.dtype, first.device
     if torch.is_grad_enabled() or type(first) is not Tensor or not first.numel():
         return None

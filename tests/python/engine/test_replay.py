@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from engines import FAMILIES, assert_stock, build, engine, greedy, prompt, run, worker
+from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.models.recording import Recording
+from sparse_kv.models.runner import replay_obstacle
 
 PROMPTS = [prompt(30) * 3, prompt(1200), prompt(5)]
 
@@ -98,6 +100,33 @@ def test_a_recording_does_not_keep_its_engine_alive():
         assert runner() is None
     finally:
         gc.enable()
+
+
+def entry(tokens, mode=Mode.DECODE, draft=False):
+    return BatchEntry(None, 100, tokens, mode, draft=draft)
+
+
+@pytest.mark.parametrize(
+    ("family", "entries", "on_cpu", "on_gpu"),
+    [
+        ("llama", [], None, None),
+        ("llama", [entry(1)] * 4, None, None),
+        ("llama", [entry(1)] * 5, "short decode", None),
+        ("llama", [entry(3, draft=True)], None, None),
+        ("llama", [entry(1), entry(3, draft=True)], None, "neither"),
+        ("llama", [entry(3, Mode.EXTEND)], "short decode", None),
+        ("llama", [entry(3, Mode.EXTEND)] * 2, "short decode", "neither"),
+        ("llama", [entry(1), entry(2, Mode.PREFILL)], "short decode", "neither"),
+        ("llama", [entry(1, Mode.STREAMED_DECODE)], "short decode", "neither"),
+        ("lfm2", [entry(1)], "recurrent", None),
+        ("lfm2", [entry(3, Mode.EXTEND)], "recurrent", "padding"),
+    ],
+)
+def test_the_obstacle_to_a_replay_is_named_on_each_device(family, entries, on_cpu, on_gpu):
+    own = worker(engine(family))
+    for device, words in [("cpu", on_cpu), ("cuda", on_gpu)]:
+        obstacle = replay_obstacle(own.spec, own.backend, torch.device(device), ForwardBatch(tuple(entries)))
+        assert obstacle is None if words is None else words in obstacle
 
 
 def recorded(function, x):

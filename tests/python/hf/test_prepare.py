@@ -165,6 +165,35 @@ def test_bad_input_leaves_the_model_as_it_was():
     assert model.config._attn_implementation == "eager" and not fused(model)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_a_model_that_is_refused_after_the_passes_is_as_it_was(family, monkeypatch):
+    def refuse(model, _):
+        assert fused(model) and model.dtype == torch.float32
+        raise ValueError("refused")
+
+    model, ids = twins(family)[1].bfloat16(), tokens(20)
+    want, weights, experts = logits(model, ids), list(model.parameters()), model.get_experts_implementation()
+    monkeypatch.setattr("sparse_kv.models.passes.probe", refuse)
+    with pytest.raises(ValueError, match="refused"):
+        sparse_kv.prepare(model)
+    assert model.config._attn_implementation == "eager" and model.get_experts_implementation() == experts
+    assert list(map(id, model.parameters())) == list(map(id, weights)) and not fused(model)
+    assert torch.equal(logits(model, ids), want)
+
+
+def test_undoing_the_engines_passes_leaves_no_forward_behind(monkeypatch):
+    def refuse(model, _):
+        replaced.extend(x for x in model.modules() if "forward" in vars(x))
+        raise ValueError("refused")
+
+    replaced = []
+    monkeypatch.setattr("sparse_kv.models.passes.probe", refuse)
+    with pytest.raises(ValueError, match="refused"):
+        engines.engine("lfm2", quantization="int8", device="cpu")
+    assert {type(x).__name__ for x in replaced} == {"Linear", "Lfm2ShortConv"}
+    assert not any("forward" in vars(x) for x in replaced)
+
+
 def test_our_attention_without_our_cache_warns_once(caplog):
     hook._warn_of_no_cache.cache_clear()
     model = twins()[0]

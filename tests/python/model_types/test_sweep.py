@@ -1,5 +1,7 @@
 """Each model of transformers equals the stock one through every front end, or is refused by name."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -9,21 +11,31 @@ from reference import close
 from sparse_kv import prepare
 from sweep import EQUAL, FRONT_ENDS, MODEL_TYPES, UNBUILT, outcomes, tiny_model
 
-RUNNING = """
-    afmoe cohere2 ctrl gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text glm4 gpt2 gpt_oss
-    granite granitemoe jetmoe lfm2 lfm2_moe llama
-    mistral mixtral olmo2 phi3 qwen2 qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next smollm3 starcoder2
-"""
+
+def documented():
+    """The outcome for `LLM` that the manual's table gives, by model type."""
+    table = (Path(__file__).parents[3] / "docs/models.md").read_text().partition("| outcome | types |\n|---|---|\n")[2]
+    rows = (line.strip("| ").split(" | ") for line in table.partition("\n\n")[0].splitlines())
+    return {name: outcome for outcome, names in rows for name in names.split(", ")}
+
+
+DOCUMENTED = documented()
+
+
+def test_the_manuals_table_is_read():
+    assert list(DOCUMENTED.values()).count(EQUAL) >= 111 and DOCUMENTED["llama"] == EQUAL != DOCUMENTED["bloom"]
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_a_model_is_right_or_refused_by_name(model_type):
-    found = set(outcomes(model_type).values())
-    if model_type in RUNNING.split():
-        assert found == {EQUAL}
-    elif found == {UNBUILT}:
+    found = outcomes(model_type)
+    if DOCUMENTED.get(model_type) == EQUAL:
+        assert found == dict.fromkeys(FRONT_ENDS, EQUAL)
+    elif found["LLM"] == UNBUILT:
         pytest.skip("no tiny model of this type could be made")
+    elif DOCUMENTED.get(model_type, UNBUILT) != UNBUILT:
+        assert found["LLM"] == DOCUMENTED[model_type]
 
 
 @pytest.mark.parametrize(
