@@ -286,11 +286,8 @@ class SparseCache(Cache):
                 name: x.to(weight.dtype if ".conv." in name else torch.promote_types(x.dtype, weight.dtype))
                 for name, x in sequence.recurrent.items()
             }
-        kv_cache.params, session.filled_by, session.steps = (
-            dict(enumerate(file.params)),
-            WeightsStamp(decoder),
-            file.info.steps,
-        )
+        kv_cache.params = dict(enumerate(file.params))
+        session.filled_by, session.steps = WeightsStamp(decoder), file.info.steps
         session.inputs.long_rope, session.inputs.token_ids = file.info.long_rope, file.info.token_ids
         session.inputs.offsets = file.info.position_offsets
         session.save_checkpoint(RETURNED_TO)

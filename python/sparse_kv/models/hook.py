@@ -310,7 +310,7 @@ def _checking_first(choose: Callable[..., str]) -> Callable[..., str]:
     @functools.wraps(choose)
     def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention == NAME:
-            check_attention_interface(model.config.model_type, model.config)
+            check_attention_interface(model.config.model_type, model.config.get_text_config(decoder=True))
         return choose(model, requested_attention, *args, **kwargs)
 
     return checked

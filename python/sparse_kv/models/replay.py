@@ -79,7 +79,7 @@ class ReplayRunner(ModelRunner):
         self._batch.append(batch)
         try:
             if (step := self._steps.get((len(token_ids), len(keep)))) is None:
-                step = self._record(batch, token_ids.clone(), positions.clone(), buffers, keep.clone())
+                step = self._record(batch, [token_ids.clone(), positions.clone(), keep.clone()], buffers)
             else:
                 torch._foreach_copy_(step.inputs, [token_ids, positions, keep])
                 step.recording.replay()
@@ -87,14 +87,8 @@ class ReplayRunner(ModelRunner):
             self._batch.clear()
         return step.logits.clone(), None
 
-    def _record(
-        self,
-        batch: ForwardBatch,
-        token_ids: torch.Tensor,
-        positions: torch.Tensor,
-        buffers: StateBuffers,
-        keep: torch.Tensor,
-    ) -> _Step:
+    def _record(self, batch: ForwardBatch, inputs: list[torch.Tensor], buffers: StateBuffers) -> _Step:
+        token_ids, positions, keep = inputs
         assert self._parts is not None
         self._recording = recording = Recording()
         try:
@@ -102,7 +96,7 @@ class ReplayRunner(ModelRunner):
                 logits, _ = super().forward(batch, token_ids, positions, buffers, keep)
         finally:
             self._recording = None
-        step = _Step(recording, [token_ids, positions, keep], logits)
+        step = _Step(recording, inputs, logits)
         if obstacle := recording.obstacle or (self._parts.changed() and "a change to its own modules"):
             logger.debug("This model's steps are not replayed, because of %s.", obstacle)
             self._parts, self._steps = None, {}
