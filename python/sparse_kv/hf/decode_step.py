@@ -1,4 +1,4 @@
-"""What `SparseCache.capture` returns."""
+"""The decode step that `SparseCache.capture` returns, and that a prepared model replays."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from sparse_kv.hf.session import Session
 from sparse_kv.models.forward import last_logits
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.probe import follows_positions
-from sparse_kv.models.runner import ModelRunner
 
 
 class DecodeStep:
@@ -29,11 +28,11 @@ class DecodeStep:
             raise RuntimeError("the cache is empty; run the prompt through the model before decoding")
         checks.tensor("input_ids", input_ids, (len(session.sequences), 1), (torch.int64, torch.int32), None)
         device = self._model.device if self._graphs is None else self._graphs.device
-        if device.type != "cuda" or not session.replayable or not self._follows_positions():
+        if not (session.replayable(device) and self._follows_positions()):
             positions = torch.tensor(session.next_positions(), device=device)[:, None]
             return last_logits(self._model, self._cache, input_ids.to(device), position_ids=positions)
         if self._graphs is None:
-            self._graphs = GraphRunner(ModelRunner(self._model, session.spec, session.backend, packed=False), device)
+            self._graphs = GraphRunner(self._model, session.spec, session.backend, device, packed=False)
         result = self._graphs.run(session.begin_decode(), input_ids[:, 0].long())
         session.finish(result.states)
         return result.logits.clone()

@@ -22,6 +22,7 @@ from sparse_kv.core import native
 from sparse_kv.core.options import layer_count
 from sparse_kv.gpu import streams
 from sparse_kv.models import window
+from sparse_kv.models.patch import Pass
 from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers, WindowState
 from sparse_kv.models.spec import (
     HEADS_DIFFER,
@@ -75,24 +76,24 @@ class AttentionCall(NamedTuple):
 
 
 class Target(Protocol):
-    """What the hook passes a model's attention on to."""
+    """The receiver of a model's attention calls: a SparseCache's session, or one step of a runner."""
 
     spec: ModelSpec
 
     def position(self) -> int:
-        """The tokens before this call, as transformers counts them."""
+        """Returns the number of tokens before this call, as transformers counts them."""
 
     def max_length(self) -> int:
-        """The most tokens, or -1."""
+        """Returns the most tokens that the cache may hold, or -1 for no limit."""
 
     def expect(self, tokens: int) -> None:
-        """Hears of a call before its first layer."""
+        """Announces a call of so many tokens, before its first layer."""
 
     def attend(self, call: AttentionCall) -> torch.Tensor:
-        """Returns the output, shaped as the queries."""
+        """Stores and attends one layer, and returns the output, shaped as the queries."""
 
     def attend_window(self, call: AttentionCall) -> torch.Tensor:
-        """The same for a layer that keeps only its window."""
+        """Attends a layer that keeps only its sliding window."""
 
 
 class AttentionLayer(CacheLayerMixin):
@@ -125,7 +126,7 @@ class AttentionLayer(CacheLayerMixin):
 
 
 class WindowLayer(AttentionLayer):
-    """The same for a layer that keeps only its window, whose past transformers has recorded for assisted decoding."""
+    """transformers' cache layer for a layer that keeps only its window. Assisted decoding records that one's past."""
 
     def __init__(self, target: Target, index: int, state: RecurrentLayer) -> None:
         super().__init__(target, index)
@@ -288,6 +289,18 @@ def _plainly(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: Any, pa
     return torch.stack([prefill.finish(prefill.masked(*row, params), params) for row in rows]).to(q.dtype)
 
 
+class SparseAttention(Pass):
+    """Switches a model that was loaded with another attention to ours."""
+
+    def applies(self) -> bool:
+        parts = self.model.config, self.model.config.get_text_config(decoder=True)
+        return any(config._attn_implementation != NAME for config in parts)
+
+    def apply(self) -> None:
+        self._on_undo.callback(self.model.set_attn_implementation, self.model.config._attn_implementation)
+        self.model.set_attn_implementation(NAME)
+
+
 def _checking_first(choose: Callable[..., str]) -> Callable[..., str]:
     """Wraps the method by which a new model accepts an attention's name, which takes any that is registered.
 
@@ -297,7 +310,7 @@ def _checking_first(choose: Callable[..., str]) -> Callable[..., str]:
     @functools.wraps(choose)
     def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention == NAME:
-            check_attention_interface(model.config.model_type, model.config)
+            check_attention_interface(model.config.model_type, model.config.get_text_config(decoder=True))
         return choose(model, requested_attention, *args, **kwargs)
 
     return checked

@@ -18,6 +18,7 @@ from sparse_kv.core.memory import trim_heap
 from sparse_kv.core.options import FORMAT_OF, QUANTIZATIONS
 from sparse_kv.models import mapped
 from sparse_kv.models.embeddings import move_to_host
+from sparse_kv.models.patch import Pass
 from sparse_kv.ops.packed import GROUP, UNPACKED_VALUES, PackedWeight
 
 logger = logging.getLogger("sparse_kv")
@@ -118,6 +119,24 @@ class Packer:
         return self._dtype if x.dtype == self._stored != torch.float32 else x.dtype
 
 
+class Float32Compute(Pass):
+    """Has a 16-bit model on a CPU compute in float32, which is many times faster. Its matrices stay in 16 bits."""
+
+    def applies(self) -> bool:
+        weights = [x for x in self.model.parameters() if x.is_floating_point()]
+        return self.model.dtype.itemsize == 2 and all(type(x) is torch.nn.Parameter and x.is_cpu for x in weights)
+
+    def apply(self) -> None:
+        model, on_undo = self.model, self._on_undo.callback
+        on_undo(model.set_experts_implementation, model.get_experts_implementation())
+        for module in model.modules():
+            on_undo(module._parameters.update, dict(module._parameters))
+            on_undo(module._buffers.update, dict(module._buffers))
+        for weight in model.parameters():
+            on_undo(setattr, weight, "data", weight.data)
+        Packer(model.dtype, torch.float32, model.device, None).finish(model)
+
+
 def choose_experts(model: Any) -> None:
     """Has packed experts on a CPU run one by one. transformers' other implementations would unpack them all."""
     if any(x.dim() == 3 and x.is_cpu for x in model.parameters() if isinstance(x, PackedWeight)):
@@ -125,12 +144,12 @@ def choose_experts(model: Any) -> None:
 
 
 def is_transposed(module: torch.nn.Module) -> bool:
-    """Whether a module holds its experts as [experts, inputs, outputs]."""
+    """Returns whether a module holds its experts as [experts, inputs, outputs]."""
     return getattr(module, "is_transposed", False) is True
 
 
 def head_saving(model: Any) -> int:
-    """The bytes that `shrink_head` would free."""
+    """Returns the bytes that `shrink_head` would free."""
     head, table = (getattr(x, "weight", None) for x in (model.get_output_embeddings(), model.get_input_embeddings()))
     return head.numel() // 2 if isinstance(head, PackedWeight) and head.format == "Q8_0" and head is not table else 0
 

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from engines import FAMILIES, assert_stock, build, engine, greedy, prompt, run, worker
+from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.models.recording import Recording
+from sparse_kv.models.runner import replay_obstacle
 
 PROMPTS = [prompt(30) * 3, prompt(1200), prompt(5)]
 
@@ -30,8 +32,9 @@ def test_a_replay_gives_the_bits_of_a_pass_that_a_hook_sees(family, quantization
     ours, watched = (engine(family, **fields) for _ in range(2))
     with watched.model.register_forward_pre_hook(lambda *_: None):
         assert logprobs(ours, PROMPTS) == logprobs(watched, PROMPTS)
-    plain = not worker(ours).spec.recurrent_layers and "moe" not in family and family not in ("mixtral", "gpt_oss")
-    assert not replayed(watched) and (replayed(ours) == [1, 2, 3] or not plain)
+    routes_in_python = quantization and family in ("mixtral", "gpt_oss", "qwen3_moe")  # packed experts run one by one
+    assert replayed(ours) == ([] if worker(ours).spec.recurrent_layers or routes_in_python else [1, 2, 3])
+    assert not replayed(watched)
 
 
 def test_drafts_are_replayed_and_a_replay_runs_none_of_the_models_python(monkeypatch):
@@ -97,6 +100,33 @@ def test_a_recording_does_not_keep_its_engine_alive():
         assert runner() is None
     finally:
         gc.enable()
+
+
+def entry(tokens, mode=Mode.DECODE, draft=False):
+    return BatchEntry(None, 100, tokens, mode, draft=draft)
+
+
+@pytest.mark.parametrize(
+    ("family", "entries", "on_cpu", "on_gpu"),
+    [
+        ("llama", [], None, None),
+        ("llama", [entry(1)] * 4, None, None),
+        ("llama", [entry(1)] * 5, "short decode", None),
+        ("llama", [entry(3, draft=True)], None, None),
+        ("llama", [entry(1), entry(3, draft=True)], None, "neither"),
+        ("llama", [entry(3, Mode.EXTEND)], "short decode", None),
+        ("llama", [entry(3, Mode.EXTEND)] * 2, "short decode", "neither"),
+        ("llama", [entry(1), entry(2, Mode.PREFILL)], "short decode", "neither"),
+        ("llama", [entry(1, Mode.STREAMED_DECODE)], "short decode", "neither"),
+        ("lfm2", [entry(1)], "recurrent", None),
+        ("lfm2", [entry(3, Mode.EXTEND)], "recurrent", "padding"),
+    ],
+)
+def test_the_obstacle_to_a_replay_is_named_on_each_device(family, entries, on_cpu, on_gpu):
+    own = worker(engine(family))
+    for device, words in [("cpu", on_cpu), ("cuda", on_gpu)]:
+        obstacle = replay_obstacle(own.spec, own.backend, torch.device(device), ForwardBatch(tuple(entries)))
+        assert obstacle is None if words is None else words in obstacle
 
 
 def recorded(function, x):
