@@ -4,28 +4,100 @@ import itertools
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field, TypeAdapter
+
+from sparse_kv.chat.validation import JsonObject, validated, without_nulls
 
 Message = dict[str, Any]
 MAX_TOOLS = 2048
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and their fields
-KINDS = {str: "a string", list: "a list", Mapping: "an object", bool: "true or false"}
+LIST = Field(strict=False, fail_fast=True)  # a tuple will do
+STRING_AS_PARTS = BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value)
 
 
-def expect(name: str, value: Any, kind: Any) -> Any:
-    """`value`, if it is of one of the `KINDS`. The error does not quote it, since errors are logged."""
-    if not isinstance(value, (list, tuple) if kind is list else kind):
-        got = "missing" if value is None else f"of type {type(value).__name__}"
-        raise TypeError(f"{name} is {got}, and needs {KINDS[kind]}")
-    return value
+def _text_type(kind: str) -> str:
+    if kind not in ("text", "input_text", "output_text", "refusal"):
+        raise ValueError(f"{kind[:40]!r} needs to be text: images, audio and files are not supported")
+    return kind
+
+
+class TextPart(JsonObject):
+    """A part of a message's content."""
+
+    type: Annotated[str, AfterValidator(_text_type)]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+class EarlierCall(JsonObject):
+    """A tool call in an assistant's message. Its arguments may be given as JSON text."""
+
+    id: str = ""
+    name: str = Field(validation_alias=AliasPath("function", "name"))
+    arguments: Mapping[str, Any] = Field({}, validation_alias=AliasPath("function", "arguments"))
+
+    @pydantic.field_validator("arguments", mode="before")
+    @classmethod
+    def _parse(cls, arguments: Any) -> Any:
+        try:
+            return json.loads(arguments) if arguments and isinstance(arguments, str) else arguments or {}
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"needs to be valid JSON: {error}") from None
+
+    def plain(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": dict(self.arguments)}}
+
+
+class ChatMessage(JsonObject):
+    """A message of any role."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[TextPart], LIST, STRING_AS_PARTS]
+    name: str = ""
+    tool_call_id: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: Annotated[list[EarlierCall], LIST] = Field(default_factory=list)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _optional_content(cls, fields: Any) -> Any:
+        optional = isinstance(fields, Mapping) and fields.get("role") in ("assistant", "tool")
+        return {"content": ""} | without_nulls(fields) if optional else fields
+
+    def plain(self) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        plain: Message = {"role": role, "content": "\n".join(part.text for part in self.content)}
+        if role == "tool":
+            plain["tool_call_id"] = self.tool_call_id
+        elif self.name:
+            plain["name"] = self.name
+        if role == "assistant" and (reasoning := self.reasoning_content or self.reasoning):
+            plain["reasoning_content"] = plain["thinking"] = reasoning  # templates read it under either name
+        if role == "assistant" and self.tool_calls:
+            plain["tool_calls"] = [call.plain() for call in self.tool_calls]
+        return plain
+
+
+class FunctionTool(JsonObject):
+    """A function that the model may call."""
+
+    type: Literal["function"] = "function"
+    name: str = Field(validation_alias=AliasPath("function", "name"))
+    description: str | None = Field(None, validation_alias=AliasPath("function", "description"))
+    parameters: Mapping[str, Any] | None = Field(None, validation_alias=AliasPath("function", "parameters"))
+    strict: bool | None = Field(None, validation_alias=AliasPath("function", "strict"))
+
+
+MESSAGES: TypeAdapter = TypeAdapter(Annotated[list[ChatMessage], LIST])
+TOOLS: TypeAdapter = TypeAdapter(Annotated[list[FunctionTool], LIST, Field(max_length=MAX_TOOLS)] | None)
 
 
 def plain_messages(messages: Any) -> list[Message]:
-    """Messages with string contents, arguments as objects, one leading system message, and results in call order."""
-    if not expect("messages", messages, list):
+    """Checks messages, and returns them with string contents, one leading system message, and results in call order."""
+    if not (checked := [message.plain() for message in validated("messages", messages, MESSAGES)]):
         raise ValueError("messages is empty, and needs at least one message")
-    checked = [_message(f"messages[{i}]", message) for i, message in enumerate(messages)]
     plain: list[Message] = []
     for role, group in itertools.groupby(checked, lambda message: message["role"]):
         run = list(group)
@@ -42,71 +114,14 @@ def joined(role: str, messages: list[Message]) -> Message:
 
 
 def plain_tools(tools: Any) -> dict[str, dict[str, Any]]:
-    """Each tool's function, by name."""
+    """Checks tools, and returns each one's function by name. Fields keep their order, since the prompt shows it."""
     functions: dict[str, dict[str, Any]] = {}
-    if tools is not None and len(expect("tools", tools, list)) > MAX_TOOLS:
-        raise ValueError(f"tools has {len(tools):,} entries, and needs at most {MAX_TOOLS:,}")
-    for i, tool in enumerate(tools or ()):
-        if (kind := expect(f"tools[{i}]", tool, Mapping).get("type", "function")) != "function":
-            raise ValueError(f"tools[{i}].type is {kind!r}, and needs 'function'")
-        where = f"tools[{i}].function"
-        function = {k: v for k, v in expect(where, tool.get("function"), Mapping).items() if v is not None}
-        name = expect(f"{where}.name", function.get("name"), str)
-        if not re.fullmatch(r"[\w.:/-]{1,128}", name) or name in functions:
-            raise ValueError(f"{where}.name is {name[:130]!r}, and needs 1 to 128 letters, digits or _.:/-, used once")
-        for key, kind in ("description", str), ("parameters", Mapping), ("strict", bool):
-            if key in function:
-                expect(f"{where}.{key}", function[key], kind)
-        functions[name] = function
+    for i, tool in enumerate(validated("tools", tools, TOOLS) or ()):
+        if not re.fullmatch(r"[\w.:/-]{1,128}", name := tool.name) or name in functions:
+            needs = "1 to 128 letters, digits or _.:/-, used once"
+            raise ValueError(f"tools[{i}].function.name is {name[:130]!r}, and needs {needs}")
+        functions[name] = without_nulls(tools[i]["function"])
     return functions
-
-
-def _message(where: str, message: Any) -> Message:
-    role = expect(f"{where}.role", expect(where, message, Mapping).get("role"), str)
-    if role not in ROLES:
-        raise ValueError(f"{where}.role is {role[:40]!r}, and needs one of {', '.join(ROLES)}")
-    content = message.get("content")
-    if content is None and role in ("assistant", "tool"):
-        content = ""
-    plain: Message = {"role": ROLES[role], "content": _text(f"{where}.content", content)}
-    if role == "tool":
-        plain["tool_call_id"] = expect(f"{where}.tool_call_id", message.get("tool_call_id") or "", str)
-    elif message.get("name"):
-        plain["name"] = expect(f"{where}.name", message["name"], str)
-    if role == "assistant":
-        if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-            # Templates read it under either name.
-            plain["reasoning_content"] = plain["thinking"] = expect(f"{where}.reasoning_content", reasoning, str)
-        if calls := expect(f"{where}.tool_calls", message.get("tool_calls") or [], list):
-            plain["tool_calls"] = [_call(f"{where}.tool_calls[{i}]", call) for i, call in enumerate(calls)]
-    return plain
-
-
-def _text(where: str, content: Any) -> str:
-    if not isinstance(content, list | tuple):
-        return expect(where, content, str)
-    texts = []
-    for i, part in enumerate(content):
-        kind = expect(f"{where}[{i}].type", expect(f"{where}[{i}]", part, Mapping).get("type"), str)
-        if kind not in TEXT_PARTS:
-            raise ValueError(
-                f"{where}[{i}] is {kind[:40]!r}, and needs text: images, audio and files are not supported"
-            )
-        texts.append(expect(f"{where}[{i}].{TEXT_PARTS[kind]}", part.get(TEXT_PARTS[kind]), str))
-    return "\n".join(texts)
-
-
-def _call(where: str, call: Any) -> dict[str, Any]:
-    function = expect(f"{where}.function", expect(where, call, Mapping).get("function"), Mapping)
-    name = expect(f"{where}.function.name", function.get("name"), str)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{where}.function.arguments needs to be valid JSON: {error}") from None
-    function = {"name": name, "arguments": dict(expect(f"{where}.function.arguments", arguments, Mapping))}
-    return {"id": expect(f"{where}.id", call.get("id") or "", str), "type": "function", "function": function}
 
 
 def _in_call_order(results: list[Message], calls: list[dict[str, Any]]) -> list[Message]:

@@ -13,12 +13,13 @@ import numpy as np
 from sparse_kv.chat.constraint import GrammarConstraint, Vocabulary
 from sparse_kv.chat.formats import FORMATS, Functions
 from sparse_kv.chat.grammar import AnswerGrammar, json_rule
-from sparse_kv.chat.messages import Message, expect, joined, plain_messages, plain_tools
+from sparse_kv.chat.messages import Message, joined, plain_messages, plain_tools
 from sparse_kv.chat.parser import AnswerParser
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.schemas import at
 from sparse_kv.chat.template import Template
 from sparse_kv.chat.tokens import Encoder
+from sparse_kv.chat.validation import OBJECT, validated
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.sampling import SamplingParams
 
@@ -123,7 +124,7 @@ class ChatProcessor:
 
     def json_constraint(self, schema: Mapping[str, Any]) -> GrammarConstraint:
         """A constraint for a raw prompt: JSON from the first token on."""
-        return self._vocabulary.constraint(f"start: {json_rule(expect('json_schema', schema, Mapping))}")
+        return self._vocabulary.constraint(f"start: {json_rule(validated('json_schema', schema, OBJECT))}")
 
     def _tokens(self, text: str) -> np.ndarray:
         return np.concatenate([self.document, self._encoder.encode(text, self._limit)])
@@ -149,7 +150,7 @@ class ChatProcessor:
             messages = _after_document(messages)
             thinking = False if thinking is None and request.reasoning_effort is None else thinking  # as it was read
         options = template.thinking_options(thinking, request.reasoning_effort)
-        options |= expect("template_kwargs", request.template_kwargs, Mapping)
+        options |= validated("template_kwargs", request.template_kwargs, OBJECT)
         try:
             text = template.render(messages, functions, options, prefill is not None)
         except RecursionError:

@@ -4,6 +4,7 @@ import copy
 import datetime
 import re
 import stat
+import types
 
 import pytest
 import transformers
@@ -126,6 +127,12 @@ def test_a_template_that_reads_only_parts_gets_parts_and_one_that_reads_nothing_
         ("hermes", {"messages": [say("user", [{"type": "image_url"}])]}, ValueError, "images"),
         ("hermes", {"messages": [say("assistant", "", tool_calls=[call("a", arguments="{")])]}, ValueError, "JSON"),
         ("hermes", {"messages": [say("assistant", "", tool_calls=[call("a", arguments="[1]")])]}, TypeError, "object"),
+        ("hermes", {"messages": [say("user", [{"type": "text"}])]}, TypeError, r"content\[0\].text is missing"),
+        ("hermes", {"messages": [say("assistant", None, tool_calls=[{}])]}, TypeError, r"\[0\].function.name is"),
+        ("hermes", {"tools": [{"function": {"name": "a", "strict": 1}}]}, TypeError, "strict .* needs true or false"),
+        ("hermes", {"tools": [{"type": "web_search"}]}, ValueError, r"tools\[0\].type.*'function'"),
+        ("hermes", {"tools": [tool(f"t{i}") for i in range(2049)]}, ValueError, "tools.*at most 2048"),
+        ("hermes", {"template_kwargs": []}, TypeError, "template_kwargs .* needs an object"),
         ("hermes", {"tools": [tool(), tool()]}, ValueError, "used once"),
         ("hermes", {"tools": [tool('a"b')]}, ValueError, "name"),
         ("hermes", {"tool_choice": "required"}, ValueError, "needs tools"),
@@ -140,6 +147,12 @@ def test_a_template_that_reads_only_parts_gets_parts_and_one_that_reads_nothing_
 def test_a_bad_request_is_refused_with_its_cause(family, fields, error, message):
     with pytest.raises(error, match=message):
         prepare(family, **fields)
+
+
+def test_tuples_and_any_mapping_stand_for_lists_and_objects():
+    messages, tools = [say("user", [{"type": "text", "text": "Hi"}])], [tool()]
+    frozen = [tuple(map(types.MappingProxyType, each)) for each in (messages, tools)]
+    assert prompt_text("hermes", frozen[0], tools=frozen[1]) == prompt_text("hermes", messages, tools=tools)
 
 
 def test_sampling_defaults_come_from_the_generation_config():

@@ -8,11 +8,12 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pydantic
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
 from sparse_kv.chat.events import Event
 from sparse_kv.chat.processor import ChatProcessor
 from sparse_kv.chat.request import ChatRequest
+from sparse_kv.chat.validation import JsonObject, first_fault, without_nulls
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.request import Constraint
 from sparse_kv.server.errors import ApiError
@@ -40,18 +41,7 @@ class Prompt(NamedTuple):
     skip_special_tokens: bool = False
 
 
-class Shape(BaseModel):
-    """A JSON object from a client. Types are strict, and null stands for a field's default."""
-
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        return {key: value for key, value in fields.items() if value is not None} if type(fields) is dict else fields
-
-
-class Body(Shape):
+class Body(JsonObject):
     """A request for an answer.
 
     `unsupported` holds the fields that would change the answer and that we cannot honour, each with the value, if any,
@@ -81,9 +71,8 @@ class Body(Shape):
         try:
             body = cls.model_validate(fields)
         except pydantic.ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            param = ".".join(map(str, first["loc"])) or None
-            raise ApiError(400, f"{param or 'the body'}: {first['msg']}", param=param) from None
+            param, fault = first_fault(error)
+            raise ApiError(400, str(fault), param=param or None) from None
         extra = body.model_extra or {}
         for name, neutral in cls.unsupported.items():
             if extra.get(name, neutral) not in (neutral, [], ""):
@@ -118,7 +107,7 @@ def log_once(message: str) -> None:
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool) -> Json:
     """A tool as ChatRequest takes it."""
     fields = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
-    return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
+    return {"type": "function", "function": without_nulls(fields)}
 
 
 def effort_fields(effort: str | None) -> Json:

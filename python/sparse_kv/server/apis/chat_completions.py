@@ -5,15 +5,16 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from sparse_kv.chat.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
+from sparse_kv.chat.events import Event, ReasoningDelta, TextDelta, ToolCall
 from sparse_kv.chat.request import ChatRequest
-from sparse_kv.server.apis.body import Json, Shape, TokenLimit, TopCount, effort_fields, output_schema
+from sparse_kv.chat.validation import JsonObject
+from sparse_kv.server.apis.body import Json, TokenLimit, TopCount, effort_fields, output_schema
 from sparse_kv.server.apis.choices import ChoicesBody, ChoicesReply
 from sparse_kv.server.apis.reply import json_text, new_id
 from sparse_kv.server.errors import ApiError
 
 
-class ResponseFormat(Shape):
+class ResponseFormat(JsonObject):
     """Free text, any JSON object, or JSON that fits the schema in `json_schema`."""
 
     type: str
@@ -72,10 +73,8 @@ class ChatReply(ChoicesReply[ChatBody]):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[Json] = []
-        self._tokens: list[Json] = []
 
     def start(self) -> Iterator[Json]:
         yield self.chunk(delta={"role": "assistant", "content": ""})
@@ -99,8 +98,7 @@ class ChatReply(ChoicesReply[ChatBody]):
         tokens = self.take_logprobs()
         self._tokens += tokens
         yield self.chunk(delta=delta, logprobs=self._content(tokens), finish_reason=self.finish_reason)
-        if isinstance(event, Finish):
-            yield from self.usage_chunk()
+        yield from self.usage_chunk()
 
     def result(self) -> Json:
         message: Json = {"role": "assistant", "content": "".join(self._text), "refusal": None}

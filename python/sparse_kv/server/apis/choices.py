@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
-from sparse_kv.server.apis.body import Body, Json, Shape, Stops
+from sparse_kv.chat.validation import JsonObject
+from sparse_kv.server.apis.body import Body, Json, Stops
 from sparse_kv.server.apis.reply import Reply
 from sparse_kv.server.errors import ApiError
 
@@ -17,7 +18,7 @@ _EXTENSIONS = {
 }
 
 
-class StreamOptions(Shape):
+class StreamOptions(JsonObject):
     """Whether a last chunk gives the usage."""
 
     include_usage: bool = False
@@ -48,7 +49,7 @@ class ChoicesReply(Reply[B]):
         return self._envelope(self.chunk_object, [{"index": 0, "logprobs": None, "finish_reason": None} | choice])
 
     def usage_chunk(self) -> Iterator[Json]:
-        if self.body.stream_options.include_usage:
+        if self.finish_reason and self.body.stream_options.include_usage:
             yield self._envelope(self.chunk_object, []) | {"usage": self._usage()}
 
     def whole(self, kind: str, **choice: Any) -> Json:

@@ -49,12 +49,7 @@ class CompletionReply(ChoicesReply[CompletionBody]):
     """The text that follows the prompt."""
 
     body_type, id_prefix, chunk_object = CompletionBody, "cmpl-", "text_completion"
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._text: list[str] = []
-        self._tokens: list[Json] = []
-        self._length = 0
+    _length = 0  # of the text so far
 
     def start(self) -> Iterator[Json]:
         yield self.keep_alive()
@@ -70,8 +65,7 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         self._tokens += tokens
         self._length += len(text)
         yield self.chunk(text=text, logprobs=self._columns(tokens), finish_reason=self.finish_reason)
-        if isinstance(event, Finish):
-            yield from self.usage_chunk()
+        yield from self.usage_chunk()
 
     def result(self) -> Json:
         return self.whole("text_completion", text="".join(self._text), logprobs=self._columns(self._tokens))

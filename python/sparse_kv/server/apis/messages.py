@@ -3,34 +3,35 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from sparse_kv.chat.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
+from sparse_kv.chat.messages import STRING_AS_PARTS
 from sparse_kv.chat.request import ChatRequest
-from sparse_kv.server.apis.body import Body, Json, Shape, Stops, TokenLimit, function_tool, output_schema
+from sparse_kv.chat.validation import JsonObject
+from sparse_kv.server.apis.body import Body, Json, Stops, TokenLimit, function_tool, output_schema
 from sparse_kv.server.apis.reply import Reply, json_text, new_id
 from sparse_kv.server.errors import ApiError
 
 BILLING_HEADER = "x-anthropic-billing-header:"  # opens a system block that changes with every request
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_as_blocks = BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value)
 
 
-class Text(Shape):
+class Text(JsonObject):
     """A block of text."""
 
     type: Literal["text"]
     text: str
 
 
-class Thinking(Shape):
+class Thinking(JsonObject):
     """The model's reasoning in an earlier reply."""
 
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUse(Shape):
+class ToolUse(JsonObject):
     """A call that the model made."""
 
     type: Literal["tool_use"]
@@ -39,7 +40,7 @@ class ToolUse(Shape):
     input: Json
 
 
-class ToolResult(Shape):
+class ToolResult(JsonObject):
     """A call's result."""
 
     type: Literal["tool_result"]
@@ -47,11 +48,14 @@ class ToolResult(Shape):
     content: str | list[Json] = ""
 
 
-class Message(Shape):
+Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+
+
+class Message(JsonObject):
     """One turn, which may hold several tools' results."""
 
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]], _as_blocks]
+    content: Annotated[list[Block], STRING_AS_PARTS]
 
     def chat_messages(self) -> Iterator[Json]:
         message: Json = {}
@@ -69,7 +73,7 @@ class Message(Shape):
             yield message | {"role": self.role}
 
 
-class Tool(Shape):
+class Tool(JsonObject):
     """A tool that the client runs. The other types are defined or run by Anthropic."""
 
     type: Literal["custom"] = "custom"
@@ -79,7 +83,7 @@ class Tool(Shape):
     strict: bool = False
 
 
-class ToolChoice(Shape):
+class ToolChoice(JsonObject):
     """Whether the model may, must or must not call a tool."""
 
     type: Literal["auto", "any", "tool", "none"]
@@ -92,13 +96,13 @@ class ToolChoice(Shape):
         return "required" if self.type == "any" else self.type
 
 
-class ThinkingOptions(Shape):
+class ThinkingOptions(JsonObject):
     """Whether the model reasons."""
 
     type: str
 
 
-class OutputConfig(Shape):
+class OutputConfig(JsonObject):
     """The reasoning effort and the answer's format."""
 
     effort: str | None = None
@@ -111,7 +115,7 @@ class MessagesBody(Body):
     unsupported: ClassVar[Json] = dict.fromkeys(("container", "mcp_servers"))
 
     messages: list[Message]
-    system: Annotated[list[Text], _as_blocks] = Field(default_factory=list)
+    system: Annotated[list[Text], STRING_AS_PARTS] = Field(default_factory=list)
     tools: list[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingOptions | None = None
@@ -149,7 +153,6 @@ class MessagesReply(Reply[MessagesBody]):
         super().__init__(*args)
         self._done: list[Json] = []
         self._block: Json = {}  # the block that is open
-        self._text: list[str] = []
 
     def start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.result()}

@@ -42,7 +42,9 @@ class Reply(ABC, Generic[B]):
         self.usage = Usage(len(prompt.token_ids))
         self.finish_reason: str | None = None
         self.stop_string: str | None = None
-        self._logprobs: list[TokenLogprobs] = []
+        self._logprobs: list[TokenLogprobs] = []  # that no event has carried yet
+        self._text: list[str] = []  # of the answer, or of its open block
+        self._tokens: list[Json] = []  # that text's log-probabilities
 
     @abstractmethod
     def start(self) -> Iterator[Json]:

@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field
 
 from sparse_kv.chat.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
 from sparse_kv.chat.request import ChatRequest
+from sparse_kv.chat.validation import JsonObject
 from sparse_kv.server.apis.body import (
     Body,
     Json,
-    Shape,
     TokenLimit,
     TopCount,
     effort_fields,
@@ -24,7 +24,7 @@ from sparse_kv.server.apis.reply import Reply, json_text, new_id
 from sparse_kv.server.errors import ApiError
 
 
-class Message(Shape):
+class Message(JsonObject):
     """A message of any role."""
 
     type: Literal["message"]
@@ -32,7 +32,7 @@ class Message(Shape):
     content: str | list[Json]
 
 
-class FunctionCall(Shape):
+class FunctionCall(JsonObject):
     """A call that the model made."""
 
     type: Literal["function_call"]
@@ -42,7 +42,7 @@ class FunctionCall(Shape):
     arguments: str
 
 
-class FunctionCallOutput(Shape):
+class FunctionCallOutput(JsonObject):
     """A call's result."""
 
     type: Literal["function_call_output"]
@@ -50,13 +50,13 @@ class FunctionCallOutput(Shape):
     output: str | list[Json]
 
 
-class Text(Shape):
+class Text(JsonObject):
     """A part of the model's reasoning."""
 
     text: str
 
 
-class Reasoning(Shape):
+class Reasoning(JsonObject):
     """The model's reasoning in an earlier reply."""
 
     type: Literal["reasoning"]
@@ -64,7 +64,7 @@ class Reasoning(Shape):
     summary: list[Text] = Field(default_factory=list)
 
 
-class Tool(Shape):
+class Tool(JsonObject):
     """A function, a namespace of functions, or a kind of tool that is skipped."""
 
     type: str
@@ -75,14 +75,14 @@ class Tool(Shape):
     tools: list["Tool"] = Field(default_factory=list)
 
 
-class TextOptions(Shape):
+class TextOptions(JsonObject):
     """The answer's format."""
 
     format: Json = Field(default_factory=lambda: {"type": "text"})
     verbosity: Literal["medium"] = "medium"
 
 
-class ReasoningOptions(Shape):
+class ReasoningOptions(JsonObject):
     """How much the model reasons."""
 
     effort: str | None = None
@@ -188,8 +188,6 @@ class ResponsesReply(Reply[ResponsesBody]):
         self._sequence = itertools.count()
         self._done: list[Json] = []
         self._item: Json = {}  # the item that is open
-        self._text: list[str] = []
-        self._tokens: list[Json] = []
 
     def start(self) -> Iterator[Json]:
         yield self._event("created", response=self._response("in_progress"))
