@@ -1,44 +1,31 @@
 """Which files of a folder are a user's documents."""
 
 import contextlib
+import logging
 import os
+import re
+import subprocess
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
-from sparse_kv.documents.text import decode, normalized
+from sparse_kv.documents.text import composed, normalized
 
+logger = logging.getLogger("sparse_kv")
 
-class Rule(NamedTuple):
-    """One line of an ignore file."""
-
-    folder: str  # that it starts from
-    line: str
-    spec: GitIgnoreSpec
-
-    def verdict(self, path: str) -> bool | None:
-        """Whether it ignores a path or brings it back, or None. A folder's path ends in a slash.
-
-        pathspec lets a rule that matches a folder speak for all inside. In git it does not, or `!docs/` would bring
-        back the logs there.
-        """
-        parent, slash, name = _below(self.folder, path).rstrip("/").rpartition("/")
-        name += "/" * path.endswith("/")
-        if "/" not in self.line.rstrip("/ "):
-            return self.spec.check_file(name).include
-        if parent and not self.line.endswith("**/*") and self.spec.check_file(parent + slash).include is not None:
-            return None
-        return self.spec.check_file(parent + slash + name).include
-
-
-Rules = list[Rule]  # later ones win
+# A repository's own config could otherwise name a program for git to run.
+LS_FILES = ("git", "-c", "core.fsmonitor=false", "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # they would point git at a hook's repository
 
 
 class FolderWalk:
     """Lists folders' files by name, and counts in `skipped` what it leaves out, by the reason.
+
+    Inside a repository, git says which files are ignored. Elsewhere, and in an ignored folder that was asked for, the
+    .gitignore files in the folder do.
 
     No link is followed: one that leads outside was not asked for, and any other would bring a file twice.
     """
@@ -51,30 +38,33 @@ class FolderWalk:
 
     def files(self, folder: str) -> Iterator[str]:
         """Yields the paths under an absolute one."""
-        pending = [(folder, True, _rules_above(folder))]
+        pending: list[tuple[str, bool, set[str], dict[str, GitIgnoreSpec]]] = [(folder, True, set(), {})]
         while pending:
-            path, is_folder, rules = pending.pop()
+            path, is_folder, listed, specs = pending.pop()
             if not is_folder:
                 yield path
                 continue
+            if path == folder or os.path.exists(os.path.join(path, ".git")):
+                listed, specs = _listed_by_git(path), {}
+            if not listed and (ignore_file := Path(path, ".gitignore")).is_file():
+                specs = {path: _read_spec(ignore_file)} | specs
             with os.scandir(path) as listing:
                 entries = sorted(listing, key=lambda entry: normalized(entry.name), reverse=True)
-            rules = rules + _rules_of(path, ".gitignore")
             for entry in entries:
-                if reason := self._reason_to_skip(entry, folder, rules):
+                ignored = composed(entry.path) not in listed if listed else _ignored(entry, specs)
+                if reason := self._reason_to_skip(entry, folder, ignored):
                     self.skipped[reason] += 1
                 else:
-                    pending.append((entry.path, entry.is_dir(), rules))
+                    pending.append((entry.path, entry.is_dir(), listed, specs))
 
-    def _reason_to_skip(self, entry: os.DirEntry[str], top: str, rules: Rules) -> str | None:
+    def _reason_to_skip(self, entry: os.DirEntry[str], top: str, ignored: bool) -> str | None:
         if entry.name.startswith("."):
             return "hidden"
         if entry.is_symlink():
             return "linked"
-        path = entry.path + "/" * entry.is_dir()
-        if _ignored(path, rules):
+        if ignored:
             return "ignored"
-        names = [_below(start, path) for start in (top, self._base)]
+        names = [_below(start, entry) for start in (top, self._base)]
         if any(map(self._exclude.match_file, names)):
             return "excluded"
         if entry.is_file() and self._include is not None and not any(map(self._include.match_file, names)):
@@ -91,31 +81,50 @@ def _patterns(option: str, lines: Sequence[str]) -> GitIgnoreSpec:
         raise ValueError(f"{option} needs patterns as in .gitignore: {error}") from None
 
 
-def _below(folder: str, path: str) -> str:
-    return normalized(path[len(folder) :].lstrip("/"))
+def _below(folder: str, entry: os.DirEntry[str]) -> str:
+    """Returns an entry's path from a folder, as patterns take it: a folder's ends in a slash."""
+    return normalized(entry.path[len(folder) :].lstrip("/")) + "/" * entry.is_dir()
 
 
-def _ignored(path: str, rules: Rules) -> bool:
-    verdicts = (rule.verdict(path) for rule in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+def _listed_by_git(folder: str) -> set[str]:
+    """Returns the paths of the files that git does not ignore, and of their folders. Outside a repository, none."""
+    if not any((each / ".git").exists() for each in (Path(folder), *Path(folder).parents)):
+        return set()
+    environment = {name: value for name, value in os.environ.items() if name not in HOOK_VARIABLES}
+    try:
+        names = subprocess.run(LS_FILES, cwd=folder, env=environment, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = os.fsdecode(getattr(error, "stderr", str(error))).partition("\n")[0]
+        logger.warning("git cannot list %s (%s), so only the .gitignore files in that folder apply.", folder, cause)
+        return set()
+    paths = [Path(name) for name in os.fsdecode(names).split("\0")]
+    return {composed(os.path.join(folder, each)) for path in paths for each in (path, *path.parents) if each.name}
 
 
-def _rules_of(folder: str, name: str) -> Rules:
-    if not (path := Path(folder, name)).is_file():
-        return []
-    rules = []
-    for line in normalized(decode(str(path), path.read_bytes())).split("\n"):
-        line += "/*" * line.endswith("/**")  # which matches what a folder holds, and not the folder
-        with contextlib.suppress(ValueError):  # git passes over a line that is not valid
-            rules.append(Rule(folder, line, GitIgnoreSpec.from_lines([line])))
-    return [rule for rule in rules if any(pattern.include is not None for pattern in rule.spec.patterns)]
+def _read_spec(path: Path) -> GitIgnoreSpec:
+    """Reads an ignore file as git does: as bytes, and passing over a line that is not valid."""
+    spec = GitIgnoreSpec.from_lines([])
+    for line in normalized(os.fsdecode(path.read_bytes())).removeprefix("\ufeff").split("\n"):
+        with contextlib.suppress(ValueError):  # to pathspec, a/** would also match the folder a
+            spec += GitIgnoreSpec.from_lines([re.sub(r"/\*\*(/?)$", r"/**/*\1", line)])
+    return spec
 
 
-def _rules_above(folder: str) -> Rules:
-    """Returns the rules of the repository that a folder lies in."""
-    chain = [Path(folder), *Path(folder).parents]
-    if (root := next((i for i, each in enumerate(chain) if (each / ".git").exists()), None)) is None:
-        return []
-    rules = _rules_of(str(chain[root]), ".git/info/exclude")
-    rules += [rule for each in chain[root:0:-1] for rule in _rules_of(str(each), ".gitignore")]
-    return rules
+def _ignored(entry: os.DirEntry[str], specs: dict[str, GitIgnoreSpec]) -> bool:
+    """Returns the verdict of the last rule that matches, in the nearest ignore file that has one."""
+    for folder, spec in specs.items():
+        path = _below(folder, entry)
+        for rule in reversed(spec.patterns):
+            if _matches_itself(rule, path):
+                return rule.include
+    return False
+
+
+def _matches_itself(rule: Any, path: str) -> bool:
+    """pathspec also matches all that a matching folder holds, so that `!docs/` would bring back the logs there."""
+    parent = path[: path.rstrip("/").rfind("/") + 1]
+    if rule.pattern.endswith("/") and not path.endswith("/"):
+        return False
+    if "/" not in rule.pattern.rstrip("/ "):
+        return bool(rule.match_file(path.removeprefix(parent)))
+    return bool(rule.match_file(path)) and ("**/*" in rule.pattern or not rule.match_file(parent))

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import Any, NamedTuple
 
-from sparse_kv.documents.sources import Entry, Selection, Source, Sources, list_entries, read_entry
+from sparse_kv.documents.sources import Entry, Selection, SourceFile, Sources, list_entries, read_entry
 from sparse_kv.documents.text import MAX_TEXT_BYTES
 
 
@@ -41,7 +41,7 @@ class Manifest(NamedTuple):
         selection = Selection(paths, *([*map(str, record[name])] for name in ("include", "exclude")))
         return cls(base, selection, {str(name): str(digest) for name, digest in record["digests"]}, stamps)
 
-    def order(self, files: list[Source]) -> list[Source]:
+    def order(self, files: list[SourceFile]) -> list[SourceFile]:
         """Puts the unchanged files first, as they were. The others come last, where the next edit costs the least."""
         places = {name: place for place, name in enumerate(self.digests)}
         return sorted(
@@ -68,4 +68,4 @@ def _digest(entry: Entry) -> str | None:
     if entry.size > MAX_TEXT_BYTES:  # as the index itself may be
         return None
     text = read_entry(entry._replace(named=False), Counter())
-    return Source(entry, text).digest if text else None
+    return SourceFile(entry, text).digest if text else None

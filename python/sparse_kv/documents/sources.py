@@ -53,7 +53,7 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Source:
+class SourceFile:
     """A file's text."""
 
     entry: Entry
@@ -70,7 +70,7 @@ class Sources:
 
     selection: Selection
     base: str
-    files: list[Source] = field(default_factory=list)
+    files: list[SourceFile] = field(default_factory=list)
     passed_over: list[Entry] = field(default_factory=list)  # files in folders that could not be read
     skipped: Counter[str] = field(default_factory=Counter)  # by the reason
 
@@ -115,7 +115,7 @@ def gather(selection: Selection) -> Sources:
     size = 0
     for entry in entries:
         if text := read_entry(entry, sources.skipped):
-            sources.files.append(Source(entry, text))
+            sources.files.append(SourceFile(entry, text))
             if (size := size + len(text)) > MAX_TEXT_BYTES:
                 _check_size([(file.entry.name, len(file.text)) for file in sources.files])
         elif text is None:

@@ -1,18 +1,18 @@
 """Text: from bytes, in one normal form, and prose for generated documents."""
 
-import codecs
 import logging
-import math
 import unicodedata
 
-import charset_normalizer
+import chardet
 
 logger = logging.getLogger("sparse_kv")
 
 # About 30 million tokens. It bounds the memory that a refusal takes.
 MAX_TEXT_BYTES = 128 << 20
-# The first that fits is taken. Among all encodings, short Windows-1252 texts are mostly misread.
-ENCODINGS = ["utf_16", "utf_8", "cp1252"]
+# Other single-byte encodings are left out, since Windows-1252 is often mistaken for them.
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "koi8-r"]
+ENCODINGS += ["gb18030", "big5hkscs", "cp932", "euc_jis_2004", "iso2022_jp_2", "cp949"]
+MIN_CONFIDENCE = 0.25  # below it, a lone "à" may pass for a Russian word
 
 
 class NotText(ValueError):
@@ -20,20 +20,18 @@ class NotText(ValueError):
 
 
 def decode(name: str, data: bytes) -> str:
-    """Returns the text of UTF-8, of UTF-16 with a byte order mark, or with a warning of Windows-1252."""
-    # Without a threshold, text that looks like noise is not refused: code and tables often do.
-    matches = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf)
-    match = min(matches, key=lambda x: ENCODINGS.index(x.encoding), default=None)
-    if match is None or match.encoding == "cp1252":
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise NotText(f"{name} is not text in UTF-16, though it starts like that; save it as UTF-8")
-        offset = len(data.decode(errors="replace").partition("\ufffd")[0].encode())
-        if (marked := data.startswith(codecs.BOM_UTF8)) or match is None:
-            expected = "UTF-8" if marked else "UTF-8 or Windows-1252"
-            raise NotText(f"{name} is not text in {expected}: byte {offset} is invalid; save it as UTF-8")
-        logger.warning("%s is not UTF-8 at byte %d, and is read as Windows-1252.", name, offset)
-    if "\0" in (text := str(match)):
+    """Returns the text of bytes in one of the ENCODINGS. One that has to be guessed gets a warning."""
+    guess = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1)
+    encoding = (guess["encoding"] or "UTF-8") if guess["confidence"] >= MIN_CONFIDENCE else "Windows-1252"
+    try:
+        text = data.decode(encoding := encoding.removesuffix("-SIG"))  # which would count bytes from after the mark
+    except UnicodeDecodeError as error:
+        raise NotText(f"{name} is not text in {encoding}: byte {error.start} is invalid; save it as UTF-8") from None
+    if "\0" in text:
         raise NotText(f"{name} is not text: it holds NUL bytes")
+    if data and not encoding.lower().startswith(("ascii", "utf", "iso")):
+        offset = len(data.decode(errors="replace").partition("\ufffd")[0].encode())
+        logger.warning("%s is not UTF-8 at byte %d, and is read as %s.", name, offset, encoding)
     return text.removeprefix("\ufeff")
 
 

@@ -21,10 +21,14 @@ from sparse_kv.documents import formats
 from sparse_kv.documents.sources import Selection, gather, read_document
 from sparse_kv.documents.text import decode
 
+needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
 
 
 def write(files):
@@ -64,6 +68,46 @@ def test_short_and_odd_texts_decode_in_both_encodings(text):
     assert decode("a", text.encode("cp1252")) == decode("a", text.encode()) == text
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '# café\nopen(path, encoding="windows-1252")',
+        '<meta charset="koi8-r">é',
+        "# -*- coding: gbk -*-\n中文",
+        "GIF89a é",
+        "\x1b[31mé\x1b(B\x1b[m",
+        "a" * 300_000 + "é",
+    ],
+    ids=lambda text: ascii(text[:12]),
+)
+def test_utf8_that_decodes_is_utf8_whatever_it_says(text, caplog):
+    assert decode("a", text.encode()) == text and not caplog.text
+
+
+CHINESE = "这份报告说明了数据库的备份方法。每天晚上十点系统会把所有文件复制到另一台机器上。\n"
+JAPANESE = "この報告書はデータベースのバックアップ方法を説明します。毎晩十時に、すべてのファイルをコピーします。\n"
+RUSSIAN = "Каждый вечер система копирует все файлы на другую машину и проверяет, что они целы.\n"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("gbk", CHINESE),
+        ("big5", "這份報告說明了資料庫的備份方法。每天晚上十點系統會把所有檔案複製到另一台機器上。\n"),
+        *((encoding, JAPANESE) for encoding in ("iso2022_jp", "shift_jis", "euc_jp")),
+        ("euc_kr", "이 보고서는 데이터베이스를 백업하는 방법을 설명합니다.\n"),
+        *((encoding, RUSSIAN) for encoding in ("koi8_r", "cp1251")),
+        ("cp1252", "Chaque soir, le système copie les fichiers — même les plus gros — à côté, pour 5 €.\n"),
+        ("cp1252", "Il va à Paris.\n"),
+    ],
+    ids=lambda value: value if value.isascii() else "",
+)
+def test_a_page_in_an_older_encoding_reads(encoding, line, caplog):
+    write({"a.txt": (line * 20).encode(encoding)})
+    assert read_document("a.txt") == line * 20
+    assert ("is read as" in caplog.text) == (encoding != "iso2022_jp")  # whose escapes leave no doubt
+
+
 @pytest.mark.parametrize("data", [b"a\x81", codecs.BOM_UTF16_LE + b"a", b"a" * 9000 + b"\0"])
 def test_bytes_that_are_no_text_are_refused(data):
     with pytest.raises(ValueError, match="a is not text"):
@@ -83,7 +127,7 @@ def test_a_folder_gives_its_text_files_in_order_and_counts_the_rest():
     assert sources.skipped == {"hidden": 3, "ignored": 2, "linked": 3, "binary": 2, "empty": 1, "unreadable": 1}
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@needs_git
 @pytest.mark.parametrize("seed", range(40))
 def test_a_folder_in_a_repository_has_the_files_that_git_lists(seed):
     rng, folders = random.Random(seed), ["", "s/", "s/a/", "s/a/b/", "s/b/"]
@@ -99,6 +143,64 @@ def test_a_folder_in_a_repository_has_the_files_that_git_lists(seed):
     )
     listed = subprocess.check_output(["git", "ls-files", "-o", "--exclude-standard", "s"], text=True).split()
     assert sorted(names("s")) == sorted(name for name in listed if not name.endswith(".gitignore"))
+
+
+def git(*arguments):
+    return subprocess.check_output(["git", *arguments], text=True).split()
+
+
+@needs_git
+@pytest.mark.parametrize("seed", range(40))
+def test_a_folder_outside_a_repository_has_the_files_that_git_would_list(seed):
+    rng, folders = random.Random(seed), ["s/", "s/a/", "s/a/b/", "s/b/"]
+    patterns = ["*.x", "!f.x", "a/", "!a/", "/g.y", "b/*.y", "**/b/f.x", "g.*", "!g.y", "b", "a/**", "!a/**/"]
+    patterns += ["!a/**/*.x", "!a/h.z", "!*/", "a/*", "!/a/b/", "# h.z", "*"]
+    write({folder + name: "text" for folder in folders for name in ("f.x", "g.y", "h.z")} | {"s/kept": "text"})
+    write({folder + ".gitignore": "\n".join([*rng.sample(patterns, 3), "!kept"]) for folder in folders})
+    ours = sorted(names("s"))
+    git("init", "-q")
+    assert ours == sorted(name for name in git("ls-files", "-o", "--exclude-standard") if ".gitignore" not in name)
+
+
+@pytest.mark.parametrize("repository", [False, pytest.param(True, marks=needs_git)])
+def test_an_ignore_file_brings_back_one_kind_of_file_and_may_be_in_any_encoding(repository):
+    write({name: "text" for name in ("a/x.txt", "a/x.py", "a/b/y.txt", "a/b/y.py", "z.txt")})
+    write({".gitignore": "# 生成されたファイル\na/**\n!a/**/\n!a/**/*.py\n".encode("shift_jis")})
+    if repository:
+        git("init", "-q")
+    assert names(".") == ["a/b/y.py", "a/x.py", "z.txt"]
+
+
+@needs_git
+def test_a_repository_keeps_its_tracked_files_and_follows_the_global_ignore_file(tmp_path):
+    write({name: "text" for name in ("p/kept.log", "p/run.log", "p/a.bak", "p/café.txt", "p/gone.txt")})
+    write({".gitignore": "*.log", tmp_path / "config/git/ignore": "*.bak"})
+    git("init", "-q"), git("add", "-f", "p/kept.log", "p/gone.txt"), os.remove("p/gone.txt")
+    assert names("p") == ["p/café.txt", "p/kept.log"]
+    assert gather(Selection(["p"])).skipped == {"ignored": 2}
+
+
+@needs_git
+def test_each_repository_in_a_folder_has_its_own_rules(monkeypatch):
+    write({f"p/{folder}a.{end}": "text" for folder in ("", "inner/", "build/") for end in ("log", "txt")})
+    write({"p/.gitignore": "*.log\nbuild/", "p/inner/.gitignore": "*.txt"})
+    git("init", "-q", "p"), git("init", "-q", "p/inner")
+    monkeypatch.setenv("GIT_DIR", os.path.abspath("p/.git"))  # as in a hook
+    assert names(".") == names("p") == ["p/a.txt", "p/inner/a.log"]
+    assert names("p/build") == ["p/build/a.log", "p/build/a.txt"]
+
+
+@needs_git
+def test_listing_a_repository_runs_no_program_that_its_config_names():
+    write({"a.txt": "text"})
+    git("init", "-q"), git("add", "a.txt"), git("config", "core.fsmonitor", "touch ran #")
+    assert names(".") == ["a.txt"] and not os.path.exists("ran")
+
+
+def test_without_git_a_repository_follows_its_ignore_files_with_a_warning(monkeypatch, caplog):
+    write({".git/HEAD": "x", ".gitignore": "*.log", "a.log": "a", "b.txt": "b"})
+    monkeypatch.setenv("PATH", "")
+    assert names(".") == ["b.txt"] and "git cannot list" in caplog.text
 
 
 def test_what_is_named_is_read_though_it_is_ignored_and_only_once():
