@@ -116,7 +116,7 @@ def _ignored(entry: os.DirEntry[str], specs: dict[str, GitIgnoreSpec]) -> bool:
         path = _below(folder, entry)
         for rule in reversed(spec.patterns):
             if _matches_itself(rule, path):
-                return rule.include
+                return bool(rule.include)
     return False
 
 

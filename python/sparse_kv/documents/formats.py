@@ -29,7 +29,7 @@ EXTRA = "the 'documents' extra: pip install 'sparse-kv[documents]'"
 
 
 def format_of(name: str, head: bytes) -> str:
-    """Returns one of READABLE, or else words for what a file is that starts with these bytes."""
+    """Tells a file's format from its name and first bytes: one of READABLE, or else a description for an error."""
     if starts_like_saved_cache(head):
         return "a safetensors file, such as a saved cache"
     if head.startswith(ZIP) and name.lower().endswith(".docx"):

@@ -133,7 +133,7 @@ def read_document(path: str) -> str:
 
 
 def read_entry(entry: Entry, skipped: Counter[str]) -> str | None:
-    """Returns a file's text. One in a folder may be counted as skipped: "" if it has no text, None if that fails."""
+    """Returns a file's text. A file in a folder is counted as skipped if it has none ("") or is unreadable (None)."""
     with _open(entry) as file:
         kind, text = formats.format_of(entry.name, file.read(formats.HEAD_BYTES)), ""
         file.seek(0)
