@@ -25,8 +25,9 @@ class AnswerParser:
     """
 
     def __init__(
-        self, format: Format, encoder: Encoder, functions: Functions, *, parallel: bool, in_reasoning: bool
+        self, format: Format, encoder: Encoder, functions: Functions, *, parallel: bool, in_reasoning: bool, lead: str
     ) -> None:
+        """`lead` is dropped from the start of the answer."""
         self._format, self._functions, self._parallel = format, functions, parallel
         tokens = {marker: encoder.markers[marker] for marker in format.markers if marker in encoder.markers}
         self._stand_ins = {marker: chr(0xD800 + i) for i, marker in enumerate(tokens)}
@@ -34,7 +35,7 @@ class AnswerParser:
         self._as_text = {code: "" if tokens[x] in encoder.special else x for code, x in self._as_markers.items()}
         self._watched = encoder.special | {token: marker for marker, token in tokens.items()}
         self._awaited: deque[str] = deque()  # markers that were generated, and that the text has yet to reach
-        self._unread = ""
+        self._unread, self._lead = "", lead
         self._regions = chat_parsing.ResponseParser({"start_anchor": "\0", "fields": self._fields()}, prefix="")
         if in_reasoning and format.reasoning:
             self._regions.feed(self._substitute(format.reasoning[0], escape=False))
@@ -42,7 +43,8 @@ class AnswerParser:
     def feed(self, output: RequestOutput) -> list[Event]:
         """The events that one more output gives. An output with a `finish_reason` gives `Finish` last."""
         self._awaited.extend(self._watched[token] for token in output.token_ids if token in self._watched)
-        self._unread += output.text
+        if output.text:
+            self._unread, self._lead = self._unread + output.text.removeprefix(self._lead), ""
         text = ""
         while self._awaited and self._awaited[0] in self._unread:
             marker = self._awaited.popleft()

@@ -62,6 +62,8 @@ class ChatProcessor:
             self._defaults["temperature"] = 0.0
         bos = tokenizer.bos_token_id
         self._bos = [bos] if tokenizer.encode("a")[:1] == [bos] else []
+        # A tokenizer like Llama 2's opens a text with a space, which is no part of the text.
+        self._lead = "" if " " in tokenizer.decode(tokenizer.encode("a a", add_special_tokens=False)[1:]) else " "
 
     @classmethod
     def of(cls, engine: Engine) -> "ChatProcessor":
@@ -101,8 +103,10 @@ class ChatProcessor:
             in_reasoning, may_reason = ending.endswith(opener), template.reasons and not ending.endswith(closer)
         ids, end = self._tokens(text), template.message_end
         constraint = self._constraint(request, functions, forced, in_reasoning, may_reason)
-        parallel = request.parallel_tool_calls
-        parser = AnswerParser(template.format, self._encoder, functions, parallel=parallel, in_reasoning=in_reasoning)
+        parallel, lead = request.parallel_tool_calls, self._lead if prefill is None else ""
+        parser = AnswerParser(
+            template.format, self._encoder, functions, parallel=parallel, in_reasoning=in_reasoning, lead=lead
+        )
         boundaries = np.flatnonzero(ids == end[0]) + len(end) if end else ids[:0]
         return ChatPrompt(ids, boundaries[boundaries < len(ids)].tolist(), constraint, parser)
 

@@ -1,34 +1,32 @@
 """Turning generated tokens into text as they come."""
 
+import functools
+import itertools
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
+
+import tokenizers
+from tokenizers.decoders import Decoder, DecodeStream
+
+CONTEXT_TOKENS = 4  # of the prompt, since a token's text can depend on those before it
 
 
 class Detokenizer:
-    """Gives out one answer's text in whole characters, and ends it before the first stop string.
+    """Gives out one answer's text in whole characters, and ends it before the first stop string."""
 
-    It needs only `decode`, since not every tokenizer of transformers has a backend that DecodeStream could take.
-    """
-
-    def __init__(self, tokenizer: Any, stops: Sequence[str], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._stops, self._skip = tokenizer, stops, skip_special_tokens
-        # A token's text can depend on the one before, so the latest that were given out are decoded again.
-        self._context: list[int] = []
-        self._pending: list[int] = []  # that end inside a character
-        self._given = 0  # characters of theirs that are whole, and have been passed on
+    def __init__(self, tokenizer: Any, stops: Sequence[str], skip_special_tokens: bool, prompt: Any = ()) -> None:
+        self._backend, self._stops, self._skip = _backend_of(tokenizer), stops, skip_special_tokens
+        # A stream that began inside a character would give out the prompt's text too.
+        whole = (int(token) for token in reversed(prompt) if "\ufffd" not in self._decode([token]))
+        self._stream = DecodeStream([*itertools.islice(whole, CONTEXT_TOKENS)][::-1], self._skip)
+        self._pending: list[int] = []  # tokens that end inside a character
         self._held = ""  # what may be the start of a stop string
         self.stop_string: str | None = None
 
     def add(self, token_ids: Sequence[int], last: bool) -> str:
         """Returns the text that new tokens complete. After the `last` ones, nothing is held back."""
-        self._pending += token_ids
-        before, after = self._decode(self._context), self._decode(self._context + self._pending)
-        # With byte fallback, a run of bytes that is cut short decodes to replacement characters from its start.
-        new = after[len(before) :] if after.startswith(before) else self._decode(self._pending)
-        whole = new if last else new.rstrip("\ufffd")
-        text, self._given = self._held + whole[self._given :], max(self._given, len(whole))
-        if new and whole == new:
-            self._context, self._pending, self._given = self._pending, [], 0
+        text = self._held + "".join(map(self._step, token_ids)) + (self._decode(self._pending) if last else "")
         found = [(text.index(stop), stop) for stop in self._stops if stop in text]
         if found:
             end, self.stop_string = min(found)
@@ -38,5 +36,26 @@ class Detokenizer:
         self._held = text[end:]
         return text[:end]
 
+    def _step(self, token: int) -> str:
+        self._pending.append(token)
+        try:
+            text = self._stream.step(self._backend, token)
+        except Exception:  # with byte fallback, one invalid byte changes the text of the whole run before it
+            text, self._stream = self._decode(self._pending), DecodeStream([token], self._skip)
+        if text is not None:
+            self._pending = []
+        return text or ""
+
     def _decode(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, skip_special_tokens=self._skip) if token_ids else ""
+        return self._backend.decode(token_ids, skip_special_tokens=self._skip)
+
+
+@functools.lru_cache(maxsize=1)
+def _backend_of(tokenizer: Any) -> tokenizers.Tokenizer:
+    """Returns the tokenizer that DecodeStream takes. One that is written in Python, as BioGPT's is, gets a wrapper."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer.backend_tokenizer
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(tokenizer.get_vocab()))
+    backend.add_special_tokens(tokenizer.all_special_tokens)
+    backend.decoder = Decoder.custom(SimpleNamespace(decode_chain=lambda x: [tokenizer.convert_tokens_to_string(x)]))
+    return backend

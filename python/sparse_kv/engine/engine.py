@@ -132,7 +132,7 @@ class Engine:
             boundaries=[*(sorted(boundaries)[-3:] or [len(tokens)]), len(tokens) - 1],
             max_cached=max_cached,
             constraint=constraint,
-            detokenizer=self.tokenizer and Detokenizer(self.tokenizer, params.stops, skip_special_tokens),
+            detokenizer=self.tokenizer and Detokenizer(self.tokenizer, params.stops, skip_special_tokens, tokens),
             drafter=PromptLookup(tokens, most) if (most := self.executor.worker.capacity.draft_tokens) else None,
         )
 

@@ -8,10 +8,12 @@ import torch
 import transformers
 
 import engines
-from chat.families import USER, ids_of, new_processor, tokenizer_of, tool
+from chat.families import USER, ids_of, new_processor, output, tokenizer_of, tool
 from chat.test_parser import FIRST, HERMES, SECOND, TOOLS
+from engine.test_outputs import fallback_tokenizer
 from engine.test_speculation import drafting
 from sparse_kv import LLM, SamplingParams
+from sparse_kv.chat.events import as_message
 from sparse_kv.chat.request import ChatRequest
 from test_docs import examples
 
@@ -54,6 +56,15 @@ def chat(llm, *arguments, **keywords):
 
 def calls_of(result):
     return [(each["function"]["name"], each["function"]["arguments"]) for each in result["tool_calls"]]
+
+
+@pytest.mark.parametrize(("begun", "text"), [([], "ab ab"), ([{"role": "assistant", "content": "b"}], " ab ab")])
+def test_the_space_that_opens_a_sentencepiece_text_is_kept_only_where_a_message_goes_on(begun, text):
+    tokenizer = fallback_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    parser = new_processor(tokenizer).prepare(ChatRequest([*USER, *begun], continue_final_message=bool(begun))).parser
+    outputs = output(), output(text=" ab"), output(text=" ab", finish_reason="stop")
+    assert as_message([event for each in outputs for event in parser.feed(each)])["text"] == text
 
 
 def test_conversations_are_answered_as_their_templates_tokens_are(llm):

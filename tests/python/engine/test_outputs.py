@@ -112,6 +112,37 @@ def test_a_stop_string_inside_a_run_of_fallback_bytes_stops_there(llm):
         ]
 
 
+@pytest.mark.parametrize("opening", ["ab", "b中中", "b\ufffd"])
+@pytest.mark.parametrize(("stop", "text"), [(None, " ab ab"), (" ab", "")])
+def test_an_answer_keeps_the_space_that_it_begins_with(llm, opening, stop, text):
+    """A tokenizer like Llama 2's drops the first space of what it decodes."""
+    ids = llm.tokenizer.encode(" ab ab</s>", add_special_tokens=False)
+    with forcing(llm, ids):
+        (result,) = llm.generate([opening], greedy(9, stop=stop), use_tqdm=False)
+    assert result == {"text": text, "token_ids": ids[:2] if stop else ids}
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS)
+def test_a_prompt_that_ends_inside_a_character_stays_out_of_the_answer(tokenizer):
+    detokenizer = Detokenizer(tokenizer, [], False, tokenizer.encode("ab中", add_special_tokens=False)[:-1])
+    assert detokenizer.add(tokenizer.encode("b", add_special_tokens=False), True) == "b"
+
+
+def test_an_invalid_byte_after_fallback_bytes_spoils_only_itself():
+    tokenizer = TOKENIZERS[1]
+    ids = tokenizer.convert_tokens_to_ids(["<0xC3>", "<0xA9>", "<0xFF>", "b", "▁a", "<0xC3>"])
+    detokenizer = Detokenizer(tokenizer, [], False)
+    assert "".join(detokenizer.add([x], i == len(ids)) for i, x in enumerate(ids, 1)) == "é\ufffdb a\ufffd"
+
+
+def test_a_tokenizer_that_is_written_in_python_streams_too(tmp_path):
+    (tmp_path / "vocab.json").write_text('{"<unk>": 0, "big": 1, "bo@@": 2, "x": 3}')
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    tokenizer = transformers.CTRLTokenizer(tmp_path / "vocab.json", tmp_path / "merges.txt")
+    detokenizer = Detokenizer(tokenizer, [], True, [1])
+    assert "".join(detokenizer.add([x], x == 0) for x in (1, 3, 0)) == " big x"
+
+
 @pytest.mark.parametrize("text", ["<s>ab", "ab"])
 def test_a_prompt_has_one_bos(llm, text):
     fed = []
