@@ -1,4 +1,4 @@
-"""Reading users' JSON schemas."""
+"""Limits on the size of users' JSON schemas, and the types that a schema gives to a tool's arguments."""
 
 import json
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ def check_size(text: str) -> int:
 
 
 def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
-    """The JSON types that `schema` names, through unions and references into `root`. Empty if it names none."""
+    """Returns the JSON types that `schema` names, if any, following unions and references into `root`."""
     types: set[str] = set()
     pending = [schema]
     for _ in range(MAX_VISITS):
@@ -51,14 +51,14 @@ def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
 
 
 def at(value: Any, *keys: str) -> Any:
-    """What nested objects hold under `keys`, or None."""
+    """Returns what nested objects hold under `keys`, or None."""
     for key in keys:
         value = value.get(key) if isinstance(value, Mapping) else None
     return value
 
 
 def typed(text: str, types: set[str]) -> Any:
-    """The value of an argument that was written without quotes. A string stays exactly as it is."""
+    """Parses an argument that was written without quotes. A string stays exactly as it is."""
     word = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)  # as templates write them
     if "string" in types:
         return None if word == "null" and "null" in types else text

@@ -89,7 +89,7 @@ class Body(JsonObject):
         return Prompt(prompt.token_ids, prompt.parser.feed, prompt.boundaries, prompt.constraint)
 
     def sampling(self) -> Json:
-        """The fields of SamplingParams that the body sets."""
+        """Returns the fields of SamplingParams that the body sets."""
         fields = self.model_dump(include=Body.model_fields.keys() - {"model", "stream"}, exclude_none=True)
         return fields | {"top_p": 1.0, "top_k": 1} if self.top_p == 0 else fields
 
@@ -105,18 +105,18 @@ def log_once(message: str) -> None:
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool) -> Json:
-    """A tool as ChatRequest takes it."""
+    """Returns a tool in the shape that ChatRequest takes."""
     fields = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": without_nulls(fields)}
 
 
 def effort_fields(effort: str | None) -> Json:
-    """OpenAI's reasoning effort as ChatRequest's fields."""
+    """Turns OpenAI's reasoning effort into ChatRequest's fields."""
     return {"thinking": False} if effort == "none" else {"reasoning_effort": effort}
 
 
 def output_schema(param: str, kind: Any, schema: Any) -> Json | None:
-    """The schema that an output format asks for: none for text, and any object for JSON mode."""
+    """Returns the schema that an output format asks for: none for text, and any object for JSON mode."""
     if kind == "text":
         return None
     if kind == "json_object" and schema is None:

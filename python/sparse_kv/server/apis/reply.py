@@ -48,23 +48,23 @@ class Reply(ABC, Generic[B]):
 
     @abstractmethod
     def start(self) -> Iterator[Json]:
-        """The events that open a stream."""
+        """Yields the events that open a stream."""
 
     @abstractmethod
     def keep_alive(self) -> Json:
-        """An event that is valid at any point, and adds nothing to the answer."""
+        """Returns an event that is valid at any point, and adds nothing to the answer."""
 
     @abstractmethod
     def translate(self, event: Event) -> Iterator[Json]:
-        """The API's events for one of ours."""
+        """Yields the API's events for one event of the chat parser."""
 
     @abstractmethod
     def failure(self, error: ApiError) -> Json:
-        """The event that ends a stream early."""
+        """Returns the event that ends a stream with an error."""
 
     @abstractmethod
     def result(self) -> Json:
-        """The whole reply, for a client that does not stream."""
+        """Returns the whole reply, for a client that does not stream."""
 
     def feed(self, output: RequestOutput) -> Iterator[Json]:
         self.usage.cached, self.stop_string = output.cached_tokens, output.stop_string
@@ -80,7 +80,7 @@ class Reply(ABC, Generic[B]):
             yield from self.translate(event)
 
     def encode(self, events: Iterable[Json]) -> bytes:
-        """Server-sent events. One that has a type is named after it."""
+        """Encodes events as server-sent events. An event's type, if it has one, is its name."""
         return b"".join(
             (f"event: {event['type']}\n".encode() if "type" in event else b"")
             + b"data: %b\n\n" % pydantic_core.to_json(event)
@@ -88,7 +88,7 @@ class Reply(ABC, Generic[B]):
         )
 
     def take_logprobs(self) -> list[Json]:
-        """The log-probabilities of the tokens since the last call, in OpenAI's shape."""
+        """Returns the log-probabilities of the tokens since the last call, in OpenAI's shape."""
         taken, self._logprobs = self._logprobs, []
         return [
             self._token(each.token_id, each.logprob) | {"top_logprobs": [self._token(*pair) for pair in each.top]}

@@ -118,7 +118,7 @@ class ResponsesBody(Body):
     metadata: dict[str, str] | None = None
 
     def functions(self) -> Iterator[tuple[str | None, Tool]]:
-        """Each function, with its namespace. Other tools are OpenAI's to run, and agents offer them unasked."""
+        """Yields each function with its namespace. Tools that only OpenAI can run are skipped, not refused."""
         for outer in self.tools:
             namespace, tools = (outer.name, outer.tools) if outer.type == "namespace" else (None, [outer])
             for tool in tools:
@@ -173,7 +173,7 @@ class ResponsesBody(Body):
 
 
 def _full_name(namespace: str | None, name: str) -> str:
-    """A function's name for the model, whose template knows no namespaces."""
+    """Joins a namespace and a function's name, since chat templates know no namespaces."""
     return f"{namespace}__{name}" if namespace else name
 
 
