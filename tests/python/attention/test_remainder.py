@@ -12,8 +12,8 @@ from sparse_kv.attention.batch import Mode
 from sparse_kv.bench.rig import Rig
 
 LENGTH, BUDGET, SINK, WINDOW = 6001, 512, 4, 64
-COUNT, POOL = (BUDGET - SINK - WINDOW) // 4, LENGTH - SINK - WINDOW
-SAMPLE = [SINK + s * (POOL // COUNT) + ((s + 1) * 0x9E3779B9 % 2**32 * (POOL // COUNT) >> 32) for s in range(COUNT)]
+POOL = range(SINK, LENGTH - WINDOW)
+PLACES = BUDGET - SINK - WINDOW
 
 
 def step(q, k, v, device, mass=None, **options):
@@ -27,36 +27,64 @@ def step(q, k, v, device, mass=None, **options):
     return rig.attend(Mode.DECODE, -1, q, k[-1:], v[-1:], on_mass=on_mass).cpu(), rig.selected()
 
 
-@pytest.mark.parametrize("measured", [False, True])
-@pytest.mark.parametrize(("group", "mode"), [(1, "SEPARATE"), (5, "SEPARATE"), (2, "SHARED")])
-def test_the_light_tokens_of_the_sample_count_as_far_as_its_halves_agree(group, mode, measured, device):
-    """Every token is clearly heavy or clearly light, and some of each are in the sample."""
+@pytest.fixture(scope="module")
+def sample():
+    """The tokens that are attended in each half of the context while the other half has all the heavy ones."""
+    found, q = [], torch.ones(1, 1, 64)
+    for light in (POOL[: len(POOL) // 2], POOL[len(POOL) // 2 :]):
+        k = 1 + 0.1 * torch.randn(LENGTH, 1, 64, generator=torch.Generator().manual_seed(0))
+        k[light] *= -1
+        found += [token for token in step(q, k, k, "cpu")[1][0] if token in light]
+    return found
+
+
+def test_the_sample_is_a_quarter_of_the_places_evenly_spread_and_out_of_step_with_any_table(sample):
+    assert len(sample) == PLACES // 4
+    stratum = len(POOL) / len(sample)
+    assert all(abs(token - SINK - (i + 0.5) * stratum) < 1.5 * stratum for i, token in enumerate(sample))
+    for period in range(2, 2 * round(stratum)):  # at one of them, an even stride would meet a single column
+        assert len({token % period for token in sample}) >= min(period, 10)
+
+
+def heavy_and_light(sample, group, discord):
+    """Returns q, k, v and the heavy tokens, of which the sample has its share.
+
+    The light tokens' values are 1 in the first channel, and in the second the sample's halves differ by `discord`.
+    """
+    torch.manual_seed(0)
     direction = torch.randn(1, 2, 64)
     q = direction.repeat_interleave(group, 1) + 0.1 * torch.randn(1, 2 * group, 64)
-    k, v = 0.1 * torch.randn(LENGTH, 2, 64), torch.randn(LENGTH, 2, 64)
-    others = [i for i in (torch.randperm(POOL) + SINK).tolist() if i not in SAMPLE]
-    heavy = SAMPLE[::5] + others[: BUDGET - SINK - WINDOW - COUNT - len(SAMPLE[::5])]
+    k, v = 0.01 * torch.randn(LENGTH, 2, 64), torch.zeros(LENGTH, 2, 64)
+    others = [POOL[i] for i in torch.randperm(len(POOL)) if POOL[i] not in sample]
+    heavy = (sample[::19] + others)[: PLACES - len(sample)]
     k[heavy] += 24 * direction / direction.square().sum(-1, keepdim=True)
-    v[heavy] += 0.4
-    mass = torch.zeros(1, 2 * group) if measured else None
-    out, chosen = step(q, k, v, device, mass, block_selection_mode=mode)
+    v[POOL, :, 0], v[sample[::2], :, 1], v[sample[1::2], :, 1] = 1, discord, -discord
+    v[heavy] = 0
+    return q, k, v, heavy
 
-    wanted = sorted({*range(SINK), *heavy, *SAMPLE, *range(LENGTH - WINDOW, LENGTH)})
-    assert chosen == [wanted] * 2
-    weights, values = reference.weights(q, k)[:, 0].softmax(-1), v.double().repeat_interleave(group, 1)
 
-    def sums(positions):
-        return torch.einsum("hk,khd->hd", weights[:, positions], values[positions]), weights[:, positions].sum(1, True)
+@pytest.mark.parametrize("measured", [False, True])
+@pytest.mark.parametrize(("group", "mode"), [(1, "SEPARATE"), (5, "SEPARATE"), (2, "SHARED")])
+def test_the_light_tokens_of_the_sample_count_as_far_as_its_halves_agree(sample, group, mode, measured, device):
+    """In full agreement they stand for all light tokens, as in dense attention. In none, each counts once."""
+    pulls, mass = [], torch.zeros(1, 2 * group) if measured else None
+    for discord in (0, 0.3, 0.6, 0.9, 2):
+        q, k, v, heavy = heavy_and_light(sample, group, discord)
+        out, chosen = step(q, k, v, device, mass, block_selection_mode=mode)
+        wanted = sorted({*range(SINK), *heavy, *sample, *range(LENGTH - WINDOW, LENGTH)})
+        assert chosen == [wanted] * 2
+        if measured:  # of the tokens themselves
+            close(mass, reference.weights(q, k)[:, 0].softmax(-1)[:, wanted].sum(1)[None])
+        pulls.append(out[0, :, 0])
+    close(pulls[0], reference.attention(q, k, v)[0][0, :, 0], 3e-3)
+    assert (torch.stack(pulls).diff(dim=0) < -0.02).all()
+    close(out, reference.attention(q, k, v, reference.only(chosen, LENGTH, 2 * group))[0])
 
-    base, total = sums([i for i in wanted if i in heavy or i not in SAMPLE])
-    (even, even_total), (odd, odd_total) = (sums([i for i in SAMPLE[half::2] if i not in heavy]) for half in (0, 1))
-    a, b = even - even_total * base / total, odd - odd_total * base / total
-    share = (4 * (a * b).sum(1, True) / (a + b).square().sum(1, True)).clamp(0, 1)
-    assert share.min() > 0.2 and share.max() < 0.98
-    factor = (share * POOL / COUNT / (1 + (1 - share) * POOL / COUNT * (even_total + odd_total) / total)).clamp(min=1)
-    close(out[0], (base + factor * (even + odd)) / (total + factor * (even_total + odd_total)))
-    if measured:  # of the tokens themselves
-        close(mass, weights[:, wanted].sum(1)[None])
+
+@pytest.mark.gpu
+def test_a_gpu_weighs_the_sample_as_the_cpu_does(sample):
+    q, k, v, _ = heavy_and_light(sample, 5, 0.5)
+    close(step(q, k, v, "cuda")[0], step(q, k, v, "cpu")[0], 1e-4)
 
 
 @pytest.mark.parametrize("kv_type", ["Q8_0", "Q4_0"])
@@ -85,10 +113,10 @@ def test_a_sample_of_noise_hardly_counts(device):
     assert ours.norm() < 1.3 * top_k.norm()
 
 
-def test_a_sampled_token_that_loses_a_tie_is_still_attended(device):
+def test_a_sampled_token_that_loses_a_tie_is_still_attended(sample, device):
     q, k, v = torch.randn(1, 2, 64), torch.ones(LENGTH, 2, 64), torch.randn(LENGTH, 2, 64)
     for chosen in step(q, k, v, device)[1]:
-        assert set(SAMPLE) <= set(chosen)
+        assert set(sample) <= set(chosen)
 
 
 @pytest.mark.parametrize("mode", [Mode.DECODE, Mode.EXTEND])

@@ -48,19 +48,23 @@ def test_every_cpu_kernel_equals_float64(isa, q_heads, head_dim, params):
     assert prefill.attend(q[183:], k, v, 183, params)[0][117, 0].isnan().all()
 
 
-@pytest.mark.gpu
-def test_flash_attn_is_called_as_it_documents(monkeypatch):
-    calls = []
+def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, return_attn_probs=False):
+    """torch's CPU kernel behind flash-attn's interface, in which tensors are [batch, tokens, heads, head_dim].
 
-    def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, return_attn_probs=False):
-        calls.append((causal, return_attn_probs))
-        out, lse = reference.attention(q[0], k[0], v[0], scale=softmax_scale)
-        return out[None].to(q.dtype), lse.T[None].float().contiguous(), None
+    Its lse is [batch, heads, queries], and its causal mask ends at the last key.
+    """
+    assert q.dim() == k.dim() == v.dim() == 4 and not dropout_p
+    q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
+    mask = torch.full((q.shape[2], k.shape[2]), -torch.inf).triu(k.shape[2] - q.shape[2] + 1) if causal else None
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=softmax_scale)
+    return (out.transpose(1, 2), lse.contiguous(), None) if return_attn_probs else out.transpose(1, 2)
 
+
+@pytest.mark.parametrize(("queries", "causal"), [(50, True), (50, False), (7, False)])
+def test_flash_attn_is_called_as_it_documents(monkeypatch, queries, causal):
     monkeypatch.setattr(prefill, "_flash_attn", lambda: flash_attn_func)
-    q, k, v = (x[0] for x in qkv(50, "cuda", dtype=torch.float16))
-    for got, want in zip(
-        prefill.attend(q, k, v, 0, AttentionParams(0.2)), reference.attention(q, k, v, scale=0.2), strict=True
-    ):
-        close(got, want, 2e-3)
-    assert calls == [(True, True)]
+    q, k, v = (x[0] for x in qkv(50))
+    visible = torch.ones(queries, 50, dtype=torch.bool)
+    wanted = reference.attention(q[:queries], k, v, visible.tril() if causal else visible, scale=0.2)
+    for got, want in zip(prefill._flash(q[:queries], k, v, causal, 0.2), wanted, strict=True):
+        close(got, want)
