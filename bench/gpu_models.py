@@ -33,7 +33,7 @@ from sparse_kv.documents.model import Model, engine_fields
 from sparse_kv.engine.config import Config
 from sparse_kv.engine.engine import Engine
 from sparse_kv.models import hook, packing
-from sparse_kv.ops.packed import CODE_BYTES, GROUP, PackedWeight
+from sparse_kv.ops.packed import WEIGHT_FORMATS, PackedWeight
 
 FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
 GEMMA_4 = {"num_global_key_value_heads": 2, "attention_k_eq_v": True, "sliding_window": 1024}
@@ -56,8 +56,8 @@ def random_packed(
 ) -> PackedWeight:
     """Stands in for PackedWeight.of, which would take minutes. The codes are random, and the scales all alike."""
     *rows, columns = (weight.mT if transposed else weight).shape
-    codes = CODE_BYTES.get(format, GROUP // 2)
-    groups = torch.randint(256, (*rows, columns // GROUP, 2 + codes), dtype=torch.uint8, device=weight.device)
+    traits = WEIGHT_FORMATS[format]
+    groups = torch.randint(256, (*rows, columns // traits.block, traits.bytes), dtype=torch.uint8, device=weight.device)
     groups[..., 0], groups[..., 1] = 0, 0x0C if format == "Q8_0" else 0x1C  # 2^-12 and 2^-8
     if format == "Q4_0":  # code 0 has no opposite, and would give every row a mean
         groups[..., 2:] |= (groups[..., 2:] & 15 == 0).byte() * 8 + (groups[..., 2:] < 16).byte() * 128

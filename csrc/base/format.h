@@ -1,4 +1,4 @@
-// Row formats and their sizes. A row is one token of one head, and decodes by itself.
+// The formats of the KV cache's rows, and their sizes. A row is one token of one head, and decodes by itself.
 //
 // Per-instruction-set units and CUDA include this file, so its functions have internal linkage: the linker
 // must never choose an AVX-512 copy for portable code.
@@ -15,14 +15,8 @@
 
 namespace skv {
 
-// Tensors use the first three. Q8_0 and Q4_0 are ggml's: a float16 scale, then 32 codes. The last three hold only
-// the weights of published checkpoints:
-// - Q4_Z is Q4_0 with a float16 zero point after the codes, which is subtracted from them in place of 8.
-// - MXFP4 is Q4_0 with E2M1 floats for codes. They are read doubled, as integers, so its scale is half the
-//   checkpoint's.
-// - FP8 has a float32 scale, since float16 would round it, then 32 finite E4M3 floats. Their bits are read as those of
-//   a float16, which is 256 times smaller, so its scale is 256 times the checkpoint's.
-enum class Format : int { FP16, BF16, FP32, Q8_0, Q4_0, Q4_Z, MXFP4, FP8 };
+// Tensors use the first three. Q8_0 and Q4_0 are ggml's: a float16 scale, then 32 codes.
+enum class Format : int { FP16, BF16, FP32, Q8_0, Q4_0 };
 
 constexpr int kGroup = 32;
 constexpr int kMaxDim = 512;
@@ -39,16 +33,12 @@ SKV_SHARED bool is_quantized(Format format) { return format >= Format::Q8_0; }
 
 SKV_SHARED int value_bits(Format format) {
   if (!is_quantized(format)) return format == Format::FP32 ? 32 : 16;
-  return format == Format::Q8_0 || format == Format::FP8 ? 8 : 4;
-}
-
-// What a group has besides its codes.
-SKV_SHARED int scale_bytes(Format format) {
-  return format == Format::Q4_Z || format == Format::FP8 ? 4 : is_quantized(format) ? 2 : 0;
+  return format == Format::Q8_0 ? 8 : 4;
 }
 
 SKV_SHARED int row_bytes(Format format, int dim) {
-  return dim * value_bits(format) / 8 + scale_bytes(format) * static_cast<int>(ceil_div(dim, kGroup));
+  const int scale_bytes = is_quantized(format) ? 2 : 0;
+  return dim * value_bits(format) / 8 + scale_bytes * static_cast<int>(ceil_div(dim, kGroup));
 }
 
 // The largest magnitude that the format stores without overflowing a value or a scale.
@@ -61,11 +51,8 @@ SKV_SHARED float largest_value(Format format) {
 }
 
 SKV_SHARED const char* format_name(Format format) {
-  return format == Format::FP16   ? "FP16"
-         : format == Format::BF16 ? "BF16"
-         : format == Format::FP32 ? "FP32"
-         : format == Format::Q8_0 ? "Q8_0"
-                                  : "Q4_0";
+  constexpr const char* kNames[] = {"FP16", "BF16", "FP32", "Q8_0", "Q4_0"};
+  return kNames[static_cast<int>(format)];
 }
 
 }  // namespace skv

@@ -33,7 +33,7 @@ using MatrixTuple = std::tuple<uintptr_t, int, int, int>;
 
 PackedMatrix to_matrix(const MatrixTuple& fields) {
   const auto [data, rows, columns, format] = fields;
-  return {at(data), rows, columns, Format{format}};
+  return {at(data), rows, columns, WeightFormat{format}};
 }
 
 // A store's pinned pages, with a reference that keeps the store alive until they are unpinned.

@@ -16,7 +16,7 @@ using MatrixTuple = std::tuple<uintptr_t, int, int, int>;
 
 Matrix to_matrix(const MatrixTuple& fields) {
   const auto [address, rows, columns, format] = fields;
-  return {reinterpret_cast<uint8_t*>(address), rows, columns, Format{format}};
+  return {reinterpret_cast<uint8_t*>(address), rows, columns, WeightFormat{format}};
 }
 
 float* floats(uintptr_t address) { return reinterpret_cast<float*>(address); }
@@ -36,11 +36,22 @@ void on_threads(Threads threads, Body body, const Args&... args) {
 }  // namespace
 
 void bind_layers(py::module_& module) {
+  py::class_<WeightTraits>(module, "WeightTraits")
+      .def_property_readonly("place", [](const WeightTraits& own) { return &own - WeightFormats::kTraits.data(); })
+      .def_readonly("block", &WeightTraits::block)
+      .def_readonly("bytes", &WeightTraits::bytes)
+      .def_readonly("group", &WeightTraits::group)
+      .def_readonly("code_bytes", &WeightTraits::code_bytes)
+      .def_readonly("scale_bytes", &WeightTraits::scale_bytes);
+  py::dict formats;
+  for (const auto& each : WeightFormats::kTraits)
+    formats[each.name] = py::cast(&each, py::return_value_policy::reference);
+  module.attr("WEIGHT_FORMATS") = formats;
   module.def("multiply", [](Threads threads, const MatrixTuple& matrix, uintptr_t x, int tokens, uintptr_t out) {
     on_threads(threads, multiply, to_matrix(matrix), floats(x), tokens, floats(out));
   });
-  module.def("pack", [](Threads threads, uintptr_t values, const MatrixTuple& matrix) {
-    on_threads(threads, pack, floats(values), to_matrix(matrix));
+  module.def("pack", [](Threads threads, uintptr_t values, int encoder, const MatrixTuple& matrix) {
+    on_threads(threads, pack, floats(values), Format{encoder}, to_matrix(matrix));
   });
   module.def("unpack", [](Threads threads, const MatrixTuple& matrix, uintptr_t values, int format) {
     if (Format{format} != Format::FP32) throw py::type_error("the CPU unpacks only to float32");

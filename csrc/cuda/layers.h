@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/glue.h"
+#include "base/weight_formats.h"
 #include "cuda/tensor.h"
 
 namespace skv::cuda {
@@ -13,7 +14,7 @@ namespace skv::cuda {
 struct PackedMatrix {
   const uint8_t* data;
   int rows, columns;
-  Format format;
+  WeightFormat format;
 };
 
 constexpr int kMaxMultiplied = 32;

@@ -5,7 +5,8 @@
 namespace skv::cuda {
 namespace {
 
-constexpr int kSpan = 128, kSpanGroups = kSpan / kGroup;
+// A span is the columns that four lanes load together. A step is those of two products, whose sum gets one scale.
+constexpr int kSpan = 128, kStep = 32, kSpanSteps = kSpan / kStep;
 constexpr int kWarps = 8, kRows = 16, kTileTokens = 8;
 
 __device__ uint32_t word_of(const uint4* words, int index) {
@@ -18,95 +19,107 @@ __device__ uint32_t bfloat16_pair(float low, float high) {
   return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
-// What lane t of four holds of one span of a row: of each group, columns 4t to 4t + 3, and those 16 further on.
-template <Format F>
-struct Span {
-  static constexpr int kBytes = kSpan * value_bits(F) / 8, kCentre = F == Format::Q8_0    ? 128
-                                                                     : F == Format::MXFP4 ? 16
-                                                                                          : 8;
-  uint4 codes[kBytes / 64];
-  uint2 scales, zeros;
+// Four columns' codes as bytes, each `centre` above its value. `Wide` ones use all eight bits.
+template <bool Wide>
+struct FourIntegers {
+  uint32_t bytes;
+  int centre;
 
-  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t) {
-    const int spans = ceil_div(matrix.columns, kSpan);
-    const uint8_t* data = matrix.data + row * round_up(spans * row_bytes(F, kSpan), 32);
-#pragma unroll
-    for (int i = 0; i < kBytes / 64; ++i)
-      codes[i] = __ldcs(reinterpret_cast<const uint4*>(data + span * kBytes) + 4 * i + t);
-    scales = __ldg(reinterpret_cast<const uint2*>(data + spans * kBytes) + span);
-    if (F == Format::Q4_Z) zeros = __ldg(reinterpret_cast<const uint2*>(data + spans * kBytes) + spans + span);
+  __device__ float value(int i) const {  // a byte in the low end of 2^23 is that much above it
+    return __uint_as_float(__byte_perm(bytes, 0x4b000000u, 0x7440 + i)) - (0x1p23f + centre);
   }
 
-  // Four columns' codes as bytes, with the group's centre added.
-  __device__ uint32_t bytes(int group, int half) const {
-    const uint32_t word = word_of(codes, F == Format::Q8_0 ? 2 * group + half : group);
-    if (F == Format::Q8_0) return word ^ 0x80808080u;
-    const uint32_t nibbles = word >> 4 * half & 0x0f0f0f0fu;
-    if (F != Format::MXFP4) return nibbles;
-    const uint32_t picks = __byte_perm(nibbles | nibbles >> 4, 0, 0x4420);  // the four side by side, to look them up
-    const uint32_t positive = __byte_perm(0x13121110u, 0x1c181614u, picks & 0x7777);
-    return __byte_perm(positive, 0x20202020u - positive, 0x3210 | (picks & 0x8888) >> 1);
-  }
-
-  __device__ int centre(int group) const { return F == Format::Q4_Z ? __half2int_rn(of_group(zeros, group)) : kCentre; }
-
-  __device__ float code(int group, int half, int i) const {  // a byte in the low end of 2^23 is that much above it
-    return __uint_as_float(__byte_perm(bytes(group, half), 0x4b000000u, 0x7440 + i)) - (0x1p23f + centre(group));
-  }
-
-  // Columns 2 * i and the next of those four, in the 16-bit format X.
+  // Columns 2 * i and the next, in the 16-bit format X.
   template <Format X>
-  __device__ uint32_t pair(int group, int half, int i) const {
-    if constexpr (X == Format::BF16 && F == Format::Q8_0) {  // bfloat16 has no room for a byte above a power of two
-      return bfloat16_pair(code(group, half, 2 * i), code(group, half, 2 * i + 1));
+  __device__ uint32_t pair(int i) const {
+    if constexpr (X == Format::BF16 && Wide) {  // bfloat16 has no room for a byte above a power of two
+      return bfloat16_pair(value(2 * i), value(2 * i + 1));
     } else {
       using Pair = std::conditional_t<X == Format::FP16, __half2, __nv_bfloat162>;
       constexpr uint32_t kHigh = X == Format::FP16 ? 0x64 : 0x43;  // of 1,024, and of 128
-      const uint32_t raised = __byte_perm(bytes(group, half), kHigh, 0x4140 + 0x0202 * i),
-                     zero = (kHigh << 8 | centre(group)) * 0x10001u;
+      const uint32_t raised = __byte_perm(bytes, kHigh, 0x4140 + 0x0202 * i), zero = (kHigh << 8 | centre) * 0x10001u;
       const Pair values = __hsub2(reinterpret_cast<const Pair&>(raised), reinterpret_cast<const Pair&>(zero));
       return reinterpret_cast<const uint32_t&>(values);
     }
   }
-
-  __device__ float scale(int group) const { return __half2float(of_group(scales, group)); }
-
-  static __device__ __half of_group(uint2 four, int group) {
-    return __ushort_as_half((group < 2 ? four.x : four.y) >> group % 2 * 16);
-  }
 };
 
-// The same for FP8, whose codes lie as Q8_0's do.
-template <>
-struct Span<Format::FP8> {
-  uint4 codes[2];
-  float4 scales;
+// The same for codes that are E4M3 floats.
+struct FourE4m3 {
+  uint32_t bytes;
 
-  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t) {
-    const int spans = ceil_div(matrix.columns, kSpan);
-    const uint8_t* data = matrix.data + row * round_up(spans * row_bytes(Format::FP8, kSpan), 32);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) codes[i] = __ldcs(reinterpret_cast<const uint4*>(data + span * kSpan) + 4 * i + t);
-    scales = __ldg(reinterpret_cast<const float4*>(data + spans * kSpan) + span);
+  __device__ float value(int i) const {
+    return __half2float(__ushort_as_half(pair<Format::FP16>(i / 2) >> i % 2 * 16));
   }
 
   template <Format X>
-  __device__ uint32_t pair(int group, int half, int i) const {
+  __device__ uint32_t pair(int i) const {
     if constexpr (X == Format::BF16) {
-      return bfloat16_pair(code(group, half, 2 * i), code(group, half, 2 * i + 1));
+      return bfloat16_pair(value(2 * i), value(2 * i + 1));
     } else {
-      const uint32_t high_bytes = __byte_perm(word_of(codes, 2 * group + half), 0, 0x1404 + 0x2020 * i);
+      const uint32_t high_bytes = __byte_perm(bytes, 0, 0x1404 + 0x2020 * i);
       return (high_bytes & 0x80008000u) | (high_bytes & 0x7f007f00u) >> 1;
     }
   }
+};
 
-  __device__ float code(int group, int half, int i) const {
-    return __half2float(__ushort_as_half(pair<Format::FP16>(group, half, i / 2) >> i % 2 * 16));
+// What lane t of four holds of one span of a row: of each step, columns 4t to 4t + 3, and those 16 further on.
+template <class F>
+struct Span {
+  static_assert(F::kTraits.block == kStep && F::kTraits.group == kStep, "PackedMatrix's order has a block a step");
+  static constexpr int kBytes = kSpanSteps * F::kTraits.code_bytes, kAllBytes = kSpanSteps * F::kTraits.bytes;
+  static constexpr bool kHasZeros = F::kTraits.bytes > F::kTraits.code_bytes + F::kTraits.scale_bytes;
+  using Scales = std::conditional_t<F::kTraits.scale_bytes == 4, float4, uint2>;
+
+  uint4 words[kBytes / 64];
+  Scales scales;
+  uint2 zeros;
+
+  // The GPU's reader for the decoders of base/weight_formats.h. It reads one half of a step. A block's fields lie apart
+  // here, so an offset only tells the scale, which comes first, from the zero point.
+  struct Reader {
+    const Span& span;
+    int step, half;
+
+    __device__ __half f16(int at) const {
+      const uint2 four = at == 0 ? span.scales : span.zeros;
+      return __ushort_as_half((step < 2 ? four.x : four.y) >> step % 2 * 16);
+    }
+
+    __device__ float f32(int) const {
+      return step == 0 ? span.scales.x : step == 1 ? span.scales.y : step == 2 ? span.scales.z : span.scales.w;
+    }
+
+    __device__ FourIntegers<true> int8(int) const { return {word_of(span.words, 2 * step + half) ^ 0x80808080u, 128}; }
+    __device__ FourIntegers<false> nibbles(int) const {
+      return {word_of(span.words, step) >> 4 * half & 0x0f0f0f0fu, 8};
+    }
+    __device__ FourIntegers<false> nibbles(int at, __half zero) const {
+      return {nibbles(at).bytes, __half2int_rn(zero)};
+    }
+
+    __device__ FourIntegers<false> doubled_e2m1(int at) const {
+      const uint32_t codes = nibbles(at).bytes;
+      const uint32_t picks = __byte_perm(codes | codes >> 4, 0, 0x4420);  // the four side by side, to look them up
+      const uint32_t positive = __byte_perm(0x13121110u, 0x1c181614u, picks & 0x7777);
+      return {__byte_perm(positive, 0x20202020u - positive, 0x3210 | (picks & 0x8888) >> 1), 16};
+    }
+
+    __device__ FourE4m3 e4m3_over_256(int) const { return {word_of(span.words, 2 * step + half)}; }
+  };
+
+  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t) {
+    const int spans = ceil_div(matrix.columns, kSpan);
+    const uint8_t* data = matrix.data + row * round_up(spans * kAllBytes, 32);
+#pragma unroll
+    for (int i = 0; i < kBytes / 64; ++i)
+      words[i] = __ldcs(reinterpret_cast<const uint4*>(data + span * kBytes) + 4 * i + t);
+    scales = __ldg(reinterpret_cast<const Scales*>(data + spans * kBytes) + span);
+    if (kHasZeros) zeros = __ldg(reinterpret_cast<const uint2*>(data + spans * kBytes) + spans + span);
   }
 
-  __device__ float scale(int group) const {
-    return group == 0 ? scales.x : group == 1 ? scales.y : group == 2 ? scales.z : scales.w;
-  }
+  __device__ auto codes(int step, int half) const { return F::codes(Reader{*this, step, half}); }
+  __device__ float scale(int step) const { return static_cast<float>(F::scale(Reader{*this, step, 0})); }
 };
 
 // sums += a b, of [16, 16] by [16, 8]. A lane's four columns of a meet the same four of b, so their order is free.
@@ -126,18 +139,19 @@ __device__ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint2 b) 
 }
 
 // Adds one span of rows r and r + 8, for lane 4 * r + t. Its sums are those rows' with tokens 2 * t and the next.
-template <Format F, Format X, int Tiles>
+template <class F, Format X, int Tiles>
 __device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens, int columns, int span,
                          float (&sums)[Tiles][4]) {
   const int r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
 #pragma unroll
-  for (int group = 0; group < kSpanGroups; ++group) {
+  for (int step = 0; step < kSpanSteps; ++step) {
     float dots[Tiles][4] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t a[4] = {rows[0].template pair<X>(group, half, 0), rows[1].template pair<X>(group, half, 0),
-                             rows[0].template pair<X>(group, half, 1), rows[1].template pair<X>(group, half, 1)};
-      const int column = span * kSpan + group * kGroup + half * kGroup / 2 + 4 * t;
+      const auto upper = rows[0].codes(step, half), lower = rows[1].codes(step, half);
+      const uint32_t a[4] = {upper.template pair<X>(0), lower.template pair<X>(0), upper.template pair<X>(1),
+                             lower.template pair<X>(1)};
+      const int column = span * kSpan + step * kStep + half * kStep / 2 + 4 * t;
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
         const int token = tile * kTileTokens + r;
@@ -146,16 +160,16 @@ __device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4 * Tiles; ++i) sums[i / 4][i % 4] += rows[i % 4 / 2].scale(group) * dots[i / 4][i % 4];
+    for (int i = 0; i < 4 * Tiles; ++i) sums[i / 4][i % 4] += rows[i % 4 / 2].scale(step) * dots[i / 4][i % 4];
   }
 }
 
 // A thread block takes 16 rows, and its warps take their spans in turn, several loads ahead. With `experts`, the
 // grid has a row of thread blocks for each token.
-template <Format F, Format X, int Tiles>
+template <class F, Format X, int Tiles>
 __global__ void __launch_bounds__(kWarps* kWarp)
     multiply_kernel(const PackedMatrix matrix, const uint16_t* x, int tokens, uint16_t* out, const int64_t* experts) {
-  constexpr int kAhead = value_bits(F) == 8 ? 2 : 4;
+  constexpr int kAhead = 256 / Span<F>::kBytes;
   __shared__ float partial[kWarps][Tiles * kTileTokens][kRows + 1];
   const int warp = threadIdx.x / kWarp, r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const int spans = ceil_div(matrix.columns, kSpan), first_row = blockIdx.x * kRows;
@@ -192,7 +206,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 }
 
 // Four lanes take one span of a row.
-template <Format F, class T>
+template <class F, class T>
 __global__ void unpack_kernel(const PackedMatrix matrix, T* values) {
   struct alignas(4 * sizeof(T)) Four {
     T of[4];
@@ -203,37 +217,36 @@ __global__ void unpack_kernel(const PackedMatrix matrix, T* values) {
   Span<F> own;
   own.load(matrix, row, index % spans, t);
 #pragma unroll
-  for (int i = 0; i < 2 * kSpanGroups; ++i) {
-    const int column = index % spans * kSpan + i * kGroup / 2 + 4 * t;
+  for (int i = 0; i < 2 * kSpanSteps; ++i) {
+    const int column = index % spans * kSpan + i * kStep / 2 + 4 * t;
     Four four;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) four.of[j] = T(own.code(i / 2, i % 2, j) * own.scale(i / 2));
+    for (int j = 0; j < 4; ++j) four.of[j] = T(own.codes(i / 2, i % 2).value(j) * own.scale(i / 2));
     if (column < matrix.columns) *reinterpret_cast<Four*>(values + row * matrix.columns + column) = four;
   }
 }
 
-template <Format F, Format X>
+template <class F, Format X>
 auto multiply_kernel_for(int tokens) {
   static_assert(kMaxMultiplied == 4 * kTileTokens);
   return tokens <= 8 ? multiply_kernel<F, X, 1> : tokens <= 16 ? multiply_kernel<F, X, 2> : multiply_kernel<F, X, 4>;
 }
 
-// Calls pick.template operator()<format>().
+// Returns pick(the format's struct), which is a kernel.
 template <class Pick>
-auto for_weight_format(Format format, Pick pick) {
-  switch (format) {
-    case Format::Q8_0: return pick.template operator()<Format::Q8_0>();
-    case Format::Q4_Z: return pick.template operator()<Format::Q4_Z>();
-    case Format::MXFP4: return pick.template operator()<Format::MXFP4>();
-    case Format::FP8: return pick.template operator()<Format::FP8>();
-    default: return pick.template operator()<Format::Q4_0>();
-  }
+auto kernel_for(WeightFormat format, Pick pick) {
+  decltype(pick(weights::Q8_0{})) kernel = nullptr;
+  WeightFormats::visit(format, [&]<class F>(F own) {
+    if constexpr (F::kTraits.group > 0) kernel = pick(own);
+  });
+  if (!kernel) throw std::invalid_argument(std::string("a GPU keeps no packed weights in ") + traits_of(format).name);
+  return kernel;
 }
 
 template <class T>
 void unpack_to(cudaStream_t stream, const PackedMatrix& matrix, void* values) {
   constexpr int kThreads = 256;
-  const auto kernel = for_weight_format(matrix.format, [&]<Format F>() { return unpack_kernel<F, T>; });
+  const auto kernel = kernel_for(matrix.format, [&]<class F>(F) { return unpack_kernel<F, T>; });
   const int64_t threads = 4 * ceil_div(matrix.columns, kSpan) * matrix.rows;
   kernel<<<ceil_div(threads, kThreads), kThreads, 0, stream>>>(matrix, static_cast<T*>(values));
   check(cudaGetLastError(), "unpacking weights");
@@ -244,7 +257,7 @@ void unpack_to(cudaStream_t stream, const PackedMatrix& matrix, void* values) {
 void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int tokens, void* out, Format format,
               const int64_t* experts) {
   const int together = experts ? 1 : tokens;
-  const auto kernel = for_weight_format(matrix.format, [&]<Format F>() {
+  const auto kernel = kernel_for(matrix.format, [&]<class F>(F) {
     return format == Format::FP16 ? multiply_kernel_for<F, Format::FP16>(together)
                                   : multiply_kernel_for<F, Format::BF16>(together);
   });

@@ -26,30 +26,6 @@ SKV_INLINE void with_format(Format format, Body body) {
   }
 }
 
-// The same, with the formats that only weights have.
-template <class Body>
-SKV_INLINE void with_weight_format(Format format, Body body) {
-  if (format == Format::Q4_Z) return body(FormatTag<Format::Q4_Z>{});
-  if (format == Format::MXFP4) return body(FormatTag<Format::MXFP4>{});
-  if (format == Format::FP8) return body(FormatTag<Format::FP8>{});
-  with_format(format, body);
-}
-
-// Twice the value of E2M1 codes. From 2 on, their low three bits are a float's exponent and first fraction bit.
-SKV_INLINE Vec doubled_e2m1(Ints codes) {
-  const Ints magnitude = codes & 7;
-  const Ints bits = magnitude < 2 ? (Ints)to_float(magnitude) : (magnitude << 22) + (127 << 23);
-  return (Vec)((Words)bits | (Words)(codes & 8) << 28);
-}
-
-// The values of E4M3 codes, over 256. Extending a code's sign sets two bits, and the mask clears the exponent's.
-SKV_INLINE Vec load_e4m3(const uint8_t* from) {
-  Halves halves;
-  SKV_UNROLL for (int i = 0; i < kLanes; ++i) halves[i] = static_cast<int8_t>(from[i]);
-  halves = halves << 7 & 0xbf80;
-  return load_f16(&halves);
-}
-
 // Vector `j` of a group, before its scale. `Half` marks the 16-channel group that can end a row.
 // Q4_0 keeps a group's first channels in the low halves of its bytes, and the others in the high halves.
 template <Format F, bool Half>
@@ -62,12 +38,6 @@ SKV_INLINE Vec load_codes(const uint8_t* group, int j) {
     return load_bf16(group + 2 * kLanes * j);
   } else if constexpr (F == Format::Q8_0) {
     return load_i8(group + 2 + kLanes * j);
-  } else if constexpr (F == Format::FP8) {
-    return load_e4m3(group + 4 + kLanes * j);
-  } else if constexpr (F == Format::Q4_Z) {
-    return load_codes<Format::Q4_0, Half>(group, j) + (8.f - splat_f16(group + 2 + kGroup / 2));
-  } else if constexpr (F == Format::MXFP4) {
-    return doubled_e2m1(truncate(load_codes<Format::Q4_0, Half>(group, j)) + 8);
   } else if constexpr (Half) {
     const uint64_t bytes = load<uint64_t>(group + 2), spread[2] = {bytes, bytes >> 4};
     return load_i4(reinterpret_cast<const uint8_t*>(spread) + kLanes * j, false);
@@ -78,13 +48,12 @@ SKV_INLINE Vec load_codes(const uint8_t* group, int j) {
 
 template <Format F, bool Half>
 SKV_INLINE Vec load_values(const uint8_t* group, int j) {
-  if constexpr (F == Format::FP8) return load_codes<F, Half>(group, j) * load<float>(group);
   if constexpr (is_quantized(F)) return load_codes<F, Half>(group, j) * splat_f16(group);
   return load_codes<F, Half>(group, j);
 }
 
 static void decode(Format format, const uint8_t* row, int dim, float* out) {
-  with_weight_format(format, [&](auto tag) {
+  with_format(format, [&](auto tag) {
     constexpr Format F = tag.value;
     int c = 0;
     for (; c + kGroup <= dim; c += kGroup, row += row_bytes(F, kGroup)) {

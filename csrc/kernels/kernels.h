@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/format.h"
+#include "base/weight_formats.h"
 
 namespace skv {
 
@@ -59,11 +60,11 @@ struct Estimates {
   uint32_t* levels;  // [tiles][head tiles][width]
 };
 
-// A model's weights: contiguous rows, each of whole groups.
+// A model's weights: contiguous rows, each of whole blocks.
 struct Matrix {
   uint8_t* data;
   int rows, columns;
-  Format format;
+  WeightFormat format;
 };
 
 // A panel is [rows][Kernels::panel_width], with a token in each column. Its kernels take this many rows at a time.
@@ -116,6 +117,8 @@ struct Kernels {
   // out[tile * width + token] (+)= the token's estimated weight, summed over heads, given each head's lse.
   void (*weigh)(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add, float* out);
 
+  // Decodes `count` weights, which are whole blocks.
+  void (*unpack)(WeightFormat format, const uint8_t* blocks, int count, float* out);
   // out[t * stride + r] = x[t] . the matrix's row r.
   void (*multiply)(const Matrix& matrix, const float* x, int tokens, float* out, int64_t stride);
 

@@ -16,7 +16,9 @@ constexpr int kRowsPerTile = 12;  // a multiple of every kernel's
 constexpr int kDecodesFrom = 9;
 // From this many on, they go into panels: kPanelTokens at a time, against blocks of weights that stay in the caches.
 constexpr int kPanelsFrom = 65, kPanelTokens = 1024;
-constexpr int kBlockRows = 16 * kPanelRows, kBlockColumns = 3 * kGroup;
+constexpr int kBlockRows = 16 * kPanelRows, kBlockColumns = 96;
+constexpr int kTransposedColumns = 32;  // at a time
+static_assert(std::ranges::all_of(WeightFormats::kTraits, [](auto x) { return x.block % kTransposedColumns == 0; }));
 
 // Calls body(first, count) for stretches of rows, on one thread if there is little to do.
 template <class Body>
@@ -27,11 +29,12 @@ void for_rows(Team& team, int64_t rows, int64_t columns, Body body) {
 }
 
 Matrix part_of(const Matrix& matrix, int64_t first, int count) {
-  return {matrix.data + first * row_bytes(matrix.format, matrix.columns), count, matrix.columns, matrix.format};
+  return {matrix.data + first * weight_bytes(traits_of(matrix.format), matrix.columns), count, matrix.columns,
+          matrix.format};
 }
 
-// Rows are whole groups, so many of them are one long row to the codecs.
-void decode(const Matrix& part, float* out) { kernels().decode(part.format, part.data, part.rows * part.columns, out); }
+// Rows are whole blocks, so many of them are one long row to the decoder.
+void decode(const Matrix& part, float* out) { kernels().unpack(part.format, part.data, part.rows * part.columns, out); }
 
 void rotate_row(const RotaryArguments& rope, const float* __restrict x, const float* cos, const float* sin,
                 float* __restrict out) {
@@ -43,28 +46,30 @@ void rotate_row(const RotaryArguments& rope, const float* __restrict x, const fl
 
 void multiply_panels(Team& team, const Matrix& matrix, const float* x, int tokens, float* out) {
   const int width = kernels().panel_width, panels = ceil_div(tokens, width);
-  const int64_t columns = matrix.columns;
+  const WeightTraits& traits = traits_of(matrix.format);
+  const int most_depth = round_up(kBlockColumns, traits.block);
+  const int64_t columns = matrix.columns, stride = weight_bytes(traits, columns);
   thread_local std::vector<float> shared, own;
   float* transposed = aligned_floats(shared, panels * columns * width);
   team.for_each(panels, [&](int panel) {
     float* to = transposed + panel * columns * width;
-    for (int first = 0; first < columns; first += kGroup) {
+    for (int first = 0; first < columns; first += kTransposedColumns) {
       for (int t = 0; t < width; ++t) {
         const float* from = x + std::min(panel * width + t, tokens - 1) * columns;
-        for (int c = first; c < first + kGroup; ++c) to[c * width + t] = from[c];
+        for (int c = first; c < first + kTransposedColumns; ++c) to[c * width + t] = from[c];
       }
     }
   });
   team.for_each(ceil_div(matrix.rows, kBlockRows), [&](int item) {
     const int first = item * kBlockRows, rows = std::min(kBlockRows, matrix.rows - first);
-    const int floats = kBlockRows * (kBlockColumns + panels * width);
-    float *weights = aligned_floats(own, floats), *sums = weights + kBlockRows * kBlockColumns;
+    const int floats = kBlockRows * (most_depth + panels * width);
+    float *weights = aligned_floats(own, floats), *sums = weights + kBlockRows * most_depth;
     std::fill_n(weights, floats, 0.f);
-    for (int64_t column = 0; column < columns; column += kBlockColumns) {
-      const int depth = std::min<int>(kBlockColumns, columns - column);
+    for (int64_t column = 0; column < columns; column += most_depth) {
+      const int depth = std::min<int>(most_depth, columns - column);
+      const uint8_t* blocks = matrix.data + first * stride + weight_bytes(traits, column);
       for (int r = 0; r < rows; ++r) {
-        const uint8_t* row = part_of(matrix, first + r, 1).data + row_bytes(matrix.format, column);
-        kernels().decode(matrix.format, row, depth, weights + r * depth);
+        kernels().unpack(matrix.format, blocks + r * stride, depth, weights + r * depth);
       }
       for (int panel = 0; panel < panels; ++panel) {
         kernels().multiply_panel(weights, rows, depth, transposed + (panel * columns + column) * width,
@@ -90,19 +95,19 @@ void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, floa
   }
   for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
     Matrix part = part_of(matrix, first, count);
-    if (is_quantized(part.format) && tokens >= kDecodesFrom) {
+    if (traits_of(part.format).group && tokens >= kDecodesFrom) {
       thread_local std::vector<float> decoded;
       decoded.resize(std::max<size_t>(decoded.size(), int64_t{count} * part.columns));
       decode(part, decoded.data());
-      part = {reinterpret_cast<uint8_t*>(decoded.data()), count, part.columns, Format::FP32};
+      part = {reinterpret_cast<uint8_t*>(decoded.data()), count, part.columns, WeightFormats::kPlaceOf<weights::FP32>};
     }
     kernels().multiply(part, x, tokens, out + first, matrix.rows);
   });
 }
 
-void pack(Team& team, const float* values, const Matrix& matrix) {
+void pack(Team& team, const float* values, Format encoder, const Matrix& matrix) {
   for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
-    kernels().encode(matrix.format, values + first * matrix.columns, count * matrix.columns,
+    kernels().encode(encoder, values + first * matrix.columns, count * matrix.columns,
                      part_of(matrix, first, count).data);
   });
 }

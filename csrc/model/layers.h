@@ -10,8 +10,9 @@ namespace skv {
 // out[tokens][rows] = x[tokens][columns] times the matrix, transposed.
 void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, float* out);
 
-// Convert between a matrix and floats [rows][columns].
-void pack(Team& team, const float* values, const Matrix& matrix);
+// Convert between a matrix and floats [rows][columns]. Only a format that the KV cache has too can be packed: `encoder`
+// is that one.
+void pack(Team& team, const float* values, Format encoder, const Matrix& matrix);
 void unpack(Team& team, const Matrix& matrix, float* values);
 
 void rms_norm(Team& team, const NormArguments& norm);

@@ -17,7 +17,6 @@ FORMATS = ("FP16", "BF16", "FP32", "Q8_0", "Q4_0")
 ANCHORS = ("BLOCK_MEAN", "BLOCK_MAX", "QUEST", "FIXED", "DYNAMIC", "SKETCH", "EXACT")
 
 QUANTIZED = ("Q8_0", "Q4_0")
-WEIGHT_FORMATS = (*FORMATS, "Q4_Z", "MXFP4", "FP8")
 QUANTIZATIONS = {"int8": "Q8_0", "int4": "Q4_0"}  # of weights
 FORMAT_OF = {torch.float16: "FP16", torch.bfloat16: "BF16", torch.float32: "FP32"}
 ANCHOR_COUNTS = {"BLOCK_MEAN": 1, "BLOCK_MAX": 1, "QUEST": 2}

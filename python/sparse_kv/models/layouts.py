@@ -7,13 +7,13 @@ import torch
 
 from sparse_kv.cache.io.identity import source_sums
 from sparse_kv.models.quantization import Quantization
-from sparse_kv.ops.packed import GROUP, PackedWeight
+from sparse_kv.ops.packed import WEIGHT_FORMATS, PackedWeight
 
 Tensor = torch.Tensor
 Parts = Mapping[str, Tensor]  # a weight's tensors, by the ends of their names
 
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of a word's eight values
-FP8_FACTOR = 256  # of our scale over the checkpoint's: csrc/base/format.h
+FP8_FACTOR = 256  # of our scale over the checkpoint's: csrc/base/weight_formats.h
 
 
 class Target(NamedTuple):
@@ -72,11 +72,12 @@ def _fp8(quantization: Quantization, parts: Parts, target: Target) -> Tensor:
         raise ValueError("it has values that are not finite")
     scales = scales.reshape(*scales.shape, *[1] * (codes.dim() - scales.dim()))
     scales, columns = _repeated(scales, -2, codes.shape[-2], block[0]), codes.shape[-1]
-    if columns % GROUP or (scales.shape[-1] > 1 and block[1] % GROUP) or scales.shape[-1] == columns:
+    group = WEIGHT_FORMATS["FP8"].group
+    if columns % group or (scales.shape[-1] > 1 and block[1] % group) or scales.shape[-1] == columns:
         values = codes.view(torch.float8_e4m3fn).float() * _repeated(scales, -1, columns, block[1])
         return values.mT if target.transposed else values  # no group of ours would have one scale
-    scales = _repeated(scales, -1, columns, block[1], GROUP).expand(*codes.shape[:-1], -1) * FP8_FACTOR
-    return _packed([_bytes(scales), codes.unflatten(-1, (-1, GROUP))], "FP8", columns, target)
+    scales = _repeated(scales, -1, columns, block[1], group).expand(*codes.shape[:-1], -1) * FP8_FACTOR
+    return _packed([_bytes(scales), codes.unflatten(-1, (-1, group))], "FP8", columns, target)
 
 
 class Layout(NamedTuple):
@@ -139,10 +140,11 @@ def _four_bits(
 
     `scales` and `zeros` are [..., rows, groups]. `groups` has each column's, where they are not consecutive.
     """
-    order, columns, count = None, codes.shape[-1], scales.shape[-1]
+    format = "MXFP4" if quantization.method == "mxfp4" else "Q4_0" if zeros is None else "Q4_Z"
+    order, group, columns, count = None, WEIGHT_FORMATS[format].group, codes.shape[-1], scales.shape[-1]
     sizes = [size for size in quantization.group_sizes if -(-columns // size) == count]  # the last may be short
     size = min(sizes, default=columns // count)
-    if size % GROUP or columns % GROUP or size * count < columns or codes.shape[:-1] != scales.shape[:-1]:
+    if size % group or columns % group or size * count < columns or codes.shape[:-1] != scales.shape[:-1]:
         raise ValueError(f"it has {list(codes.shape)} codes for {list(scales.shape)} scales")
     consecutive = torch.arange(columns, device=codes.device) // size
     if groups is not None and not torch.equal(groups.long(), consecutive):
@@ -152,16 +154,15 @@ def _four_bits(
         codes = codes[..., order]
     if not scales.half().isfinite().all():
         raise ValueError("it has scales that float16 cannot hold")
-    low, high = codes.unflatten(-1, (-1, 2, GROUP // 2)).unbind(-2)
-    first, *last = (_bytes(x.half()[..., consecutive[::GROUP]]) for x in (scales, zeros) if x is not None)
-    format = "MXFP4" if quantization.method == "mxfp4" else "Q4_0" if zeros is None else "Q4_Z"
+    low, high = codes.unflatten(-1, (-1, 2, group // 2)).unbind(-2)
+    first, *last = (_bytes(x.half()[..., consecutive[::group]]) for x in (scales, zeros) if x is not None)
     return _packed([first, low | high << 4, *last], format, columns, target, order)
 
 
 def _packed(
     fields: list[Tensor], format: str, columns: int, target: Target, order: Tensor | None = None
 ) -> PackedWeight:
-    """Joins the fields of each group, [..., rows, groups, bytes], in the order of csrc/base/format.h."""
+    """Joins the fields of each group, [..., rows, groups, bytes], in the order of csrc/base/weight_formats.h."""
     rows = torch.cat(fields, -1).flatten(-2)
     packed = PackedWeight.of_rows(rows, format, columns, target.dtype, rows.device, target.transposed, order)
     packed.source_sums, packed.published = {} if format == "FP8" else source_sums(rows), True

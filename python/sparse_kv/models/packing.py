@@ -18,7 +18,7 @@ from sparse_kv.core.memory import trim_heap
 from sparse_kv.core.options import FORMAT_OF, QUANTIZATIONS
 from sparse_kv.models import mapped
 from sparse_kv.models.embeddings import move_to_host
-from sparse_kv.ops.packed import GROUP, UNPACKED_VALUES, PackedWeight
+from sparse_kv.ops.packed import UNPACKED_VALUES, WEIGHT_FORMATS, PackedWeight
 
 logger = logging.getLogger("sparse_kv")
 
@@ -44,7 +44,7 @@ class Packer:
         if not (matrix or experts):
             return None
         rows, columns = (weight.mT if is_transposed(module) else weight).shape[-2:]
-        if columns % GROUP or rows < MIN_ROWS:
+        if columns % WEIGHT_FORMATS["Q8_0"].block or rows < MIN_ROWS:
             return None
         if self._quantization is None:
             return FORMAT_OF[self._stored]

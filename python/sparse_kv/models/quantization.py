@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from sparse_kv.ops.packed import GROUP
+from sparse_kv.ops.packed import WEIGHT_FORMATS
 
 Settings = Mapping[str, Any]
 
@@ -209,7 +209,7 @@ def _is_fp8(scheme: Settings) -> bool:
 
 def _whole(group_size: int | None) -> bool:
     """Whether each of our groups of columns lies within one of the checkpoint's."""
-    return group_size is None or group_size == -1 or (group_size > 0 and group_size % GROUP == 0)
+    return group_size is None or group_size == -1 or (group_size > 0 and group_size % WEIGHT_FORMATS["Q4_Z"].group == 0)
 
 
 def _word(value: Any) -> str:

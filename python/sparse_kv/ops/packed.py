@@ -10,11 +10,10 @@ from torch.utils._pytree import tree_map_only
 
 from sparse_kv.core import native
 from sparse_kv.core.native import cpu
-from sparse_kv.core.options import FORMAT_OF, FORMATS, QUANTIZED, WEIGHT_FORMATS
+from sparse_kv.core.options import FORMAT_OF, FORMATS
 
-GROUP = 32  # columns that share a scale
+WEIGHT_FORMATS = cpu.WEIGHT_FORMATS  # the sizes in csrc/base/weight_formats.h, by name
 SPAN = 128  # columns that a GPU loads together
-CODE_BYTES = {"Q8_0": 32, "Q4_0": 16, "Q4_Z": 16, "MXFP4": 16, "FP8": 32}  # of a group
 # Values that the CPU packs at a time, and that a GPU reorders, or unpacks for a product with many tokens.
 PACKED_VALUES, UNPACKED_VALUES = 1 << 22, 1 << 26
 MANY_TOKENS = 2048  # fewer are a sign of short memory, and get smaller slabs
@@ -23,9 +22,10 @@ MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 
 
 class PackedWeight(torch.Tensor):
-    """A read-only parameter [..., rows, columns] that takes a model's own weight's place, so its code stays as it is.
+    """A weight [..., rows, columns] that is stored in one of the WEIGHT_FORMATS, and acts as a read-only parameter.
 
-    Products, `embedding` and indexing read the packed rows. Any other operation gets an unpacked copy.
+    It takes the place of the model's own parameter, so the model's code stays as it is. Products, `embedding` and
+    indexing read the packed rows. Any other operation gets an unpacked copy.
     """
 
     stored: torch.Tensor  # [..., rows, a row in its format]: ggml's on the CPU, and csrc/cuda/layers.h's on a GPU
@@ -62,16 +62,16 @@ class PackedWeight(torch.Tensor):
     ) -> "PackedWeight":
         """Packs a weight a slab at a time. One that is in a 16-bit `format` already is not copied."""
         weight = weight.detach().mT if transposed else weight.detach()
-        columns = weight.shape[-1]
-        if format not in QUANTIZED:
+        columns, traits = weight.shape[-1], WEIGHT_FORMATS[format]
+        if not traits.group:
             stored = weight.to(next(key for key, name in FORMAT_OF.items() if name == format)).contiguous()
             return cls(stored, format, columns, dtype, transposed)
         rows = weight.reshape(-1, columns)
-        packed = torch.empty(len(rows), columns // GROUP * (2 + CODE_BYTES[format]), dtype=torch.uint8, device="cpu")
+        packed = torch.empty(len(rows), columns // traits.block * traits.bytes, dtype=torch.uint8, device="cpu")
         step = max(1, PACKED_VALUES // columns)
         for source, target in zip(rows.split(step), packed.split(step), strict=True):
             values = source.cpu().float().contiguous()
-            cpu.pack(native.torch_threads(), values.data_ptr(), _matrix(target, format, columns))
+            cpu.pack(native.torch_threads(), values.data_ptr(), FORMATS.index(format), _matrix(target, format, columns))
         return cls.of_rows(packed.unflatten(0, weight.shape[:-1]), format, columns, dtype, device, transposed)
 
     @classmethod
@@ -122,7 +122,7 @@ class PackedWeight(torch.Tensor):
         tokens, size = x.numel() // columns, (*x.shape[:-1], len(stored))
         if not x.is_cuda:
             values, out = self._ordered(x).float().contiguous(), x.new_empty(size, dtype=torch.float32)
-            matrix = stored.data_ptr(), len(stored), columns, WEIGHT_FORMATS.index(self.format)
+            matrix = stored.data_ptr(), len(stored), columns, WEIGHT_FORMATS[self.format].place
             native.launch("multiply", x, matrix, values.data_ptr(), tokens, out.data_ptr())
             return out.to(x.dtype)
         if 0 < tokens <= native.cuda().MAX_MULTIPLIED and x.element_size() == 2:
@@ -141,7 +141,7 @@ class PackedWeight(torch.Tensor):
         x, rows = self._ordered(x), self.stored.shape[-2]
         values = x if x.is_contiguous() and not x.data_ptr() % 8 else x.flatten().clone()
         out, format = x.new_empty((*x.shape[:-1], rows)), FORMATS.index(FORMAT_OF[x.dtype])
-        matrix = self.stored.data_ptr(), rows, self._columns, WEIGHT_FORMATS.index(self.format)
+        matrix = self.stored.data_ptr(), rows, self._columns, WEIGHT_FORMATS[self.format].place
         native.launch("multiply", x, matrix, values.data_ptr(), out.numel() // rows, out.data_ptr(), format, experts)
         return out
 
@@ -212,19 +212,19 @@ def _joined(join: Any, parts: Any, dim: int = 0) -> PackedWeight | None:
 
 
 def _matrix(stored: torch.Tensor, format: str, columns: int) -> tuple[int, int, int, int]:
-    return stored.data_ptr(), math.prod(stored.shape[:-1]), columns, WEIGHT_FORMATS.index(format)
+    return stored.data_ptr(), math.prod(stored.shape[:-1]), columns, WEIGHT_FORMATS[format].place
 
 
 def _for_gpu(rows: torch.Tensor, format: str, columns: int, device: torch.device) -> torch.Tensor:
     """Reorders the CPU's rows as csrc/cuda/layers.h describes, a slab at a time."""
-    group_bytes, scale_bytes = rows.shape[1] // (columns // GROUP), 4 if format == "FP8" else 2
-    padding, step = -columns % SPAN // GROUP, max(1, UNPACKED_VALUES // columns)
-    size = (columns // GROUP + padding) * group_bytes
+    traits = WEIGHT_FORMATS[format]
+    padding, step = -columns % SPAN // traits.block, max(1, UNPACKED_VALUES // columns)
+    size = rows.shape[1] + padding * traits.bytes
     torch.cuda.empty_cache()  # or it might be cut from a larger block that was freed, and hold on to all of that
     whole = torch.zeros(len(rows), size + -size % 32, dtype=torch.uint8, device=device)
     for source, target in zip(rows.split(step), whole.split(step), strict=True):
-        groups = functional.pad(source.to(device).unflatten(1, (-1, group_bytes)), (0, 0, 0, padding))
-        scales, codes, zeros = groups.tensor_split([scale_bytes, scale_bytes + CODE_BYTES[format]], 2)
+        blocks = functional.pad(source.to(device).unflatten(1, (-1, traits.bytes)), (0, 0, 0, padding))
+        scales, codes, zeros = blocks.tensor_split([traits.scale_bytes, traits.scale_bytes + traits.code_bytes], 2)
         codes = codes.reshape(len(source), -1, 4, 4, 4).transpose(2, 3)
         target[:, :size] = torch.cat([x.flatten(1) for x in (codes, scales, zeros)], 1)
     torch.cuda.current_stream(device).synchronize()  # a product starts on its weights ahead of earlier kernels

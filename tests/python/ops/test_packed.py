@@ -2,6 +2,7 @@
 
 import copy
 
+import gguf
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 import reference
 from reference import close
-from sparse_kv.ops.packed import PackedWeight
+from sparse_kv.ops.packed import WEIGHT_FORMATS, PackedWeight
 
 CPU = torch.device("cpu")
 
@@ -20,6 +21,14 @@ def check_product(format, rows, columns, tokens, dtype=torch.float32, device=CPU
     packed, stored = PackedWeight.of(weight, format, dtype, device), reference.stored(weight, format)
     assert torch.equal(packed.unpack().cpu(), stored.to(dtype))
     close(functional.linear(x, packed), x.cpu().double() @ stored.double().T, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("format", "ggml"), [("FP16", "F16"), ("BF16", "BF16"), ("FP32", "F32"), ("Q8_0", "Q8_0"), ("Q4_0", "Q4_0")]
+)
+def test_the_table_has_ggmls_sizes(format, ggml):
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[ggml]]
+    assert WEIGHT_FORMATS[format].bytes / WEIGHT_FORMATS[format].block == size / block
 
 
 @pytest.mark.parametrize("format", ["BF16", "FP16", "Q8_0", "Q4_0"])
