@@ -13,12 +13,13 @@ import numpy as np
 from sparse_kv.chat.constraint import GrammarConstraint, Vocabulary
 from sparse_kv.chat.formats import FORMATS, Functions
 from sparse_kv.chat.grammar import AnswerGrammar, json_rule
-from sparse_kv.chat.messages import Message, expect, joined, plain_messages, plain_tools
+from sparse_kv.chat.messages import Message, joined, plain_messages, plain_tools
 from sparse_kv.chat.parser import AnswerParser
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.schemas import at
 from sparse_kv.chat.template import Template
 from sparse_kv.chat.tokens import Encoder
+from sparse_kv.chat.validation import OBJECT, validated
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.sampling import SamplingParams
 
@@ -61,6 +62,8 @@ class ChatProcessor:
             self._defaults["temperature"] = 0.0
         bos = tokenizer.bos_token_id
         self._bos = [bos] if tokenizer.encode("a")[:1] == [bos] else []
+        # A tokenizer like Llama 2's opens a text with a space, which is no part of the text.
+        self._lead = "" if " " in tokenizer.decode(tokenizer.encode("a a", add_special_tokens=False)[1:]) else " "
 
     @classmethod
     def of(cls, engine: Engine) -> "ChatProcessor":
@@ -100,8 +103,10 @@ class ChatProcessor:
             in_reasoning, may_reason = ending.endswith(opener), template.reasons and not ending.endswith(closer)
         ids, end = self._tokens(text), template.message_end
         constraint = self._constraint(request, functions, forced, in_reasoning, may_reason)
-        parallel = request.parallel_tool_calls
-        parser = AnswerParser(template.format, self._encoder, functions, parallel=parallel, in_reasoning=in_reasoning)
+        parallel, lead = request.parallel_tool_calls, self._lead if prefill is None else ""
+        parser = AnswerParser(
+            template.format, self._encoder, functions, parallel=parallel, in_reasoning=in_reasoning, lead=lead
+        )
         boundaries = np.flatnonzero(ids == end[0]) + len(end) if end else ids[:0]
         return ChatPrompt(ids, boundaries[boundaries < len(ids)].tolist(), constraint, parser)
 
@@ -123,7 +128,7 @@ class ChatProcessor:
 
     def json_constraint(self, schema: Mapping[str, Any]) -> GrammarConstraint:
         """A constraint for a raw prompt: JSON from the first token on."""
-        return self._vocabulary.constraint(f"start: {json_rule(expect('json_schema', schema, Mapping))}")
+        return self._vocabulary.constraint(f"start: {json_rule(validated('json_schema', schema, OBJECT))}")
 
     def _tokens(self, text: str) -> np.ndarray:
         return np.concatenate([self.document, self._encoder.encode(text, self._limit)])
@@ -149,7 +154,7 @@ class ChatProcessor:
             messages = _after_document(messages)
             thinking = False if thinking is None and request.reasoning_effort is None else thinking  # as it was read
         options = template.thinking_options(thinking, request.reasoning_effort)
-        options |= expect("template_kwargs", request.template_kwargs, Mapping)
+        options |= validated("template_kwargs", request.template_kwargs, OBJECT)
         try:
             text = template.render(messages, functions, options, prefill is not None)
         except RecursionError:
