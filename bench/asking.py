@@ -64,8 +64,10 @@ class Asker:
         own = engine.executor.worker
         sequence, device = own.sequences[request.prefix.id], own.device
         sequence.recurrent = run_trial(own.model, own.spec)[1].read(1)[0] if own.spec.recurrent_layers else {}
-        harness.write_random(Rig(own.backend, sequence), length, device, 4096 if own.cache.options.lean else 32768)
-        own.settle(sequence)
+        harness.write_random(
+            Rig(own.backend, sequence), length, device, 4096 if own.cache.options.low_memory else 32768
+        )
+        own.prepare_for_decoding(sequence)
         engine.scheduler.update(request, length, (length,) if sequence.recurrent else ())
         engine.abort(request.id)
         engine.step()

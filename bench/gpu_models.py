@@ -175,7 +175,7 @@ def main() -> None:
     chunk = engine.config.max_num_batched_tokens
     torch.cuda.reset_peak_memory_stats()
     report.add(
-        lean=worker.cache.options.lean,
+        low_memory=worker.cache.options.low_memory,
         chunk=chunk,
         head=getattr(worker.model.lm_head.weight, "format", None),
         gib=used_gib(),

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import weakref
+from collections import abc
 from collections.abc import Callable, Iterator
-from collections.abc import Sequence as Many
 
 import torch
 
@@ -50,7 +50,7 @@ class AttentionBackend:
         options = self.options
         if not (past and options.sparse and max(2, tokens) <= options.extend_tokens):
             return Mode.PREFILL
-        if not (options.pools and self.capturable):
+        if not (options.can_extend and self.capturable):
             return Mode.DECODE
         reach = options.extend_range(past, tokens)
         sparse = 0 < reach.tokens <= min(MAX_CANDIDATES, (reach.window_begin - reach.sink_end) // 2)
@@ -70,10 +70,10 @@ class AttentionBackend:
             sequence.importance_stale = entry.mode is Mode.PREFILL
             if entry.mode is not Mode.PREFILL:
                 self.preload(sequence)
-            elif self.options.lean:  # a hybrid's first attention layer would be too late
+            elif self.options.low_memory:  # a hybrid's first attention layer would be too late
                 for where, state in sequence.gpu.items():
                     self.device(where).begin_prefill()
-                    state.make_way()
+                    state.free_hot_rows()
             if entry.mode is Mode.EXTEND:
                 self._count_extend(entry)
         for where, device in self.devices.items() if batch.slots else ():
@@ -154,7 +154,7 @@ class AttentionBackend:
             self.devices[where] = Device(self.cache.store, self.cache.workers, self.cache.transfer(where), where)
         return self.devices[where]
 
-    def prepare_capture(self, layer: int, sequences: Many[Sequence], like: Tensor) -> None:
+    def prepare_capture(self, layer: int, sequences: abc.Sequence[Sequence], like: Tensor) -> None:
         """Allocates what a layer's decode steps over these sequences need, for a graph that the caller captures."""
         self.device(like.device).allocate(layer, self._gpu_states(sequences, like.device), like.dtype)
         for sequence in sequences:
@@ -187,7 +187,7 @@ class AttentionBackend:
             state.catch_up(layer, sequence.length, like.dtype, stored)
         return state
 
-    def _gpu_states(self, sequences: Many[Sequence], where: torch.device) -> list[GpuSequenceState]:
+    def _gpu_states(self, sequences: abc.Sequence[Sequence], where: torch.device) -> list[GpuSequenceState]:
         for sequence in sequences:
             if where not in sequence.gpu:
                 sequence.gpu[where] = self.device(where).new_state()

@@ -1,8 +1,8 @@
 """The KV cache that all front ends share, and reading a sequence's rows back from it."""
 
 import contextlib
+from collections import abc
 from collections.abc import Iterator
-from collections.abc import Sequence as Many
 
 import torch
 
@@ -27,7 +27,9 @@ class KVCache:
     index or None, where a policy should see the model's numbers.
     """
 
-    def __init__(self, store: BlockStore, workers: cpu.Pool, policy_layers: Many[int | None] | None = None) -> None:
+    def __init__(
+        self, store: BlockStore, workers: cpu.Pool, policy_layers: abc.Sequence[int | None] | None = None
+    ) -> None:
         self.store, self.workers, self.options, self.shape = store, workers, store.options, store.shape
         self.policy = None if self.options.policy is None else PolicyRunner(self.options.policy, store, policy_layers)
         self.params: dict[int, AttentionParams] = {}  # by layer, as the model has called it

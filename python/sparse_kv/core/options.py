@@ -109,7 +109,7 @@ class CacheOptions:
     max_seq_len: int = checks.MAX_TOKENS
     extend_tokens: int = 1
     gpu_cache_gb: float | str = 0.0  # GPU memory up to which hot rows grow past their usual number, or "auto"
-    lean: bool = False  # GPU memory is short: fewer hot rows, and smaller pieces
+    low_memory: bool = False  # GPU memory is short: fewer hot rows, and smaller pieces
     aliases: Mapping[str, str] = field(default_factory=dict)
     # policies/translate.py sets these three.
     policy: "SparsePolicy | None" = None
@@ -179,14 +179,14 @@ class CacheOptions:
         return self.anchor_type == "SKETCH" and self.sparse and not self.preselect_block
 
     @property
-    def scans_afresh(self) -> bool:
+    def scans_every_step(self) -> bool:
         """Whether the sketch is scanned at every step and layer. A selection that is reused is kept on the CPU."""
         return self.scans_all and self.token_step == self.layer_step == 1
 
     @property
-    def pools(self) -> bool:
+    def can_extend(self) -> bool:
         """Whether several tokens can share one selection. That takes a fresh scan of the sketch, under a budget."""
-        return self.scans_afresh and self.topk == UNLIMITED
+        return self.scans_every_step and self.topk == UNLIMITED
 
     def extend_range(self, past: int, tokens: int) -> cpu.AttendRange:
         """Returns what the tokens of an extend step attend in a sparse layer."""
@@ -210,4 +210,4 @@ class CacheOptions:
             return SelectionParams(self.sink_blocks, local, self.topk, threshold_blocks=self.threshold_blocks)
         window = 0 if self.local_windows_len is None else max(1, self.local_windows_len)
         # A sample's weights hold for one step, and only where every token could have been drawn.
-        return SelectionParams(top_blocks=self.topk, budget=self.budget, window=window, sampled=self.scans_afresh)
+        return SelectionParams(top_blocks=self.topk, budget=self.budget, window=window, sampled=self.scans_every_step)

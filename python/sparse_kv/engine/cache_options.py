@@ -23,7 +23,7 @@ def options_of(config: Config, dtype: torch.dtype) -> CacheOptions:
     if dtype not in FORMAT_OF:
         raise TypeError(f"the model's dtype is {dtype}, and dtype needs to be float16, bfloat16 or float32")
     policy = _policy(config)
-    left_open = policy is not None and policy._half(is_prefill=False) is None
+    left_open = policy is not None and policy._for_phase(is_prefill=False) is None
     if isinstance(config.budget, int):
         if policy is not None and not left_open:
             raise ValueError(f"budget is {config.budget}, and has no effect with {policy!r}; leave it out")

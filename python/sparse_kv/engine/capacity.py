@@ -117,7 +117,7 @@ def plan_capacity(
         capacity,
         host_blocks=host,
         device_blocks=kept,
-        gpu_spare_bytes=0 if options.lean else max(0, capacity.gpu_spare_bytes - kept_bytes),
+        gpu_spare_bytes=0 if options.low_memory else max(0, capacity.gpu_spare_bytes - kept_bytes),
         checkpoints=max(MIN_CHECKPOINTS, checkpoints),
         checkpoint_interval=interval,
         max_model_len=length,
@@ -171,7 +171,7 @@ def _draft_tokens(config: Config, probe: ModelProfile, options: CacheOptions, de
     """The longest draft. One keeps the recurrent state after each token, and on a GPU in a graph for each length."""
     if device.type != "cuda" or not probe.state_bytes:
         return config.speculative_tokens
-    room = 0 if options.lean else DRAFT_SHARE * config.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1]
+    room = 0 if options.low_memory else DRAFT_SHARE * config.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1]
     lengths = draft_lengths(config.speculative_tokens)
     return max((most for most in lengths if _draft_bytes(most, probe) <= room), default=0)
 

@@ -42,7 +42,7 @@ class GpuBudget:
         if size:
             self._retained[key] = (size, length)
 
-    def bequeath(self, key: int, heir: int, length: int) -> None:
+    def hand_over(self, key: int, heir: int, length: int) -> None:
         """Passes the state of a sequence that is about to go to one that has all its tokens."""
         if key in self._retained and heir not in self._retained and heir not in self._running:
             self._retained[heir] = self._retained.pop(key)

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
+from collections import abc
 from collections.abc import Iterable, Iterator, Set
-from collections.abc import Sequence as Many
 
 import torch
 
@@ -61,7 +61,7 @@ class DeviceBlocks:
     def holds(self, layer: int, slot: int | None) -> bool:
         return slot is not None and layer in self._filled[slot]
 
-    def read(self, layer: int, slots: Many[int]) -> torch.Tensor:
+    def read(self, layer: int, slots: abc.Sequence[int]) -> torch.Tensor:
         """Returns the rows of these slots, without a copy where they are adjacent."""
         runs = [[slot for _, slot in run] for _, run in itertools.groupby(enumerate(slots), lambda at: at[1] - at[0])]
         parts = [self.rows[layer][:, run[0] * self.size : (run[-1] + 1) * self.size] for run in runs]

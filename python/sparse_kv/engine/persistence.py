@@ -137,9 +137,9 @@ class Persistence:
                 self.make_room(len(prefix.blocks))
                 file.load(saved, [worker.sequences[prefix.id]], worker.spec.recurrent_layers, worker.device)
                 file.load_checkpoints(worker.sequences[prefix.id], checkpoints, worker.spec.recurrent_layers)
-                worker.settle(worker.sequences[prefix.id])
+                worker.prepare_for_decoding(worker.sequences[prefix.id])
                 cache.extend(prefix, tokens, checkpoints)
-                prefix.explicit, prefix.savable = True, False  # other settings may have shaped it
+                prefix.is_document, prefix.savable = True, False  # other settings may have shaped it
             finally:
                 cache.retire(prefix)
                 self._apply()

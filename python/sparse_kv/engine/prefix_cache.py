@@ -33,7 +33,7 @@ class Prefix:
     blocks: list[int]  # whole ones are held in common with the sequence that this was forked from
     checkpoints: dict[int, int] = field(default_factory=dict)  # by length, a name that forks have in common
     running: bool = True
-    explicit: bool = False  # a document that the user has loaded: it is shared at any length, and never replaced
+    is_document: bool = False  # a document that the user has loaded: it is shared at any length, and never replaced
     savable: bool = True  # nothing but this engine's weights and settings has shaped it
     hidden: bool = False  # other weights have computed it, so it is neither shared nor kept
     last_used: float = 0.0  # on the cache's clock
@@ -128,19 +128,19 @@ class PrefixCache:
         prefix.running = False
         _release(self._running_blocks, prefix.blocks)
         self.gpu.retire(prefix.id, prefix.length)
-        if not prefix.length or (prefix.length < MIN_SHARED and not prefix.explicit):
+        if not prefix.length or (prefix.length < MIN_SHARED and not prefix.is_document):
             return self._trim(prefix, 0)
-        if self.capacity.checkpoint_interval or prefix.explicit:
-            self.commands.append(Retire(prefix.id, rows=prefix.explicit))
+        if self.capacity.checkpoint_interval or prefix.is_document:
+            self.commands.append(Retire(prefix.id, rows=prefix.is_document))
             self._add_checkpoint(prefix, prefix.length)
         self._trim(prefix, prefix.length)
         for other in [*(self.prefixes[key] for key in self._tree.prefixes(prefix.id)), prefix]:
             # A document is replaced only by itself, and any other sequence by one that can go on from its end.
-            same = prefix.explicit and other.length == prefix.length
-            replaced = other is not prefix and (same if other.explicit else other.length in prefix.checkpoints)
+            same = prefix.is_document and other.length == prefix.length
+            replaced = other is not prefix and (same if other.is_document else other.length in prefix.checkpoints)
             if not other.running and (replaced or self._adds_nothing(other)):
                 if (heir := self._tree.closest(other.id).key) is not None:
-                    self.gpu.bequeath(other.id, heir, other.length)
+                    self.gpu.hand_over(other.id, heir, other.length)
                     self._touch(self.prefixes[heir])
                 self._trim(other, 0)
         if prefix.id in self.prefixes:
@@ -159,7 +159,7 @@ class PrefixCache:
                 prefix.hidden, prefix.savable, prefix.length, prefix.checkpoints = True, False, 0, {}
 
     def _adds_nothing(self, prefix: Prefix) -> bool:
-        if prefix.explicit or self._tree.closest(prefix.id).length < prefix.length:
+        if prefix.is_document or self._tree.closest(prefix.id).length < prefix.length:
             return False
         return not (self.capacity.checkpoint_interval and self._tree.has_own_marks(prefix.id))
 

@@ -30,7 +30,7 @@ def economize(
         return options
     config.max_num_batched_tokens = min(config.max_num_batched_tokens, SHORT_CHUNK)
     if missing() > 0:
-        options = dataclasses.replace(options, lean=True)
+        options = dataclasses.replace(options, low_memory=True)
     if missing() > 0:
         config.max_num_batched_tokens = min(config.max_num_batched_tokens, SHORTEST_CHUNK)
     logger.info("GPU memory is short, so steps are slower, and have at most %d tokens.", config.max_num_batched_tokens)

@@ -38,7 +38,7 @@ class Scheduler:
             prefix, request.prefix = request.prefix, None
             self._begun.discard(request_id)
             self._lead(request, None)
-            prefix.explicit = not request.max_tokens and request.computed == len(request)
+            prefix.is_document = not request.max_tokens and request.computed == len(request)
             self.cache.extend(prefix, request.tokens(prefix.length, request.computed))
             self.cache.retire(prefix)
 

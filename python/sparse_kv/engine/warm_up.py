@@ -15,7 +15,7 @@ def warm_up(runner: ModelRunner, draft_lengths: list[int]) -> None:
     """Runs a decode, each length of draft and each size of extend step twice, on a sequence that it then drops."""
     backend, store = runner.backend, runner.backend.cache.store
     options, sequence = store.options, Sequence(store)
-    extends = options.extend_tokens > 1 and options.pools
+    extends = options.extend_tokens > 1 and options.can_extend
     sizes = {padded_tokens(count): count for count in range(options.extend_tokens, 0, -1) if extends}
     steps = [(Mode.DECODE, 1 + length) for length in (0, *draft_lengths)] + [(Mode.EXTEND, x) for x in sizes.values()]
     room = min(options.max_seq_len, store.native.free_blocks() * options.block_size) - PROMPT_TOKENS

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
+from collections import abc
 from collections.abc import Callable
-from collections.abc import Sequence as Many
 
 import torch
 
@@ -154,7 +154,7 @@ class Worker:
                 )
 
     @torch.no_grad()
-    def execute(self, chunks: Many[ScheduledChunk]) -> dict[int, list[Sample]]:
+    def execute(self, chunks: abc.Sequence[ScheduledChunk]) -> dict[int, list[Sample]]:
         """Runs a step, and returns each request's samples. A step that fails leaves every sequence as it was."""
         chunks = sorted(chunks, key=lambda x: (self._mode(x) is not Mode.DECODE, len(x.token_ids) > 1, not x.is_decode))
         sampling, self._drafted = [metadata for chunk in chunks for metadata in chunk.sampling], {}
@@ -171,7 +171,7 @@ class Worker:
                     self.backend.synchronize()
                 for chunk in chunks:
                     if not chunk.is_decode and chunk.end >= chunk.num_prompt_tokens:
-                        self.settle(self.sequences[chunk.sequence_id])
+                        self.prepare_for_decoding(self.sequences[chunk.sequence_id])
                     if chunk.end in chunk.checkpoints:
                         self.sequences[chunk.sequence_id].save_checkpoint(rows=False)
         except BaseException:
@@ -189,7 +189,7 @@ class Worker:
         rest = iter(samples)
         return {x.request_id: list(itertools.islice(rest, len(x.sampling))) for x in chunks if x.sampling}
 
-    def settle(self, sequence: Sequence) -> None:
+    def prepare_for_decoding(self, sequence: Sequence) -> None:
         """Does what a sequence's first question would otherwise wait for, once its prompt has been read or loaded."""
         options = self.cache.options
         if self.device.type == "cuda":

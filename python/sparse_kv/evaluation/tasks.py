@@ -53,7 +53,7 @@ class Turn:
 
 
 @dataclass
-class Document:
+class Haystack:
     """Prose with planted facts, and the questions on those facts."""
 
     ids: list[int]
@@ -168,9 +168,9 @@ def plant(chat: DocumentPrompt, prose: list[int], facts: dict[str, float], lengt
     return ids + prose[done:], room
 
 
-def make_document(
+def make_haystack(
     chat: DocumentPrompt, prose: list[int], length: int, continuation: int, seed: int, cases: int = 0
-) -> Document:
+) -> Haystack:
     """Plants every task in prose, with so many more `cases` of look-ups among similar keys."""
     rng = random.Random(f"{seed} {length}")
     depths: dict[str, float] = {}
@@ -186,10 +186,10 @@ def make_document(
     start = seed * length % len(prose)
     prose = prose[start:] + prose[:start]
     ids, used = plant(chat, prose, depths, length)
-    return Document(ids, questions, depths, list(itertools.islice(itertools.cycle(prose), used, used + continuation)))
+    return Haystack(ids, questions, depths, list(itertools.islice(itertools.cycle(prose), used, used + continuation)))
 
 
-def make_turns(chat: DocumentPrompt, document: Document, count: int, seed: int) -> list[Turn]:
+def make_turns(chat: DocumentPrompt, document: Haystack, count: int, seed: int) -> list[Turn]:
     """Makes a conversation of short turns, each of which asks how the document goes on after a few of its tokens."""
     rng, turns = random.Random(f"turns {seed}"), list[Turn]()
     for _ in range(count):

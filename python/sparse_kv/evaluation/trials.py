@@ -7,7 +7,7 @@ import torch
 
 from sparse_kv.documents.prompt import DocumentPrompt
 from sparse_kv.evaluation import tasks
-from sparse_kv.evaluation.tasks import Document, Question, Turn
+from sparse_kv.evaluation.tasks import Haystack, Question, Turn
 
 # Distributions are compared on this many tokens, with all the others as one more. docs/quality.md has the error.
 TOP = 256
@@ -80,13 +80,13 @@ class Response(NamedTuple):
 class Trial:
     """A document, the turns of conversation after it, and exchanges that each follow those alone."""
 
-    document: Document
+    document: Haystack
     turns: list[Turn]
     exchanges: list[Exchange]
     reference: list[Response] = field(default_factory=list)  # for each exchange
 
     @classmethod
-    def of(cls, chat: DocumentPrompt, document: Document, turns: list[Turn]) -> "Trial":
+    def of(cls, chat: DocumentPrompt, document: Haystack, turns: list[Turn]) -> "Trial":
         exchanges = [Exchange.asking(chat, question, bool(turns)) for question in document.questions]
         if document.continuation and not turns:
             exchanges.append(Exchange("text", [], document.continuation))
@@ -98,7 +98,7 @@ class Trial:
     ) -> "Trial":
         """Makes a trial with `text` tokens of the prose to force, and the default number of `cases` for None."""
         cases = tasks.default_cases(length) if cases is None else cases
-        document = tasks.make_document(chat, prose, length, text, seed, cases)
+        document = tasks.make_haystack(chat, prose, length, text, seed, cases)
         return cls.of(chat, document, tasks.make_turns(chat, document, turns, seed))
 
     @property

@@ -219,4 +219,4 @@ class Decoder(Launcher):
             mass=step.mass,
             gpu=(self._bell, self._step_info, self._candidates, new_sketch, TIMEOUT_SECONDS),
         )
-        return self._launch(task, step, options.scans_afresh and step.mass is None)
+        return self._launch(task, step, options.scans_every_step and step.mass is None)

@@ -24,7 +24,7 @@ class Device:
         self._store, self._workers, self.transfer, self._device = store, workers, transfer, device
         with streams.scope(device):
             self._scratch, self._extend_scratch = Scratch(store, device), Scratch(store, device, extend=True)
-        spare = store.options.gpu_cache_gb and store.options.scans_afresh
+        spare = store.options.gpu_cache_gb and store.options.scans_every_step
         self._budget = HotBudget(store, device, functools.partial(state_bytes, store)) if spare else None
         self._write_stream = torch.cuda.Stream(device, priority=-1)
         self._decoders: dict[int, Decoder] = {}  # by batch size

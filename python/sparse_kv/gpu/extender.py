@@ -21,7 +21,7 @@ def padded_tokens(count: int) -> int:
 def working_bytes(store: BlockStore, length: int) -> int:
     """Estimates the GPU memory that extend steps take, up to this length."""
     options, shape = store.options, store.shape
-    if options.extend_tokens == 1 or not options.pools:
+    if options.extend_tokens == 1 or not options.can_extend:
         return 0
     size = padded_tokens(options.extend_tokens)
     sizes = sketch_tiles(store, length), extend_candidates(options, length, size, 0)

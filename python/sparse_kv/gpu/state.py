@@ -58,9 +58,9 @@ def hot_rows(store: BlockStore, length: int) -> int:
     usual = cpu.attend_range(SelectionParams(budget=BY_LENGTH, sampled=True), cpu.TILE, 1, max(length, SPARSE_FROM))
     by_default, own = (x.candidates - x.extra for x in (usual, _range(store.options, length)))
     max_bytes = min(MAX_HOT_ROWS, HOT_PER_CANDIDATE * by_default) * store.shape.head_dim * 17 // 8
-    wanted = min(length, HOT_PER_CANDIDATE * own) if store.options.scans_afresh else 0
+    wanted = min(length, HOT_PER_CANDIDATE * own) if store.options.scans_every_step else 0
     rows = min(wanted, max_bytes // native.cuda().hot_row_bytes(store.layout))
-    return rows // HOT_PER_CANDIDATE if store.options.lean else rows
+    return rows // HOT_PER_CANDIDATE if store.options.low_memory else rows
 
 
 def sketch_tiles(store: BlockStore, length: int) -> int:
@@ -154,9 +154,9 @@ class GpuSequenceState:
                 self.sketches[layer][: len(old)] = old
         if self._budget is not None:
             self._budget.update(self, length, dtype)
-        if makes_way := prefill and store.options.lean:
-            self.make_way()
-        sets = 0 if makes_way else self._reserve_hot(layer, length, 0 if prefill else self._extra_rows)
+        if frees_hot_rows := prefill and store.options.low_memory:
+            self.free_hot_rows()
+        sets = 0 if frees_hot_rows else self._reserve_hot(layer, length, 0 if prefill else self._extra_rows)
         sketch = self.sketches.get(layer, torch.empty(0))
         kept = (self.progress[layer].data_ptr(), self.rows[layer].data_ptr(), sketch.data_ptr(), len(sketch))
         self.slots[layer] = (
@@ -166,13 +166,13 @@ class GpuSequenceState:
             *self._blocks.get(layer, (0, 0, 0)),
         )
         self._provided[layer] = length + min(HEADROOM // 16, max(cpu.TILE, length // 8))
-        if makes_way:
+        if frees_hot_rows:
             self._provided[layer] = -1
         elif prefill and self._budget is not None:
             self._provided[layer] = -1
             self.to_preload.add(layer)
 
-    def make_way(self) -> None:
+    def free_hot_rows(self) -> None:
         """Frees the hot rows, for a prompt's activations. The next decode step starts with none."""
         for layer in list(self._hot):
             self._drop_hot(layer)

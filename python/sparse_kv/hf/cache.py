@@ -37,7 +37,7 @@ BUDGET_LEFT_OUT: Any = _LeftOut("auto")
 
 def _beside(policy: SparsePolicy, given: list[str]) -> SparsePolicy:
     """Fits a policy to the settings of the cache's own selector that the user also gave."""
-    half = checked_policy("policy", policy)._half(is_prefill=False)
+    half = checked_policy("policy", policy)._for_phase(is_prefill=False)
     if not given or half is None:
         return policy
     if not policy.supports_decode:

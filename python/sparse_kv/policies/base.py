@@ -78,13 +78,13 @@ class SparsePolicy:
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    def _half(self, is_prefill: bool) -> "SparsePolicy | None":
+    def _for_phase(self, is_prefill: bool) -> "SparsePolicy | None":
         """Returns the policy that decides a phase, or None to leave the phase to the cache's own settings."""
         return self if (self.supports_prefill if is_prefill else self.supports_decode) else FullAttentionPolicy()
 
     def _prefills(self) -> bool:
         """Whether a prefill can differ from a dense one."""
-        half = self._half(is_prefill=True)
+        half = self._for_phase(is_prefill=True)
         return half is not None and (not isinstance(half, FullAttentionPolicy) or half._overrides("select_blocks"))
 
     def _parts(self) -> list["SparsePolicy"]:

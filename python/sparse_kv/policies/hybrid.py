@@ -60,12 +60,12 @@ class HybridPolicy(SparsePolicy):
         """Returns the distinct policies, so that one object in both places gets each hook once."""
         return list({id(half): half for half in (self.prefill_policy, self.decode_policy) if half is not None}.values())
 
-    def _half(self, is_prefill: bool) -> SparsePolicy | None:
-        decider = super()._half(is_prefill)
+    def _for_phase(self, is_prefill: bool) -> SparsePolicy | None:
+        decider = super()._for_phase(is_prefill)
         if decider is not self or self._overrides("select_blocks"):
             return decider
         half = self.prefill_policy if is_prefill else self.decode_policy
-        return None if half is None else half._half(is_prefill)
+        return None if half is None else half._for_phase(is_prefill)
 
     def _parts(self) -> list[SparsePolicy]:
         return [self, *(part for half in self._halves() for part in half._parts())]

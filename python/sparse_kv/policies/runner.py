@@ -39,7 +39,7 @@ class PolicyRunner:
 
     def __init__(self, policy: SparsePolicy, store: BlockStore, layers: Sequence[int | None] | None) -> None:
         self._policy, self._store, self._size = policy, store, store.options.block_size
-        self.prefill, decode = policy._half(True) if policy._prefills() else None, policy._half(False)
+        self.prefill, decode = policy._for_phase(True) if policy._prefills() else None, policy._for_phase(False)
         self.decode = decode if decode is not None and native_options(decode, self._size) is None else None
         self.reads_every_row = isinstance(self.prefill, PrefillPolicy) and self.prefill._reads_every_row
         self.listens = policy._listens()

@@ -193,7 +193,7 @@ def test_whole_strings_score_as_under_dense_and_a_bare_window_fails(smol):
     questions = [
         tasks.lookups("long strings", "token", values, rng.sample(list(values)[:45], count)) for count in (1, 10)
     ]
-    document = tasks.Document(tasks.plant(smol.chat, smol.chat.encode(filler()), facts, 2900)[0], questions, facts, [])
+    document = tasks.Haystack(tasks.plant(smol.chat, smol.chat.encode(filler()), facts, 2900)[0], questions, facts, [])
     settings = settings_for(2900, ["SKETCH", "WINDOW"], ["auto"], "Q8_0", [])
     trials = [Trial.of(smol.chat, document, [])]
     results = [run.score_reference(smol, trials, 0, 0, Readings(), lambda _: None)]

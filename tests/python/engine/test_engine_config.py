@@ -111,7 +111,7 @@ def test_sparse_prefill_takes_its_fields(kind, arguments, budget, dense, monkeyp
     monkeypatch.setattr(type(policy), "_min_lengths", {"cpu": 0})
     fields = {f"{kind.lower()}_{name}": value for name, value in arguments.items()}
     llm = engine(sparse_policy=kind, budget=budget, **fields)
-    used = worker(llm).cache.options.policy._half(is_prefill=True)
+    used = worker(llm).cache.options.policy._for_phase(is_prefill=True)
     assert {name: getattr(used, name) for name in arguments} == arguments
     want = through_the_cache(prompt(1400), 8, policy=HybridPolicy(policy, None), budget=budget)
     assert run(llm, [prompt(1400)])[0] == want != dense

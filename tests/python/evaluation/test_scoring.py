@@ -28,7 +28,7 @@ def trial_for(model, turns=0):
     values = {"ab": "12", "cd": "345", "efg": "6"}
     questions = [tasks.lookups("keys", "n", values, asked) for asked in (["ab"], ["efg", "cd"], ["cd"])]
     ids = torch.randint(200, (LENGTH + 9,)).tolist()
-    document = tasks.Document(ids[:LENGTH], questions, {}, ids[LENGTH:])
+    document = tasks.Haystack(ids[:LENGTH], questions, {}, ids[LENGTH:])
     return Trial.of(model.chat, document, tasks.make_turns(model.chat, document, turns, 0))
 
 

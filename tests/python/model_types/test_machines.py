@@ -133,7 +133,7 @@ def test_a_gpu_that_is_short_of_memory_saves_on_rows_and_then_on_the_head(missin
     monkeypatch.setattr(savings, "spare_gpu_bytes", lambda *_: -missing)
     sparse = {"device": "cuda", "sparse_policy": "SKETCH", "speculative_tokens": 4, "kv_type": "FP32", "budget": 4000}
     with engine("qwen3_5_text", quantization="int4", **sparse) as llm:
-        assert llm.model.lm_head.weight.format == head and worker(llm).cache.options.lean
+        assert llm.model.lm_head.weight.format == head and worker(llm).cache.options.low_memory
         assert not worker(llm).capacity.draft_tokens and llm.config.max_num_batched_tokens == 512
         stock = build("qwen3_5_text")
         stock.load_state_dict({name: (x + 0).cpu() for name, x in llm.model.state_dict().items()})

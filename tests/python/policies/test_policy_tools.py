@@ -35,14 +35,14 @@ def test_eval_scores_the_example_and_a_prefill_policy_on_a_hybrid_model(monkeypa
     (tmp_path / "mine.py").write_text(EXAMPLES[0])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    make = tasks.make_document
+    make = tasks.make_haystack
 
     def few_questions(*arguments):
         document = make(*arguments)
         document.questions = list({question.task: question for question in document.questions}.values())
         return document
 
-    monkeypatch.setattr(tasks, "make_document", few_questions)
+    monkeypatch.setattr(tasks, "make_haystack", few_questions)
     options = (
         "--lengths 1500 --generate 0 --text-tokens 9 --kv-type FP32 --policy mine:MeanKeyPolicy,full --prefill xattn"
     )

@@ -1,8 +1,8 @@
 """A saved cache that names the model which made it. SparseCache and the engine write and read the same file."""
 
 import math
+from collections import abc
 from collections.abc import Mapping
-from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,7 +36,7 @@ class CacheInfo:
 def save(
     path: str,
     cache: KVCache,
-    sequences: Many[Sequence],
+    sequences: abc.Sequence[Sequence],
     identity: ModelIdentity,
     info: CacheInfo,
     block_size: int | None = None,
@@ -78,7 +78,7 @@ def save(
     sequence_io.save(path, cache, sequences, facts, tensors, block_size=block_size)
 
 
-def checkpoint_tensors(sequence: Sequence, lengths: Many[int]) -> dict[str, Source]:
+def checkpoint_tensors(sequence: Sequence, lengths: abc.Sequence[int]) -> dict[str, Source]:
     states = ((length, sequence.checkpoints[length].recurrent) for length in lengths)
     return {f"{length}.{STATE_PREFIX}{name}": Source.of(x) for length, state in states for name, x in state.items()}
 
@@ -114,7 +114,11 @@ class ModelFile:
             )
 
     def load(
-        self, saved: SavedSequences, sequences: Many[Sequence], recurrent_layers: Many[int], device: torch.device
+        self,
+        saved: SavedSequences,
+        sequences: abc.Sequence[Sequence],
+        recurrent_layers: abc.Sequence[int],
+        device: torch.device,
     ) -> None:
         """Fills empty sequences from `saved`, with their padding and their recurrent state."""
         reader, position = self.reader, self.position
@@ -130,7 +134,9 @@ class ModelFile:
             sequence.padding, sequence.importance_stale = paddings[b], not self._judged
             sequence.recurrent = {name: x[b : b + 1].to(device) for name, x in state.items()}
 
-    def load_checkpoints(self, sequence: Sequence, lengths: Many[int], recurrent_layers: Many[int]) -> None:
+    def load_checkpoints(
+        self, sequence: Sequence, lengths: abc.Sequence[int], recurrent_layers: abc.Sequence[int]
+    ) -> None:
         """Gives a loaded sequence its earlier recurrent states. One that was cut short takes that of its length."""
         for length in lengths:
             state = read_state(self.reader, f"{length}.{STATE_PREFIX}", 1, recurrent_layers)
@@ -139,7 +145,7 @@ class ModelFile:
                 sequence.recurrent = state
 
 
-def read_state(reader: Reader, prefix: str, count: int, layers: Many[int]) -> RecurrentState:
+def read_state(reader: Reader, prefix: str, count: int, layers: abc.Sequence[int]) -> RecurrentState:
     """Reads the recurrent state of `count` sequences, which must cover these layers of the model."""
     state = {name.removeprefix(prefix): reader.whole(name) for name in reader.names() if name.startswith(prefix)}
     if not all(len(x) == count and x.dtype in checks.FLOATS for x in state.values()):

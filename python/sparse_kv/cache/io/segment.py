@@ -1,6 +1,6 @@
 """A segment file of the disk tier: a stretch of one sequence, which continues that of another file."""
 
-from collections.abc import Sequence as Many
+from collections import abc
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +60,7 @@ def load_rows(path: str, info: SegmentInfo, sequence: Sequence, start: int, end:
     sequence.length = end
 
 
-def load_checkpoint(path: str, sequence: Sequence, recurrent_layers: Many[int]) -> None:
+def load_checkpoint(path: str, sequence: Sequence, recurrent_layers: abc.Sequence[int]) -> None:
     """Gives a sequence the recurrent state that a segment has for its length."""
     if recurrent_layers:
         with Reader(path) as reader:

@@ -1,7 +1,7 @@
 """Sequences to and from a saved file: their blocks, what their prompts left for selection, and their GPU state."""
 
+from collections import abc
 from collections.abc import Mapping
-from collections.abc import Sequence as Many
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from sparse_kv.ops.importance import LAST_QUERIES
 def save(
     path: str,
     cache: KVCache,
-    sequences: Many[Sequence],
+    sequences: abc.Sequence[Sequence],
     facts: Mapping[str, Any],
     tensors: Mapping[str, Source],
     *,
@@ -64,7 +64,7 @@ class SavedSequences:
         self.blocks = SavedBlocks(reader, cache.store, length, summaries=not self._scans, reblock=reblock)
         self._extras = [self._read_extras(b) for b in range(len(self.blocks.lengths))]
 
-    def fill(self, sequences: Many[Sequence]) -> None:
+    def fill(self, sequences: abc.Sequence[Sequence]) -> None:
         """Replaces what these sequences hold. Synchronize the backend first."""
         batches = [sequence.as_batch() for sequence in sequences]
         self.blocks.reserve(batches)
