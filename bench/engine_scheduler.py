@@ -9,7 +9,7 @@ import numpy as np
 
 import harness
 from sparse_kv import SamplingParams
-from sparse_kv.engine.capacity import Capacity
+from sparse_kv.engine.memory_plan import MemoryPlan
 from sparse_kv.engine.prefix_cache import PrefixCache
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.scheduler import Scheduler
@@ -38,7 +38,7 @@ def finish(scheduler: Scheduler) -> None:
 
 def many_requests(count: int) -> float:
     """Seconds for requests that share 64 tokens, have 100 of their own, and generate 8."""
-    scheduler, shared = Scheduler(PrefixCache(Capacity(1024, 8192, 512)), 16384), tokens(64)
+    scheduler, shared = Scheduler(PrefixCache(MemoryPlan(1024, 8192, 512)), 16384), tokens(64)
     for number in range(count):
         scheduler.add(Request(number, np.append(shared, tokens(100)), GREEDY, 8))
     start = time.perf_counter()
@@ -48,7 +48,7 @@ def many_requests(count: int) -> float:
 
 def admissions(length: int, kept: int, block_size: int, interval: int) -> list[float]:
     """Seconds to admit each of 20 questions on a document, after `kept` earlier ones."""
-    scheduler = Scheduler(PrefixCache(Capacity(block_size, 2 * length // block_size, 512, 4096, interval)), 16384)
+    scheduler = Scheduler(PrefixCache(MemoryPlan(block_size, 2 * length // block_size, 512, 4096, interval)), 16384)
     document, seconds = tokens(length), []
     for number in range(kept + 20):
         scheduler.add(Request(number, np.append(document, tokens(30)), GREEDY, 8))

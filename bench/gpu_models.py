@@ -30,7 +30,7 @@ from server_rig import GRANITE, served
 from sparse_kv import SamplingParams
 from sparse_kv.core.defaults import SPECULATIVE_TOKENS
 from sparse_kv.documents.model import Model, engine_fields
-from sparse_kv.engine.config import Config
+from sparse_kv.adapters.config import Config
 from sparse_kv.engine.engine import Engine
 from sparse_kv.models import hook, packing
 from sparse_kv.ops.packed import WEIGHT_FORMATS, PackedWeight

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoTokenizer, logging
 
 from harness import llama_8b_config
-from sparse_kv.engine.config import Config
+from sparse_kv.adapters.config import Config
 from sparse_kv.engine.engine import Engine
 from sparse_kv.server.access import Access
 from sparse_kv.server.server import listen, serving

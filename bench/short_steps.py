@@ -27,7 +27,7 @@ from sparse_kv.core.defaults import EXTEND_TOKENS, SPECULATIVE_TOKENS
 from sparse_kv.documents.index import Index
 from sparse_kv.documents.model import Model, engine_fields
 from sparse_kv.engine import worker
-from sparse_kv.engine.config import Config
+from sparse_kv.adapters.config import Config
 from sparse_kv.engine.drafter import PromptLookup
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.sampler import Sample, sample

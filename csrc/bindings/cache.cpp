@@ -311,6 +311,8 @@ void bind_cache(py::module_& module) {
       .def("bytes", under_lock(+[](Cache& self) { return self.store().bytes(); }))
       .def("free_blocks", under_lock(+[](Cache& self) { return self.store().free_blocks(); }))
       .def("keep_pages", under_lock(+[](Cache& self) { self.store().keep_pages(); }))
+      .def("holds_free_pages", under_lock(+[](Cache& self) { return self.store().holds_free_pages(); }))
+      .def("release_free_pages", under_lock(+[](Cache& self) { self.store().release_free_pages(); }))
       .def("address", [](Cache& self, int layer) {
         return reinterpret_cast<uintptr_t>(self.store().block(checked_layer(self.layout(), layer), 0));
       });

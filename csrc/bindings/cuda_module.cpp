@@ -112,6 +112,7 @@ PYBIND11_MODULE(_cuda, module) {
         return pinned;
       }))
       .def("pin", [](PinnedStore& self, uintptr_t address, int64_t bytes) { return self.memory.pin(address, bytes); })
+      .def("release", [](PinnedStore& self) { self.memory.release(); })
       .def("give_up", [](PinnedStore& self) { self.memory.give_up(); })
       .def("bytes", [](const PinnedStore& self) { return self.memory.bytes(); })
       .def("copy", [](PinnedStore& self, Stream stream, uintptr_t host, uintptr_t device, int64_t bytes,

@@ -43,7 +43,7 @@ uint64_t capture_id(Stream stream) {
   return capture == cudaStreamCaptureStatusNone ? 0 : id;
 }
 
-void PinnedMemory::give_up() {
+void PinnedMemory::release() {
   // Relaxed, since the garbage collector may bring us here while this thread captures a graph.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   cudaThreadExchangeStreamCaptureMode(&mode);
@@ -51,7 +51,7 @@ void PinnedMemory::give_up() {
   cudaThreadExchangeStreamCaptureMode(&mode);
   cudaGetLastError();
   ranges_.clear();
-  pinned_ = 0, refused_ = true;
+  pinned_ = 0;
 }
 
 std::string PinnedMemory::pin(uintptr_t address, int64_t bytes) {

@@ -27,8 +27,11 @@ class PinnedMemory {
 
   void copy(Stream stream, uintptr_t host, uintptr_t device, int64_t bytes, bool to_device) const;
 
-  // Unpins everything, and pins no more. No copy may be in flight.
-  void give_up();
+  // Unpins everything. No copy may be in flight.
+  void release();
+
+  // The same, and pins no more.
+  void give_up() { release(), refused_ = true; }
 
   int64_t bytes() const { return pinned_; }
 

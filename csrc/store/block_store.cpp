@@ -108,6 +108,19 @@ void BlockStore::release(std::span<const int32_t> ids) {
   std::ranges::copy_if(ids, std::back_inserter(unused), [&](int id) { return --references_[id] == 0; });
   forget(unused, false);
   free_.insert(unused.begin(), unused.end());
+  holds_free_pages_ |= !unused.empty();
+}
+
+void BlockStore::release_free_pages() {
+  for_adjacent(std::vector(free_.begin(), free_.end()), [&](int64_t first, int64_t end) {
+    for (const auto& layer : layers_) {
+      if (keep_pages_) layer->rows.discard(first * block_bytes_, end * block_bytes_);
+      for (int64_t at = 0; at < int64_t{layout.kv_heads} * capacity && !layer->blocks.empty(); at += capacity) {
+        layer->summaries.discard((at + first) * summary_bytes, (at + end) * summary_bytes);
+      }
+    }
+  });
+  holds_free_pages_ = false;
 }
 
 int64_t BlockStore::bytes() const { return touched_ * bytes_per_block(); }

@@ -54,8 +54,12 @@ class BlockStore {
   // How many more blocks `allocate` can give.
   int free_blocks() const { return static_cast<int>(capacity - std::ssize(references_) + std::ssize(free_)); }
 
-  // The GPU has mapped this store's pages, so they must never be given back to the system.
+  // The GPU maps this store's pages, so a block that is freed keeps its own.
   void keep_pages() { keep_pages_ = true; }
+
+  // Gives the system those pages, and those of free blocks' summaries. The GPU must have unmapped them.
+  void release_free_pages();
+  bool holds_free_pages() const { return holds_free_pages_; }
 
   int64_t bytes() const;
 
@@ -84,7 +88,7 @@ class BlockStore {
   std::vector<int32_t> references_;
   std::set<int32_t> free_;  // lowest first, so that a sequence's blocks tend to be adjacent
   int64_t touched_ = 0, unchecked_bytes_ = 0;
-  bool keep_pages_ = false;
+  bool keep_pages_ = false, holds_free_pages_ = false;
 };
 
 }  // namespace skv

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import models
-from sparse_kv import LLM, EvictionPolicy, SamplingParams, get_context
+from sparse_kv import LLM, EvictionPolicy, SamplingParams, get_context, load
 
 FAMILIES = models.FAMILIES | {
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True},
@@ -62,7 +62,18 @@ def stock_model(family="llama"):
     return _saved(family)[1]
 
 
-def engine(family="llama", **fields):
+def engine(family="llama", **options):
+    """As users get it: sparse past 1,024 tokens, in Q8_0, and with drafts."""
+    return load(folder(family), **{"device": "cpu"} | options)
+
+
+def exact_engine(family="llama", **options):
+    """Dense and unquantized, for comparisons that would show the rounding of Q8_0."""
+    return engine(family, **{"kv_type": None, "budget": "dense"} | options)
+
+
+def config_engine(family="llama", **fields):
+    """With nano-vllm's settings, and its Context: dense, unquantized, and without drafts."""
     return LLM(folder(family), **{"kvcache_block_size": 256, "max_num_seqs": 16, "device": "cpu"} | fields)
 
 

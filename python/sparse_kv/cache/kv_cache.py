@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from sparse_kv.cache.sequence import Sequence
-from sparse_kv.core import pool
+from sparse_kv.core import memory, pool
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore
 from sparse_kv.gpu import partial
@@ -42,6 +42,14 @@ class KVCache:
         if device not in self._transfers:
             self._transfers[device] = Transfer(self.store, self.workers, device)
         return self._transfers[device]
+
+    def release_pages(self) -> None:
+        """Gives the memory of free blocks back to the system. Nothing may be in flight."""
+        if self.store.native.holds_free_pages():
+            for transfer in self._transfers.values():
+                transfer.release_pins()
+            self.store.native.release_free_pages()
+            memory.trim_heap()
 
     def reset_policy(self) -> None:
         if self.policy is not None:

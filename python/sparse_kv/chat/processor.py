@@ -68,8 +68,8 @@ class ChatProcessor:
     @classmethod
     def of(cls, engine: Engine) -> "ChatProcessor":
         """The processor for an engine's model."""
-        config, model = engine.config, (engine.generation_config, engine.eos_token_ids, engine.vocab_size)
-        return cls(engine.tokenizer, *model, cache_dir=config.cache_dir, max_tokens=config.max_model_len)
+        model = engine.tokenizer, engine.model.generation_config, engine.eos_token_ids, engine.vocab_size
+        return cls(*model, cache_dir=engine.model.options.cache_dir, max_tokens=engine.plan.max_model_len)
 
     def about(self, document: np.ndarray) -> "ChatProcessor":
         """The processor for chats on an index's tokens, which end inside the first user message."""

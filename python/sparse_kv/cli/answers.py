@@ -9,7 +9,7 @@ from sparse_kv.cli.output import note
 from sparse_kv.cli.progress import reading
 from sparse_kv.documents.answering import Answer, Document, tokens_per_second
 from sparse_kv.documents.index import Index
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.documents.sources import Sources
 from sparse_kv.engine.sampling import SamplingParams
 
@@ -25,7 +25,7 @@ def _hide(text: str) -> None:
 class Answers:
     """One run of `ask`."""
 
-    def __init__(self, model: Model, params: SamplingParams, as_json: bool) -> None:
+    def __init__(self, model: DocumentModel, params: SamplingParams, as_json: bool) -> None:
         self._model, self._params, self._as_json = model, params, as_json
         self._limit, self._write = params.max_tokens or 0, _hide if as_json else _show
 
@@ -51,7 +51,7 @@ class Answers:
                 )
         self._check_fits(needed)
         document = Document(model, model.engine(needed if questions else switch if model.context == switch else None))
-        model.context = document.engine.config.context_length
+        model.context = document.engine.plan.max_model_len
         if index is None:
             with reading(document, tokens) as progress:
                 document.read(ids, progress)

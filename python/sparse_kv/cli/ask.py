@@ -11,11 +11,12 @@ from typer import Argument, Option
 from sparse_kv.cache.io.signature import is_saved_cache
 from sparse_kv.cli import options
 from sparse_kv.cli.output import note, quiet_libraries
-from sparse_kv.core.defaults import INSTRUCTION, SPECULATIVE_TOKENS, UNFINISHED
+from sparse_kv.core.defaults import INSTRUCTION, UNFINISHED
 
 LIKE_A_PATH = re.compile(r"\S*(/|\.[A-Za-z]\w{0,4})")
 
 
+@options.engine_flags(*options.LOADING, "quantize", *options.STORAGE, "prefill", *options.DECODING, saved=True)
 def ask(
     arguments: Annotated[
         list[str],
@@ -44,17 +45,7 @@ def ask(
     seed: Annotated[int | None, Option(help="Makes sampled answers repeatable.")] = None,
     repetition_penalty: Annotated[float, Option(help="Above 1, it discourages tokens of the context.")] = 1.0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
-    context: options.Context = None,
-    yarn_orig_ctx: options.YarnOrigCtx = None,
-    budget: options.Budget = "auto",
-    kv_type: options.SavedKvType = None,
-    prefill: options.Prefill = "dense",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    dtype: options.Dtype = "auto",
-    quantize: options.SavedQuantize = None,
-    extend_tokens: options.ExtendTokens = 1,
-    speculative_tokens: options.SpeculativeTokens = SPECULATIVE_TOKENS,
+    **flags: Any,
 ) -> None:
     """Read documents once, or load an index, then answer questions about them."""
     paths, questions = _split(arguments)
@@ -78,19 +69,15 @@ def ask(
     sources = None if saved else gather_sources(paths, include, exclude)
 
     from sparse_kv.cli.answers import Answers
-    from sparse_kv.documents.index import Index, model_flags
-    from sparse_kv.documents.model import Model
+    from sparse_kv.documents.index import Index, with_saved_flags
+    from sparse_kv.documents.model import DocumentModel
     from sparse_kv.engine.sampling import SamplingParams
 
     quiet_libraries()
     params = SamplingParams(temperature, max_new_tokens, repetition_penalty=repetition_penalty, **drawing)
     index = Index.finished(saved) if saved else None
-    flags = model_flags(
-        index, name=model_name, kv_type=kv_type, quantize=quantize, context=context, yarn_orig_ctx=yarn_orig_ctx
-    )
-    flags |= {"budget": budget, "prefill": prefill, "dtype": dtype, "device": device, "threads": threads}
-    steps: dict[str, Any] = {"extend_tokens": extend_tokens, "speculative_tokens": speculative_tokens}
-    model = Model(system=system, instruction=instruction, **flags, **steps)
+    name, flags = with_saved_flags(index, model_name, flags)
+    model = DocumentModel(name, system, instruction, **flags)
     if index and system is not None and model.chat.system != index.settings.get("system"):
         raise ValueError(f"{saved} was made with another system message; give --system to sparse-kv index")
     Answers(model, params, as_json).run(index or sources, questions)  # type: ignore[arg-type]

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-from sparse_kv.cli import options
 from sparse_kv.cli.output import can_plot, note, write_json
 from sparse_kv.core.defaults import BENCH_SECTIONS
 
@@ -17,7 +16,7 @@ def bench(
     output: Annotated[Path, Option("--output", "-o", help="A folder for the JSON and the plot.")] = Path(
         "bench-results"
     ),
-    threads: options.Threads = None,
+    threads: Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the physical cores")] = None,
 ) -> None:
     """Time the CPU kernels beside this machine's read bandwidth, torch and llama.cpp."""
     names = [name.strip() for name in sections.split(",")]

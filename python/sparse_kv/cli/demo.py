@@ -1,5 +1,7 @@
 """sparse-kv demo."""
 
+from typing import Any
+
 from sparse_kv.cli import options
 from sparse_kv.cli.output import quiet_libraries
 from sparse_kv.core.defaults import DEFAULT_MODEL
@@ -8,25 +10,16 @@ LENGTH = 3500  # about a minute on two cores
 FACTS = 3
 
 
-def demo(
-    model_name: options.ModelName = DEFAULT_MODEL,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
-    context: options.Context = None,
-    yarn_orig_ctx: options.YarnOrigCtx = None,
-) -> None:
+@options.engine_flags(*options.LOADING, "quantize")
+def demo(model_name: options.ModelName = DEFAULT_MODEL, **flags: Any) -> None:
     """Plant facts in a long document, and ask for them with sparse_kv and with stock transformers."""
     from sparse_kv.cli.progress import progress_bar
     from sparse_kv.documents.answering import Document
-    from sparse_kv.documents.model import Model
+    from sparse_kv.documents.model import DocumentModel
     from sparse_kv.evaluation.quiz import make_quiz, take_quiz, take_quiz_stock
 
     quiet_libraries()
-    model = Model(
-        model_name, device, threads, dtype=dtype, quantize=quantize, context=context, yarn_orig_ctx=yarn_orig_ctx
-    )
+    model = DocumentModel(model_name, **flags)
     model.check_fits("the demo takes", LENGTH + 100)
     quiz, outcomes = make_quiz(model, LENGTH, FACTS), {}
     document = Document(model, model.engine(LENGTH + 100))

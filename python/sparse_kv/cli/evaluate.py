@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -18,6 +18,7 @@ def _list(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
+@options.engine_flags(*options.LOADING, "kv_type", "v_type")
 def evaluate(
     model_name: options.ModelName = DEFAULT_MODEL,
     text: Annotated[str | None, Option(help="Your own text file.", show_default="Python's language reference")] = None,
@@ -26,7 +27,6 @@ def evaluate(
     selectors: Annotated[
         str | None, Option(help="Anchor types, EXACT (top-k) or WINDOW.", show_default=SELECTORS)
     ] = None,
-    kv_type: options.KvType = "Q8_0",
     formats: Annotated[str | None, Option(help="Formats to score under dense attention.", show_default=FORMATS)] = None,
     policy: Annotated[str, Option(help="Policies as module:Class. The defaults then shrink to SKETCH at auto.")] = "",
     prefill: Annotated[str, Option(help="sketch, minference, xattn: alone and before each selector.")] = "",
@@ -35,11 +35,6 @@ def evaluate(
     generate: Annotated[int, Option(min=0, help="Tokens that the dense model writes, to be forced.")] = 1000,
     seed: Annotated[int, Option(min=0, help="For the tasks and the generation.")] = 0,
     output: Annotated[Path, Option("--output", "-o", help="A folder for the table, JSON and plots.")] = Path("eval"),
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    dtype: options.Dtype = "auto",
-    context: options.Context = None,
-    yarn_orig_ctx: options.YarnOrigCtx = None,
     readings: Annotated[Path | None, Option(help="A folder that keeps what was read densely, for later runs.")] = None,
     extend_tokens: Annotated[
         str, Option(help="The longest questions that SKETCH reads sparsely, separated by commas; 1 for none.")
@@ -53,6 +48,7 @@ def evaluate(
         Option(min=0, help="Look-ups among similar keys in each document.", show_default="1 per 200 tokens past 8,000"),
     ] = None,
     parallel: Annotated[int, Option(min=1, help="Questions at a time, as from a server's clients. 8 is quicker.")] = 1,
+    **flags: Any,
 ) -> None:
     """Compare the engine's answers with those of your unmodified model, under dense attention."""
     from sparse_kv.documents.sources import read_document
@@ -60,13 +56,10 @@ def evaluate(
 
     source = filler() if text is None else read_document(text)
 
-    import torch
-
     from sparse_kv.bench import machine
     from sparse_kv.cli.progress import progress_bar
     from sparse_kv.core import checks
-    from sparse_kv.documents.model import Model
-    from sparse_kv.engine.cache_options import options_of
+    from sparse_kv.documents.model import DocumentModel
     from sparse_kv.evaluation import report, run, settings, tasks
     from sparse_kv.evaluation.readings import Readings
     from sparse_kv.evaluation.trials import Trial
@@ -76,7 +69,7 @@ def evaluate(
     if not _list(extend_tokens) or not all(part.isdecimal() for part in _list(extend_tokens)):
         raise ValueError(f"extend-tokens is {extend_tokens!r}, and needs numbers of tokens")
     checks.integer("cases", cases or 0, 0, tasks.MAX_CASES)
-    extends = list(dict.fromkeys(map(int, _list(extend_tokens))))
+    kv_type, extends = flags.pop("kv_type"), list(dict.fromkeys(map(int, _list(extend_tokens))))
     defaults = ("SKETCH", "auto", "") if policy or prefill or quantize else (SELECTORS, BUDGETS, FORMATS)
     selector_names, budget_texts, format_names = (
         _list(default if given is None else given)
@@ -89,7 +82,7 @@ def evaluate(
     if not (all(plans.values()) or policy or prefill or quantize):
         raise ValueError("there is nothing to compare: give selectors and budgets, or formats")
     quiet_libraries()
-    model = Model(model_name, device, threads, dtype=dtype, context=context, yarn_orig_ctx=yarn_orig_ctx)
+    model = DocumentModel(model_name, **flags)
     model.check_fits("the longest document takes", max(plans))
     prose, trials = model.chat.encode(source), dict[int, list[Trial]]()
     for length, plan in plans.items():
@@ -99,7 +92,7 @@ def evaluate(
         if quantize is not None:
             plan += settings.quantized_settings(checks.quantization("quantize", quantize), kv_type, sparse)
         for setting in plan:
-            options_of(model.engine_config(**setting.fields), torch.float32)  # refuses a bad one before the long wait
+            model.with_options(**setting.options).cache_options()  # refuses a bad one before the long wait
         seeds = range(seed, seed + documents)
         trials[length] = [Trial.make(model.chat, prose, length, text_tokens, cases, turns, each) for each in seeds]
         longest = max(max(x.max_tokens, len(x.context) + WRITING_PROMPT + generate) for x in trials[length])

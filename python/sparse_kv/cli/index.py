@@ -12,6 +12,7 @@ from sparse_kv.cli.output import note, quiet_libraries
 from sparse_kv.core.defaults import DEFAULT_MODEL
 
 
+@options.engine_flags(*options.LOADING, "quantize", *options.STORAGE, "prefill")
 def index(
     paths: Annotated[list[str], Argument(help="Files and folders, or - for standard input.", metavar="PATH...")],
     output: Annotated[
@@ -21,14 +22,7 @@ def index(
     include: options.Include = None,
     exclude: options.Exclude = None,
     system: options.System = None,
-    context: options.Context = None,
-    yarn_orig_ctx: options.YarnOrigCtx = None,
-    kv_type: options.KvType = "Q8_0",
-    prefill: options.Prefill = "dense",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
+    **flags: Any,
 ) -> None:
     """Read documents once, and save their cache for later questions. Run it again to take in what has changed."""
     from sparse_kv.cli.inputs import gather_sources
@@ -42,19 +36,12 @@ def index(
     from sparse_kv.cli.progress import reading
     from sparse_kv.core import checks
     from sparse_kv.documents.indexer import Indexer
-    from sparse_kv.documents.model import Model
+    from sparse_kv.documents.model import DocumentModel
 
     quiet_libraries()
     atomic.check_target(target := checks.path("--output", target))
     aside = _protect(target, paths[0]) if output is None and os.path.exists(target) else None
-    settings: dict[str, Any] = {
-        "prefill": prefill.lower(),
-        "dtype": dtype.lower(),
-        "quantize": quantize and quantize.lower(),
-    }
-    lengths: dict[str, Any] = {"context": context, "yarn_orig_ctx": yarn_orig_ctx}
-    model = Model(model_name, device, threads, system=system, kv_type=kv_type, **lengths, **settings)
-    indexer = Indexer(model, sources, target, settings)
+    indexer = Indexer(DocumentModel(model_name, system, **flags), sources, target)
     document = indexer.open()
     with reading(document, len(indexer.ids)) as progress:
         indexer.read(document, progress)

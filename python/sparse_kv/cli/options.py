@@ -1,53 +1,59 @@
 """Options that several commands take."""
 
-from typing import Annotated
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from typer import Option
 
-from sparse_kv.core.defaults import DEFAULT_MODEL, EXTEND_TOKENS
+from sparse_kv.core.defaults import DEFAULT_MODEL
+from sparse_kv.engine.options import FLAGS
 
-ModelName = Annotated[str, Option("--model", help="A Hugging Face name or a folder.")]
-Budget = Annotated[str, Option(help="Tokens attended per step: a number, auto or dense.")]
-Device = Annotated[str, Option(help="Where the model runs: auto, cpu, cuda or cuda:N.")]
-Threads = Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the usable cores")]
-KV_TYPE_HELP = "The cache's format: FP16, BF16, FP32, Q8_0 or Q4_0."
-KvType = Annotated[str, Option(help=KV_TYPE_HELP)]
-Prefill = Annotated[
-    str, Option(help="The attention that reads a text: dense, sketch (quicker, and close), minference or xattn.")
+Command = Callable[..., None]
+
+MODEL_HELP = "A Hugging Face name or a folder."
+ModelName = Annotated[str, Option("--model", help=MODEL_HELP)]
+SavedModelName = Annotated[
+    str | None, Option("--model", help=MODEL_HELP, show_default=f"an index's, or {DEFAULT_MODEL}")
 ]
-Dtype = Annotated[
-    str, Option(help="The model's dtype: float32, bfloat16, float16, or auto: its own, computed in float32 on a CPU.")
-]
-ExtendTokens = Annotated[
-    int,
-    Option(
-        min=1,
-        help=f"Read questions of up to this many tokens sparsely. {EXTEND_TOKENS} answers sooner, and less closely.",
-    ),
-]
-SpeculativeTokens = Annotated[
-    int, Option(min=0, help="The most tokens to draft from the context at a step; 0 for none.")
-]
-QUANTIZE_HELP = "Quantize the weights as they load: int8 or int4."
-Quantize = Annotated[str | None, Option(help=QUANTIZE_HELP)]
 Include = Annotated[list[str] | None, Option(help="In folders, read only the files that match, as in .gitignore.")]
 Exclude = Annotated[list[str] | None, Option(help="In folders, skip what matches. Both can be repeated.")]
 System = Annotated[str | None, Option(help="A system message, which comes before the document.")]
 
-# For the commands that take an index, whose own values are the defaults.
-SavedModelName = Annotated[
-    str | None,
-    Option("--model", help="A Hugging Face name or a folder.", show_default=f"an index's, or {DEFAULT_MODEL}"),
-]
-SavedKvType = Annotated[str | None, Option(help=KV_TYPE_HELP, show_default="an index's, or Q8_0")]
-SavedQuantize = Annotated[str | None, Option(help=QUANTIZE_HELP, show_default="an index's, or none")]
-Context = Annotated[
-    int | None,
-    Option(min=1, help="The most tokens. Past the model's own limit, YaRN extends it.", show_default="the model's"),
-]
-YarnOrigCtx = Annotated[
-    int | None,
-    Option(
-        min=1, help="The length that YaRN stretches to --context: 32768 for Qwen3.", show_default="the model's limit"
-    ),
-]
+# Groups of the engine's flags.
+LOADING = ("context", "yarn_orig_ctx", "dtype", "device", "threads")
+STORAGE = ("kv_type", "v_type", "cache_gb")
+DECODING = ("budget", "extend_tokens", "speculative_tokens")
+SAVED = ("context", "yarn_orig_ctx", "kv_type", "v_type", "quantize")  # which an index records
+
+
+def engine_flags(*names: str, saved: bool = False) -> Callable[[Command], Command]:
+    """Gives a command these of the engine's options as flags. It gets them as `**flags`, but for any that is None.
+
+    With `saved`, those that an index records have no default of their own.
+    """
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            command(**{name: value for name, value in given.items() if value is not None or name not in names})
+
+        own = [x for x in inspect.signature(command).parameters.values() if x.kind is not x.VAR_KEYWORD]
+        flags = [_parameter(name, saved and name in SAVED) for name in names]
+        run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+def _parameter(name: str, saved: bool) -> inspect.Parameter:
+    option, facts = FLAGS[name], FLAGS[name].metadata
+    kind = next(x for x in (*typing.get_args(option.type), option.type, str) if x in (str, int, float))
+    shown = (
+        f"an index's, or {option.default if facts['shown'] is True else facts['shown']}" if saved else facts["shown"]
+    )
+    flag = Option(help=facts["help"], show_default=shown, min=facts["limits"][0] if kind is int else None)
+    default, annotation = None if saved else option.default, Annotated[kind | None, flag]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

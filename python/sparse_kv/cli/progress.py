@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
-from rich import progress
-from rich.console import Console
+from tqdm import tqdm
 
 from sparse_kv.cli.output import note
 from sparse_kv.documents.answering import Document, Progress
@@ -27,22 +26,21 @@ def progress_bar(label: str, total: int, done: int = 0, work: Callable[[int], fl
     """Yields a function that takes how many more tokens are done. `work` gives the cost of the first tokens."""
     start = shown = time.monotonic()
     before, drawn = work(done), sys.stderr.isatty()
-    columns = (label, progress.BarColumn(), "{task.description}", progress.TimeElapsedColumn())
-    bar = progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
-    task = bar.add_task(f"{done:,} of {total:,} tokens", total=work(total) - before)
+    form = f"{label} {{bar}} {{desc}} {{elapsed}}"
+    bar = tqdm(desc=f"{done:,} of {total:,} tokens", total=work(total) - before, bar_format=form, disable=not drawn)
 
     def advance(tokens: int) -> None:
         nonlocal done, shown
         done, now = done + tokens, time.monotonic()
-        state, spent = f"{done:,} of {total:,} tokens", work(done) - before
-        if spent and done < total:
-            state += f", about {duration((now - start) * (work(total) - work(done)) / spent)} left"
-        bar.update(task, completed=spent, description=state)
+        state, bar.n = f"{done:,} of {total:,} tokens", work(done) - before
+        if bar.n and done < total:
+            state += f", about {duration((now - start) * (work(total) - work(done)) / bar.n)} left"
+        bar.set_description_str(state)
         if not drawn and tokens and (now - shown >= LINE_SECONDS or done == total):
             note(f"{label.strip()}: {state}")
             shown = now
 
-    with bar if drawn else contextlib.nullcontext():
+    with bar:
         yield advance
 
 

@@ -4,18 +4,27 @@ import logging
 import os
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from sparse_kv.cli import options
 from sparse_kv.cli.output import quiet_libraries
-from sparse_kv.core.defaults import CACHE_DIR_GB, SPECULATIVE_TOKENS
 
 logger = logging.getLogger("sparse_kv")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+@options.engine_flags(
+    *options.LOADING,
+    "quantize",
+    *options.STORAGE,
+    "cache_dir",
+    "cache_dir_gb",
+    "prefill",
+    *options.DECODING,
+    saved=True,
+)
 def serve(
     model_name: options.SavedModelName = None,
     load: Annotated[list[str] | None, Option(help="An index, which clients get as a model of its own name.")] = None,
@@ -24,19 +33,7 @@ def serve(
     api_key: Annotated[str | None, Option(envvar="SPARSE_KV_API_KEY", help="The key that clients must send.")] = None,
     allow_host: Annotated[list[str] | None, Option(help="Another name by which clients reach this machine.")] = None,
     allow_origin: Annotated[list[str] | None, Option(help="A web origin that may use the server (CORS).")] = None,
-    cache_dir: Annotated[str | None, Option(help="A folder that keeps what was read across restarts.")] = None,
-    cache_dir_gb: Annotated[float, Option(help="The most that the folder may hold.")] = CACHE_DIR_GB,
-    context: options.Context = None,
-    yarn_orig_ctx: options.YarnOrigCtx = None,
-    budget: options.Budget = "auto",
-    kv_type: options.SavedKvType = None,
-    prefill: options.Prefill = "dense",
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    extend_tokens: options.ExtendTokens = 1,
-    speculative_tokens: options.SpeculativeTokens = SPECULATIVE_TOKENS,
-    quantize: options.SavedQuantize = None,
+    **flags: Any,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
     for path in (paths := load or []):
@@ -44,28 +41,25 @@ def serve(
     if len(documents := {Path(path).stem: path for path in paths}) < len(paths):
         raise ValueError("--load has two files of one name, and clients choose by the name; rename one")
 
-    from sparse_kv.documents.index import Index, model_flags
-    from sparse_kv.documents.model import Model
+    from sparse_kv.documents.index import Index, with_saved_flags
     from sparse_kv.engine.engine import Engine
+    from sparse_kv.engine.model import Model
     from sparse_kv.server.access import Access
     from sparse_kv.server.server import listen, serving
 
     quiet_libraries()
     indexes = [Index.finished(path) for path in paths]
-    lengths = {"context": context, "yarn_orig_ctx": yarn_orig_ctx}
-    flags = model_flags(next(iter(indexes), None), name=model_name, kv_type=kv_type, quantize=quantize, **lengths)
+    name, flags = with_saved_flags(next(iter(indexes), None), model_name, flags)
     if api_key is not None and not api_key.strip():
         raise ValueError("--api-key is empty; give a key, or leave the option out")
     access = Access(api_key, [host, *(allow_host or ())], [origin.rstrip("/") for origin in allow_origin or ()])
-    flags |= {"budget": budget, "prefill": prefill, "dtype": dtype, "device": device, "threads": threads}
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logger.setLevel(logging.INFO)
     for warning in filter(None, map(Index.staleness, indexes)):
         logger.warning("%s", warning)
 
     def start() -> Engine:
-        model = Model(**flags, extend_tokens=extend_tokens, speculative_tokens=speculative_tokens)
-        return model.shared_engine(cache_dir=cache_dir, cache_dir_gb=cache_dir_gb)
+        return Engine(Model(name, **flags))
 
     with listen(host, port) as listener, serving(listener, access, start, documents) as service:
         for number in _SIGNALS:
@@ -73,4 +67,6 @@ def serve(
         service.engine_loop.run()
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        logger.info("Shutting down%s", ", and saving the cache; a second signal skips that" if cache_dir else "")
+        logger.info(
+            "Shutting down%s", ", and saving the cache; a second signal skips that" if "cache_dir" in flags else ""
+        )

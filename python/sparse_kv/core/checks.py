@@ -39,6 +39,19 @@ def number(name: str, value: Any, low: float, high: float = math.inf, *, above: 
     return real
 
 
+def positive(name: str, value: Any, high: float = math.inf) -> float:
+    return number(name, value, 0, high, above=True)
+
+
+def budget(name: str, value: Any) -> int | str:
+    """Checks for a number of tokens, also as text, or for "auto" or "dense"."""
+    if not isinstance(value, str) or value.isdecimal():
+        return integer(name, int(value) if isinstance(value, str) else value, 1)
+    if value not in ("auto", "dense"):
+        raise ValueError(f"{name} is {value!r}, and needs a number of tokens, auto or dense")
+    return value
+
+
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} is {value!r}, and needs True or False")
@@ -54,9 +67,15 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value.upper()
 
 
+def lower_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """Checks for one of the lower-case `choices`, given in any case or as torch's dtype of that name."""
+    given = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+    return choice(name, given, [each.upper() for each in choices]).lower()
+
+
 def quantization(name: str, value: Any) -> str:
     """Checks for a quantization of weights, given in any case, and returns it in lower case."""
-    return choice(name, value, ("INT8", "INT4")).lower()
+    return lower_choice(name, value, ("int8", "int4"))
 
 
 def path(name: str, value: Any) -> str:

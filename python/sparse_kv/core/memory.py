@@ -1,12 +1,13 @@
 """Running out of memory: refusing early, and saying how much was needed."""
 
+import contextlib
 import ctypes
 import functools
 import math
 import re
 import resource
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ParamSpec, Protocol, TypeVar
 
@@ -16,6 +17,8 @@ from sparse_kv.core.native import cpu
 
 # Asking the system takes as long as a decode step of a small model, so less than this goes unasked.
 MIN_CHECKED = 32 << 20
+# A GPU's driver loads a kernel at its first launch, outside torch's count.
+LATER_KERNELS = 64 << 20
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -39,6 +42,18 @@ def address_space() -> int | None:
     if limit == resource.RLIM_INFINITY:
         return None
     return limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+
+@contextlib.contextmanager
+def gpu_limit(device: torch.device, size: int) -> Iterator[None]:
+    """Has torch raise where the card would hold more than `size` bytes in all. WSL2 would spill to the host instead."""
+    before, (free, total) = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)
+    others = total - free - torch.cuda.memory_reserved(device) + LATER_KERNELS
+    torch.cuda.set_per_process_memory_fraction(min(before, (size - others) / total), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 class Unpinnable(Protocol):

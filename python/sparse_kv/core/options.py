@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from sparse_kv.core import checks
+from sparse_kv.core.defaults import FORMATS, MAX_BLOCK_SIZE, MAX_EXTEND_TOKENS
 from sparse_kv.core.native import cpu
 
 if TYPE_CHECKING:
     from sparse_kv.policies.base import SparsePolicy
 
-# In the order of the C++ enumerations.
-FORMATS = ("FP16", "BF16", "FP32", "Q8_0", "Q4_0")
+# In the order of the C++ enumeration.
 ANCHORS = ("BLOCK_MEAN", "BLOCK_MAX", "QUEST", "FIXED", "DYNAMIC", "SKETCH", "EXACT")
 
 QUANTIZED = ("Q8_0", "Q4_0")
@@ -21,10 +21,8 @@ QUANTIZATIONS = {"int8": "Q8_0", "int4": "Q4_0"}  # of weights
 FORMAT_OF = {torch.float16: "FP16", torch.bfloat16: "BF16", torch.float32: "FP32"}
 ANCHOR_COUNTS = {"BLOCK_MEAN": 1, "BLOCK_MAX": 1, "QUEST": 2}
 TOKEN_ANCHORS = ("SKETCH", "EXACT")
-MAX_BLOCK_SIZE = 1 << 16
 # Per ranking, on a GPU. For a budget that needs more, the CPU scans its own sketch, and longer steps are dense.
 MAX_CANDIDATES = 1 << 17
-MAX_EXTEND_TOKENS = 1024
 UNLIMITED = -1
 BY_LENGTH = -2
 

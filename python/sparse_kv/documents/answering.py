@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from sparse_kv.cache.usage import AttentionUsage
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.sampling import SamplingParams
+from sparse_kv.engine.step_loop import StepLoop
 
 Progress = Callable[[int], None]  # told how many more tokens are done
 Write = Callable[[str], None]
@@ -35,7 +36,7 @@ class Answer:
 class Document:
     """A document's tokens, which an engine has read or loaded."""
 
-    def __init__(self, model: Model, engine: Engine) -> None:
+    def __init__(self, model: DocumentModel, engine: Engine) -> None:
         self.model, self.engine = model, engine
         self.ids: list[int] = []
         self.seconds = 0.0  # to read or load it
@@ -94,21 +95,10 @@ class Document:
 
     def run(self, *requests: Request) -> Generator[RequestOutput, None, None]:
         """Yields the outputs of requests until all have ended, and raises the first error."""
-        engine = self.engine
-        try:
-            for request in requests:
-                engine.add(request)
-            while engine.has_work:
-                engine.step()
-                while engine.outputs:
-                    if (output := engine.outputs.popleft()).error is not None:
-                        raise output.error
-                    self.usage += output.usage or AttentionUsage()
-                    yield output
-        finally:
-            for request in requests:
-                engine.abort(request.id)
-            engine.outputs.clear()
+        with contextlib.closing(StepLoop(self.engine).run(*requests)) as outputs:
+            for output in outputs:
+                self.usage += output.usage or AttentionUsage()
+                yield output
 
 
 def tokens_per_second(answers: list[Answer]) -> float:

@@ -18,7 +18,7 @@ class ReadingCost:
 
     def __init__(self, engine: Engine, sketch: bool = False) -> None:
         """With `sketch`, it counts as if the engine had SKETCH_PREFILL."""
-        model, cache, text = engine.model, engine.executor.worker.cache, engine.config.text_config
+        model, cache, text = engine.info.weights, engine.info.cache, engine.model.text_config
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         tables, chosen = {id(x.weight) for x in ends if x is not None}, getattr(text, "num_experts_per_tok", None)
         self._per_token = 2 * sum(

@@ -16,6 +16,7 @@ class Index(NamedTuple):
     model: str
     tokens: int
     kv_type: str
+    v_type: str
     long_rope: bool
     quantization: str | None
     manifest: Manifest | None  # the first release wrote none
@@ -28,8 +29,13 @@ class Index(NamedTuple):
                 raise reader.refusal("is a saved cache, but not one of a document that sparse-kv index has read")
             file = ModelFile(reader)
             manifest = Manifest.parse(notes["sources"], path) if "sources" in notes else None
-            cache = file.position, file.storage["kv_type"], file.info.long_rope, reader.facts.get("quantization")
-            return cls(path, str(notes["model"]), *cache, manifest, dict(notes))
+            cache = (
+                file.storage["kv_type"],
+                file.storage["v_type"],
+                file.info.long_rope,
+                reader.facts.get("quantization"),
+            )
+            return cls(path, str(notes["model"]), file.position, *cache, manifest, dict(notes))
 
     @classmethod
     def finished(cls, path: str) -> "Index":
@@ -62,14 +68,13 @@ def index_at(path: str) -> Index | None:
         return None
 
 
-def model_flags(index: Index | None, **given: Any) -> dict[str, Any]:
-    """Fills in Model's `name`, `kv_type`, `quantize`, `context` and `yarn_orig_ctx` where None: from any index."""
-    own: dict[str, Any] = {"name": DEFAULT_MODEL, "kv_type": "Q8_0"}
-    if index is not None:
-        if given["name"] is None and os.path.isabs(index.model) and not os.path.isdir(index.model):
-            raise OSError(
-                f"{index.path} was made with the model in {index.model}, which is gone; give its new place with --model"
-            )
-        own = {"name": index.model, "kv_type": index.kv_type, "quantize": index.quantization}
-        own |= {name: index.settings.get(name) for name in ("context", "yarn_orig_ctx")}
-    return {name: own.get(name) if value is None else value for name, value in given.items()}
+def with_saved_flags(index: Index | None, name: str | None, flags: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns a model's name and flags. Where none is given, an index's own take the place of the defaults."""
+    if index is None:
+        return name or DEFAULT_MODEL, flags
+    if name is None and os.path.isabs(index.model) and not os.path.isdir(index.model):
+        raise OSError(
+            f"{index.path} was made with the model in {index.model}, which is gone; give its new place with --model"
+        )
+    own = {"kv_type": index.kv_type, "v_type": index.v_type, "quantize": index.quantization}
+    return name or index.model, own | {each: index.settings.get(each) for each in ("context", "yarn_orig_ctx")} | flags

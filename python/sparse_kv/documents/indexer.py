@@ -4,7 +4,6 @@ import itertools
 import logging
 import os
 import time
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from sparse_kv.core.defaults import UNFINISHED
 from sparse_kv.documents.answering import Document, Progress
 from sparse_kv.documents.index import Index, index_at
 from sparse_kv.documents.manifest import Manifest
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.documents.sources import Sources
 from sparse_kv.engine.radix_tree import common_prefix
 
@@ -28,13 +27,14 @@ CHECKPOINTED_FILES = 4
 class Indexer:
     """Orders and tokenizes sources. Then `open` loads what can be reused, and `read` and `save` do the rest."""
 
-    def __init__(self, model: Model, sources: Sources, path: str, settings: dict[str, Any]) -> None:
-        """`settings` are those that shape the keys, and that a saved cache does not check by itself."""
+    def __init__(self, model: DocumentModel, sources: Sources, path: str) -> None:
         self._model, self._sources, self._path, self._unfinished = model, sources, path, path + UNFINISHED
         self._earlier = [index for each in (self._unfinished, path) if (index := index_at(each))]
-        self._settings = settings | {"system": model.chat.system, "context": model.extended_to}
-        if model.yarn_orig_ctx:  # left out otherwise, so that the settings equal those of indexes which never had it
-            self._settings["yarn_orig_ctx"] = model.yarn_orig_ctx
+        # Those that shape the keys, and that a saved cache does not check by itself.
+        self._settings = {name: getattr(model.options, name) for name in ("prefill", "dtype", "quantize")}
+        self._settings |= {"system": model.chat.system, "context": model.extended_to}
+        if model.options.yarn_orig_ctx:  # left out otherwise, so that the settings equal those of indexes without it
+            self._settings["yarn_orig_ctx"] = model.options.yarn_orig_ctx
         if self._earlier and (latest := self._earlier[0]).manifest:
             sources.files = latest.manifest.order(sources.files)
             if model.chat.is_dated and latest.settings == self._settings and latest.model == model.address:

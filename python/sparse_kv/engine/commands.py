@@ -1,7 +1,9 @@
-"""What the scheduler tells the workers: plain data, which can be sent to other processes."""
+"""What the engine tells the workers. Commands are plain data, but for those that only a single rank ever gets."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from sparse_kv.cache.sequence import Sequence
 from sparse_kv.engine.sampling import SamplingMetadata
 
 
@@ -50,7 +52,43 @@ class Reject(NamedTuple):
     length: int
 
 
-Command = Reject | Fork | Retire | Trim | DropCheckpoint | MoveGpuState
+class Load(NamedTuple):
+    """Has a function fill a sequence from disk. It returns that one or a longer fork of it, or None if it cannot."""
+
+    sequence_id: int
+    read: Callable[[Sequence], Sequence | None]
+    is_whole: bool = False  # no prompt continues it
+
+
+class Save(NamedTuple):
+    """Has a function write a sequence to disk."""
+
+    sequence_id: int
+    write: Callable[[Sequence], None]
+
+
+class GetUsage(NamedTuple):
+    """Asks how much a sequence has attended."""
+
+    sequence_id: int
+
+
+class MeasureAttention(NamedTuple):
+    """Sets ForwardBatch's `on_mass` for the steps that follow."""
+
+    on_mass: Callable[[int, Any], None] | None
+
+
+class ReleasePages(NamedTuple):
+    """Gives the memory of all free blocks back to the system."""
+
+
+class ResetGraphs(NamedTuple):
+    """Drops the CUDA graphs and recordings, which hold the addresses of the weights."""
+
+
+SequenceCommand = Reject | Fork | Retire | Trim | DropCheckpoint | MoveGpuState | Load | Save | GetUsage
+Command = SequenceCommand | MeasureAttention | ReleasePages | ResetGraphs
 
 
 class ScheduledChunk(NamedTuple):

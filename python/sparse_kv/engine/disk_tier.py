@@ -102,6 +102,9 @@ class DiskTier:
 
     def save(self, tokens: np.ndarray, sequence: Sequence) -> None:
         """Starts writing what the disk lacks of a sequence with these tokens. Synchronize the backend first."""
+        if sequence.recurrent and sequence.length not in sequence.checkpoints:
+            sequence = sequence.fork(gpu=False)
+            sequence.save_checkpoint(rows=False)
         self._collect()
         known = self._tree.match(tokens)[0]
         parent = None if known.key is None else self._segments[known.key]

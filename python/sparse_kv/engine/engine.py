@@ -5,91 +5,74 @@ import functools
 import itertools
 import logging
 import os
+import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from sparse_kv.cache.io.identity import WeightsStamp
 from sparse_kv.core import checks, interrupts
 from sparse_kv.core.memory import GpuMemoryError, reported
+from sparse_kv.core.native import cpu
 from sparse_kv.engine import executors, tokenizer
-from sparse_kv.engine.cache_options import options_of
-from sparse_kv.engine.commands import Command, Reject, ScheduledChunk
-from sparse_kv.engine.config import Config
+from sparse_kv.engine.commands import Command, GetUsage, Reject, ReleasePages, ResetGraphs, ScheduledChunk
 from sparse_kv.engine.detokenizer import Detokenizer
 from sparse_kv.engine.disk_tier import SEGMENT_TOKENS
 from sparse_kv.engine.drafter import PromptLookup
+from sparse_kv.engine.model import Model
+from sparse_kv.engine.output_processor import error_output, progress_output, token_output
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.persistence import Persistence
 from sparse_kv.engine.prefix_cache import PrefixCache
 from sparse_kv.engine.request import Constraint, ContextLengthError, Request
-from sparse_kv.engine.sampler import FAILED, Sample
+from sparse_kv.engine.sampler import Sample
 from sparse_kv.engine.sampling import SamplingParams
 from sparse_kv.engine.scheduler import Scheduler
-from sparse_kv.models.spec import ModelSpec, refusal
+from sparse_kv.engine.worker import Worker, WorkerInfo
+from sparse_kv.models.spec import refusal
 
 logger = logging.getLogger("sparse_kv")
 
 # What a request's own tokens can cause: values that the format cannot hold, or too little memory.
 REQUEST_ERRORS = (ValueError, MemoryError)
-# The fewest prompt tokens to which a shortage of GPU memory cuts a step.
-MIN_STEP_TOKENS = 128
+# The most decodes beside which drafts pay. More share the weights' cost already, and on a GPU would lose their graph.
+MAX_DRAFTING = {"cpu": 4, "cuda": 1}
+# How often decode steps look at the host's free memory.
+MEMORY_CHECK_SECONDS = 0.25
 
 
 class Engine:
     """Schedules requests onto a model. Only `new_request` may be called from several threads."""
 
     @reported
-    def __init__(self, config: Config, loaded_tokenizer: Any = None) -> None:
-        _check_before_loading(config)
-        self.config = config
-        self.tokenizer = tokenizer.load_tokenizer(config.model) if loaded_tokenizer is None else loaded_tokenizer
-        self.generation_config = tokenizer.load_generation_config(config)
-        own_ends = tokenizer.eos_token_ids(self.tokenizer, self.generation_config)
-        self.eos_token_ids = [config.eos] if config.eos >= 0 else own_ends
-        self.executor = executors.start(config)
-        worker, capacity = self.executor.worker, self.executor.worker.capacity
-        self.vocab_size, self.capacity_tokens = worker.vocab_size, capacity.host_blocks * capacity.block_size
-        config.eos, config.max_model_len = next(iter(self.eos_token_ids), -1), capacity.max_model_len
-        config.num_kvcache_blocks = config.num_cpu_kvcache_blocks = capacity.host_blocks
-        config.num_gpu_blocks = config.num_gpu_kvcache_blocks = capacity.device_blocks
-        self.scheduler = Scheduler(PrefixCache(capacity), config.max_num_batched_tokens)
-        self._apply = functools.partial(_apply, self.executor, self.scheduler.cache.commands)
-        self._persistence = Persistence(config, worker, self.scheduler, self._apply)
-        self._weights, self._check_weights = WeightsStamp(worker.model), False
-        self._ids, self.outputs = itertools.count(), deque[RequestOutput]()
-        self._out_of_memory = False  # the latest step was, for every request
-        self._generated = 0  # tokens, by the latest step
-        self.closed = False
+    def __init__(self, model: Model, make_worker: executors.MakeWorker = Worker) -> None:
+        _check_before_loading(model)
+        self.model, self.tokenizer, self.eos_token_ids = model, model.tokenizer, model.eos_token_ids
+        self.executor, self.closed = executors.start(model, make_worker), False
+        self.plan, self.vocab_size = self.info.plan, self.info.vocab_size
+        self.scheduler = Scheduler(PrefixCache(self.plan, self.info.gpu_state_bytes), self.plan.step_tokens)
+        self.apply = functools.partial(_apply, self.executor, self.scheduler.cache.commands)
+        self._persistence = Persistence(model, self.info, self.scheduler, self.apply)
+        self._stamp, self._check_weights = WeightsStamp(self.info.weights), False
+        # A rotary table that follows the call's last position would differ under a draft.
+        self._max_drafting = 0 if model.spec.rope_reads_positions else MAX_DRAFTING[model.device.type]
+        self._ids, self._outputs = itertools.count(), list[RequestOutput]()
+        self._retrying, self._memory_checked = False, 0.0
 
     @property
-    def model(self) -> Any:
-        """This rank's share of the transformers model."""
+    def info(self) -> WorkerInfo:
         self.check_open()
-        return self.executor.worker.model
-
-    @property
-    def num_waiting(self) -> int:
-        return len(self.scheduler.waiting)
-
-    @property
-    def num_running(self) -> int:
-        return len(self.scheduler.running)
-
-    @property
-    def num_decoding(self) -> int:
-        return sum(request.is_decoding for request in list(self.scheduler.running.values()))
+        return self.executor.info
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running)
+        return bool(self.scheduler.waiting or self.scheduler.running or self._outputs)
 
     def cache_bytes(self) -> int:
         """The host memory that the blocks take."""
-        return self.executor.worker.cache.store.native.bytes()
+        return self.info.cache.store.native.bytes()
 
     def disk_bytes(self) -> int:
         return self._persistence.disk.bytes if self._persistence.disk else 0
@@ -133,7 +116,7 @@ class Engine:
             max_cached=max_cached,
             constraint=constraint,
             detokenizer=self.tokenizer and Detokenizer(self.tokenizer, params.stops, skip_special_tokens, tokens),
-            drafter=PromptLookup(tokens, most) if (most := self.executor.worker.capacity.draft_tokens) else None,
+            drafter=PromptLookup(tokens, most) if (most := self.plan.draft_tokens) else None,
         )
 
     def new_document(self, token_ids: Sequence[int], boundaries: Iterable[int] = ()) -> Request:
@@ -156,32 +139,41 @@ class Engine:
             self.scheduler.remove(request_id)
 
     @reported
-    def step(self, *, decode_only: bool = False) -> int:
-        """Runs one forward pass, and appends to `outputs`. With `decode_only`, prompts wait.
+    def step(self, *, decode_only: bool = False) -> list[RequestOutput]:
+        """Runs one forward pass, and returns its outputs. With `decode_only`, prompts wait.
 
-        Returns the prompt tokens that were computed or, if there were none, minus the tokens that were decoded. It
-        raises only what no one request caused, and can then be called again. Ctrl-C takes effect between layers.
+        It raises only what no one request caused, and can then be called again. Ctrl-C takes effect between layers.
         """
         self.check_open()
         with interrupts.deferred():
             self._admit()
-            chunks, self._generated = self.scheduler.schedule(decode_only), 0
-            drafts = len(chunks) <= self.executor.worker.max_drafting and all(chunk.is_decode for chunk in chunks)
+            chunks = self.scheduler.schedule(decode_only)
+            decodes = all(chunk.is_decode for chunk in chunks)
+            drafts = decodes and len(chunks) <= self._max_drafting
             chunks = [ready for chunk in chunks if (ready := self._with_sampling(chunk, drafts))]
-            self._apply()
+            if not decodes or time.monotonic() > self._memory_checked + MEMORY_CHECK_SECONDS:
+                self.follow_free_memory(chunks)
+            self.apply()
             if chunks:
-                chunks = self._run(chunks)
-                self._apply()
-        return sum(len(chunk.token_ids) for chunk in chunks if not chunk.is_decode) or -max(
-            len(chunks), self._generated
-        )
+                self._run(chunks)
+                self.apply()
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def follow_free_memory(self, chunks: Sequence[ScheduledChunk] = ()) -> None:
+        """Gives idle prefixes back to the system while the host is short of memory, or would be after these chunks."""
+        plan, self._memory_checked = self.plan, time.monotonic()
+        missing = plan.host_reserve + self._new_blocks(chunks) * plan.block_bytes - cpu.available_memory()
+        if missing > 0 and self.model.options.tensor_parallel_size == 1:  # ranks would each evict differently
+            self.scheduler.cache.evict_idle(-(-missing // plan.block_bytes))
+            self.apply(ReleasePages())
 
     @reported
     def load_prefix(self, path: Any, start_of: np.ndarray | None = None) -> np.ndarray:
         """Keeps a saved cache as a prefix, or as much of it as can begin the tokens `start_of`. Returns its tokens."""
         self.check_open()
-        if self.config.tensor_parallel_size > 1:
-            raise ValueError(f"tensor_parallel_size is {self.config.tensor_parallel_size}, and a saved cache needs 1")
+        if (ranks := self.model.options.tensor_parallel_size) > 1:
+            raise ValueError(f"tensor_parallel_size is {ranks}, and a saved cache needs 1")
         self._notice_new_weights()
         return self._persistence.load_prefix(checks.path("path", path), start_of)
 
@@ -193,7 +185,7 @@ class Engine:
         self.check_open()
         with interrupts.deferred():
             self.scheduler.cache.clear()
-            self._apply()
+            self.apply()
 
     def close(self) -> None:
         """Aborts the requests, waits until the disk tier has what was computed, and frees the model and the cache."""
@@ -212,39 +204,37 @@ class Engine:
 
     def _room(self, prompt_tokens: int, wanted: int | None) -> int:
         """Returns how many tokens can follow a prompt, and refuses it if the `wanted` ones, or any, cannot."""
-        limit, capacity = self.scheduler.cache.capacity.max_model_len, self.scheduler.cache.capacity
-        asked = f"the prompt has {prompt_tokens} tokens and max_tokens is {wanted or 'at least 1'}"
-        if prompt_tokens + (wanted or 1) > limit:
-            message = f"{asked}, and together they need to fit in max_model_len ({limit})"
-            raise ContextLengthError(message, prompt_tokens, limit)
-        if (needed := capacity.blocks_for(prompt_tokens + (wanted or 1) - 1)) > capacity.host_blocks:
+        plan, asked = self.plan, f"the prompt has {prompt_tokens} tokens and max_tokens is {wanted or 'at least 1'}"
+        if prompt_tokens + (wanted or 1) > plan.max_model_len:
+            message = f"{asked}, and together they need to fit in max_model_len ({plan.max_model_len})"
+            raise ContextLengthError(message, prompt_tokens, plan.max_model_len)
+        if (needed := plan.blocks_for(prompt_tokens + (wanted or 1) - 1)) > plan.host_blocks:
             raise ContextLengthError(
-                f"{asked}, which needs {needed} blocks of {capacity.block_size}, and num_kvcache_blocks is "
-                f"{capacity.host_blocks}; more fit with enable_cpu_offload=True and a smaller kv_type",
+                f"{asked}, which needs {needed} blocks of {plan.block_size}, and num_kvcache_blocks is "
+                f"{plan.host_blocks}; more fit with a smaller kv_type, a larger cache_gb, or enable_cpu_offload=True",
                 prompt_tokens,
-                self.capacity_tokens,
+                plan.host_tokens,
             )
-        return min(limit, self.capacity_tokens + 1) - prompt_tokens
+        return min(plan.max_model_len, plan.host_tokens + 1) - prompt_tokens
 
     def _notice_new_weights(self) -> None:
         """Forgets the prefixes if the user has changed the model's weights since they were computed."""
         self._check_weights = False
-        if not self._weights.matches(self.model):
+        if not self._stamp.matches(self.info.weights):
             logger.warning("The model's weights have changed, so the cached prefixes are dropped.")
             self.scheduler.cache.clear(hide_running=True)
-            self.executor.worker.reset_graphs()
+            self.apply(ResetGraphs())
             self._persistence.identify()
-            self._weights = WeightsStamp(self.model)
+            self._stamp = WeightsStamp(self.info.weights)
 
     def _admit(self) -> None:
-        if self._check_weights or self._weights.written():
+        if self._check_weights or self._stamp.written():
             self._notice_new_weights()
-        started = self.scheduler.admit()
-        self._apply()
-        for request in started:
+        for request in self.scheduler.admit():
             self._persistence.restore(request)
             if request.computed == len(request):  # a document that is cached whole
-                self._finish(request, self._output(request), "length")
+                self._emit(request, progress_output(request))
+        self.apply()
 
     def _with_sampling(self, chunk: ScheduledChunk, drafts: bool) -> ScheduledChunk | None:
         """Adds to a chunk what decides the next token, and if the step has `drafts`, the tokens that may follow."""
@@ -256,148 +246,112 @@ class Engine:
         try:
             sampling = request.sampling_metadata(draft)
         except Exception as error:
-            self._fail(request, error)
+            self._emit(request, error_output(request, error))
             return None
         draft = drafter.cut(draft[: len(sampling) - 1]) if drafter and draft else []
         return chunk._replace(token_ids=chunk.token_ids + draft, sampling=(*sampling[: len(draft) + 1],))
 
-    def _run(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
-        """Runs chunks together. If that fails, it runs each alone, and fails only the requests that are at fault.
-
-        Returns the chunks, or none if they are put off to shorter steps.
-        """
-        retried, self._out_of_memory = self._out_of_memory, False
+    def _run(self, chunks: list[ScheduledChunk]) -> None:
+        """Runs chunks together. If memory is short, it frees some, and leaves them to the next step."""
         try:
             self._execute(chunks)
-            return chunks
         except Exception as error:
             if not self.executor.survives_failure:
                 raise
-            if isinstance(error, GpuMemoryError) and self._shorten_steps(chunks):
-                return []
-            alone = len(chunks) == 1 and not chunks[0].draft
-            failures, first = {chunks[0].request_id: error} if alone else {}, error
-        for chunk in () if alone else chunks:
+            if isinstance(error, MemoryError) and self._make_room(chunks, error):
+                return
+            self._run_apart(chunks, error)
+        self._retrying = False
+
+    def _make_room(self, chunks: list[ScheduledChunk], shortage: MemoryError) -> bool:
+        """Frees what is idle, and returns whether the step is worth another try."""
+        first, self._retrying = not self._retrying, True
+        self.follow_free_memory(chunks)
+        if isinstance(shortage, GpuMemoryError):
+            self.scheduler.cache.gpu.retain_within(0)
+            return self.scheduler.shorten_steps(chunks) or first
+        return first
+
+    def _run_apart(self, chunks: list[ScheduledChunk], first: Exception) -> None:
+        """Runs the chunks of a failed step each alone, with no draft, and fails only the requests that are at fault."""
+        drafted = any(chunk.draft for chunk in chunks)
+        failures = {} if len(chunks) > 1 or drafted else {chunks[0].request_id: first}
+        for chunk in () if failures else chunks:
             try:
                 plain = chunk._replace(token_ids=chunk.token_ids[:1], sampling=chunk.sampling[:1])
                 self._execute([plain if chunk.draft else chunk])
             except Exception as error:
                 failures[chunk.request_id] = error
-        if len(failures) == len(chunks):
-            # A shortage that hits all may pass, so they are dropped only if it hits them again.
-            self._out_of_memory = not retried and all(isinstance(each, MemoryError) for each in failures.values())
-            if self._out_of_memory or not all(isinstance(each, REQUEST_ERRORS) for each in failures.values()):
-                raise first
-        for request_id, cause in failures.items():
-            self._fail(self.scheduler.running[request_id], cause)
-        if not failures and not isinstance(first, REQUEST_ERRORS if any(x.draft for x in chunks) else MemoryError):
+        if len(failures) == len(chunks) and not all(isinstance(each, REQUEST_ERRORS) for each in failures.values()):
             raise first
-        return chunks
+        for request_id, cause in failures.items():
+            self._emit(request := self.scheduler.running[request_id], error_output(request, cause))
+        if not failures and not isinstance(first, REQUEST_ERRORS if drafted else MemoryError):
+            raise first
 
-    def _shorten_steps(self, chunks: list[ScheduledChunk]) -> bool:
-        """Halves the steps from now on, if these chunks have prompt tokens enough."""
-        half = sum(len(chunk.token_ids) for chunk in chunks if not chunk.is_decode) // 2
-        if half >= MIN_STEP_TOKENS:
-            self.scheduler.max_tokens = half
-            logger.warning("GPU memory has run short, so steps now have at most %d tokens.", half)
-        return half >= MIN_STEP_TOKENS
+    def _new_blocks(self, chunks: Sequence[ScheduledChunk]) -> int:
+        """The most blocks that chunks take from the store."""
+        return sum(self.plan.blocks_for(len(chunk.token_ids)) + 1 for chunk in chunks)
 
     @reported
     def _execute(self, chunks: list[ScheduledChunk]) -> None:
-        blocks_for = self.scheduler.cache.capacity.blocks_for
-        self._persistence.make_room(sum(blocks_for(len(chunk.token_ids)) + 1 for chunk in chunks))
+        self._persistence.make_room(self._new_blocks(chunks))
         samples = self.executor.execute(chunks)
+        if not all(chunk.is_decode for chunk in chunks):
+            self.scheduler.lengthen_steps()
         for chunk in chunks:
             request = self.scheduler.running[chunk.request_id]
             self.scheduler.update(request, chunk.end - len(chunk.draft), chunk.checkpoints)
-            if request.id in samples:
-                self._accept(request, chunk, samples[request.id])
-            elif request.computed == len(request):
-                self._finish(request, self._output(request), "length")
-            else:
-                if chunk.past // SEGMENT_TOKENS < chunk.end // SEGMENT_TOKENS:  # so that a kill loses little
-                    self._persistence.save(request)
-                self.outputs.append(self._output(request))
+            output = self._accept(request, chunk, samples[request.id]) if chunk.sampling else progress_output(request)
+            output.prefill_tokens = 0 if chunk.is_decode else len(chunk.token_ids)
+            if not chunk.sampling and chunk.past // SEGMENT_TOKENS < chunk.end // SEGMENT_TOKENS:
+                self._persistence.save(request)  # so that a kill loses little
+            self._emit(request, output)
 
-    def _accept(self, request: Request, chunk: ScheduledChunk, samples: list[Sample]) -> None:
-        """Takes a step's samples for as long as they bear out its draft, and reports each in an output of its own.
+    def _accept(self, request: Request, chunk: ScheduledChunk, samples: list[Sample]) -> RequestOutput:
+        """Takes a step's samples for as long as they bear out its draft. It reports all but the last, and returns that.
 
         Each was drawn as it would have been without a draft, so the answer is the same, with any sampling and seed.
         """
         for sample, drafted in itertools.zip_longest(samples, chunk.draft):
-            output = self._take(request, sample)
+            output = token_output(request, sample, self.eos_token_ids)
             if output.finish_reason or sample.token_id != drafted:
                 break
-            self.outputs.append(output)
+            self._emit(request, output)
             self.scheduler.update(request, request.computed + 1, ())
         if request.computed < chunk.end:
             self.executor.apply(Reject(chunk.sequence_id, request.computed))
         if request.drafter and chunk.draft:
             request.drafter.record(len(chunk.draft), request.computed - chunk.past - 1, len(request.output))
-        self._finish(request, output, output.finish_reason) if output.finish_reason else self.outputs.append(output)
-
-    def _take(self, request: Request, sample: Sample) -> RequestOutput:
-        """Appends a request's new token, and returns the output that reports it."""
-        token, params, output = sample.token_id, request.params, self._output(request)
-        if token == FAILED:
-            message = f"the model's logits are not finite in {self.model.dtype}; try dtype 'bfloat16' or 'float32'"
-            return self._failure(request, ValueError(message))
-        request.append(token)
-        self._generated += 1
-        output.token_ids, output.logprobs = [token], None if sample.logprobs is None else [sample.logprobs]
-        ended = token in self.eos_token_ids and not params.ignore_eos
-        reason = "stop" if ended else "length" if len(request.output) == request.max_tokens else None
-        try:
-            if request.detokenizer is not None:
-                output.text = request.detokenizer.add([] if ended else [token], last=reason is not None)
-                output.stop_string = request.detokenizer.stop_string
-            output.finish_reason = reason if output.stop_string is None else "stop"
-            if request.constraint is not None and output.finish_reason is None:
-                request.constraint.advance(token)
-        except Exception as error:
-            return self._failure(request, error)
         return output
 
-    def _output(self, request: Request) -> RequestOutput:
-        return RequestOutput(
-            request.id,
-            logprobs=None if request.params.logprobs is None else [],
-            prompt_tokens=len(request.prompt),
-            cached_tokens=request.cached_tokens,
-            matched_tokens=request.matched_tokens,
-            computed_tokens=request.computed,
-        )
-
-    def _failure(self, request: Request, error: Exception) -> RequestOutput:
-        error.request_id = request.id  # type: ignore[attr-defined]
-        return dataclasses.replace(self._output(request), error=error, finish_reason="error")
-
-    def _fail(self, request: Request, error: Exception) -> None:
-        self._finish(request, self._failure(request, error), "error")
-
-    def _finish(self, request: Request, output: RequestOutput, reason: str) -> None:
-        assert request.prefix is not None
-        output.finish_reason, output.usage = reason, self.executor.worker.sequences[request.prefix.id].usage()
-        self.outputs.append(output)
-        self._persistence.save(request)
-        self.scheduler.remove(request.id)
+    def _emit(self, request: Request, output: RequestOutput) -> None:
+        """Keeps an output for `step` to return, and ends its request if it is the last."""
+        self._outputs.append(output)
+        if output.finish_reason and request.prefix is not None:
+            output.usage = self.apply(GetUsage(request.prefix.id))
+            self.abort(request.id)
 
 
-def _apply(executor: executors.UniProcExecutor, commands: deque[Command]) -> None:
-    while commands:
-        executor.apply(commands.popleft())
+def _apply(executor: executors.UniProcExecutor, queue: deque[Command], command: Command | None = None) -> Any:
+    """Has the workers carry out the prefix cache's commands, and then one more, whose answer it returns."""
+    while queue:
+        executor.apply(queue.popleft())
+    return None if command is None else executor.apply(command)
 
 
-def _check_before_loading(config: Config) -> None:
+def _check_before_loading(model: Model) -> None:
     """Refuses what can be refused before any weights are read."""
-    spec = ModelSpec.of(config.hf_config)
-    options_of(config, torch.float32)
-    if config.tensor_parallel_size > 1:
-        if not getattr(config.text_config, "base_model_tp_plan", None):
-            raise refusal(spec.model_type, "transformers has no plan for it, so tensor_parallel_size needs to be 1")
-        if config.load_format == "dummy":
+    options = model.options
+    model.cache_options()
+    if options.tensor_parallel_size > 1:
+        if not getattr(model.text_config, "base_model_tp_plan", None):
+            raise refusal(
+                model.spec.model_type, "transformers has no plan for it, so tensor_parallel_size needs to be 1"
+            )
+        if options.load_format == "dummy":
             raise ValueError("load_format is 'dummy', and tensor parallelism needs weights to read")
-    if config.cache_dir is not None:
-        os.makedirs(config.cache_dir, mode=0o700, exist_ok=True)
-        if not os.access(config.cache_dir, os.R_OK | os.W_OK | os.X_OK):
-            raise PermissionError(f"cache_dir is '{config.cache_dir}', and needs to be a folder that can be written")
+    if options.cache_dir is not None:
+        os.makedirs(options.cache_dir, mode=0o700, exist_ok=True)
+        if not os.access(options.cache_dir, os.R_OK | os.W_OK | os.X_OK):
+            raise PermissionError(f"cache_dir is '{options.cache_dir}', and needs to be a folder that can be written")

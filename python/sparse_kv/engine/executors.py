@@ -10,19 +10,18 @@ import sys
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 import torch.distributed as dist
 
-from sparse_kv.core.devices import choose_device
 from sparse_kv.engine.commands import Command, ScheduledChunk
-from sparse_kv.engine.config import Config
 from sparse_kv.engine.cores import Cores, take_share
+from sparse_kv.engine.model import Model
 from sparse_kv.engine.sampler import Sample
-from sparse_kv.engine.worker import Worker
+from sparse_kv.engine.worker import Worker, WorkerInfo
 
 # How long a rank waits for one that is alive but does not answer.
 TIMEOUT = datetime.timedelta(minutes=30)
@@ -30,39 +29,38 @@ TIMEOUT = datetime.timedelta(minutes=30)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 READY = b"!"
 
+MakeWorker = Callable[[Model, torch.device, int], Worker]  # from the model, its device and the ranks on this machine
 
-def start(config: Config) -> "UniProcExecutor":
-    if config.tensor_parallel_size == 1:
-        return UniProcExecutor(config)
+
+def start(model: Model, make: MakeWorker) -> "UniProcExecutor":
+    if model.options.tensor_parallel_size == 1:
+        return UniProcExecutor(model, make)
     if MultiprocExecutor.live:
         raise RuntimeError("another LLM with tensor parallelism is running in this process; call its exit first")
     launched = dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
-    return ExternalLauncherExecutor(config) if launched else MultiprocExecutor(config)
+    return ExternalLauncherExecutor(model, make) if launched else MultiprocExecutor(model, make)
 
 
-def device_of(config: Config, local_rank: int = 0) -> torch.device:
-    device = choose_device(config.device)
-    if device.type == "cpu" or config.tensor_parallel_size == 1:
+def device_of(model: Model, local_rank: int = 0) -> torch.device:
+    device, ranks = model.device, model.options.tensor_parallel_size
+    if device.type == "cpu":
         return device
     if device.index not in (0, local_rank):
         raise ValueError(f"device is '{device}', and ranks take the GPUs in order; set CUDA_VISIBLE_DEVICES instead")
-    if local_rank >= torch.cuda.device_count():
-        raise ValueError(
-            f"tensor_parallel_size is {config.tensor_parallel_size}, and torch finds {torch.cuda.device_count()} CUDA "
-            "devices; lower it, or pass device='cpu'"
-        )
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise ValueError(f"tensor_parallel_size is {ranks}, and torch finds {count} GPUs; lower it, or use the CPU")
     return torch.device("cuda", local_rank)
 
 
-def join(config: Config, local_rank: int, local_ranks: int, **group: Any) -> Worker:
+def join(model: Model, make: MakeWorker, local_rank: int, local_ranks: int, **group: Any) -> Worker:
     """Takes this rank's share of the cores, its place in the group, and its share of the model."""
-    device = device_of(config, local_rank)
+    device = device_of(model, local_rank)
     take_share(local_rank, local_ranks)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT, **group)
-    return Worker(config, device, local_ranks)
+    return make(model, device, local_ranks)
 
 
 class UniProcExecutor:
@@ -70,22 +68,27 @@ class UniProcExecutor:
 
     survives_failure = True  # a step that has failed can be run again
 
-    def __init__(self, config: Config) -> None:
-        self.worker = Worker(config, device_of(config))
+    def __init__(self, model: Model, make: MakeWorker) -> None:
+        self.worker = make(model, model.device, 1)
+        self.worker.start(model)
+
+    @property
+    def info(self) -> WorkerInfo:
+        return self.worker.info
 
     def check_alive(self) -> None:
         """Raises if the workers have stopped, which one in this process cannot do."""
 
-    def apply(self, command: Command) -> None:
-        self.worker.apply(command)
+    def apply(self, command: Command) -> Any:
+        """Has every worker carry out a command, and returns the answer of this one."""
+        return self.worker.apply(command)
 
     def execute(self, chunks: Sequence[ScheduledChunk]) -> dict[int, list[Sample]]:
         return self.worker.execute(chunks)
 
     def close(self) -> None:
         if worker := vars(self).pop("worker", None):
-            worker.sequences.clear()
-            worker.cache.reset_policy()
+            worker.close()
 
 
 class ExternalLauncherExecutor(UniProcExecutor):
@@ -93,12 +96,16 @@ class ExternalLauncherExecutor(UniProcExecutor):
 
     survives_failure = False
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, model: Model, make: MakeWorker) -> None:
         world = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
-        if world != config.tensor_parallel_size:
-            raise ValueError(f"tensor_parallel_size is {config.tensor_parallel_size}, and {world} ranks were launched")
+        if world != model.options.tensor_parallel_size:
+            raise ValueError(
+                f"tensor_parallel_size is {model.options.tensor_parallel_size}, and {world} ranks were launched"
+            )
         self._cores = Cores()
-        self.worker = join(config, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", world)))
+        self.worker = join(
+            model, make, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", world))
+        )
 
     def execute(self, chunks: Sequence[ScheduledChunk]) -> dict[int, list[Sample]]:
         device = self.worker.device
@@ -121,10 +128,10 @@ class MultiprocExecutor(UniProcExecutor):
 
     live = survives_failure = False
 
-    def __init__(self, config: Config) -> None:
-        size = config.tensor_parallel_size
-        device_of(config, size - 1)
-        settings = _pickled(config)
+    def __init__(self, model: Model, make: MakeWorker) -> None:
+        size = model.options.tensor_parallel_size
+        device_of(model, size - 1)
+        settings = _pickled(model, make)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._cores, self._folder = Cores(), tempfile.mkdtemp(prefix="sparse_kv_")
         self._meeting = Path(self._folder, "meeting")
@@ -139,16 +146,16 @@ class MultiprocExecutor(UniProcExecutor):
                         raise RuntimeError("a rank could not start")
             for process in self._processes:
                 threading.Thread(target=self._watch, args=(process,), daemon=True).start()
-            self.worker = join(config, 0, size, init_method=address, rank=0, world_size=size)
+            self.worker = join(model, make, 0, size, init_method=address, rank=0, world_size=size)
 
     def check_alive(self) -> None:
         if self._closing:
             raise RuntimeError(f"the ranks have stopped{self._lost}; make a new LLM")
 
-    def apply(self, command: Command) -> None:
+    def apply(self, command: Command) -> Any:
         with self._fatal():
             self._send("apply", command)
-            self.worker.apply(command)
+            return self.worker.apply(command)
 
     def execute(self, chunks: Sequence[ScheduledChunk]) -> dict[int, list[Sample]]:
         with self._fatal():
@@ -224,12 +231,12 @@ def _pipe(process: "subprocess.Popen[bytes]") -> Any:
     return process.stdin
 
 
-def _pickled(config: Config) -> bytes:
+def _pickled(model: Model, make: MakeWorker) -> bytes:
     needs = "every rank needs to import it: define its class at the top of a module other than the main script"
-    if type(config.policy).__module__ == "__main__" or config.offload_policy.startswith("__main__"):
+    if any(getattr(x, "__module__", "") == "__main__" for x in (model.options.policy, *getattr(make, "args", ()))):
         raise ValueError(f"policy or offload_policy is defined in __main__, and {needs}")
     try:
-        return pickle.dumps(config)
+        return pickle.dumps((model, make))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ValueError(f"policy cannot be pickled ({error}), and {needs}") from error
 

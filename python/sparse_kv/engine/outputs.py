@@ -29,4 +29,5 @@ class RequestOutput:
     cached_tokens: int = 0  # of the prompt, that came from memory or from disk
     matched_tokens: int = 0  # where the prompt parts from the nearest cached prefix
     computed_tokens: int = 0
+    prefill_tokens: int = 0  # of the prompt, that this step computed
     usage: AttentionUsage | None = None  # in the last output

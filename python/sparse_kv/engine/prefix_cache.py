@@ -6,14 +6,14 @@ Nothing here touches a tensor. The workers follow through `commands`.
 import heapq
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from sparse_kv.engine.capacity import Capacity
 from sparse_kv.engine.commands import Command, DropCheckpoint, Fork, Retire, Trim
 from sparse_kv.engine.gpu_budget import GpuBudget
+from sparse_kv.engine.memory_plan import MemoryPlan
 from sparse_kv.engine.radix_tree import Match, RadixTree
 
 # A shorter prefix is not worth copying its block for.
@@ -41,19 +41,20 @@ class Prefix:
 
 
 class PrefixCache:
-    """Counts blocks and checkpoints within a Capacity, finds shared prefixes, and evicts.
+    """Counts blocks and checkpoints within a MemoryPlan, finds shared prefixes, and evicts.
 
     Eviction is GreedyDual: a retired sequence ranks by the clock at its last use, plus what it would cost to compute
     the tokens that it alone has. The lowest goes, and the clock moves up to its rank. So a long document outlasts
     thousands of small requests, though not for ever.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
+    def __init__(self, plan: MemoryPlan, gpu_state_bytes: Callable[[int], int] = lambda tokens: 0) -> None:
+        """`gpu_state_bytes` gives the GPU memory of a sequence of some length."""
+        self.plan = plan
         self.commands: deque[Command] = deque()  # that the workers have yet to carry out
         self.prefixes: dict[int, Prefix] = {}
         self._tree = RadixTree()
-        self.gpu = GpuBudget(capacity, self._tree, self.commands)
+        self.gpu = GpuBudget(plan.gpu_state_budget, gpu_state_bytes, self._tree, self.commands)
         self._blocks, self._running_blocks, self._checkpoints = Counter[int](), Counter[int](), Counter[int]()
         self._ids, self._names = itertools.count(), itertools.count()
         self._heap: list[tuple[float, int]] = []  # priorities and ids, of which some are out of date
@@ -63,16 +64,16 @@ class PrefixCache:
         """Finds the longest prefix that can be reused. Also returns how many tokens any sequence has in common."""
         longest, marked = self._tree.match(tokens)
         # Only a document has a checkpoint before MIN_SHARED tokens.
-        anywhere = not self.capacity.checkpoint_interval and longest.length >= MIN_SHARED
+        anywhere = not self.plan.checkpoint_interval and longest.length >= MIN_SHARED
         return longest if anywhere else marked, longest.length
 
     def open(self, match: Match, tokens: int) -> Prefix | None:
         """Starts a sequence from a match, with blocks for `tokens`. Returns None if running ones must end first."""
         source = None if match.key is None else self.prefixes[match.key]
-        shared = source.blocks[: match.length // self.capacity.block_size] if source else []
+        shared = source.blocks[: match.length // self.plan.block_size] if source else []
         taken = sum(block not in self._running_blocks for block in shared)
-        fresh = self.capacity.blocks_for(tokens) - len(shared)
-        if len(self._running_blocks) + taken + fresh > self.capacity.host_blocks or not self.gpu.fits(tokens):
+        fresh = self.plan.blocks_for(tokens) - len(shared)
+        if len(self._running_blocks) + taken + fresh > self.plan.host_blocks or not self.gpu.fits(tokens):
             return None
         prefix = Prefix(next(self._ids), match.length, shared)
         self.prefixes[prefix.id] = prefix
@@ -91,8 +92,8 @@ class PrefixCache:
 
     def grow(self, prefix: Prefix, tokens: int) -> bool:
         """Gives a running sequence blocks for `tokens`, evicting as needed. False if running ones hold too many."""
-        fresh = self.capacity.blocks_for(tokens) - len(prefix.blocks)
-        if len(self._running_blocks) + fresh > self.capacity.host_blocks:
+        fresh = self.plan.blocks_for(tokens) - len(prefix.blocks)
+        if len(self._running_blocks) + fresh > self.plan.host_blocks:
             return False
         if fresh > 0:
             names = list(itertools.islice(self._names, fresh))
@@ -113,11 +114,11 @@ class PrefixCache:
             self._add_checkpoint(prefix, length)
         self._evict()
         # The one that is closest to the checkpoint before it saves the least. The latest are the likeliest to be used.
-        grid, lengths = self.capacity.checkpoint_interval or 1, sorted(prefix.checkpoints)
+        grid, lengths = self.plan.checkpoint_interval or 1, sorted(prefix.checkpoints)
         gaps = sorted((at - before, at) for before, at in itertools.pairwise([0, *lengths[:-3]]))
         excess = sum(at % grid > 0 for at in lengths) - MAX_BOUNDARY_CHECKPOINTS
         for _, at in gaps:
-            if (excess > 0 and at % grid) or len(self._checkpoints) > self.capacity.checkpoints:
+            if (excess > 0 and at % grid) or len(self._checkpoints) > self.plan.checkpoints:
                 excess -= at % grid > 0
                 self._tree.mark(prefix.id, at, present=False)
                 _release(self._checkpoints, [prefix.checkpoints.pop(at)])
@@ -130,7 +131,7 @@ class PrefixCache:
         self.gpu.retire(prefix.id, prefix.length)
         if not prefix.length or (prefix.length < MIN_SHARED and not prefix.is_document):
             return self._trim(prefix, 0)
-        if self.capacity.checkpoint_interval or prefix.is_document:
+        if self.plan.checkpoint_interval or prefix.is_document:
             self.commands.append(Retire(prefix.id, rows=prefix.is_document))
             self._add_checkpoint(prefix, prefix.length)
         self._trim(prefix, prefix.length)
@@ -158,10 +159,14 @@ class PrefixCache:
                 _release(self._checkpoints, list(prefix.checkpoints.values()))
                 prefix.hidden, prefix.savable, prefix.length, prefix.checkpoints = True, False, 0, {}
 
+    def evict_idle(self, blocks: int) -> None:
+        """Frees up to so many of the blocks that only retired sequences hold."""
+        self._evict(max(len(self._running_blocks), len(self._blocks) - blocks))
+
     def _adds_nothing(self, prefix: Prefix) -> bool:
         if prefix.is_document or self._tree.closest(prefix.id).length < prefix.length:
             return False
-        return not (self.capacity.checkpoint_interval and self._tree.has_own_marks(prefix.id))
+        return not (self.plan.checkpoint_interval and self._tree.has_own_marks(prefix.id))
 
     def _add_checkpoint(self, prefix: Prefix, length: int) -> None:
         if length not in prefix.checkpoints:
@@ -184,11 +189,11 @@ class PrefixCache:
         if len(self._heap) > 2 * len(self.prefixes) + 64:
             self._heap = sorted((each.priority, each.id) for each in self.prefixes.values() if not each.running)
 
-    def _evict(self) -> None:
+    def _evict(self, most_blocks: int | None = None) -> None:
         """Trims the lowest in rank until blocks and checkpoints fit, or only running sequences are left."""
         while self._heap:
-            blocks = len(self._blocks) - self.capacity.host_blocks
-            if blocks <= 0 and len(self._checkpoints) <= self.capacity.checkpoints:
+            blocks = len(self._blocks) - (self.plan.host_blocks if most_blocks is None else most_blocks)
+            if blocks <= 0 and len(self._checkpoints) <= self.plan.checkpoints:
                 return
             priority, key = heapq.heappop(self._heap)
             if (victim := self.prefixes.get(key)) is None or victim.priority != priority:
@@ -197,15 +202,15 @@ class PrefixCache:
                 self._enqueue(victim, now)
                 continue
             self._clock = max(self._clock, priority)
-            length = (len(victim.blocks) - blocks) * self.capacity.block_size if blocks > 0 else victim.length - 1
-            if self.capacity.checkpoint_interval or blocks <= 0:
+            length = (len(victim.blocks) - blocks) * self.plan.block_size if blocks > 0 else victim.length - 1
+            if self.plan.checkpoint_interval or blocks <= 0:
                 length = max((at for at in victim.checkpoints if at <= length), default=0)
             self._trim(victim, length if length > max(MIN_SHARED, self._tree.closest(key).length) else 0)
             if key in self.prefixes:
                 self._enqueue(victim, priority)
 
     def _trim(self, prefix: Prefix, length: int) -> None:
-        kept = self.capacity.blocks_for(length)
+        kept = self.plan.blocks_for(length)
         prefix.blocks, dropped = prefix.blocks[:kept], prefix.blocks[kept:]
         _release(self._checkpoints, [prefix.checkpoints.pop(at) for at in list(prefix.checkpoints) if at > length])
         self.commands.append(Trim(prefix.id, length, _release(self._blocks, dropped)))

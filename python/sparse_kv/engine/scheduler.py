@@ -1,12 +1,17 @@
 """Which requests run, and which of their tokens go through the model in the next step."""
 
 import heapq
+import logging
 
 from sparse_kv.engine.commands import ScheduledChunk
 from sparse_kv.engine.prefix_cache import MIN_SHARED, PrefixCache
 from sparse_kv.engine.radix_tree import common_prefix
 from sparse_kv.engine.request import Request
 
+logger = logging.getLogger("sparse_kv")
+
+# The fewest prompt tokens to which a shortage of GPU memory cuts a step, and the most steps until it doubles again.
+MIN_STEP_TOKENS, MAX_PATIENCE = 128, 256
 # A recurrent layer is called once more for each checkpoint inside a chunk, so a long chunk takes them more sparsely.
 MAX_GRID_CHECKPOINTS_PER_CHUNK = 8
 
@@ -15,7 +20,8 @@ class Scheduler:
     """Starts requests in the order that they came, and fills each step: decodes first, then chunks of prompts."""
 
     def __init__(self, cache: PrefixCache, max_tokens: int) -> None:
-        self.cache, self.max_tokens = cache, max_tokens
+        self.cache, self.max_tokens, self._usual_tokens = cache, max_tokens, max_tokens
+        self._patience, self._until_doubling = 2, 0  # in steps that have prompt tokens
         self.waiting: dict[int, Request] = {}
         self.running: dict[int, Request] = {}
         self._queue: list[int] = []  # a heap of the waiting ids, apart from followers
@@ -45,7 +51,7 @@ class Scheduler:
     def admit(self) -> list[Request]:
         """Starts the waiting requests that fit, each from the longest prefix that is cached. Returns them."""
         started = []
-        while self._queue and not self._full and len(self.running) < self.cache.capacity.sequences:
+        while self._queue and not self._full and len(self.running) < self.cache.plan.sequences:
             if (request := self.waiting.get(self._queue[0])) is not None:
                 tokens = request.reusable
                 match, matched = self.cache.match(tokens)
@@ -82,13 +88,29 @@ class Scheduler:
         chunks += [self._chunk(request, count) for request, count in counts.items() if count]
         return chunks
 
+    def shorten_steps(self, chunks: list[ScheduledChunk]) -> bool:
+        """Halves the steps for a while, after these chunks ran out of GPU memory. False if they are too short."""
+        half = sum(len(chunk.token_ids) for chunk in chunks if not chunk.is_decode) // 2
+        if half >= MIN_STEP_TOKENS:
+            self._until_doubling = self._patience = min(MAX_PATIENCE, 2 * self._patience)
+            self.max_tokens = half
+            logger.warning("GPU memory has run short, so steps now have at most %d tokens.", half)
+        return half >= MIN_STEP_TOKENS
+
+    def lengthen_steps(self) -> None:
+        """Counts a step of prompt tokens that fitted. After enough of those, shortened steps double at each."""
+        self._until_doubling -= 1
+        if self._until_doubling == 0:
+            self.max_tokens = min(self._usual_tokens, 2 * self.max_tokens)
+            self._until_doubling = int(self.max_tokens < self._usual_tokens)
+
     def draft_room(self, request: Request) -> int:
         """How many tokens a decode may draft: within its answer's length and its blocks, and short of a checkpoint."""
         assert request.prefix is not None
-        capacity, end = self.cache.capacity, len(request)
-        room = min(request.max_tokens - len(request.output) - 1, len(request.prefix.blocks) * capacity.block_size - end)
-        if capacity.checkpoint_interval:
-            room = min(room, -end % capacity.checkpoint_interval - 1)
+        plan, end = self.cache.plan, len(request)
+        room = min(request.max_tokens - len(request.output) - 1, len(request.prefix.blocks) * plan.block_size - end)
+        if plan.checkpoint_interval:
+            room = min(room, -end % plan.checkpoint_interval - 1)
         return min(room, self.max_tokens // len(self.running) - 1)
 
     def update(self, request: Request, computed: int, checkpoints: tuple[int, ...]) -> None:
@@ -107,7 +129,7 @@ class Scheduler:
     def _chunk(self, request: Request, count: int) -> ScheduledChunk:
         assert request.prefix is not None
         past, end, checkpoints = request.computed, request.computed + count, set()
-        if step := self.cache.capacity.checkpoint_interval:
+        if step := self.cache.plan.checkpoint_interval:
             while count > step * MAX_GRID_CHECKPOINTS_PER_CHUNK:
                 step *= 2
             checkpoints = {*range(past - past % step + step, end + 1, step)}

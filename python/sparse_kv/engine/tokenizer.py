@@ -1,30 +1,11 @@
-"""A model's tokenizer and end tokens, and turning users' prompts into token ids."""
+"""A model's end tokens, and turning users' prompts into token ids."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from sparse_kv.core import checks
-from sparse_kv.engine.config import Config
-
-TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
-
-
-def load_tokenizer(model: str) -> Any:
-    """Loads a model's tokenizer. A folder without one gives None, and serves token ids only."""
-    folder = Path(model)
-    present = not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
-    return transformers.AutoTokenizer.from_pretrained(model) if present else None
-
-
-def load_generation_config(config: Config) -> Any:
-    try:
-        return transformers.GenerationConfig.from_pretrained(config.model)
-    except OSError:
-        return transformers.GenerationConfig(eos_token_id=getattr(config.text_config, "eos_token_id", None))
 
 
 def eos_token_ids(*sources: Any) -> list[int]:

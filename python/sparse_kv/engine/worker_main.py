@@ -14,10 +14,10 @@ def main(rank: int, address: str, answer: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to handle
     threading.Thread(target=_end_with_input, daemon=True).start()
     calls = os.fdopen(sys.stdin.fileno(), "rb")
-    config = pickle.load(calls)
+    model, make = pickle.load(calls)
     os.write(answer, executors.READY)
-    size = config.tensor_parallel_size
-    worker = executors.join(config, rank, size, init_method=address, rank=rank, world_size=size)
+    size = model.options.tensor_parallel_size
+    worker = executors.join(model, make, rank, size, init_method=address, rank=rank, world_size=size)
     while calls.peek(1):
         method, argument = pickle.load(calls)
         getattr(worker, method)(argument)

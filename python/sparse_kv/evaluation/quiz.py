@@ -9,7 +9,7 @@ import torch
 from transformers import DynamicCache
 
 from sparse_kv.documents.answering import Answer, Document, Progress, tokens_per_second
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.documents.text import filler
 from sparse_kv.engine.sampling import SamplingParams
 from sparse_kv.evaluation.reference import load_stock
@@ -45,7 +45,7 @@ class Outcome:
         return tokens_per_second(self.answers)
 
 
-def make_quiz(model: Model, length: int, facts: int, seed: int = 0) -> Quiz:
+def make_quiz(model: DocumentModel, length: int, facts: int, seed: int = 0) -> Quiz:
     """Plants facts at evenly spread depths."""
     rng = random.Random(seed)
     values = {subject: str(rng.randrange(10**5, 10**6)) for subject in rng.sample(NEEDLES, facts)}

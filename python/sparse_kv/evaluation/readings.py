@@ -36,7 +36,7 @@ class Readings:
         """Has an engine read a document, or load it as it was read under a setting that stores the same rows."""
         if self._folder is None or setting.storage is None:
             return document.read(ids, progress)
-        if (path := self._folder / self._name("skv", setting.storage, ids)).exists():
+        if (path := self._folder / self._name("skv", setting.storage, document.model.options.v_type, ids)).exists():
             try:
                 document.load(str(path))
                 return progress(len(ids))

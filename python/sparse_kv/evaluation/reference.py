@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine.tokenizer import eos_token_ids
 from sparse_kv.evaluation.trials import Exchange, Predictions, Response
 from sparse_kv.models.forward import chunk_edges, logits
@@ -27,12 +27,13 @@ CACHE_COPIES = 3.5
 WRITING_TEMPERATURE = 0.8  # small models loop when greedy
 
 
-def load_stock(model: Model) -> Any:
+def load_stock(model: DocumentModel) -> Any:
     """Loads a model as transformers would, in the dtype that the engine computes in."""
     if is_quantized(model.name, model.config):  # transformers would need its library
         weights = model.weights
     else:
-        how = {"config": copy.deepcopy(model.config), "dtype": model.dtype, "device_map": {"": model.device}}
+        dtype = torch.float32 if model.dtype == "auto" and model.device.type == "cpu" else model.dtype
+        how = {"config": copy.deepcopy(model.config), "dtype": dtype, "device_map": {"": model.device}}
         weights = auto_class(model.config).from_pretrained(model.name, **how)
     capped = getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     weights.set_attn_implementation("sdpa" if weights._supports_sdpa and not capped else "eager")
@@ -86,7 +87,7 @@ class Branches:
 class Reference:
     """Reads a context once, and responds to exchanges that follow it."""
 
-    def __init__(self, model: Model, kernels: list[SDPBackend] = LONG_KERNELS) -> None:
+    def __init__(self, model: DocumentModel, kernels: list[SDPBackend] = LONG_KERNELS) -> None:
         """`kernels` are those that may read the context, in order of preference."""
         self._model, self._kernels, self.weights = model, kernels, load_stock(model)
         self._ends = set(eos_token_ids(model.chat.tokenizer, self.weights.generation_config))

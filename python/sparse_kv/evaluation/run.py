@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparse_kv.documents.answering import Progress
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.evaluation.readings import Readings
 from sparse_kv.evaluation.reference import Reference
 from sparse_kv.evaluation.results import Result
@@ -18,7 +18,7 @@ WRITING_TASK = "Write a long, detailed summary of the document."
 
 
 def score_reference(
-    model: Model, trials: Sequence[Trial], generated: int, seed: int, readings: Readings, progress: Progress
+    model: DocumentModel, trials: Sequence[Trial], generated: int, seed: int, readings: Readings, progress: Progress
 ) -> Result:
     """Gives each trial the reference's responses, and one more exchange of `generated` tokens that it writes."""
     chat, reference = model.chat, Reference(model)
@@ -47,12 +47,18 @@ def _respond(reference: Reference, trial: Trial, generated: int, seed: int) -> A
 
 
 def score_setting(
-    model: Model, setting: Setting, trials: Sequence[Trial], readings: Readings, progress: Progress, parallel: int = 1
+    model: DocumentModel,
+    setting: Setting,
+    trials: Sequence[Trial],
+    readings: Readings,
+    progress: Progress,
+    parallel: int = 1,
 ) -> Result:
     """Starts an engine under a setting, and scores its responses to trials that have the reference's."""
     gc.collect()  # the model before this one may be held by a cycle
     result = Result(len(trials[0].document.ids), setting.selector, setting.budget, setting.kv_type)
-    result.extend_tokens = setting.fields.get("extend_tokens", 1)
+    result.kv_type += f", values {model.options.v_type}" if model.options.v_type else ""
+    result.extend_tokens = setting.options.get("extend_tokens", 1)
     subject = Subject(model, setting, max(trial.max_tokens for trial in trials), parallel)
     try:
         for trial in trials:

@@ -28,32 +28,31 @@ class Setting:
     selector: str  # or "dense"
     budget: int | None
     kv_type: str
-    fields: dict[str, Any] = field(repr=False)  # of Config, in place of the commands' own
+    options: dict[str, Any] = field(repr=False)  # of the engine, in place of the commands' own
 
     @property
     def prefills_sparsely(self) -> bool:
-        return "policy" in self.fields and self.fields["policy"]._prefills()
+        return "policy" in self.options and self.options["policy"]._prefills()
 
     @property
     def storage(self) -> list[Any] | None:
         """What shapes a document's rows and blocks. None if no other setting's reading can serve."""
-        options = self.fields["_cache_options"]
-        if "policy" in self.fields or options.get("anchor_type") == "DYNAMIC":
+        selector = self.options["selector"]
+        if "policy" in self.options or selector.get("anchor_type") == "DYNAMIC":
             return None
-        return [self.kv_type, self.fields.get("quantization"), options.get("block_size")]
+        return [self.kv_type, self.options.get("quantize"), selector.get("block_size")]
 
-    def under(self, name: str, **fields: Any) -> "Setting":
+    def under(self, name: str, **options: Any) -> "Setting":
         """The same setting after another way to read."""
-        return replace(self, selector=f"{name} + {self.selector}", fields=self.fields | fields)
+        return replace(self, selector=f"{name} + {self.selector}", options=self.options | options)
 
 
-def _setting(selector: str, budget: int | None, kv_type: str, options: dict[str, Any], **fields: Any) -> Setting:
-    """`options` are those of CacheOptions that no field of Config sets."""
+def _setting(name: str, budget: int | None, kv_type: str, selector: dict[str, Any], **options: Any) -> Setting:
     kv_type = checks.choice("kv_type", kv_type, (*FORMATS, PLAIN_Q4))
     if kv_type == PLAIN_Q4:
-        options = options | {"key_transform": False}
-    own = {"kv_type": kv_type.removesuffix("-PLAIN"), "budget": budget, "_cache_options": options}
-    return Setting(selector, budget, kv_type, own | fields)
+        selector = selector | {"key_transform": False}
+    own = {"kv_type": kv_type.removesuffix("-PLAIN"), "budget": "dense" if budget is None else budget}
+    return Setting(name, budget, kv_type, own | {"selector": selector} | options)
 
 
 def parse_budget(text: str, length: int) -> int:
@@ -87,8 +86,7 @@ def load_policy(text: str) -> SparsePolicy:
 
 def policy_settings(policies: Sequence[str], kv_type: str) -> list[Setting]:
     """Makes a setting of each policy."""
-    fields: dict[str, Any] = {"sparse_policy": SparsePolicyType.FULL}
-    return [_setting(x, None, kv_type, {"block_size": POLICY_BLOCK}, policy=load_policy(x), **fields) for x in policies]
+    return [_setting(x, None, kv_type, {"block_size": POLICY_BLOCK}, policy=load_policy(x)) for x in policies]
 
 
 def prefill_settings(
@@ -100,15 +98,15 @@ def prefill_settings(
         policy: Any = create_sparse_policy(PREFILLS[name])
         if length <= policy._min_lengths[device_type]:  # or the document would say nothing about it
             policy.min_length = 0
-        fields: dict[str, Any] = {"policy": HybridPolicy(policy, None), "sparse_policy": SparsePolicyType.FULL}
-        settings += [x.under(name, **fields) for x in (_setting("dense", None, kv_type, {}), *decodings)]
+        reading = HybridPolicy(policy, None)
+        settings += [x.under(name, policy=reading) for x in (_setting("dense", None, kv_type, {}), *decodings)]
     return settings
 
 
 def quantized_settings(quantization: str, kv_type: str, decodings: Sequence[Setting]) -> list[Setting]:
     """Makes a setting of quantized weights alone, and one with each of `decodings`."""
     alone = _setting("dense", None, kv_type, {})
-    return [x.under(quantization, quantization=quantization) for x in (alone, *decodings)]
+    return [x.under(quantization, quantize=quantization) for x in (alone, *decodings)]
 
 
 def settings_for(
@@ -130,7 +128,7 @@ def settings_for(
                 options = _selector_options(selector, budget)
                 settings.append(_setting(selector, budget, kv_type, options, extend_tokens=tokens))
                 if selector == "SKETCH" and text == "auto":  # which goes on growing with the length
-                    settings[-1].fields["budget"] = text
+                    settings[-1].options["budget"] = text
     return settings + [_setting("dense", None, checks.choice("format", x, (*FORMATS, PLAIN_Q4)), {}) for x in formats]
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from sparse_kv.cache.usage import AttentionUsage
-from sparse_kv.core.defaults import SPECULATIVE_TOKENS
 from sparse_kv.documents.answering import Document, Progress
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
+from sparse_kv.engine.commands import MeasureAttention
 from sparse_kv.engine.drafter import PromptLookup
 from sparse_kv.engine.outputs import TokenLogprobs
 from sparse_kv.engine.request import Request
@@ -54,10 +54,8 @@ class _KnownDrafts(PromptLookup):
 class Subject:
     """An engine that reads a trial's document once, and responds to its exchanges, `parallel` at a time."""
 
-    def __init__(self, model: Model, setting: Setting, tokens: int, parallel: int = 1) -> None:
-        fields = {"speculative_tokens": SPECULATIVE_TOKENS} | setting.fields
-        start = model.engine if parallel == 1 else model.shared_engine
-        self.engine = start(tokens, max_num_seqs=parallel, **fields)
+    def __init__(self, model: DocumentModel, setting: Setting, tokens: int, parallel: int = 1) -> None:
+        self.engine = model.engine(tokens, max_num_seqs=parallel, **setting.options)
         self._model, self._setting, self._parallel = model, setting, parallel
         self.document = Document(model, self.engine)
 
@@ -83,14 +81,14 @@ class Subject:
 
     def kept(self, exchange: Exchange) -> tuple[float, int] | None:
         """The share of dense attention and the most tokens that an exchange's first steps keep, if they select."""
-        worker, masses = self.engine.executor.worker, list[float]()
-        if not worker.cache.options.sparse:
+        if not self.engine.info.cache.options.sparse:
             return None
-        worker.on_mass, self.document.usage = lambda _, mass: masses.append(mass.mean().item()), AttentionUsage()
+        masses, self.document.usage = list[float](), AttentionUsage()
+        self.engine.apply(MeasureAttention(lambda _, mass: masses.append(mass.mean().item())))
         try:
             self._predictions([Exchange(exchange.kind, exchange.prompt, exchange.forced[: MASS_TOKENS + 1])])
         finally:
-            worker.on_mass = None
+            self.engine.apply(MeasureAttention(None))
         return statistics.fmean(masses), round(self.document.usage.most)
 
     def _answers(self, exchanges: Sequence[Exchange]) -> list[list[int]]:
@@ -119,7 +117,7 @@ class Subject:
         request = engine.new_request(self._after(exchange), params, constraint=_Forced(rest, engine.vocab_size))
         request.append(first)
         if request.drafter is not None:
-            request.drafter = _KnownDrafts(exchange.forced, engine.executor.worker.capacity.draft_tokens)
+            request.drafter = _KnownDrafts(exchange.forced, engine.plan.draft_tokens)
         return request
 
     def _after(self, exchange: Exchange) -> np.ndarray:

@@ -81,6 +81,11 @@ class Transfer:
         logger.warning("Pinned host memory has run out, so the cache is no longer pinned, and prompts are read slower.")
         return True
 
+    def release_pins(self) -> None:
+        """Unpins the store, so that its pages can be freed. Each block is pinned again when it is next copied."""
+        torch.cuda.synchronize(self._device)
+        self._pinned.release()
+
     @property
     def copy_stream(self) -> torch.cuda.Stream:
         """The stream that the next piece will be copied on."""

@@ -86,7 +86,7 @@ class GraphRunner(ModelRunner):
             self._graphs[kind] = _Graph(self._graph_buffers[kind.sequences], kind, self.device)
         own = self._graphs[kind]
         if not own.warm or kind in self._refused:
-            with _gathered_experts(self.model, kind.tokens):
+            with gathered_experts(self.model, kind.tokens):
                 keep = [count - 1] if kind.mode is Mode.EXTEND else None
                 result = self._run_eagerly(batch, token_ids, keep, own.buffers)
             own.warm = True
@@ -125,7 +125,7 @@ class GraphRunner(ModelRunner):
         try:
             with (
                 torch.cuda.device(self.device),
-                _gathered_experts(self.model, kind.tokens),
+                gathered_experts(self.model, kind.tokens),
                 torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"),
                 _refusing_waits(),
                 _Constants(),
@@ -180,11 +180,15 @@ def _refusing_waits() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _gathered_experts(model: Any, size: int) -> Iterator[None]:
-    """Switches a mixture of experts to transformers' implementation that a graph can hold."""
+def gathered_experts(model: Any, size: int) -> Iterator[None]:
+    """Chooses transformers' implementation of experts for a graph of so many tokens.
+
+    Left to choose, it would gather at any size on a GPU where grouping waits for the host, and take gigabytes.
+    """
     before = model.get_experts_implementation() if hasattr(model, "get_experts_implementation") else {}
-    wanted = {part: "batched_mm" if kind in ("grouped_mm", "auto") else kind for part, kind in before.items()}
-    if size > MAX_GATHERED_EXPERTS_BATCH or wanted == before:
+    chosen = "batched_mm" if size <= MAX_GATHERED_EXPERTS_BATCH else "grouped_mm"
+    wanted = {part: chosen if kind in ("grouped_mm", "auto") else kind for part, kind in before.items()}
+    if wanted == before:
         yield
         return
     model.set_experts_implementation(wanted)

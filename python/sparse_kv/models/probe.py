@@ -8,9 +8,8 @@ import torch
 from sparse_kv.models.forward import cache_keyword
 from sparse_kv.models.hook import AttentionCall
 from sparse_kv.models.recurrent import StateBuffers
-from sparse_kv.models.runner import StepCache
+from sparse_kv.models.runner import Attend, StepCache
 from sparse_kv.models.spec import HEADS_DIFFER, VALUES_DIFFER, ModelSpec, refusal
-from sparse_kv.ops.packed import PackedWeight
 from sparse_kv.ops.prefill import AttentionParams
 
 # Trials are compared over the first layers, and loosely, since a GPU's experts may round differently each time.
@@ -25,17 +24,19 @@ class ModelProfile(NamedTuple):
     state_bytes: int  # of one sequence's recurrent state
     vocab_size: int
     state_dtypes: dict[str, torch.dtype]  # of its parts
-    unpacked_bytes: int = 0  # of the largest stack of packed experts, which a prompt unpacks whole
 
 
 @torch.no_grad()
 def run_trial(
-    model: Any, spec: ModelSpec, tokens: int = 2, *, past: int = 0, **inputs: Any
+    model: Any, spec: ModelSpec, tokens: int = 2, *, past: int = 0, attend: Attend | None = None, **inputs: Any
 ) -> tuple[list[AttentionCall], StateBuffers, torch.Tensor]:
-    """Runs tokens through a model, whose cache claims `past` of them. Returns its attention calls, state and logits."""
+    """Runs tokens through a model, whose cache claims `past` of them. Returns its attention calls, state and logits.
+
+    `attend` takes the calls in place of the list, which would keep their tensors.
+    """
     calls: list[AttentionCall] = []
 
-    def attend(call: AttentionCall) -> torch.Tensor:
+    def record(call: AttentionCall) -> torch.Tensor:
         calls.append(call)
         return call.q.new_zeros(call.q.shape)
 
@@ -43,7 +44,7 @@ def run_trial(
     buffers, token = StateBuffers(spec), model.get_input_embeddings().num_embeddings // 3
     ids = torch.full((1, tokens), token, device=model.device)
     inputs.setdefault("position_ids", torch.arange(tokens, device=model.device)[None])
-    inputs[cache_keyword()] = StepCache(spec, attend, buffers, past)
+    inputs[cache_keyword()] = StepCache(spec, attend or record, buffers, past)
     return calls, buffers, model(input_ids=ids, use_cache=True, **inputs).logits
 
 
@@ -61,8 +62,7 @@ def probe(model: Any, spec: ModelSpec) -> ModelProfile:
     state = buffers.read(1)[0]
     state_bytes, dtypes = sum(x.nbytes for x in state.values()), {name: x.dtype for name, x in state.items()}
     params = {call.layer: call.params for call in calls}
-    stacks = [x.numel() * x.element_size() for x in model.parameters() if isinstance(x, PackedWeight) and x.dim() == 3]
-    return ModelProfile(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes, max(stacks, default=0))  # type: ignore[arg-type]
+    return ModelProfile(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes)  # type: ignore[arg-type]
 
 
 def check_packable(model: Any, spec: ModelSpec) -> None:

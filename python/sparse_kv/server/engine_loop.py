@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.outputs import RequestOutput
+from sparse_kv.engine.step_loop import StepLoop
 from sparse_kv.server.errors import ApiError
 from sparse_kv.server.generation import Generation
 
@@ -16,6 +17,7 @@ logger = logging.getLogger("sparse_kv")
 DECODE_SHARE = 0.5  # of the time that a prompt's chunk took, given to running answers before the next chunk
 # Tokens that come faster than this go to the event loop together: each time that it wakes, the engine loses the GIL.
 DELIVERY_SECONDS = 0.05
+IDLE_SECONDS = 1.0  # between looks at the host's free memory, while there is no request
 
 Timed = tuple[RequestOutput, float, float]  # with the start and the end of its step
 
@@ -30,7 +32,7 @@ class EngineLoop:
         self._generations: dict[int, Generation] = {}
         self._closed = False
         # The engine thread's:
-        self._active: set[int] = set()
+        self._steps = StepLoop(engine)
         self._unsent: list[Timed] = []
         self._sent_at = 0.0
         self._decode_seconds = 0.0  # what running answers are still owed
@@ -39,13 +41,13 @@ class EngineLoop:
         if self._closed:
             raise _shutting_down()
         self._generations[generation.request.id] = generation
-        self._commands.put(functools.partial(self._add, generation))
+        self._commands.put(functools.partial(self._steps.add, generation.request))
 
     def cancel(self, generation: Generation) -> None:
         """Ends a request before the next step, unless it has ended. What it has read stays cached."""
         if self._generations.pop(generation.request.id, None) is not None:
             generation.outcome = generation.outcome or "cancelled"
-            self._commands.put(functools.partial(self._abort, generation.request.id))
+            self._commands.put(functools.partial(self._steps.abort, generation.request.id))
 
     def stop(self) -> None:
         """Makes `run` return after its current step. Any thread, or a signal handler, may call this."""
@@ -65,38 +67,27 @@ class EngineLoop:
                 self._step()
                 return True
             self._send()
-            if (command := self._commands.get()) is None:
+            if (command := self._commands.get(timeout=IDLE_SECONDS)) is None:
                 return False
             command()
+        except queue.Empty:
+            self._engine.follow_free_memory()
         except Exception as error:  # no single request caused it, so the same step would fail again
-            logger.exception("the engine failed; dropping its %d requests", len(self._active))
-            failed = list(self._active)
+            failed = list(self._engine.scheduler.running or self._steps.receivers)  # those in the queue had no part
+            logger.exception("the engine failed; dropping %d requests", len(failed))
             self._send()
             self._loop.call_soon_threadsafe(self._fail, failed, ApiError(500, f"the engine failed: {error}"))
             for request_id in failed:
-                self._abort(request_id)
+                self._steps.abort(request_id)
         return True
 
-    def _add(self, generation: Generation) -> None:
-        self._active.add(generation.request.id)
-        self._engine.add(generation.request)
-
-    def _abort(self, request_id: int) -> None:
-        if request_id in self._active:
-            self._active.remove(request_id)
-            self._engine.abort(request_id)
-
     def _step(self) -> None:
-        engine = self._engine
-        decoding, start = engine.num_decoding, time.monotonic()
-        prompts, decode_only = len(self._active) > decoding, self._decode_seconds > 0 and decoding > 0
-        engine.step(decode_only=decode_only)
-        end, outputs = time.monotonic(), list(engine.outputs)
-        engine.outputs.clear()
-        finished = [output.request_id for output in outputs if output.finish_reason]
-        self._active.difference_update(finished)
+        decoding, start = sum(x.is_decoding for x in self._engine.scheduler.running.values()), time.monotonic()
+        prompts, decode_only = len(self._steps.receivers) > decoding, self._decode_seconds > 0 and decoding > 0
+        outputs, end = self._steps.step(decode_only=decode_only), time.monotonic()
         self._unsent += [(output, start, end) for output in outputs]
-        if finished or prompts or end - self._sent_at >= DELIVERY_SECONDS:  # a prompt's next chunk may take long
+        # A prompt's next chunk may take long.
+        if prompts or end - self._sent_at >= DELIVERY_SECONDS or any(output.finish_reason for output in outputs):
             self._send()
         if decode_only:
             self._decode_seconds -= end - start

@@ -15,9 +15,9 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         for name, meaning, read in (
-            ("requests_running", "Requests in the engine's batch.", lambda: engine.num_running),
-            ("requests_waiting", "Requests in the engine's queue.", lambda: engine.num_waiting),
-            ("cache_capacity_tokens", "Tokens that the cache can hold.", lambda: engine.capacity_tokens),
+            ("requests_running", "Requests in the engine's batch.", lambda: len(engine.scheduler.running)),
+            ("requests_waiting", "Requests in the engine's queue.", lambda: len(engine.scheduler.waiting)),
+            ("cache_capacity_tokens", "Tokens that the cache can hold.", lambda: engine.plan.host_tokens),
             ("cache_bytes", "Memory that the cache uses.", engine.cache_bytes),
             ("disk_bytes", "Size of the saved prefixes.", engine.disk_bytes),
         ):

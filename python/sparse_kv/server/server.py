@@ -57,11 +57,11 @@ def serving(
         app.service = Service(engine, loop, {name: engine.load_prefix(x) for name, x in (indexes or {}).items()})
         logger.info(
             "Serving %s at http://%s:%d. A request may have %s tokens, and %s tokens fit in the cache.",
-            engine.config.model,
+            engine.model.name,
             f"[{address}]" if ":" in address else address,
             port,
-            f"{engine.config.max_model_len:,}",
-            f"{engine.capacity_tokens:,}",
+            f"{engine.plan.max_model_len:,}",
+            f"{engine.plan.host_tokens:,}",
         )
         with contextlib.closing(app.service.engine_loop):
             yield app.service

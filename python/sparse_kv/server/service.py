@@ -54,11 +54,10 @@ class Service:
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def models(self, request: web.Request) -> web.Response:
-        config = self.engine.config
         shared = {"object": "model", "created": self._created, "owned_by": "sparse-kv"}
         models = [
-            {"id": name, **shared, "max_model_len": config.context_length - len(chat.document)}
-            for name, chat in ({config.model: self.chat} | self._documents).items()
+            {"id": name, **shared, "max_model_len": self.engine.plan.max_model_len - len(chat.document)}
+            for name, chat in ({self.engine.model.name: self.chat} | self._documents).items()
         ]
         return web.json_response({"object": "list", "data": models})
 
@@ -92,7 +91,7 @@ class Service:
             skip_special_tokens=prompt.skip_special_tokens,
         )
         reply = reply_type(
-            body, prompt, self.chat, body.model if body.model in self._documents else self.engine.config.model
+            body, prompt, self.chat, body.model if body.model in self._documents else self.engine.model.name
         )
         return Generation(request, len(prompt.token_ids)), reply
 

@@ -14,7 +14,7 @@ from commands import run_command
 from models import exact_cache, generate, twins
 from sparse_kv.cli import demo
 from sparse_kv.core.defaults import DEFAULT_MODEL
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.documents.sources import read_document
 from sparse_kv.documents.text import filler
 from sparse_kv.evaluation import run, tasks
@@ -32,7 +32,7 @@ def command(monkeypatch, capsys):
 
 @pytest.fixture(scope="module")
 def smol():
-    return Model(DEFAULT_MODEL, "cpu")
+    return DocumentModel(DEFAULT_MODEL, device="cpu")
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from engines import build, cached_tokens, engine, greedy, outputs, prompt, run
+from engines import build, cached_tokens, config_engine, engine, exact_engine, greedy, outputs, prompt, run
 from engines import folder as model_folder
 from sparse_kv import LLM, SparseCache, SparsePolicy, StreamingLLMPolicy
 from sparse_kv.cache.io import tensor_file
@@ -29,13 +29,13 @@ def size(folder):
 
 
 def after_restart(folder, *prompts, family="llama", **fields):
-    with engine(family, cache_dir=folder, **fields) as llm:
+    with exact_engine(family, cache_dir=folder, **fields) as llm:
         return [cached_tokens(llm, ids, family) for ids in prompts]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2", "qwen3_5_text"])
 def test_a_prompt_and_its_answer_are_not_computed_again_after_a_restart(family, device, tmp_path):
-    with engine(family, cache_dir=tmp_path / "new", device=device) as llm:
+    with exact_engine(family, cache_dir=tmp_path / "new", device=device) as llm:
         turn = prompt(1300) + run(llm, [prompt(1300)], 9)[0]
     options = {"family": family, "device": device, "kvcache_block_size": 512}
     assert after_restart(tmp_path / "new", prompt(1300), **options) == [1299]
@@ -60,7 +60,7 @@ def test_a_sparse_answer_after_a_restart_is_the_one_from_memory(kv_type, tmp_pat
 def test_a_hybrid_saves_the_checkpoint_of_a_prompt_whose_tokens_the_disk_has(tmp_path):
     after_restart(tmp_path, prompt(900), family="lfm2")
     for wanted in (512, 699):
-        with engine("lfm2", cache_dir=tmp_path) as llm:
+        with exact_engine("lfm2", cache_dir=tmp_path) as llm:
             assert cached_tokens(llm, prompt(900)[:700], "lfm2", 1) == wanted
 
 
@@ -98,7 +98,7 @@ def test_the_folder_keeps_the_latest_and_as_much_of_a_long_prompt_as_fits(tmp_pa
 
 
 def test_a_request_that_is_running_at_exit_is_saved(tmp_path):
-    with engine(cache_dir=tmp_path, max_num_batched_tokens=150) as llm:
+    with exact_engine(cache_dir=tmp_path, max_num_batched_tokens=150) as llm:
         llm.add_request(prompt(900))
         llm.step(), llm.step()
     assert after_restart(tmp_path, prompt(900)) == [300]
@@ -116,10 +116,10 @@ def test_a_request_that_is_running_at_exit_is_saved(tmp_path):
     ids=lambda fields: next(iter(fields)),
 )
 def test_other_settings_do_not_share_files(fields, tmp_path):
-    with engine(cache_dir=tmp_path, **fields) as llm:
+    with exact_engine(cache_dir=tmp_path, **fields) as llm:
         run(llm, [prompt(300)])
     assert after_restart(tmp_path, prompt(300)) == [0]
-    with engine(cache_dir=tmp_path, **fields) as llm:
+    with exact_engine(cache_dir=tmp_path, **fields) as llm:
         assert outputs(llm, prompt(300), greedy(1))[0].cached_tokens == 299
 
 
@@ -159,7 +159,7 @@ def test_a_full_disk_costs_only_the_saving(tmp_path, monkeypatch, caplog):
 def test_a_slow_disk_holds_up_a_step_only_when_its_blocks_are_needed(tmp_path, monkeypatch):
     released, write = threading.Event(), tensor_file.write
     monkeypatch.setattr(tensor_file, "write", lambda *arguments: released.wait(60) and write(*arguments))
-    with engine(cache_dir=tmp_path, num_kvcache_blocks=12) as llm:
+    with exact_engine(cache_dir=tmp_path, num_kvcache_blocks=12) as llm:
         assert [cached_tokens(llm, prompt(500, seed)) for seed in (0, 1)] == [0, 0] and not size(tmp_path)
         threading.Timer(0.3, released.set).start()
         assert cached_tokens(llm, prompt(3000)) == 0
@@ -177,10 +177,10 @@ def test_bad_uses_are_refused_by_name(tmp_path):
         ({"tensor_parallel_size": 2}, "cache_dir"),
     ]:
         with pytest.raises(ValueError, match=message):
-            engine(cache_dir=tmp_path, **fields)
+            config_engine(cache_dir=tmp_path, **fields)
     after_restart(tmp_path, prompt(300))
     with pytest.raises(OSError, match="File exists"):
-        engine(cache_dir=(segment := next(tmp_path.iterdir())))
+        config_engine(cache_dir=(segment := next(tmp_path.iterdir())))
     with pytest.raises(OSError, match="was not saved by a SparseCache"):
         SparseCache.load(segment, build("llama"))
 
@@ -196,5 +196,5 @@ def test_a_request_that_is_running_when_python_exits_is_saved(tmp_path):
 
 def test_a_prefix_is_loaded_into_a_cache_that_it_fills(tmp_path):
     after_restart(tmp_path, prompt(760))
-    with engine(cache_dir=tmp_path, num_kvcache_blocks=3) as llm:
+    with exact_engine(cache_dir=tmp_path, num_kvcache_blocks=3) as llm:
         assert [cached_tokens(llm, prompt(760)[:end]) for end in (100, 760)] == [99, 759]

@@ -8,7 +8,20 @@ import pytest
 import torch
 import transformers
 
-from engines import assert_stock, build, drain, engine, greedy, passes, prompt, run, tokens_read, worker
+from engines import (
+    assert_stock,
+    build,
+    config_engine,
+    drain,
+    engine,
+    exact_engine,
+    greedy,
+    passes,
+    prompt,
+    run,
+    tokens_read,
+    worker,
+)
 from sparse_kv import LLM, SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,7 +32,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 )
 def test_a_chunked_batch_of_mixed_lengths_equals_stock(family, device):
     prompts = [prompt(300), prompt(1), prompt(41), prompt(250)]
-    answers = run(engine(family, max_num_batched_tokens=128, device=device), prompts, [3, 9, 1, 12])
+    answers = run(exact_engine(family, max_num_batched_tokens=128, device=device), prompts, [3, 9, 1, 12])
     assert list(map(len, answers)) == [3, 9, 1, 12]
     assert_stock(family, prompts, answers)
 
@@ -47,7 +60,7 @@ def test_quantized_requests_equal_their_runs_alone_as_others_come_and_go(device)
 
 
 def test_steps_keep_to_their_limits_and_mix_decodes_with_prompts():
-    llm = engine(max_num_batched_tokens=50, max_num_seqs=2)
+    llm = config_engine(max_num_batched_tokens=50, max_num_seqs=2)
     with passes(llm) as seen:
         run(llm, [prompt(20), prompt(120), prompt(5)], 4)
     counts = [context.cu_seqlens_q.diff().tolist() for context in seen]
@@ -56,7 +69,7 @@ def test_steps_keep_to_their_limits_and_mix_decodes_with_prompts():
 
 @pytest.mark.parametrize("together", [False, True])
 def test_a_prefix_is_read_once_to_its_last_token(together, device):
-    llm, prefix = engine(device=device, enforce_eager=True), prompt(600)
+    llm, prefix = config_engine(device=device, enforce_eager=True), prompt(600)
     prompts = [[*prefix, 3, 4, 5], [*prefix, 6, 7], prefix]
     with passes(llm) as seen:
         answers = run(llm, prompts, 3) if together else [run(llm, [ids], 3)[0] for ids in prompts]
@@ -67,7 +80,7 @@ def test_a_prefix_is_read_once_to_its_last_token(together, device):
 
 
 def test_a_conversation_goes_on_from_its_generated_tokens():
-    llm, first = engine(), prompt(250)
+    llm, first = config_engine(), prompt(250)
     second = [*first, *run(llm, [first], 20)[0], 9, 9]
     with passes(llm) as seen:
         assert_stock("llama", [second], run(llm, [second], 1))
@@ -75,7 +88,7 @@ def test_a_conversation_goes_on_from_its_generated_tokens():
 
 
 def test_equal_blocks_after_different_ones_are_not_shared():
-    llm, prompts = engine(), [prompt(256, seed) + prompt(257) for seed in (1, 2)]
+    llm, prompts = config_engine(), [prompt(256, seed) + prompt(257) for seed in (1, 2)]
     with passes(llm) as seen:
         assert_stock("llama", prompts, [run(llm, [ids], 1)[0] for ids in prompts])
     assert tokens_read(seen) == 2 * 513
@@ -84,7 +97,7 @@ def test_equal_blocks_after_different_ones_are_not_shared():
 
 @pytest.mark.parametrize("field", ["num_kvcache_blocks", "num_cpu_kvcache_blocks"])
 def test_requests_wait_for_blocks_and_one_that_cannot_fit_is_refused(field):
-    llm, prompts = engine(enable_cpu_offload=True, **{field: 4}), [prompt(250, seed) for seed in range(3)]
+    llm, prompts = config_engine(enable_cpu_offload=True, **{field: 4}), [prompt(250, seed) for seed in range(3)]
     count = 300 if field == "num_kvcache_blocks" else 8
     with passes(llm) as seen:
         with pytest.raises(ValueError, match="needs 5 blocks of 256, and num_kvcache_blocks is 4"):
@@ -97,7 +110,7 @@ def test_requests_wait_for_blocks_and_one_that_cannot_fit_is_refused(field):
 
 
 def test_a_full_store_gives_up_old_prefixes_and_stays_right():
-    llm, rng = engine(num_kvcache_blocks=5, max_num_batched_tokens=200), random.Random(0)
+    llm, rng = exact_engine(num_kvcache_blocks=5, max_num_batched_tokens=200), random.Random(0)
     prompts = [prompt(600, rng.randrange(3))[: rng.randrange(1, 600)] + prompt(rng.randrange(1, 9)) for _ in range(14)]
     assert_stock("llama", prompts, run(llm, prompts, 3))
 
@@ -121,7 +134,7 @@ def test_streaming_reports_each_token_and_abort_frees_the_place():
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_a_step_that_is_interrupted_can_be_taken_again(family, device):
     llm, prompts = (
-        engine(family, max_num_batched_tokens=200, enforce_eager=True, device=device),
+        exact_engine(family, max_num_batched_tokens=200, enforce_eager=True, device=device),
         [prompt(9), prompt(300)],
     )
     ids, finished = [llm.add_request(each, greedy(4)) for each in prompts], {}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import models
-from engines import assert_stock, engine, folder, greedy, passes, prompt, run, stock_model, worker
+from engines import assert_stock, config_engine, folder, greedy, passes, prompt, run, stock_model, worker
 from sparse_kv import (
     LLM,
     Config,
@@ -61,12 +61,12 @@ def through_the_cache(ids, count, **options):
     ],
 )
 def test_selection_and_formats_equal_the_same_in_sparse_cache(fields, options, dense):
-    assert run(engine(**fields), [prompt(1400)])[0] == through_the_cache(prompt(1400), 8, **options) != dense
+    assert run(config_engine(**fields), [prompt(1400)])[0] == through_the_cache(prompt(1400), 8, **options) != dense
 
 
 @pytest.fixture(scope="module")
 def dense():
-    answers = run(engine(), [prompt(1400)])
+    answers = run(config_engine(), [prompt(1400)])
     assert_stock("llama", [prompt(1400)], answers)
     return answers[0]
 
@@ -79,11 +79,11 @@ def dense():
     ],
 )
 def test_a_threshold_or_no_budget_keeps_attention_dense(fields, dense):
-    assert run(engine(**fields), [prompt(1400)]) == [dense]
+    assert run(config_engine(**fields), [prompt(1400)]) == [dense]
 
 
 def test_the_sketch_takes_the_default_budget():
-    llm = engine(sparse_policy=SparsePolicyType.SKETCH)
+    llm = config_engine(sparse_policy=SparsePolicyType.SKETCH)
     assert run(llm, [prompt(1400)])[0] == through_the_cache(prompt(1400), 8)
     assert worker(llm).sequences[0].usage().latest == cpu.default_budget(1, 1407) < 1400
 
@@ -110,7 +110,7 @@ def test_sparse_prefill_takes_its_fields(kind, arguments, budget, dense, monkeyp
     policy = create_sparse_policy(kind, **arguments)
     monkeypatch.setattr(type(policy), "_min_lengths", {"cpu": 0})
     fields = {f"{kind.lower()}_{name}": value for name, value in arguments.items()}
-    llm = engine(sparse_policy=kind, budget=budget, **fields)
+    llm = config_engine(sparse_policy=kind, budget=budget, **fields)
     used = worker(llm).cache.options.policy._for_phase(is_prefill=True)
     assert {name: getattr(used, name) for name in arguments} == arguments
     want = through_the_cache(prompt(1400), 8, policy=HybridPolicy(policy, None), budget=budget)
@@ -118,7 +118,7 @@ def test_sparse_prefill_takes_its_fields(kind, arguments, budget, dense, monkeyp
 
 
 def test_a_policys_block_ids_are_those_of_the_context(device):
-    llm = engine(policy=(policy := FirstBlock()), max_num_batched_tokens=300, device=device)
+    llm = config_engine(policy=(policy := FirstBlock()), max_num_batched_tokens=300, device=device)
     for seed in range(2):
         run(llm, [prompt(600, seed)], 2)
     assert policy.tables[-1][0] == [3, 4] and all(table[: len(offered)] == offered for offered, table in policy.tables)
@@ -129,9 +129,9 @@ def test_a_policys_block_ids_are_those_of_the_context(device):
     [(None, torch.float32, "FP32"), ("bf16", torch.bfloat16, "BF16"), ("float16", torch.float16, "FP16")],
 )
 def test_dtype_sets_the_model_and_the_cache(name, dtype, stored, device):
-    llm = engine(dtype=name, device=device)
+    llm = config_engine(dtype=name, device=device)
     assert (llm.model.dtype, worker(llm).cache.options.kv_type) == (dtype, stored)
-    assert run(llm, [prompt(5)], 3)[0][0] == run(engine(), [prompt(5)], 1)[0][0]
+    assert run(llm, [prompt(5)], 3)[0][0] == run(config_engine(), [prompt(5)], 1)[0][0]
     assert torch.get_default_dtype() == torch.float32
 
 
@@ -139,7 +139,7 @@ def test_what_is_left_out_is_filled_from_the_model():
     hf_config = copy.deepcopy(stock_model().config)
     hf_config.max_position_embeddings, hf_config.num_hidden_layers, hf_config.eos_token_id = 512, 1, [7, 8]
     assert Config(folder(), max_model_len=10**6).max_model_len == 8192
-    llm = engine(hf_config=hf_config, max_num_seqs=1, enable_cpu_offload=True)
+    llm = config_engine(hf_config=hf_config, max_num_seqs=1, enable_cpu_offload=True)
     assert (llm.config.max_model_len, len(llm.model.model.layers)) == (512, 1)
     assert llm.config.num_kvcache_blocks == llm.config.num_cpu_kvcache_blocks == 8
 
@@ -189,7 +189,7 @@ def test_dummy_weights_need_only_a_config_whose_eos_is_used(tmp_path):
 )
 def test_bad_fields_are_refused_by_name(fields):
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(fields))} is"):
-        engine(**fields)
+        config_engine(**fields)
 
 
 def test_a_folder_without_a_model_is_refused(tmp_path):
@@ -198,7 +198,7 @@ def test_a_folder_without_a_model_is_refused(tmp_path):
 
 
 def test_hooks_see_the_facts_of_each_pass():
-    llm, loaded = engine(max_num_batched_tokens=260, enable_cpu_offload=True), []
+    llm, loaded = config_engine(max_num_batched_tokens=260, enable_cpu_offload=True), []
     llm.model.model.layers[1].register_forward_hook(lambda *_: loaded.append(get_context().prev_kv_chunks))
     with passes(llm) as seen:
         llm.generate([prompt(3), prompt(259)], [greedy(3), greedy(2)], use_tqdm=False)

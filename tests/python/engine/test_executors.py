@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from engines import assert_stock, engine, folder, prompt, run, worker
+from engines import assert_stock, config_engine, folder, prompt, run, worker
 from sparse_kv import LLM, Config, SamplingParams, SparsePolicy
 
 SECOND_RANK = """
@@ -35,7 +35,7 @@ def test_a_policy_that_other_ranks_cannot_import_is_refused():
         pass
 
     with pytest.raises(ValueError, match="policy cannot be pickled"):
-        engine(tensor_parallel_size=2, policy=Local())
+        config_engine(tensor_parallel_size=2, policy=Local())
 
 
 @pytest.mark.hub

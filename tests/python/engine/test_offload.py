@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from engines import assert_stock, engine, prompt, run, worker
+from engines import assert_stock, config_engine, prompt, run, worker
 from sparse_kv import XAttentionPolicy
 
 
 def offloading(blocks, family="llama", **fields):
-    llm = engine(family, enable_cpu_offload=True, num_gpu_blocks=blocks, **fields)
+    llm = config_engine(family, enable_cpu_offload=True, num_gpu_blocks=blocks, **fields)
     return llm, worker(llm).blocks
 
 
@@ -31,7 +31,7 @@ def test_quantized_answers_do_not_depend_on_which_blocks_are_kept(kv_type, devic
     ("field", "count"), [("num_gpu_blocks", 1), ("num_gpu_blocks", 3), ("num_gpu_kvcache_blocks", 2)]
 )
 def test_only_the_blocks_that_do_not_fit_are_loaded_again(field, count, device):
-    llm = engine(enable_cpu_offload=True, device=device, **{field: count})
+    llm = config_engine(enable_cpu_offload=True, device=device, **{field: count})
     run(llm, [prompt(768)], 3)
     resident = (
         device.type == "cuda" and count == 3
@@ -55,7 +55,7 @@ def test_sparse_prefill_does_not_depend_on_which_blocks_are_kept(device):
         policy = XAttentionPolicy(threshold=0.3, use_triton=False, min_length=0, use_bsa=False)
         llm, _ = offloading(count, policy=policy, max_num_batched_tokens=512, device=device)
         answers.append(run(llm, [prompt(1300)], 4))
-    assert answers[0] == answers[1] != run(engine(), [prompt(1300)], 4)
+    assert answers[0] == answers[1] != run(config_engine(), [prompt(1300)], 4)
 
 
 def test_a_users_policy_hears_of_every_change():
@@ -80,7 +80,7 @@ def test_a_victim_that_is_no_candidate_is_refused():
 
 def test_without_offload_the_gpus_blocks_are_all_there_are():
     with pytest.raises(ValueError, match="enable_cpu_offload=True"):
-        run(engine(num_gpu_blocks=2), [prompt(600)])
+        run(config_engine(num_gpu_blocks=2), [prompt(600)])
     assert len(run(offloading(2)[0], [prompt(600)], 1)[0]) == 1
 
 

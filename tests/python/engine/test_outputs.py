@@ -12,7 +12,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import models
-from engines import assert_stock, build, drain, engine, forcing, greedy, outputs, prompt, run, stock_model, worker
+from engines import (
+    assert_stock,
+    build,
+    config_engine,
+    drain,
+    engine,
+    exact_engine,
+    forcing,
+    greedy,
+    outputs,
+    prompt,
+    run,
+    stock_model,
+    worker,
+)
 from saved_files import byte_tokenizer
 from sparse_kv import LLM, SparsePolicy, get_context
 from sparse_kv.engine.detokenizer import Detokenizer
@@ -57,7 +71,7 @@ def drain_with_errors(llm):
 
 
 def test_outputs_report_progress_text_logprobs_and_the_end():
-    llm = engine(max_num_batched_tokens=100)
+    llm = exact_engine(max_num_batched_tokens=100)
     run(llm, [prompt(250)[:80]], 1)
     seen = outputs(llm, prompt(250), greedy(4, logprobs=2))
     tokens = [token for output in seen for token in output.token_ids]
@@ -202,7 +216,7 @@ def test_an_error_that_no_request_caused_is_raised_and_drops_none(failures):
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_sigint_at_random_moments_loses_nothing(family):
-    llm, rng = engine(family, max_num_batched_tokens=150, num_kvcache_blocks=6, max_num_seqs=3), random.Random(0)
+    llm, rng = config_engine(family, max_num_batched_tokens=150, num_kvcache_blocks=6, max_num_seqs=3), random.Random(0)
     prompts = [prompt(400, rng.randrange(2))[: rng.randrange(400)] + prompt(9, seed) for seed in range(40)]
     streamed, finished, interrupts = [[] for _ in prompts], {}, 0
     numbers = [llm.add_request(ids, greedy(8), on_token=own.append) for ids, own in zip(prompts, streamed, strict=True)]
@@ -234,39 +248,6 @@ def test_a_callback_may_generate_while_generate_runs():
     llm, inner = engine(), []
     llm.add_request(prompt(9), greedy(1), on_token=lambda _: inner.extend(run(llm, [prompt(7)], 9)))
     assert_stock("llama", [prompt(12), prompt(7)], [*run(llm, [prompt(12)], 3), *inner])
-
-
-@pytest.mark.parametrize("lasting", [False, True])
-def test_a_shortage_of_memory_drops_requests_only_if_it_lasts(lasting):
-    def short(*_):
-        raise MemoryError("none left")
-
-    llm, prompts = engine(), [prompt(9), prompt(12)]
-    numbers = [llm.add_request(ids, greedy(3)) for ids in prompts]
-    with llm.model.register_forward_hook(short):
-        with pytest.raises(MemoryError) as first:
-            llm.step()
-        assert not hasattr(first.value, "request_id")
-        if lasting:
-            assert [error.request_id for error in drain_with_errors(llm)[1]] == numbers
-            return
-    finished = drain(llm)
-    assert_stock("llama", prompts, [finished[number] for number in numbers])
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
-def test_a_prompt_that_runs_out_of_gpu_memory_goes_on_in_shorter_steps(family, caplog):
-    def short(_, inputs, __):
-        if inputs[0].shape[1] > most:
-            raise torch.OutOfMemoryError("none left")
-
-    llm, prompts, most = engine(family), [prompt(1100), prompt(12, 1)], 300
-    with llm.model.model.norm.register_forward_hook(short):
-        assert_stock(family, prompts, run(llm, prompts))
-        assert "steps now have at most 278 tokens" in caplog.text
-        most = 100
-        with pytest.raises(MemoryError, match="none left"):
-            run(llm, [prompt(600, 2)])
 
 
 def test_a_row_of_padding_does_not_keep_a_failed_requests_state():

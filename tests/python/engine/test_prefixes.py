@@ -11,8 +11,10 @@ from engines import (
     assert_stock,
     build,
     cached_tokens,
+    config_engine,
     drain,
     engine,
+    exact_engine,
     folder,
     greedy,
     outputs,
@@ -41,7 +43,7 @@ def saved(path, family, ids, device="cpu", token_ids=True, **options):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", *HYBRIDS])
 @pytest.mark.parametrize(("length", "block_size"), [(700, 128), (300, 32), (9, 200)])
 def test_a_cache_goes_from_sparse_cache_to_the_engine_through_a_file(family, length, block_size, device, tmp_path):
-    llm = engine(family, device=device, enforce_eager=True)
+    llm = config_engine(family, device=device, enforce_eager=True)
     assert llm.load_prefix(saved(tmp_path / "a.skv", family, prompt(length), device, block_size=block_size)) == prompt(
         length
     )
@@ -68,7 +70,7 @@ def test_the_releases_files_load_as_prefixes(name, continuation, budget, tmp_pat
 
 
 def test_a_file_that_cannot_be_a_prefix_is_refused_with_the_cause(tmp_path):
-    llm, path = engine(num_kvcache_blocks=2, max_model_len=600), tmp_path / "a.skv"
+    llm, path = exact_engine(num_kvcache_blocks=2, max_model_len=600), tmp_path / "a.skv"
     for family, ids, options, message in [
         ("llama", prompt(70), {"token_ids": False}, "save the cache again with token_ids="),
         ("llama", prompt(70), {"kv_type": "Q8_0"}, "set kv_type to Q8_0"),
@@ -89,7 +91,7 @@ def test_a_file_that_cannot_be_a_prefix_is_refused_with_the_cause(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", *HYBRIDS])
 def test_an_aborted_request_keeps_what_it_had_read(family, device):
-    llm = engine(family, max_num_batched_tokens=100, device=device)
+    llm = exact_engine(family, max_num_batched_tokens=100, device=device)
     number = llm.add_request(prompt(900), greedy(3))
     for _ in range(3):
         llm.step()
@@ -99,7 +101,7 @@ def test_an_aborted_request_keeps_what_it_had_read(family, device):
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_a_hybrid_reuses_a_repeat_a_turn_and_the_place_where_questions_part(family, device):
-    llm, document = engine(family, device=device), prompt(400)
+    llm, document = exact_engine(family, device=device), prompt(400)
     assert [cached_tokens(llm, document + prompt(9, seed), family) for seed in range(3)] == [0, 256, 400]
     first = document + prompt(9)
     assert cached_tokens(llm, first, family) == 408
@@ -114,7 +116,7 @@ def test_equal_requests_of_a_hybrid_are_kept_once():
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_open_ended_answers_reserve_nothing_and_cannot_deadlock(family, device):
-    llm = engine(family, num_kvcache_blocks=3, max_model_len=300, enable_cpu_offload=True, device=device)
+    llm = config_engine(family, num_kvcache_blocks=3, max_model_len=300, enable_cpu_offload=True, device=device)
     prompts = [prompt(230, seed) for seed in range(3)]
     with passes(llm) as seen:
         answers = run(llm, prompts, None)
@@ -123,7 +125,7 @@ def test_open_ended_answers_reserve_nothing_and_cannot_deadlock(family, device):
 
 
 def test_an_open_ended_answer_ends_with_the_blocks():
-    seen = outputs(engine(num_kvcache_blocks=1), prompt(250), greedy(None))
+    seen = outputs(exact_engine(num_kvcache_blocks=1), prompt(250), greedy(None))
     assert (len(seen), seen[-1].finish_reason) == (7, "length")
 
 
@@ -138,7 +140,7 @@ def test_a_short_request_is_served_during_a_long_prefill():
 
 @pytest.mark.parametrize("how", ["load_state_dict", "data", "one value"])
 def test_prefixes_of_other_weights_are_not_reused(how, device):
-    llm, other = engine(device=device, max_num_batched_tokens=200), build("llama")
+    llm, other = exact_engine(device=device, max_num_batched_tokens=200), build("llama")
     run(llm, [prompt(300)])
     llm.add_request(prompt(300, 1), greedy(2))
     llm.step()

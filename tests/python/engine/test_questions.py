@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import models
-from engines import drain, engine, folder, greedy, outputs, passes, prompt, run, worker
+from engines import config_engine, drain, folder, greedy, outputs, passes, prompt, run, worker
 from sparse_kv import SparseCache
 from sparse_kv.models.loader import load_model
 
@@ -25,7 +25,7 @@ def asked(llm, question, count=6):
 
 
 def with_document(family="llama", **fields):
-    llm = engine(family, **SPARSE | fields)
+    llm = config_engine(family, **SPARSE | fields)
     run(llm, [DOCUMENT], 1)
     return llm
 
@@ -71,9 +71,9 @@ def test_other_prompts_are_read_densely(fields, length):
 
 def test_a_question_on_a_prefix_from_disk_is_an_extend_step_too(tmp_path):
     with_document(cache_dir=tmp_path).exit()
-    last = asked(engine(cache_dir=tmp_path, **SPARSE), prompt(9))[-1]
+    last = asked(config_engine(cache_dir=tmp_path, **SPARSE), prompt(9))[-1]
     assert last.cached_tokens == 1024 and last.usage.prefill_density < 0.5
-    assert asked(engine(cache_dir=tmp_path, **SPARSE | {"extend_tokens": 1}), prompt(9))[-1].cached_tokens == 0
+    assert asked(config_engine(cache_dir=tmp_path, **SPARSE | {"extend_tokens": 1}), prompt(9))[-1].cached_tokens == 0
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
@@ -84,7 +84,7 @@ def test_questions_run_beside_decodes_and_prefills(family, device):
     numbers = [llm.add_request(prompts[0], greedy(9))]
     llm.step()
     numbers += [llm.add_request(ids, greedy(9)) for ids in prompts[1:]]
-    assert llm._engine.step() == 331
+    assert llm.step()[1] == 331
     assert drain(llm) == dict(zip(numbers, want, strict=True))
 
 

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from engines import FAMILIES, assert_stock, build, engine, greedy, prompt, run, worker
+from engines import FAMILIES, assert_stock, build, config_engine, engine, exact_engine, greedy, prompt, run, worker
 from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.models.recording import Recording
 from sparse_kv.models.runner import replay_obstacle
@@ -29,7 +29,7 @@ def logprobs(llm, prompts):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_replay_gives_the_bits_of_a_pass_that_a_hook_sees(family, quantization):
     fields = {"quantization": quantization, "sparse_policy": "SKETCH", "kv_type": "Q8_0", "enable_cpu_offload": True}
-    ours, watched = (engine(family, **fields) for _ in range(2))
+    ours, watched = (config_engine(family, **fields) for _ in range(2))
     with watched.model.register_forward_pre_hook(lambda *_: None):
         assert logprobs(ours, PROMPTS) == logprobs(watched, PROMPTS)
     routes_in_python = quantization and family in ("mixtral", "gpt_oss", "qwen3_moe")  # packed experts run one by one
@@ -38,7 +38,7 @@ def test_a_replay_gives_the_bits_of_a_pass_that_a_hook_sees(family, quantization
 
 
 def test_drafts_are_replayed_and_a_replay_runs_none_of_the_models_python(monkeypatch):
-    llm, calls = engine(speculative_tokens=3), []
+    llm, calls = exact_engine(speculative_tokens=3), []
     answer = run(llm, [prompt(40)], 12)[0]
     layer = type(llm.model.model.layers[0])
     forward = layer.forward

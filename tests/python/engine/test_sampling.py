@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import models
-from engines import engine, greedy, prompt, run, stock_model
+from engines import engine, exact_engine, greedy, prompt, run, stock_model
 from sparse_kv import SamplingParams
 from sparse_kv.engine.sampler import sample
 from sparse_kv.engine.sampling import SamplingMetadata
@@ -155,7 +155,7 @@ def test_a_batch_draws_what_transformers_processors_give_each_row(rows):
 
 
 def test_penalties_follow_a_request_through_the_engine(device):
-    llm, ids = engine(device=device), prompt(200)
+    llm, ids = exact_engine(device=device), prompt(200)
     wanted = models.generate(stock_model(), torch.tensor([ids]), count=40, repetition_penalty=3.0)[0, 200:].tolist()
     params = [
         greedy(40, repetition_penalty=3.0),

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engines import greedy, prompt
-from sparse_kv.engine.capacity import Capacity
 from sparse_kv.engine.commands import DropCheckpoint, Fork, MoveGpuState, Retire, Trim
+from sparse_kv.engine.memory_plan import MemoryPlan
 from sparse_kv.engine.prefix_cache import PrefixCache
 from sparse_kv.engine.radix_tree import Match, RadixTree
 from sparse_kv.engine.request import Request
@@ -22,8 +22,8 @@ from sparse_kv.engine.scheduler import Scheduler
 class Simulation:
     """A scheduler, and a worker whose sequences are lists of tokens."""
 
-    def __init__(self, capacity, max_tokens):
-        self.scheduler, self.count = Scheduler(PrefixCache(capacity), max_tokens), 0
+    def __init__(self, plan, max_tokens, *state_bytes):
+        self.scheduler, self.count = Scheduler(PrefixCache(plan, *state_bytes), max_tokens), 0
         self.cache, self.held, self.checkpoints, self.moves = self.scheduler.cache, {}, {}, []
 
     def add(self, tokens, count=1, **options):
@@ -38,7 +38,7 @@ class Simulation:
                     assert len(self.held.get(source, [])) >= length
                     self.held[key] = self.held.get(source, [])[:length]
                     self.checkpoints[key] = {at for at in self.checkpoints.get(source, ()) if at <= length}
-                    assert length in {0, *self.checkpoints[key]} or not self.cache.capacity.checkpoint_interval
+                    assert length in {0, *self.checkpoints[key]} or not self.cache.plan.checkpoint_interval
                 case Retire(key, _):
                     self.checkpoints[key].add(len(self.held[key]))
                 case Trim(key, length, _):
@@ -60,7 +60,7 @@ class Simulation:
             self.held[key] += chunk.token_ids
             self.checkpoints[key].update(chunk.checkpoints)
             assert self.held[key] == request.tokens(0, chunk.end).tolist()
-            assert chunk.end <= self.cache.capacity.block_size * len(chunk.blocks)
+            assert chunk.end <= self.cache.plan.block_size * len(chunk.blocks)
             self.scheduler.update(request, chunk.end, chunk.checkpoints)
             if chunk.end == len(request):
                 request.append(7)
@@ -119,8 +119,9 @@ def test_the_tree_finds_what_a_search_of_every_sequence_finds(operations, query)
     st.sampled_from([0, 256]),
 )
 def test_the_scheduler_finishes_everything_within_its_blocks(jobs, interval):
-    state = {"gpu_state_budget": 1500, "gpu_state_bytes": lambda tokens: tokens}
-    simulation = Simulation(Capacity(256, 6, 3, checkpoint_interval=interval, **state), 190)
+    simulation = Simulation(
+        MemoryPlan(256, 6, 3, checkpoint_interval=interval, gpu_state_budget=1500), 190, lambda x: x
+    )
     scheduler, prefixes = simulation.scheduler, simulation.cache.prefixes
     requests = [simulation.add(prompt(700, seed)[:length], count, reserve=x) for seed, length, count, _, x in jobs]
     for step in range(200):
@@ -136,7 +137,7 @@ def test_the_scheduler_finishes_everything_within_its_blocks(jobs, interval):
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.integers(1, 100), st.booleans()), max_size=6), st.sampled_from([0, 16]))
 def test_answers_that_outgrow_the_blocks_together_all_finish(jobs, interval):
-    simulation = Simulation(Capacity(16, 10, 6, checkpoint_interval=interval), 50)
+    simulation = Simulation(MemoryPlan(16, 10, 6, checkpoint_interval=interval), 50)
     requests = [simulation.add(prompt(100, seed)[:length], 60, reserve=reserve) for seed, length, reserve in jobs]
     simulation.run()
     assert [len(request.output) for request in requests] == [60] * len(jobs)
@@ -144,7 +145,7 @@ def test_answers_that_outgrow_the_blocks_together_all_finish(jobs, interval):
 
 def test_the_work_grows_linearly_with_requests_that_share_a_prefix():
     def calls(count):
-        simulation, profile = Simulation(Capacity(256, 1000, 64), 4096), cProfile.Profile()
+        simulation, profile = Simulation(MemoryPlan(256, 1000, 64), 4096), cProfile.Profile()
         for number in range(count):
             simulation.add([*prompt(64), *divmod(number, 64), *prompt(70, number)], 2)
         profile.runcall(simulation.run)
@@ -169,7 +170,7 @@ def test_a_start_looks_only_at_the_sequences_that_have_gpu_state():
 
 
 def test_questions_on_a_long_document_hold_its_tokens_once():
-    scheduler = Scheduler(PrefixCache(Capacity(1024, 2000, 4)), 2**21)
+    scheduler = Scheduler(PrefixCache(MemoryPlan(1024, 2000, 4)), 2**21)
     document = np.random.default_rng(0).integers(2, 256, 10**6, np.int32)
     tracemalloc.start()
     for number in range(50):
@@ -184,7 +185,7 @@ def test_questions_on_a_long_document_hold_its_tokens_once():
 
 @pytest.mark.parametrize("interval", [0, 256])
 def test_small_requests_do_not_push_out_a_document_but_other_documents_do(interval):
-    simulation = Simulation(Capacity(1024, 32, 4, 128, interval), 1024)
+    simulation = Simulation(MemoryPlan(1024, 32, 4, 128, interval), 1024)
     simulation.run(prompt(8000))
     for number in range(500):
         simulation.run(prompt(70, number), 3)
@@ -198,7 +199,7 @@ def test_small_requests_do_not_push_out_a_document_but_other_documents_do(interv
 @pytest.mark.parametrize("interval", [0, 256])
 @pytest.mark.parametrize("together", [False, True])
 def test_a_repeat_keeps_nothing_more(interval, together):
-    simulation = Simulation(Capacity(256, 8, 40, checkpoint_interval=interval), 1024)
+    simulation = Simulation(MemoryPlan(256, 8, 40, checkpoint_interval=interval), 1024)
     for _ in range(40):
         (simulation.add if together else simulation.run)(prompt(513), 2)
     simulation.run()
@@ -206,7 +207,7 @@ def test_a_repeat_keeps_nothing_more(interval, together):
 
 
 def test_a_long_conversation_keeps_few_checkpoints_and_its_latest():
-    simulation, tokens = Simulation(Capacity(256, 100, 4, 100, 4096), 1024), prompt(3000)
+    simulation, tokens = Simulation(MemoryPlan(256, 100, 4, 100, 4096), 1024), prompt(3000)
     for turn in range(30):
         request = simulation.run(tokens, 3)
         assert request.cached_tokens == (len(tokens) - 21 if turn else 0)
@@ -216,7 +217,7 @@ def test_a_long_conversation_keeps_few_checkpoints_and_its_latest():
 
 
 def test_the_gpu_state_follows_a_document_and_not_a_request_that_shares_little():
-    simulation = Simulation(Capacity(256, 100, 4, gpu_state_budget=5000, gpu_state_bytes=lambda tokens: tokens), 4096)
+    simulation = Simulation(MemoryPlan(256, 100, 4, gpu_state_budget=5000), 4096, lambda tokens: tokens)
     for tokens in (prompt(2000), prompt(2000)[:100] + prompt(9), prompt(2000) + prompt(5), prompt(2000) + prompt(6)):
         simulation.run(tokens)
     assert simulation.moves == [(0, 2, 2000), (2, 3, 2000)]

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engines import assert_stock, drain, engine, greedy, passes, prompt, run, tokens_read
+from engines import assert_stock, config_engine, drain, greedy, passes, prompt, run, tokens_read
 from sparse_kv import ShortConvAttentionBackend, ShortConvAttentionMetadata
 
 
@@ -57,7 +57,7 @@ def test_a_batch_that_does_not_add_up_is_refused(name, value):
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
 def test_any_split_into_steps_equals_one_pass(family):
-    llm = engine(family)
+    llm = config_engine(family)
 
     @settings(max_examples=15)
     @given(st.lists(st.integers(1, 12), min_size=1, max_size=8), st.lists(st.integers(1, 28), min_size=3, max_size=3))
@@ -73,17 +73,20 @@ def test_any_split_into_steps_equals_one_pass(family):
 
 
 def test_lfm2_mixes_decodes_with_prompts_across_chunk_borders(device):
-    llm, prompts = engine("lfm2", max_num_batched_tokens=23, device=device), [prompt(n) for n in (5, 60, 2, 1, 47)]
+    llm, prompts = (
+        config_engine("lfm2", max_num_batched_tokens=23, device=device),
+        [prompt(n) for n in (5, 60, 2, 1, 47)],
+    )
     assert_stock("lfm2", prompts, run(llm, prompts, 12))
 
 
 def test_a_slot_is_cleared_for_a_new_prompt_of_one_token(device):
-    llm, prompts = engine("lfm2", max_num_seqs=1, device=device), [prompt(20), prompt(1), prompt(1, 1)]
+    llm, prompts = config_engine("lfm2", max_num_seqs=1, device=device), [prompt(20), prompt(1), prompt(1, 1)]
     assert_stock("lfm2", prompts, run(llm, prompts))
 
 
 def test_a_slot_is_cleared_when_the_step_limit_leaves_a_new_prompt_one_token():
-    llm, prompts = engine("lfm2", max_num_seqs=2, max_num_batched_tokens=10), [prompt(9), prompt(3)]
+    llm, prompts = config_engine("lfm2", max_num_seqs=2, max_num_batched_tokens=10), [prompt(9), prompt(3)]
     run(llm, [prompt(4), prompt(5)])
     with passes(llm) as seen:
         assert_stock("lfm2", prompts, run(llm, prompts))
@@ -91,7 +94,7 @@ def test_a_slot_is_cleared_when_the_step_limit_leaves_a_new_prompt_one_token():
 
 
 def test_short_chunks_continue_a_state():
-    llm, ids = engine("lfm2"), prompt(35)
+    llm, ids = config_engine("lfm2"), prompt(35)
     number, read = llm.add_request(ids, greedy(6)), []
     for limit in (20, 1, 1, 1, 1, 1, 1, 2, 7):
         llm._engine.scheduler.max_tokens = limit
@@ -102,7 +105,7 @@ def test_short_chunks_continue_a_state():
 
 @pytest.mark.parametrize(("length", "count", "limit"), [(300, 2, 999), (300, 2, 128), (250, 12, 999)])
 def test_a_shared_prefix_restores_the_state(length, count, limit, device):
-    llm = engine("lfm2", max_num_batched_tokens=limit, kvcache_block_size=1024, device=device)
+    llm = config_engine("lfm2", max_num_batched_tokens=limit, kvcache_block_size=1024, device=device)
     whole = prompt(length) + run(llm, [prompt(length)], count)[0]
     for more in (1, 2, 7):
         ids = whole[:256] + prompt(more)
@@ -112,7 +115,7 @@ def test_a_shared_prefix_restores_the_state(length, count, limit, device):
 
 
 def test_two_lfm2_prompts_in_one_batch_share_256_tokens():
-    llm, prompts = engine("lfm2"), [prompt(256) + prompt(more) for more in (30, 2)]
+    llm, prompts = config_engine("lfm2"), [prompt(256) + prompt(more) for more in (30, 2)]
     with passes(llm) as seen:
         assert_stock("lfm2", prompts, run(llm, prompts, 5))
     assert tokens_read(seen) == 286 + 2 + 2 * 4

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engines import assert_stock, drain, engine, greedy, outputs, prompt, run, worker
+from engines import assert_stock, config_engine, drain, engine, exact_engine, greedy, outputs, prompt, run, worker
 from sparse_kv import SamplingParams
 from sparse_kv.engine.drafter import MAX_MATCH, MIN_MATCH, PromptLookup, draft_lengths
 
@@ -88,7 +88,7 @@ def test_drafts_grow_while_they_are_accepted_and_pause_while_they_fail(accepts, 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "qwen3_5_text", "qwen3_moe"])
 def test_rejected_drafts_leave_no_trace(family, device):
-    llm, ids = engine(family, speculative_tokens=7, device=device), prompt(230)
+    llm, ids = exact_engine(family, speculative_tokens=7, device=device), prompt(230)
     with drafting({230: []}, [0]):
         (want,) = run(llm, [ids], 60)
     llm.reset_prefix_cache()
@@ -112,9 +112,9 @@ def test_rejected_drafts_leave_no_trace(family, device):
 @pytest.mark.parametrize("fields", [SPARSE | {"kv_type": "FP32"}, {"sparse_policy": "QUEST", "sparse_topk_blocks": 1}])
 def test_sparse_answers_and_their_log_probabilities_do_not_change(fields, params, device):
     ids, params = prompt(1390), SamplingParams(max_tokens=50, logprobs=1, **params)
-    want = outputs(engine(device=device, **fields), ids, params)
+    want = outputs(config_engine(device=device, **fields), ids, params)
     with drafting({1390: ids_of(want)}, [1, 3, 7]) as fared:
-        got = outputs(engine(device=device, speculative_tokens=7, **fields), ids, params)
+        got = outputs(config_engine(device=device, speculative_tokens=7, **fields), ids, params)
     assert_mixed(fared)
     assert [(x.token_ids, x.text, x.computed_tokens) for x in got] == [
         (x.token_ids, x.text, x.computed_tokens) for x in want

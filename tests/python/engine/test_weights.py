@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import reference
-from engines import assert_stock, build, cached_tokens, engine, folder, prompt, run
+from engines import assert_stock, build, cached_tokens, config_engine, folder, prompt, run
 from models import exact_cache, logits
 from sparse_kv import LLM
 from sparse_kv.models.runner import ModelRunner
@@ -39,7 +39,7 @@ def test_half_the_bytes_give_float32s_answers(family, dtype, tmp_path):
 @pytest.mark.parametrize(("quantization", "format"), [("int8", "Q8_0"), ("INT4", "Q4_0")])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_answers_are_those_of_ggufs_rounding(family, quantization, format, device, caplog):
-    llm, stock = engine(family, quantization=quantization, device=device), build(family)
+    llm, stock = config_engine(family, quantization=quantization, device=device), build(family)
     for name, weight in packed(llm).items():
         assert weight.format == ("Q8_0" if "embed" in name or "lm_head" in name else format)
         own = stock.get_parameter(name).data  # groups run along the inputs, which gpt-oss's experts have first
@@ -54,7 +54,7 @@ def test_answers_are_those_of_ggufs_rounding(family, quantization, format, devic
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_quantized_graphs_in_bfloat16_equal_eager_steps(family):
     fields = {"quantization": "int4", "dtype": "bfloat16", "device": "cuda"}
-    graphed, eager = engine(family, **fields), engine(family, **fields)
+    graphed, eager = config_engine(family, **fields), config_engine(family, **fields)
     own = eager._engine.executor.worker
     own._runner = ModelRunner(own.model, own.spec, own.backend, own.device)
     assert run(graphed, [prompt(100)], 20) == run(eager, [prompt(100)], 20)
@@ -63,12 +63,15 @@ def test_quantized_graphs_in_bfloat16_equal_eager_steps(family):
 def test_weights_are_packed_one_by_one_as_they_load(monkeypatch):
     left = []
     monkeypatch.setattr("sparse_kv.models.packing.Packer.finish", lambda _, model: left.extend(model.parameters()))
-    engine(quantization="int8")
+    config_engine(quantization="int8")
     assert left and not [x for x in left if x.dim() > 1 and not isinstance(x, PackedWeight)]
 
 
 def test_a_file_from_quantized_weights_needs_them_and_one_from_full_weights_does_not(tmp_path):
-    engines, ids = {name: engine(quantization=name) for name in (None, "int8", "int4")}, torch.tensor([prompt(300)])
+    engines, ids = (
+        {name: config_engine(quantization=name) for name in (None, "int8", "int4")},
+        torch.tensor([prompt(300)]),
+    )
     for name in (None, "int8"):
         logits(engines[name].model, ids, cache := exact_cache(engines[name].model))
         cache.save(tmp_path / str(name), model=engines[name].model, token_ids=ids)
@@ -82,9 +85,9 @@ def test_a_file_from_quantized_weights_needs_them_and_one_from_full_weights_does
 
 
 def test_the_disk_tier_keeps_quantizations_apart(tmp_path):
-    with engine(quantization="int4", cache_dir=tmp_path) as llm:
+    with config_engine(quantization="int4", cache_dir=tmp_path) as llm:
         run(llm, [prompt(600)])
-    with engine(cache_dir=tmp_path) as llm:
+    with config_engine(cache_dir=tmp_path) as llm:
         assert cached_tokens(llm, prompt(600)) == 0
 
 

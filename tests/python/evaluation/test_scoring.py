@@ -7,7 +7,7 @@ import torch
 
 from models import generate, logits
 from saved_files import save_byte_models
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.evaluation import reference, report, run, tasks
 from sparse_kv.evaluation.readings import Readings
 from sparse_kv.evaluation.settings import settings_for
@@ -21,7 +21,9 @@ LENGTH = 300
 @pytest.fixture(scope="module")
 def model_of(tmp_path_factory):
     save_byte_models(folder := tmp_path_factory.mktemp("models"), FAMILIES, 2000)
-    return functools.cache(lambda family, device="cpu": Model(str(folder / family), str(device), 1, dtype="float32"))
+    return functools.cache(
+        lambda family, device="cpu": DocumentModel(str(folder / family), device=device, threads=1, dtype="float32")
+    )
 
 
 def trial_for(model, turns=0):

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import reference
-from engines import assert_stock, build, engine, prompt, run
+from engines import assert_stock, build, config_engine, prompt, run
 from models import decode_logits, exact_cache, generate, logits, tokens, twins
 from reference import close
 from sparse_kv import LLM, SparseCache, prepare
@@ -36,7 +36,7 @@ def test_sparse_steps_past_1024_tokens_stay_near_stock(family, device):
 @pytest.mark.parametrize("family", NEW)
 @pytest.mark.parametrize("fields", [{}, {"sparse_policy": "SKETCH", "budget": 4000, "speculative_tokens": 4}])
 def test_batches_chunks_and_drafts_in_the_engine_equal_stock(family, fields, device, caplog):
-    llm = engine(family, device=device, max_num_batched_tokens=300, kv_type="FP32", **fields)
+    llm = config_engine(family, device=device, max_num_batched_tokens=300, kv_type="FP32", **fields)
     prompts = [prompt(700), prompt(3), list(range(2, 256))]
     assert_stock(family, prompts, run(llm, prompts, 20))
     assert_stock(family, [prompts[2][1:]], run(llm, [prompts[2][1:]], 20))

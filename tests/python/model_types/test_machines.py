@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from commands import run_command
-from engines import assert_stock, build, engine, folder, prompt, run, worker
+from engines import assert_stock, build, config_engine, folder, prompt, run, worker
 from models import logits, tokens, twins
 from operator_rig import feed, operator, qkv
 from sparse_kv import LLM, SparseCache
 from sparse_kv.bench import machine
 from sparse_kv.core import checks, devices, memory, native
-from sparse_kv.engine import savings
+from sparse_kv.engine.memory_profile import profile_memory
 from sparse_kv.gpu import decoder, transfer
 from sparse_kv.models import embeddings, loader
 
@@ -53,7 +53,7 @@ def test_info_says_how_many_tokens_fit(device, monkeypatch, capsys):
     arguments = ["info", "--model", folder(), "--device", device.type]
     code, out, _ = run_command(monkeypatch, capsys, *arguments)
     assert code == 0 and "tokens that fit: 8,192," in out and "driver: " in out and "for more" not in out
-    assert device.type == "cpu" or "no watchdog" in out
+    assert "steps: " in out and (device.type == "cpu" or ("no watchdog" in out and "GPU memory, GiB: " in out))
     monkeypatch.setattr(memory.cpu, "available_memory", lambda: 2_500_000)
     out = run_command(monkeypatch, capsys, *arguments)[1]
     assert 4000 < int(out.partition("tokens that fit: ")[2].partition(", in")[0].replace(",", "")) < 8192
@@ -69,7 +69,7 @@ def test_a_model_that_is_too_large_is_told_the_flag(device, monkeypatch):
     monkeypatch.setattr(loader, "_load", run_out)
     for quantization, remedy in [(None, "--quantize int8 or int4"), ("int8", "--quantize int4"), ("int4", "smaller")]:
         with pytest.raises(MemoryError, match=remedy):
-            engine(device=device, quantization=quantization)
+            config_engine(device=device, quantization=quantization)
 
 
 @pytest.mark.gpu
@@ -127,14 +127,27 @@ def test_an_embedding_table_of_its_own_lies_on_the_host(tied, quantization, monk
     assert answers[0] == answers[1]
 
 
+def short_by(monkeypatch, missing):
+    """Has only the shortest steps fit the GPU, and those all but for so many bytes."""
+
+    def profile(model, *rest):
+        own = profile_memory(model, *rest)
+        gpu, length = own.gpu._replace(step_bytes=lambda tokens, _: tokens << 20), own.max_model_len
+        free = gpu.step_bytes(512, True) + gpu.buffer_bytes(length, True) + gpu.graph_bytes(1) - missing
+        return own._replace(gpu=gpu._replace(free=free + gpu.sequence_bytes(length, True)))
+
+    monkeypatch.setattr("sparse_kv.engine.worker.profile_memory", profile)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("missing", "head"), [(1, "Q4_0"), (10**6, "Q8_0")])
+@pytest.mark.parametrize(("missing", "head"), [(1, "Q4_0"), (0, "Q8_0")])
 def test_a_gpu_that_is_short_of_memory_saves_on_rows_and_then_on_the_head(missing, head, monkeypatch):
-    monkeypatch.setattr(savings, "spare_gpu_bytes", lambda *_: -missing)
+    short_by(monkeypatch, missing)
     sparse = {"device": "cuda", "sparse_policy": "SKETCH", "speculative_tokens": 4, "kv_type": "FP32", "budget": 4000}
-    with engine("qwen3_5_text", quantization="int4", **sparse) as llm:
+    sparse["enable_cpu_offload"] = True
+    with config_engine("qwen3_5_text", quantization="int4", **sparse) as llm:
         assert llm.model.lm_head.weight.format == head and worker(llm).cache.options.low_memory
-        assert not worker(llm).capacity.draft_tokens and llm.config.max_num_batched_tokens == 512
+        assert not worker(llm).plan.draft_tokens and llm.config.max_num_batched_tokens == 512
         stock = build("qwen3_5_text")
         stock.load_state_dict({name: (x + 0).cpu() for name, x in llm.model.state_dict().items()})
         for ids in (prompt(900), prompt(900) + prompt(600)):
@@ -143,8 +156,10 @@ def test_a_gpu_that_is_short_of_memory_saves_on_rows_and_then_on_the_head(missin
 
 @pytest.mark.gpu
 def test_a_gpu_that_is_short_of_memory_frees_its_hot_rows_before_a_prompt_s_first_layer(monkeypatch):
-    monkeypatch.setattr(savings, "spare_gpu_bytes", lambda *_: -1)
-    with engine("qwen3_5_text", device="cuda", sparse_policy="SKETCH", budget=256, enforce_eager=True) as llm:
+    short_by(monkeypatch, 0)
+    with config_engine(
+        "qwen3_5_text", device="cuda", sparse_policy="SKETCH", budget=256, enforce_eager=True, enable_cpu_offload=True
+    ) as llm:
         held = []  # at each pass: its tokens, and the layers that have hot rows
 
         def note(_, args):

@@ -9,8 +9,7 @@ import torch
 from commands import run_command
 from engines import greedy, outputs
 from release import stored
-from sparse_kv import LLM
-from sparse_kv.documents.model import engine_fields
+from sparse_kv import load
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def test_indexing_again_reads_nothing(name, folder, monkeypatch, capsys):
 def test_what_was_computed_in_float32_serves_the_model_in_its_own_16_bits(name, folder, device):
     """The release took these for float32 on a GPU too. In bfloat16 their float32 decay rates are rounded."""
     flags = {"device": device.type, "dtype": "bfloat16", "quantize": "int8" if "int8" in name else None}
-    with LLM(folder / "model", **engine_fields(**flags) | {"cache_dir": folder / "cache"}) as llm:
+    with load(folder / "model", cache_dir=folder / "cache", **flags) as llm:
         ids = llm.tokenizer.encode(stored.PROMPT)
         assert llm.model.dtype == torch.bfloat16 and outputs(llm, ids, greedy(3))[-1].cached_tokens == len(ids) - 1
         ids = list(llm.load_prefix(folder / "document.skv"))

@@ -19,8 +19,8 @@ import openai
 
 import engines
 from chat.families import tokenizer_of
-from sparse_kv.engine.config import Config
 from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.model import Model
 from sparse_kv.server.access import Access
 from sparse_kv.server.server import listen, serving
 
@@ -80,8 +80,8 @@ class ScriptedEngine(Engine):
 
     script, before_step, prompt, params = "", None, "", None
 
-    def __init__(self, config):
-        super().__init__(config)
+    def __init__(self, model):
+        super().__init__(model)
         self.steps = []  # each step's outputs
 
     def new_request(self, prompt, params, *, constraint=None, **options):
@@ -95,9 +95,8 @@ class ScriptedEngine(Engine):
         self.decode_only = decode_only
         if self.before_step:
             self.before_step()
-        count = super().step(decode_only=decode_only)
-        self.steps.append(list(self.outputs))
-        return count
+        self.steps.append(outputs := super().step(decode_only=decode_only))
+        return outputs
 
 
 class Client:
@@ -163,13 +162,13 @@ class Server(Client):
 
 @contextlib.contextmanager
 def running(template="hermes", family="llama", access=None, while_loading=None, **fields):
-    fields = {"max_model_len": 4096, "max_num_batched_tokens": 256, "kvcache_block_size": 256} | fields
-    config, ready = Config(model_folder(template, family), device="cpu", num_kvcache_blocks=128, **fields), Future()
+    fields = {"max_model_len": 4096, "max_num_batched_tokens": 256} | fields
+    model, ready = Model(model_folder(template, family), device="cpu", num_kvcache_blocks=128, **fields), Future()
 
     def load():
         if while_loading:
             while_loading(Client(port))
-        return ScriptedEngine(config)
+        return ScriptedEngine(model)
 
     def run():
         with serving(listener, access or Access(), load) as service:

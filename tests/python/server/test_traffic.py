@@ -84,7 +84,7 @@ def test_a_disconnect_ends_the_work_within_a_step_and_the_retry_resumes(one_at_a
             ahead.getresponse()
         connection = server.send(CHAT, request)
         if phase == "queued":
-            until(lambda: allow() or (server.engine.num_waiting and server.engine.num_running))
+            until(lambda: allow() or (server.engine.scheduler.waiting and server.engine.scheduler.running))
         else:
             allow(steps)
             until(lambda: len(server.engine.steps) == steps)
@@ -108,7 +108,7 @@ def test_a_running_answer_gets_several_steps_for_each_slow_chunk(server):
     with server.held():
         answer = server.send(CHAT, body(CHAT, limit=4000, ignore_eos=True, stream=True))
         answer.getresponse()
-    until(lambda: server.engine.num_decoding)
+    until(lambda: any(x.is_decoding for x in list(server.engine.scheduler.running.values())))
     server.engine.before_step = slow_chunks
     ask(server, CHAT, prose(700), 1)
     answer.close()
@@ -121,7 +121,7 @@ def test_a_long_max_tokens_reserves_nothing(server):
     """Twenty answers that may each fill the context would need more than twice the cache."""
     with server.held() as allow:
         connections = [server.send(CHAT, body(CHAT, prose(10), 32000, ignore_eos=True)) for _ in range(20)]
-        until(lambda: allow() or server.engine.num_running == 20)
+        until(lambda: allow() or len(server.engine.scheduler.running) == 20)
         for connection in connections:
             connection.close()
     until(lambda: not server.engine.has_work)
@@ -149,7 +149,7 @@ def test_long_tokenizations_stall_nobody(server, monkeypatch):
 
 def test_a_client_that_stops_reading_stalls_nobody_and_is_dropped(server, monkeypatch):
     monkeypatch.setattr(generation, "MAX_BACKLOG", 50)
-    monkeypatch.setattr(server.engine.config, "model", "m" * 200_000)  # in every chunk, to fill the socket's buffers
+    monkeypatch.setattr(server.engine.model, "name", "m" * 200_000)  # in every chunk, to fill the socket's buffers
     response = server.send(CHAT, body(CHAT, limit=4000, ignore_eos=True, stream=True)).getresponse()
     until(lambda: server.engine.steps)
     until(lambda: not server.engine.has_work)

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Set
 
 import torch
 
+from sparse_kv.adapters import context
+from sparse_kv.adapters.eviction import EvictionPolicy
 from sparse_kv.cache.kv_cache import KVCache, RowReader
 from sparse_kv.cache.sequence import Sequence
 from sparse_kv.core import checks
 from sparse_kv.core.native import cpu
-from sparse_kv.engine import context
 from sparse_kv.engine.commands import ScheduledChunk
-from sparse_kv.engine.eviction import EvictionPolicy
 from sparse_kv.gpu.transfer import PIECE_TOKENS
 from sparse_kv.ops.pattern import Pattern
 
@@ -102,7 +102,7 @@ class OffloadReader(RowReader):
 
     def pieces(self, layer: int, begin: int, end: int, like: torch.Tensor) -> Iterator[torch.Tensor]:
         for piece in self._pieces(layer, begin, end, like):
-            context.get_context().prev_kv_chunks = [(piece[0], piece[1])]
+            context.describe_piece(piece)
             yield piece
 
     def partial_pieces(

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,21 +36,25 @@ class Context:
 
 
 class _Current(threading.local):
-    """Each thread's context."""
+    """Each thread's context, and what makes its tensors if nobody has asked for them yet."""
 
     def __init__(self) -> None:
         self.context = Context()
+        self.tensors: Callable[[], dict[str, torch.Tensor]] | None = None
 
 
 _current = _Current()
 
 
 def get_context() -> Context:
+    if _current.tensors is not None:
+        vars(_current.context).update(_current.tensors())
+        _current.tensors = None
     return _current.context
 
 
 def reset_context() -> None:
-    _current.context = Context()
+    set_context(False)
 
 
 def set_context(
@@ -71,64 +75,51 @@ def set_context(
     decode_start_pos_in_block: int = 0,
 ) -> None:
     """Replaces this thread's context."""
-    _current.context = Context(
-        is_prefill,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        slot_mapping,
-        context_lens,
-        block_tables,
-        is_chunked_prefill,
-        list(prev_kv_ranges or ()),
-        chunk_offset,
-        offload_engine,
-        [],
-        chunked_seq,
-        decode_pos_in_block,
-        decode_start_pos_in_block,
-    )
+    prev_kv_ranges = list(prev_kv_ranges or ())
+    _current.context, _current.tensors = Context(**locals()), None
 
 
 def describe(
     cache: KVCache, chunks: Sequence[ScheduledChunk], entries: Sequence[BatchEntry], device: torch.device, offload: Any
 ) -> None:
     """Sets the context of a step. Its tables name the store's own blocks, so the new tokens' blocks are taken first."""
-    size, tables, slots = cache.options.block_size, [], []
+    size, counts, ends = cache.options.block_size, [len(x.token_ids) for x in chunks], [x.end for x in chunks]
+    runs = []
     for chunk, (sequence, *_) in zip(chunks, entries, strict=True):
         cache.run(cache.store.native.claim(sequence.as_batch(chunk.past), 0, len(chunk.token_ids), False))
-        runs = sequence.native.block_runs(0, -(-chunk.end // size))
-        tables.append(table := [block for first, count in runs for block in range(first, first + count)])
-        slots += [table[position // size] * size + position % size for position in range(chunk.past, chunk.end)]
-    counts, ends, width = [len(x.token_ids) for x in chunks], [x.end for x in chunks], max(map(len, tables))
+        runs.append(sequence.native.block_runs(0, -(-chunk.end // size)))
 
-    def tensor(values: list[int] | list[list[int]]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
+    def tensors() -> dict[str, torch.Tensor]:
+        tables = [[block for first, count in own for block in range(first, first + count)] for own in runs]
+        spans = zip(chunks, tables, strict=True)
+        values = {
+            "cu_seqlens_q": [0, *itertools.accumulate(counts)],
+            "cu_seqlens_k": [0, *itertools.accumulate(ends)],
+            "slot_mapping": [table[at // size] * size + at % size for x, table in spans for at in range(x.past, x.end)],
+            "context_lens": ends,
+            "block_tables": [table + [-1] * (-(-max(ends) // size) - len(table)) for table in tables],
+        }
+        return {name: torch.tensor(each, dtype=torch.int32, device=device) for name, each in values.items()}
 
     prompts = [chunk for chunk in chunks if not chunk.is_decode]
-    position = chunks[0].past % size if chunks[0].is_decode else 0
-    set_context(
-        bool(prompts),
-        tensor([0, *itertools.accumulate(counts)]),
-        tensor([0, *itertools.accumulate(ends)]),
-        max(counts),
-        max(ends),
-        tensor(slots),
-        tensor(ends),
-        tensor([table + [-1] * (width - len(table)) for table in tables]),
-        offload_engine=offload,
-        decode_pos_in_block=position,
-        decode_start_pos_in_block=position,  # each token goes to the host in its own step
+    _current.tensors = tensors
+    _current.context = own = Context(
+        bool(prompts), max_seqlen_q=max(counts), max_seqlen_k=max(ends), offload_engine=offload
     )
+    # The two are equal, since each token goes to the host in its own step.
+    own.decode_pos_in_block = own.decode_start_pos_in_block = chunks[0].past % size if chunks[0].is_decode else 0
     if prompts:
         describe_chunk(prompts[0])
 
 
 def describe_chunk(chunk: ScheduledChunk) -> None:
     """Sets the fields that describe the prompt being attended."""
-    context = get_context()
+    context = _current.context
     context.is_chunked_prefill = len(chunk.token_ids) < chunk.num_prompt_tokens
     context.prev_kv_ranges = [(0, chunk.past)] if chunk.past else []
     context.chunk_offset, context.chunked_seq = chunk.past, chunk if context.is_chunked_prefill else None
     context.prev_kv_chunks = []
+
+
+def describe_piece(piece: torch.Tensor) -> None:
+    _current.context.prev_kv_chunks = [(piece[0], piece[1])]

@@ -1,5 +1,6 @@
-"""LLM: the engine's front end for programs, with nano-vllm's names."""
+"""LLM and `load`: the engine's front end for programs."""
 
+import contextlib
 import functools
 import os
 import weakref
@@ -11,14 +12,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tqdm.auto import tqdm
 
+from sparse_kv.adapters.config import SHARED, Config
+from sparse_kv.adapters.eviction import eviction_class
+from sparse_kv.adapters.worker import OffloadWorker
 from sparse_kv.chat.events import as_message
 from sparse_kv.chat.request import ChatRequest
-from sparse_kv.core import interrupts
-from sparse_kv.engine.config import Config
 from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.model import Model
+from sparse_kv.engine.options import FLAGS, EngineOptions
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.sampling import SamplingParams
+from sparse_kv.engine.step_loop import StepLoop
 from sparse_kv.engine.tokenizer import require_tokenizer
 
 if TYPE_CHECKING:
@@ -36,19 +41,43 @@ class _Listener:
     token_ids: list[int] = field(default_factory=list)
 
 
+def load(model: str | os.PathLike[str], **options: Any) -> "LLM":
+    """Loads a model as the commands do: sparse, in Q8_0, with its whole context. The options are their flags."""
+    if unknown := options.keys() - EngineOptions.__dataclass_fields__:
+        raise TypeError(f"{min(unknown)} is no option of load, which takes {', '.join(FLAGS)}")
+    llm = LLM.__new__(LLM)
+    llm._start(Engine(Model(model, **options)))
+    return llm
+
+
 class LLM:
-    """Generates for many prompts at once. The keywords are the fields of `Config`. Use it from one thread at a time."""
+    """Generates for many prompts at once. Use it from one thread at a time.
+
+    The keywords are the fields of `Config`, with nano-vllm's defaults. `load` makes one with the commands' defaults.
+    """
 
     def __init__(self, model: str, **config_fields: Any) -> None:
-        self.config = Config(model, **config_fields)
-        self._engine = Engine(self.config)
-        self._close = weakref.finalize(self, self._engine.close)
-        self.tokenizer = self._engine.tokenizer
-        self._listeners: dict[int, _Listener] = {}
-        self._collected: dict[int, list[RequestOutput]] = {}  # of the requests that `generate` and `chat` wait for
-        self._ended: set[int] = set()  # among those
+        self.config = config = Config(model, **config_fields)
+        make_worker = functools.partial(OffloadWorker, eviction_class(config.offload_policy))
+        self._start(Engine(Model(config.model, config.hf_config, **config._options()), make_worker))
+        config._fill(self._engine)
+
+    def _start(self, engine: Engine) -> None:
+        self._engine, self._loop, self.tokenizer = engine, StepLoop(engine), engine.tokenizer
+        self._close = weakref.finalize(self, engine.close)
         self._finished: list[tuple[int, list[int]]] = []  # that `step` has yet to return
         self._errors: deque[Exception] = deque()  # and to raise
+
+    @functools.cached_property
+    def config(self) -> Config:
+        """The settings, with the values that were computed."""
+        model, own = self._engine.model, self._engine.model.options
+        shared: dict[str, Any] = {name: getattr(own, name) for name in SHARED}
+        shared |= {"dtype": own.dtype, "quantization": own.quantize, "device": model.device, "num_threads": own.threads}
+        shared |= {"sparse_policy": "SKETCH", "budget": None if own.budget == "dense" else own.budget}
+        config = Config(model.name, hf_config=model.config, **shared)
+        config._fill(self._engine)
+        return config
 
     def __enter__(self) -> "LLM":
         return self
@@ -59,7 +88,7 @@ class LLM:
     @property
     def model(self) -> torch.nn.Module:
         """The transformers model, for registering hooks. Under tensor parallelism it is this rank's share."""
-        return self._engine.model
+        return self._engine.info.weights
 
     def generate(
         self,
@@ -127,8 +156,7 @@ class LLM:
             if callback is not None and not callable(callback):
                 raise TypeError(f"{name} is {callback!r}, and needs a function")
         request = self._new_request(prompt, sampling_params)
-        self._listeners[request.id] = _Listener(on_token, on_output)
-        self._engine.add(request)
+        self._loop.add(request, functools.partial(LLM._deliver, weakref.proxy(self), _Listener(on_token, on_output)))
         return request.id
 
     def step(self) -> tuple[list[tuple[int, list[int]]], int]:
@@ -137,7 +165,8 @@ class LLM:
         That is the prompt tokens that were read or, if there were none, minus the tokens that were decoded. An error
         that one request caused has its `request_id`. That request is dropped, and the others lose nothing.
         """
-        count = 0 if self._errors else self._advance()
+        outputs = [] if self._errors else self._loop.step()
+        count = sum(x.prefill_tokens for x in outputs) or -sum(len(x.token_ids) for x in outputs)
         if self._errors:
             raise self._errors.popleft()
         finished, self._finished = self._finished, []
@@ -147,12 +176,11 @@ class LLM:
         """Drops a request, if it has not finished. What was read of its prompt stays as a prefix."""
         if isinstance(request_id, bool) or not isinstance(request_id, int):
             raise TypeError(f"request_id is {request_id!r}, and needs what add_request returned")
-        self._engine.abort(request_id)
-        self._listeners.pop(request_id, None)
+        self._loop.abort(request_id)
 
     def is_finished(self) -> bool:
         """Whether `step` has nothing left to do, to return or to raise."""
-        return not (self._engine.has_work or self._engine.outputs or self._finished or self._errors)
+        return not (self._engine.has_work or self._finished or self._errors)
 
     def load_prefix(self, path: str | os.PathLike[str]) -> list[int]:
         """Keeps a saved cache that has its token ids as a prefix, and returns those."""
@@ -181,43 +209,14 @@ class LLM:
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[list[RequestOutput]]:
         """Runs requests to their ends, and returns each one's outputs. If one fails, the others are dropped."""
         outputs: dict[int, list[RequestOutput]] = {request.id: [] for request in requests}
-        self._collected |= outputs
-        left = set(outputs)
-        try:
-            for request in requests:
-                self._engine.add(request)
-            with tqdm(total=len(requests), desc="Generating", disable=not use_tqdm) as bar:
-                while left:
-                    self._advance()
-                    ended = self._ended & left
-                    if errors := [error for number in sorted(ended) if (error := outputs[number][-1].error)]:
-                        raise errors[0]
-                    left -= ended
-                    self._ended -= ended
-                    bar.update(len(ended))
-        finally:
-            for request_id in outputs:
-                del self._collected[request_id]
-            self._ended -= left
-            for request_id in left:
-                self._engine.abort(request_id)
+        bar = tqdm(total=len(requests), desc="Generating", disable=not use_tqdm)
+        with bar, contextlib.closing(self._loop.run(*requests)) as arriving:
+            for output in arriving:
+                outputs[output.request_id].append(output)
+                bar.update(output.finish_reason is not None)
         return list(outputs.values())
 
-    def _advance(self) -> int:
-        """Takes a step, and hands out its outputs. A callback may call `generate` or `step`, and so this, again."""
-        with interrupts.deferred():
-            count, outputs = self._engine.step(), self._engine.outputs
-            while outputs:
-                output = outputs.popleft()
-                if output.request_id in self._collected:
-                    self._collected[output.request_id].append(output)
-                    if output.finish_reason:
-                        self._ended.add(output.request_id)
-                elif output.request_id in self._listeners:
-                    self._deliver(output, self._listeners[output.request_id])
-        return count
-
-    def _deliver(self, output: RequestOutput, listener: _Listener) -> None:
+    def _deliver(self, listener: _Listener, output: RequestOutput) -> None:
         error = output.error
         listener.token_ids += output.token_ids
         try:
@@ -235,7 +234,6 @@ class LLM:
                 self.abort(output.request_id)
             elif output.finish_reason:
                 self._finished.append((output.request_id, listener.token_ids))
-                self._listeners.pop(output.request_id, None)
 
 
 def _for_each(sampling_params: Any, count: int) -> list[Any]:
