@@ -1,12 +1,14 @@
 """Timing questions about a document that an engine holds."""
 
 import contextlib
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
+import torch
 
 import harness
 from sparse_kv import SamplingParams
@@ -41,10 +43,9 @@ class Asker:
         request.drafter = request.drafter if drafts else None
         while engine.has_work:
             self.before_step(request)
-            engine.step()
+            outputs = engine.step()
             times.append(time.perf_counter())
-        assert engine.outputs[-1].error is None and request.cached_tokens == len(self.document), engine.outputs[-1]
-        engine.outputs.clear()
+        assert outputs[-1].error is None and request.cached_tokens == len(self.document), outputs[-1]
         speed = (len(request.output) - 1) / (times[-1] - times[1] or 1)
         return Answer(request.output, times[1] - times[0], speed, len(times) - 2, np.diff(times).tolist())
 
@@ -53,6 +54,24 @@ class Asker:
         at, backend = self.random.integers(len(self.document) - tokens), self.engine.executor.worker.backend
         with mock.patch.object(backend, "short_mode", lambda *_: mode) if mode else contextlib.nullcontext():
             return self.ask(self.document[at : at + tokens], 3).first_seconds
+
+    def token_seconds(self, tokens: int) -> float:
+        """Returns the median time from one token of an answer to the next."""
+        return statistics.median(self.ask([1] * 8, tokens, ignore_eos=True).step_seconds)
+
+    def reading_rate(self, tokens: int) -> float:
+        """Returns the tokens a second at which more of the document would be read."""
+        return tokens / sum(self.ask(self.random.integers(1000, 100_000, tokens), 1).step_seconds)
+
+    def kernel_milliseconds(self, count: int = 20) -> dict[str, float]:
+        """Returns what each kernel adds to a decode step."""
+        schedule, before_step = torch.profiler.schedule(wait=15, warmup=2, active=count, repeat=1), self.before_step
+        with (
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], schedule=schedule) as profile,
+            mock.patch.object(self, "before_step", lambda request: (before_step(request), profile.step())),
+        ):
+            self.token_seconds(count + 20)
+        return {name: 1e3 * seconds / count for name, seconds in harness.kernel_seconds(profile).items()}
 
     def lengthen(self, length: int) -> None:
         """Extends the document with random tokens, whose rows are random too."""

@@ -18,7 +18,7 @@ from sparse_kv import SparseCache
 from sparse_kv.attention.batch import Mode
 from sparse_kv.bench.rig import Rig
 from sparse_kv.core.defaults import DEFAULT_MODEL
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.documents.text import filler
 
 LENGTH, STEPS = 7400, 256
@@ -26,7 +26,7 @@ LENGTH, STEPS = 7400, 256
 
 @torch.inference_mode()
 def capture(path: Path, layers: list[int]) -> None:
-    model, saved = Model(DEFAULT_MODEL, "cpu"), {}
+    model, saved = DocumentModel(DEFAULT_MODEL, device="cpu"), {}
 
     def attention(module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any, **more: Any) -> Any:
         if module.layer_idx in layers:

@@ -19,7 +19,7 @@ import harness
 from asking import Asker
 from harness import K
 from server_rig import GRANITE
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 
 READ, WRITTEN, REPEATS = 256, 48, 3
 PEER_SETTINGS = ["-fa on", "-fa off", "-fa on -ctk q8_0 -ctv q8_0"]
@@ -57,7 +57,7 @@ def main() -> None:
         parser.error("--llama-bench and --gguf go together")
     report, settings = harness.Report(args.output, "cpu_decode"), PEER_SETTINGS if args.gguf else []
     quantize = None if args.quantize == "none" else args.quantize
-    model = Model(args.model, "cpu", args.threads, quantize=quantize)
+    model = DocumentModel(args.model, device="cpu", threads=args.threads, quantize=quantize)
     asker = Asker(model.engine((max(args.lengths) + 1) * K))
     for length in (K * n for n in sorted(args.lengths)):
         theirs = {setting: peer(args, length, setting) for setting in settings}

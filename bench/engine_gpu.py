@@ -16,7 +16,7 @@ import torch
 
 import harness
 from harness import K
-from sparse_kv import LLM, SamplingParams, SparseCache
+from sparse_kv import LLM, SamplingParams, SparseCache, load
 from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, median_seconds
 
@@ -24,19 +24,12 @@ MAX_STEPS = 1000
 PARTS = ["capture", "full", "batch"]
 
 
-def engine(length: int, sequences: int, **fields: Any) -> LLM:
+def engine(length: int, sequences: int, make: Callable[..., LLM] = load, **options: Any) -> LLM:
+    """By default at the commands' settings. With `LLM` as `make`, the options are nano-vllm's."""
+    own = {"load_format": "dummy", "dtype": "bfloat16", "max_model_len": length + 2 * K, "max_num_seqs": sequences}
     with tempfile.TemporaryDirectory() as folder:
-        return LLM(
-            folder,
-            hf_config=harness.llama_8b_config(),
-            load_format="dummy",
-            dtype="bfloat16",
-            max_model_len=length + 2 * K,
-            max_num_seqs=sequences,
-            num_kvcache_blocks=sequences * (length + 2 * K) // fields.get("kvcache_block_size", K),
-            enable_cpu_offload=True,
-            **fields,
-        )
+        harness.llama_8b_config().save_pretrained(folder)
+        return make(folder, **own | options)
 
 
 def add_filled(llm: LLM, length: int) -> int:
@@ -49,6 +42,7 @@ def add_filled(llm: LLM, length: int) -> int:
     harness.write_random(Rig(worker.backend, worker.sequences[request.prefix.id]), length)
     scheduler.update(request, length, ())
     request.append(0)
+    request.drafter = None  # a random model repeats itself
     return number
 
 
@@ -60,10 +54,9 @@ def step_seconds(step: Callable[[], Any], walk: harness.WalkingQueries, steps: i
 
 def against_capture(report: harness.Report, length: int, correlation: float) -> None:
     """Times `LLM.step` and SparseCache's captured step in turns, on one model and the same queries."""
-    sketch = {"kv_type": "Q8_0", "sparse_policy": "SKETCH", "num_gpu_blocks": 0, "kvcache_block_size": 256}
-    llm = engine(length, 1, **sketch, **harness.within_card())
-    cache = SparseCache(llm.model.config, gpu_cache_gb=llm._engine.executor.worker.cache.options.gpu_cache_gb)
-    walk, token = harness.WalkingQueries(llm.model), harness.random_ids(1).cpu()
+    walk, llm = harness.WalkingQueries(), engine(length, 1, owns_process=False, **harness.within_card())
+    cache = SparseCache(llm.model.config, gpu_cache_gb=llm._engine.plan.gpu_spare_bytes / 1e9)
+    token = harness.random_ids(1).cpu()
     add_filled(llm, length)
     harness.fill(cache, length)
     walk.correlation, captured = correlation, cache.capture(llm.model)
@@ -74,8 +67,7 @@ def against_capture(report: harness.Report, length: int, correlation: float) -> 
 
 
 def batch(report: harness.Report, length: int, sequences: int, correlations: list[float]) -> None:
-    llm = engine(length, sequences, kv_type="Q8_0", sparse_policy="SKETCH", num_gpu_blocks=0, **harness.within_card(32))
-    walk = harness.WalkingQueries(llm.model, sequences)
+    walk, llm = harness.WalkingQueries(sequences), engine(length, sequences, **harness.within_card(32))
     requests, seconds = [add_filled(llm, length) for _ in range(sequences)], {}
     for count in (sequences, 1):
         for number in requests[count:]:
@@ -102,7 +94,7 @@ def bus_bytes_per_second() -> float:
 
 
 def full(report: harness.Report, length: int, kept: int) -> None:
-    llm = engine(length, 1, num_gpu_blocks=kept)
+    llm = engine(length, 1, LLM, enable_cpu_offload=True, num_gpu_blocks=kept)
     add_filled(llm, length)
     llm.step()
     blocks, bus, steps = llm._engine.executor.worker.blocks, bus_bytes_per_second(), 5

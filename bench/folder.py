@@ -19,7 +19,7 @@ import harness
 from server_rig import GRANITE
 from sparse_kv.bench.workloads import median_seconds
 from sparse_kv.documents.answering import Document
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.documents.sources import Selection, gather
 from sparse_kv.evaluation.quiz import ANSWER_TOKENS, Quiz, take_quiz_stock
 
@@ -57,7 +57,7 @@ def indexing(report: harness.Report, args: argparse.Namespace, scratch: Path) ->
         answers = json.loads(
             command("ask", saved, *args.question, f"--max-new-tokens={ANSWER_TOKENS}", "--json").stdout
         )
-        model = Model(args.model)
+        model = DocumentModel(args.model)
         (document := Document(model, model.engine(answers["document_tokens"] + 1))).load(saved)
         stock = take_quiz_stock(document, Quiz(document.ids, dict.fromkeys(args.question, "")), lambda _: None)
         for ours, theirs in zip(answers["answers"], stock.answers, strict=True):

@@ -11,7 +11,6 @@ Memory is what the driver counts, with the CUDA context.
 import argparse
 import json
 import shutil
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -21,18 +20,14 @@ from urllib.request import urlopen
 
 import torch
 import transformers
-from transformers import AttentionInterface
 
 import harness
 from asking import Asker
-from harness import CORRELATION, K
+from harness import K
 from server_rig import GRANITE, served
-from sparse_kv import SamplingParams
-from sparse_kv.core.defaults import SPECULATIVE_TOKENS
-from sparse_kv.documents.model import Model, engine_fields
-from sparse_kv.adapters.config import Config
 from sparse_kv.engine.engine import Engine
-from sparse_kv.models import hook, packing
+from sparse_kv.engine.model import Model
+from sparse_kv.models import packing
 from sparse_kv.ops.packed import WEIGHT_FORMATS, PackedWeight
 
 FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
@@ -48,7 +43,6 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "gpt-oss-20b": ("gpt_oss", (201088, 2880, 2880, 24, 64, 8, 64), {"num_local_experts": 32}),
 }
 READ = 8 * K
-LATER_KERNELS_GIB = 0.1  # the driver loads a kernel at its first launch, outside torch's limit
 
 
 def random_packed(
@@ -69,35 +63,10 @@ def as_published(self: Any, module: Any, name: str, weight: torch.Tensor) -> str
     return "MXFP4" if name in packing.EXPERT_WEIGHTS else None
 
 
-class Walk:
-    """Replaces the queries of the layers that select, in one-token steps."""
-
-    def __init__(self) -> None:
-        self._queries: dict[int, torch.Tensor] = {}
-        AttentionInterface.register(hook.NAME, self._attend)
-
-    def _attend(self, module: Any, q: torch.Tensor, *rest: Any, **more: Any) -> Any:
-        if q.shape[2] == 1 and not more.get("sliding_window"):
-            if module.layer_idx not in self._queries:
-                self._queries[module.layer_idx] = torch.randn_like(q)
-            q, more["scaling"] = self._queries[module.layer_idx], None
-        return hook.attention(module, q, *rest, **more)
-
-    @torch.inference_mode()
-    def advance(self, _: Any) -> None:
-        own = [*self._queries.values()]
-        torch._foreach_mul_(own, CORRELATION)
-        torch._foreach_add_(own, list(torch.randn_like(torch.stack(own))), alpha=(1 - CORRELATION**2) ** 0.5)
-
-
 def start(args: argparse.Namespace) -> Engine:
     kind, sizes, more = SHAPES[args.shape]
     sized = dict(zip(FIELDS.split(), sizes, strict=True))
     config = transformers.AutoConfig.for_model(kind, **sized, **more, max_position_embeddings=2 << 20)
-    fields = engine_fields(device="cuda", dtype="bfloat16", quantize="int4", speculative_tokens=SPECULATIVE_TOKENS)
-    tokens = args.length * K
-    fields |= {"max_model_len": tokens, "max_num_seqs": 1, "num_kvcache_blocks": (tokens + 3 * READ) // 256}
-    fields["gpu_memory_utilization"] = harness.within_card(args.gib)["gpu_memory_utilization"]
     format = as_published if kind == "gpt_oss" else packing.Packer._format
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -106,11 +75,11 @@ def start(args: argparse.Namespace) -> Engine:
         mock.patch.object(packing.Packer, "_format", format),
     ):
         if args.config is None:
-            return Engine(Config(folder, hf_config=config, load_format="dummy", **fields))
+            return harness.random_engine(config, args.gib, quantize="int4", max_model_len=args.length * K)
         shutil.copy(args.config, Path(folder, "config.json"))
         transformers.AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(folder)
-        model = Model(folder, quantize="int4", context=tokens, speculative_tokens=SPECULATIVE_TOKENS)
-        return model.shared_engine(load_format="dummy", gpu_memory_utilization=fields["gpu_memory_utilization"])
+        card = harness.within_card(args.gib)
+        return Engine(Model(folder, quantize="int4", context=args.length * K, load_format="dummy", **card))
 
 
 def completion_seconds(url: str, prompt: list[int], count: int) -> float:
@@ -132,32 +101,6 @@ def served_tokens_per_second(asker: Asker, count: int = 200) -> float:
     return count / (long - short)
 
 
-def used_gib() -> float:
-    """The most that torch has held, and all else that the process has on the GPU."""
-    free, total = torch.cuda.mem_get_info()
-    return (total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()) / 2**30
-
-
-def kernel_milliseconds(asker: Asker, count: int) -> dict[str, float]:
-    """What each kernel adds to a decode step."""
-    engine = asker.engine
-    engine.add(
-        request := engine.new_request(
-            [*asker.document.tolist(), 1, 2], SamplingParams(temperature=0, max_tokens=99, ignore_eos=True)
-        )
-    )
-    request.drafter = None
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CUDA],
-        schedule=torch.profiler.schedule(wait=15, warmup=2, active=count, repeat=1),
-    ) as profile:
-        for _ in range(count + 17):
-            asker.before_step(request)
-            engine.step()
-            profile.step()
-    return {name: 1e3 * seconds / count for name, seconds in harness.kernel_seconds(profile).items()}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
@@ -168,34 +111,20 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
-    report, walk = harness.Report(args.output, f"gpu_models_{args.shape}_{args.length}"), Walk()
+    report, walk = harness.Report(args.output, f"gpu_models_{args.shape}_{args.length}"), harness.WalkingQueries()
     asker = Asker(engine := start(args), walk.advance)
-    worker = engine.executor.worker
-    harness.on_card(args.gib, used_gib() - torch.cuda.max_memory_reserved() / 2**30 + LATER_KERNELS_GIB)
-    chunk = engine.config.max_num_batched_tokens
+    plan, dtype, used = engine.plan, str(engine.info.weights.dtype), harness.used_gib
     torch.cuda.reset_peak_memory_stats()
-    report.add(
-        low_memory=worker.cache.options.low_memory,
-        chunk=chunk,
-        head=getattr(worker.model.lm_head.weight, "format", None),
-        gib=used_gib(),
-    )
-
-    def read(tokens: int) -> float:
-        return tokens / sum(asker.ask(asker.random.integers(1000, 100_000, tokens), 1).step_seconds)
-
-    read(2 * chunk)  # which compiles kernels
-    report.add(what="prefill from the start", tokens=READ, tokens_per_s=read(READ), gib=used_gib())
-    asker.lengthen(args.length * K - READ - K)
-    seconds = statistics.median(asker.ask([1] * 8, 100, ignore_eos=True).step_seconds)
-    report.add(what="decode", tokens=len(asker.document), tokens_per_s=1 / seconds, gib=used_gib())
-    report.add(what="prefill at the end", tokens_per_s=read(chunk), gib=used_gib())
+    report.add(what="plan", **vars(plan), gib=used())
+    asker.reading_rate(2 * plan.step_tokens)  # which compiles kernels
+    report.add(what="prefill from the start", tokens=READ, tokens_per_s=asker.reading_rate(READ), gib=used())
+    asker.lengthen(plan.max_model_len - READ - K)
+    report.add(what="decode", tokens=len(asker.document), tokens_per_s=1 / asker.token_seconds(100), gib=used())
+    report.add(what="prefill at the end", tokens_per_s=asker.reading_rate(plan.step_tokens), gib=used())
     if args.profile:
-        report.add(what="ms a token", **kernel_milliseconds(asker, 20))
+        report.add(what="ms a token", **asker.kernel_milliseconds())
     if args.config:
-        report.add(
-            what="decode, over HTTP", dtype=str(worker.model.dtype), tokens_per_s=served_tokens_per_second(asker)
-        )
+        report.add(what="decode, over HTTP", dtype=dtype, tokens_per_s=served_tokens_per_second(asker))
 
 
 if __name__ == "__main__":

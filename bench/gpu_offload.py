@@ -8,7 +8,6 @@ import torch
 from transformers import DynamicCache
 
 import harness
-from gpu_decode import Walk
 from harness import LAYERS, K
 from sparse_kv import CPUInfer, SparseCache
 from sparse_kv.bench.workloads import BLOCK, HEAD_DIM, KV_HEADS, Q_HEADS, Workload
@@ -56,7 +55,6 @@ def main() -> None:
     times = {
         "sparse_kv, eager": harness.token_seconds(lambda token: last_logits(model, cache, token.cuda()), 10),
         "sparse_kv, graph": harness.token_seconds(cache.capture(model)),
-        "sparse_kv, graph, a real model's rate of change": harness.token_seconds(Walk(model, cache)),
         "ktransformers' recipe in sparse_kv, graph": recipe(model),
         "transformers' offloaded cache": (peer := offloaded(model)),
     }

@@ -5,9 +5,12 @@ import itertools
 import json
 import re
 import sys
+import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,6 +22,10 @@ from sparse_kv.bench import machine
 from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
 from sparse_kv.core.native import cpu
+from sparse_kv.engine import worker
+from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.memory_plan import plan_memory
+from sparse_kv.engine.model import Model
 from sparse_kv.models import hook
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.spec import ModelSpec
@@ -42,10 +49,27 @@ def llama_8b(quantization: str | None = None) -> Any:
     return load_model("", llama_8b_config(), gpu, torch.bfloat16, quantization=quantization, dummy=True)
 
 
-def within_card(gib: int = 24) -> dict[str, Any]:
-    """The fields of Config that keep an engine within a card of this size."""
-    share = gib * 2**30 / torch.cuda.get_device_properties(0).total_memory
-    return {"gpu_memory_utilization": share, "max_num_batched_tokens": 2048, "num_kv_buffers": 2}
+def within_card(gib: float = 24) -> dict[str, Any]:
+    """The option that keeps an engine within a card of this size."""
+    return {"gpu_memory_utilization": gib * 2**30 / torch.cuda.get_device_properties(0).total_memory}
+
+
+def random_engine(config: Any, gib: float = 24, **options: Any) -> Engine:
+    """Starts an engine as `ask` does, with random weights, within a card of this size."""
+    own = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "max_num_seqs": 1} | within_card(gib)
+    with tempfile.TemporaryDirectory() as folder:
+        return Engine(Model(folder, config, **own | options))
+
+
+def no_spare_memory() -> Any:
+    """Has the engines that start inside a `with` block keep only the usual number of hot rows."""
+    return mock.patch.object(worker, "plan_memory", lambda *given: replace(plan_memory(*given), gpu_spare_bytes=0))
+
+
+def used_gib() -> float:
+    """The most that torch has held, and all else that the process has on the GPU."""
+    free, total = torch.cuda.mem_get_info()
+    return (total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()) / 2**30
 
 
 def on_card(gib: float, context_gib: float = 0.5) -> None:
@@ -115,17 +139,27 @@ def fetched(backend: AttentionBackend) -> float:
 
 
 class WalkingQueries:
-    """Replaces a model's decode queries by a random walk, since random weights do not select as a real model does."""
+    """Replaces decode queries by a random walk, since random weights do not select as a real model does.
 
-    def __init__(self, model: Any, sequences: int = 1) -> None:
-        self.queries, self.correlation = random_rows(LAYERS, 1, Q_HEADS, sequences), CORRELATION
-        use_attention(model, self._attend)
+    It holds for the layers that select, in every model that is loaded later.
+    """
+
+    def __init__(self, sequences: int = 1) -> None:
+        self.correlation, self._sequences, self._queries = CORRELATION, sequences, torch.empty(0)
+        AttentionInterface.register(hook.NAME, self._attend)
 
     def _attend(self, module: Any, q: torch.Tensor, *rest: Any, **more: Any) -> Any:
-        return hook.attention(module, self.queries[module.layer_idx, :, :, : q.shape[2]], *rest, **more)
+        if q.shape[2] <= self._sequences and not more.get("sliding_window"):
+            if not len(self._queries):
+                sizes = module.config.num_hidden_layers, 1, q.shape[1], self._sequences
+                self._queries = random_rows(*sizes, head_dim=q.shape[3])
+            q, more["scaling"] = self._queries[module.layer_idx, :, :, : q.shape[2]], None
+        return hook.attention(module, q, *rest, **more)
 
-    def advance(self) -> None:
-        self.queries.mul_(self.correlation).add_(torch.randn_like(self.queries), alpha=(1 - self.correlation**2) ** 0.5)
+    @torch.inference_mode()
+    def advance(self, *_: Any) -> None:
+        noise = torch.randn_like(self._queries)
+        self._queries.mul_(self.correlation).add_(noise, alpha=(1 - self.correlation**2) ** 0.5)
 
 
 class WalkingTokens:

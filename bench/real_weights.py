@@ -7,6 +7,7 @@ again, with another attention kernel, so it differs from the reference only in r
 """
 
 import argparse
+import functools
 import gc
 import statistics
 import time
@@ -14,7 +15,6 @@ from collections.abc import Callable
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -24,9 +24,8 @@ import harness
 from asking import Asker
 from sparse_kv import prepare
 from sparse_kv.cli.output import quiet_libraries, write_json
-from sparse_kv.core.defaults import SPECULATIVE_TOKENS
 from sparse_kv.documents.answering import Document
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.documents.sources import read_document
 from sparse_kv.engine.engine import Engine
 from sparse_kv.evaluation import report, run, settings
@@ -34,14 +33,13 @@ from sparse_kv.evaluation.readings import Readings
 from sparse_kv.evaluation.reference import SHORT_KERNELS, Reference
 from sparse_kv.evaluation.results import Drift, Result
 from sparse_kv.evaluation.trials import Trial
-from sparse_kv.gpu import device
 from sparse_kv.models import hook
 
 TEXT_TOKENS, GENERATED, ESSAY_TOKENS = 128, 128, 200
 ESSAY = "Write a long essay on the people in the document, and on what happens to them."
 
 
-def setting_named(name: str, length: int, model: Model) -> settings.Setting:
+def setting_named(name: str, length: int, model: DocumentModel) -> settings.Setting:
     """Makes "defaults", "extend", "prefill", a format such as "BF16", or a multiple of the budget such as "2x"."""
     budget = str(round(float(name[:-1]) * settings.parse_budget("auto", length))) if name.endswith("x") else "auto"
     kv_type, extend = "Q8_0" if name.islower() else name, 128 if name == "extend" else 1
@@ -51,7 +49,7 @@ def setting_named(name: str, length: int, model: Model) -> settings.Setting:
     return own[-1]
 
 
-def score_noise(model: Model, trials: list[Trial]) -> Result:
+def score_noise(model: DocumentModel, trials: list[Trial]) -> Result:
     reference, result = Reference(model, SHORT_KERNELS), Result(len(trials[0].document.ids), "noise", None, "rounded")
     for trial in trials:
         reference.read(trial.context)
@@ -60,7 +58,7 @@ def score_noise(model: Model, trials: list[Trial]) -> Result:
 
 
 def quality(
-    model: Model, prose: list[int], length: int, cases: int, documents: int, args: argparse.Namespace
+    model: DocumentModel, prose: list[int], length: int, cases: int, documents: int, args: argparse.Namespace
 ) -> list[Result]:
     """Returns the reference's result, and then each setting's."""
     seeds, readings, start = range(args.seed, args.seed + documents), Readings(args.readings), time.perf_counter()
@@ -89,10 +87,12 @@ def pooled(results: tuple[Result, ...]) -> Result:
     return whole
 
 
-def with_document(model: Model, ids: list[int], measure: Callable[[Asker], dict[str, Any]], **fields: Any) -> Any:
+def with_document(
+    model: DocumentModel, ids: list[int], measure: Callable[[Asker], dict[str, Any]], **fields: Any
+) -> Any:
     """Starts an engine as `ask` does. Returns its time to read a document, and `measure`'s figures."""
     gc.collect()
-    engine: Engine = model.engine(len(ids) + 2 * ESSAY_TOKENS, speculative_tokens=SPECULATIVE_TOKENS, **fields)
+    engine: Engine = model.engine(len(ids) + 2 * ESSAY_TOKENS, **fields)
     try:
         (document := Document(model, engine)).read(ids, lambda _: None)
         (asker := Asker(engine)).document = np.array(ids, np.int32)
@@ -101,7 +101,7 @@ def with_document(model: Model, ids: list[int], measure: Callable[[Asker], dict[
         engine.close()
 
 
-def speed(model: Model, ids: list[int], out: harness.Report) -> None:
+def speed(model: DocumentModel, ids: list[int], out: harness.Report) -> None:
     question = model.chat.question(ESSAY)
 
     def essay(asker: Asker) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def speed(model: Model, ids: list[int], out: harness.Report) -> None:
         return {"fetched": statistics.fmean(layers), "in_the_worst_layer": max(layers)}
 
     out.add(tokens=len(ids), what="the defaults", **with_document(model, ids, essay))
-    with mock.patch.object(device, "HotBudget", lambda *_: None):
+    with harness.no_spare_memory():
         out.add(tokens=len(ids), what="no spare memory", **with_document(model, ids, essay))
         out.add(
             tokens=len(ids), what="no spare memory, eager", **with_document(model, ids, fetched, enforce_eager=True)
@@ -158,12 +158,13 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     quiet_libraries()
-    out, own, by_length = harness.Report(args.output, "real_weights"), Model(args.model, args.device, args.threads), []
+    make = functools.partial(DocumentModel, args.model, device=args.device, threads=args.threads)
+    out, own, by_length = harness.Report(args.output, "real_weights"), make(), []
     prose = own.chat.encode(read_document(args.text))
     for length, cases, documents in np.transpose(
         np.broadcast_arrays(args.lengths, args.cases, args.documents)
     ).tolist():
-        model = own if length < own.context else Model(args.model, args.device, args.threads, context=args.context)
+        model = own if length < own.context else make(context=args.context)
         if args.settings:
             by_length.append(quality(model, prose, length, cases, documents, args))
         if args.speed:

@@ -25,8 +25,6 @@ from transformers import AutoTokenizer
 
 from harness import K, Report, within_card
 from server_rig import GRANITE, SHAPES, load, random_model, served
-from sparse_kv.core.defaults import SPECULATIVE_TOKENS
-from sparse_kv.documents.model import engine_fields
 from sparse_kv.server.access import Access
 from sparse_kv.server.apis.chat_completions import ChatReply
 from sparse_kv.server.server import listen, serving
@@ -121,8 +119,8 @@ def restart(fields: dict[str, Any], turns: list[str]) -> dict[str, Any]:
 
 def main(args: argparse.Namespace, folder: Path) -> None:
     report = Report(args.output, "server")
-    fields = engine_fields(device=args.device, threads=args.threads, speculative_tokens=SPECULATIVE_TOKENS)
-    fields |= {"model": args.model, "cache_dir": str(folder / "cache"), "max_model_len": args.tokens + K}
+    fields = {"name": args.model, "device": args.device, "threads": args.threads}
+    fields |= {"cache_dir": str(folder / "cache"), "max_model_len": args.tokens + K}
     fields |= random_model(folder / "model", args.random, args.model) if args.random else {}
     fields |= within_card() if args.device != "cpu" else {}
     tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoTokenizer, logging
 
 from harness import llama_8b_config
-from sparse_kv.adapters.config import Config
 from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.model import Model
 from sparse_kv.server.access import Access
 from sparse_kv.server.server import listen, serving
 from sparse_kv.server.service import Service
@@ -23,19 +23,19 @@ SHAPES = {"llama-8b": {}, "tiny": TINY | {"num_attention_heads": 2, "num_key_val
 
 
 def random_model(folder: Path, shape: str, tokenizer_name: str) -> dict[str, Any]:
-    """Writes a model without weights beside a real tokenizer, and returns the fields of Config that load it."""
+    """Writes a model without weights beside a real tokenizer, and returns the arguments of Model that load it."""
     tokenizer, config = AutoTokenizer.from_pretrained(tokenizer_name), llama_8b_config()
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     config.update(SHAPES[shape] | tokens | {"dtype": "bfloat16"})
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return {"model": str(folder), "load_format": "dummy"}
+    return {"name": str(folder), "load_format": "dummy"}
 
 
 def load(fields: dict[str, Any]) -> Engine:
     logging.disable_progress_bar()
     torch.manual_seed(0)  # the same random weights after a restart
-    return Engine(Config(**fields))
+    return Engine(Model(**fields))
 
 
 @contextlib.contextmanager

@@ -141,12 +141,9 @@ def storm(url: str, asked: list[Question], answers: list[str], clients: int, cou
 def main(args: argparse.Namespace, folder: Path) -> None:
     from harness import Report  # here, since the tests use the clients above without the rest of bench/
     from server_rig import GRANITE, load, random_model, served
-    from sparse_kv.documents.model import engine_fields
 
-    fields = engine_fields(
-        budget=args.budget, kv_type=args.kv_type, prefill="dense", device="cpu", threads=args.threads
-    )
-    fields |= random_model(folder, "tiny", GRANITE) | {"kvcache_block_size": 256, "num_kvcache_blocks": args.blocks}
+    fields = {"budget": args.budget, "kv_type": args.kv_type, "device": "cpu", "threads": args.threads}
+    fields |= random_model(folder, "tiny", GRANITE) | {"num_kvcache_blocks": args.blocks}
     asked, answers = questions(args.questions, args.words, seed=0), []
     with served(lambda: load(fields)) as (service, call):
         call(alone, ("/v1/completions", {"prompt": [0] * 200, "max_tokens": 1}))  # fills one block

@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import itertools
 import statistics
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,16 +22,14 @@ import harness
 from asking import Asker
 from harness import K
 from sparse_kv.attention.batch import Mode
-from sparse_kv.core.defaults import EXTEND_TOKENS, SPECULATIVE_TOKENS
+from sparse_kv.core.defaults import EXTEND_TOKENS
 from sparse_kv.documents.index import Index
-from sparse_kv.documents.model import Model, engine_fields
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine import worker
-from sparse_kv.adapters.config import Config
 from sparse_kv.engine.drafter import PromptLookup
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.sampler import Sample, sample
 
-DEFAULTS = {"extend_tokens": EXTEND_TOKENS, "speculative_tokens": SPECULATIVE_TOKENS}
 PARTS = ["questions", "speculation", "sweep"]
 QUESTION_TOKENS = 32
 FIND = 'Copy the passage that begins "{}" word for word.'
@@ -80,7 +77,7 @@ def misleading_matches() -> Any:
 
 def on_cpu(report: harness.Report, args: argparse.Namespace) -> None:
     index = Index.of(args.saved)
-    model = Model(index.model, "cpu", kv_type=index.kv_type, **DEFAULTS)
+    model = DocumentModel(index.model, device="cpu", kv_type=index.kv_type, extend_tokens=EXTEND_TOKENS)
     asker = Asker(model.engine(index.tokens + K))
     asker.document = asker.engine.load_prefix(args.saved)
     if "questions" in args.parts:
@@ -119,10 +116,9 @@ def forced(engine: Engine, answer: list[int]) -> Iterator[None]:
 
 def gpu_asker(longest: int, correlation: float) -> Asker:
     walk = harness.WalkingTokens(correlation)
-    fields = engine_fields(device="cuda", dtype="bfloat16", **DEFAULTS) | harness.within_card()
-    fields |= {"max_model_len": longest + 2 * K, "max_num_seqs": 1, "num_kvcache_blocks": longest // 256 + 256}
-    with tempfile.TemporaryDirectory() as folder:
-        engine = Engine(Config(folder, hf_config=harness.llama_8b_config(), load_format="dummy", **fields))
+    engine = harness.random_engine(
+        harness.llama_8b_config(), max_model_len=longest + 2 * K, extend_tokens=EXTEND_TOKENS
+    )
     return Asker(engine, lambda request: walk.move_to(len(request.output)) if request.output else walk.restart())
 
 

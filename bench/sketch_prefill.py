@@ -22,7 +22,7 @@ from server_rig import GRANITE
 from sparse_kv import HybridPolicy, SparseCache, create_sparse_policy, prepare
 from sparse_kv.core.native import cpu
 from sparse_kv.documents.answering import Document
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.models.forward import last_logits
 from sparse_kv.policies.sketch_prefill import SPANS, SketchPrefillPolicy
 
@@ -31,7 +31,7 @@ def on_cpu(report: harness.Report, args: argparse.Namespace) -> None:
     for length in args.lengths or [31]:
         seconds = {}
         for name in args.prefills:
-            model = Model(args.model, "cpu", prefill=name)
+            model = DocumentModel(args.model, device="cpu", prefill=name)
             ids = model.chat.document(args.text.read_text(encoding="utf-8")[: 8 * length * K])[: length * K]
             document = Document(model, model.engine(len(ids) + K))
             document.read(ids, lambda _: None)

@@ -6,7 +6,7 @@ from pathlib import Path
 import harness
 from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.documents.answering import Document
-from sparse_kv.documents.model import Model
+from sparse_kv.documents.model import DocumentModel
 from sparse_kv.evaluation.quiz import make_quiz, take_quiz, take_quiz_stock
 from sparse_kv.evaluation.tasks import NEEDLES
 
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the facts")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
-    model, report = Model(DEFAULT_MODEL, "cpu"), harness.Report(args.output, "smollm2")
+    model, report = DocumentModel(DEFAULT_MODEL, device="cpu"), harness.Report(args.output, "smollm2")
     quiz = make_quiz(model, args.length, len(NEEDLES), args.seed)
     document = Document(model, model.engine(args.length + 100))
     ours, stock = (take(document, quiz, lambda _: None) for take in (take_quiz, take_quiz_stock))
