@@ -115,6 +115,7 @@ def _continues(session: Session, kwargs: dict[str, Any]) -> bool:
     ids, mask, positions = kwargs["input_ids"], kwargs.get("attention_mask"), kwargs.get("position_ids")
     if not session.replayable(ids.device) or len(ids) != len(session.sequences) or torch.is_grad_enabled():
         return False
+    session.conclude()  # where the last layer is recurrent, the previous call has not been counted yet
     seen, lengths = session.position(), session.next_positions()
     if not seen or (mask is not None and (mask.shape != (len(ids), seen + 1) or not all(mask[:, -1].tolist()))):
         return False

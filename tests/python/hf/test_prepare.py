@@ -12,7 +12,10 @@ import engines
 import sparse_kv
 from models import FAMILIES, HYBRIDS, exact_cache, generate, logits, tokens, twins
 from reference import close
+from sparse_kv.hf import decode_step
+from sparse_kv.hf.session import Session
 from sparse_kv.models import forward, fusion, hook
+from sparse_kv.models.runner import ModelRunner
 
 EXACT = {"budget": None, "kv_type": "FP32"}
 
@@ -76,6 +79,32 @@ def test_prompts_go_in_chunks_and_steps_replay_a_graph(device, monkeypatch):
     seen = passes(model)
     assert torch.equal(generate(model, ids, count=20), generate(stock, ids, count=20))
     assert seen[:3] == [256, 256, 268] and len(seen) == (22 if device.type == "cpu" else 5)
+
+
+@pytest.mark.parametrize("family", ["llama", *HYBRIDS])
+def test_every_step_goes_to_the_graph_runner_whatever_the_last_layer_is(family, monkeypatch):
+    """The eager runner takes the graph runner's place, since a CPU has no graphs."""
+
+    class Runner(ModelRunner):
+        def run(self, batch, token_ids):
+            lengths.append(batch.entries[0].past_len)
+            return super().run(batch, token_ids)
+
+    (model, stock), ids, lengths = prepared(family), tokens(20), []
+    monkeypatch.setattr(decode_step, "GraphRunner", Runner)
+    monkeypatch.setattr(Session, "replayable", lambda *_: True)
+    first = generate(model, ids, cache := exact_cache(model), 5)
+    assert torch.equal(first, generate(stock, ids, count=5)) and lengths == [20, 21, 22, 23]
+    ids = torch.cat([first, ids], 1)
+    assert torch.equal(generate(model, ids, cache, 3), generate(stock, ids, count=3)) and lengths[4:] == [45, 46]
+
+
+@pytest.mark.gpu
+def test_a_model_whose_last_layer_is_recurrent_replays_a_graph():
+    (model, stock), ids = prepared("lfm2", "cuda"), tokens(70, device="cuda")
+    seen = passes(model)
+    assert torch.equal(generate(model, ids, count=20), generate(stock, ids, count=20))
+    assert seen == [70, 1, 1]  # the prompt, one eager step, and the capture
 
 
 def test_a_later_turn_and_prompt_lookup_continue_a_cache(device):
