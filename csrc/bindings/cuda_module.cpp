@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <bit>
 
 #include "base/sketch_layout.h"
 #include "bindings/glue.h"
@@ -36,6 +37,91 @@ PackedMatrix to_matrix(const MatrixTuple& fields) {
   return {at(data), rows, columns, WeightFormat{format}};
 }
 
+// A decode step, or if `max_tokens` is not 0, an extend step.
+struct LayerStep {
+  StepArguments arguments;
+  int max_tokens, tokens;
+  const int32_t* real;
+};
+
+}  // namespace
+}  // namespace skv::cuda
+
+namespace pybind11::detail {
+
+// Reads a sparse_kv.gpu.state.Slot.
+template <>
+struct type_caster<skv::cuda::GraphSlot> {
+  PYBIND11_TYPE_CASTER(skv::cuda::GraphSlot, const_name("Slot"));
+
+  bool load(handle source, bool) {
+    using namespace skv::cuda;
+    static const skv::Field progress("progress"), rows("rows"), sketch("sketch"), tiles("tiles"), hot("hot"),
+        hot_sets("hot_sets"), blocks("blocks");
+    const auto [table, keys, values] = blocks.read<std::array<uintptr_t, 3>>(source);
+    value = {
+        .progress = at<Progress>(progress.read<uintptr_t>(source)),
+        .rows = at(rows.read<uintptr_t>(source)),
+        .sketch = at(sketch.read<uintptr_t>(source)),
+        .tiles = tiles.read<int64_t>(source),
+        .hot = at<int32_t>(hot.read<uintptr_t>(source)),
+        .hot_sets = hot_sets.read<int64_t>(source),
+        .block_table = at<int32_t>(table),
+        .blocks = {at(keys), at(values)},
+    };
+    return true;
+  }
+};
+
+// Reads a sparse_kv.gpu.decoder.StepArguments.
+template <>
+struct type_caster<skv::cuda::LayerStep> {
+  PYBIND11_TYPE_CASTER(skv::cuda::LayerStep, const_name("StepArguments"));
+
+  bool load(handle source, bool) {
+    using namespace skv::cuda;
+    using Span = std::pair<uintptr_t, int64_t>;  // an address and a size
+    static const skv::Field workspace("workspace"), slots("slots"), scratch("scratch"), q("q"), k("k"), v("v"),
+        out("out"), sinks("sinks"), past("past"), selection("selection"), params("params"), scale("scale"),
+        softcap("softcap"), timeout("timeout"), gpu_selects("gpu_selects"), next_weights("next_weights"),
+        paged("paged"), max_tokens("max_tokens"), tokens("tokens"), real("real");
+    const object attention = params.read(source);
+    const bool past_is_known = !isinstance<tuple>(past.read(source));
+    const Span past_tensor = past_is_known ? Span{} : past.read<Span>(source);
+    const Span weights = next_weights.read<Span>(source);
+    value.arguments = {
+        .workspace = at(workspace.read<uintptr_t>(source)),
+        .slots = at<GraphSlot>(slots.read<uintptr_t>(source)),
+        .scratch = at<Scratch>(scratch.read<uintptr_t>(source)),
+        .q = to_tensor(q.read<TensorTuple>(source)),
+        .k = to_tensor(k.read<TensorTuple>(source)),
+        .v = to_tensor(v.read<TensorTuple>(source)),
+        .out = to_tensor(out.read<TensorTuple>(source)),
+        .sinks = to_tensor(sinks.read<TensorTuple>(source)),
+        .past = past_is_known ? past.read<int>(source) : 0,
+        .past_tensor = at(past_tensor.first),
+        .past_bytes = static_cast<int>(past_tensor.second),
+        .params = selection.read<skv::SelectionParams>(source),
+        .scale = scale.read<float>(attention),
+        .softcap = softcap.read<float>(attention),
+        .timeout = timeout.read<double>(source),
+        .gpu_selects = gpu_selects.read<bool>(source),
+        .next_weights = at(weights.first),
+        .next_bytes = weights.second,
+        .paged = paged.read<bool>(source),
+    };
+    value.max_tokens = max_tokens.read<int>(source);
+    value.tokens = tokens.read<int>(source);
+    value.real = at<int32_t>(real.read<uintptr_t>(source));
+    return true;
+  }
+};
+
+}  // namespace pybind11::detail
+
+namespace skv::cuda {
+namespace {
+
 // A store's pinned pages, with a reference that keeps the store alive until they are unpinned.
 struct PinnedStore {
   py::object store;
@@ -49,36 +135,11 @@ DecoderConfig make_config(const Layout& layout, int unit, int batch, int ranking
   return {layout, unit, batch, rankings, recent, max_candidates, mailbox};
 }
 
-// Launches a decode step, or with `extend_step`'s last three numbers, an extend step.
-void step(const DecoderConfig& config, Stream stream, uintptr_t listener, const std::array<uintptr_t, 3>& buffers,
-          const TensorTuple& q, const TensorTuple& k, const TensorTuple& v, const TensorTuple& out,
-          const TensorTuple& sinks, const std::tuple<int, uintptr_t, int>& past, const SelectionParams& params,
-          float scale, float softcap, double timeout, bool gpu_selects,
-          const std::pair<uintptr_t, int64_t>& next_weights, bool paged,
-          const std::optional<std::tuple<int, int, uintptr_t>>& extend) {
+// Queues the CPU's listener, if there is one, and then a step's kernels.
+void launch_step(const DecoderConfig& config, Stream stream, uintptr_t listener, const LayerStep& step) {
   if (listener) launch_host(stream, at<HostCall>(listener));
-  const StepArguments arguments{at(buffers[0]),
-                                at<GraphSlot>(buffers[1]),
-                                at<Scratch>(buffers[2]),
-                                to_tensor(q),
-                                to_tensor(k),
-                                to_tensor(v),
-                                to_tensor(out),
-                                to_tensor(sinks),
-                                std::get<0>(past),
-                                at(std::get<1>(past)),
-                                std::get<2>(past),
-                                params,
-                                scale,
-                                softcap,
-                                timeout,
-                                gpu_selects,
-                                at(next_weights.first),
-                                next_weights.second,
-                                paged};
-  if (!extend) return decode_step(stream, config, arguments);
-  const auto [size, tokens, real] = *extend;
-  extend_step(stream, config, size, arguments, tokens, at<int32_t>(real));
+  if (!step.max_tokens) return decode_step(stream, config, step.arguments);
+  extend_step(stream, config, step.max_tokens, step.arguments, step.tokens, step.real);
 }
 
 // Lays out the scratch memory. Returns the Scratch's bytes, then the sizes of its device memory, of its host memory,
@@ -145,8 +206,9 @@ PYBIND11_MODULE(_cuda, module) {
 
   module.def("scratch", &scratch);
   module.def("hot_row_bytes", [](const Layout& layout) { return hot_row(layout).bytes; });
-  static_assert(sizeof(GraphSlot) % sizeof(int64_t) == 0);
-  module.attr("SLOT_WORDS") = sizeof(GraphSlot) / sizeof(int64_t);
+  using SlotWords = std::array<int64_t, sizeof(GraphSlot) / sizeof(int64_t)>;
+  module.def("slot_words", [](const GraphSlot& slot) { return std::bit_cast<SlotWords>(slot); });
+  module.attr("SLOT_WORDS") = std::tuple_size_v<SlotWords>;
   module.attr("HOT_WAYS") = kHotWays;
   module.attr("HOT_HEADER") = kHotHeader;
 
@@ -155,5 +217,5 @@ PYBIND11_MODULE(_cuda, module) {
       .def("workspace_bytes", &workspace_bytes)
       .def("extend_workspace_bytes", &extend_workspace_bytes)
       .def("expired", [](const DecoderConfig& config) { return config.mailbox.doorbell->expired != 0; })
-      .def("step", &step);
+      .def("step", &launch_step);
 }

@@ -163,7 +163,7 @@ class AttentionBackend:
     def preload(self, sequence: Sequence) -> None:
         """Fills a sequence's share of each GPU's spare memory with its rows."""
         for where, state in sequence.gpu.items():
-            if state.to_preload:
+            if state.hot.to_preload:
                 self.device(where).preload(sequence.as_batch(), state)
 
     def restore_gpu_state(self, sequence: Sequence, layer: int, where: torch.device, dtype: torch.dtype) -> None:
@@ -171,7 +171,7 @@ class AttentionBackend:
         if layer in sequence.gpu_pending and not streams.capturing(where):
             (state,), like = self._gpu_states([sequence], where), torch.empty(0, dtype=dtype, device=where)
             stored = functools.partial(RowReader(self.cache, sequence).pieces, layer, like=like)
-            sequence.gpu_pending[layer].install(self.cache.store, state, layer, dtype, stored)
+            sequence.gpu_pending[layer].install(state, layer, dtype, stored)
             del sequence.gpu_pending[layer]
 
     def catch_up(self, sequence: Sequence, like: Tensor) -> None:

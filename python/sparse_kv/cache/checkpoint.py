@@ -39,7 +39,7 @@ class RowCheckpoint(NamedTuple):
                 cpu.copy_out(native, layer, BlockPart.ROWS, length // size, memoryview(tile), size)
             exact[layer] = (*cpu.exact_rows(native, layer), tile)
         if store.options.quantized:
-            held = {layer: GpuStateSnapshot.of(store, own, layer) for own in gpu.values() for layer in own.rows}
+            held = {layer: GpuStateSnapshot.of(own, layer) for own in gpu.values() for layer in own.ring.rows}
             rows = {layer: own.latest_rows(MAX_GPU_ROWS) for layer, own in (held | pending).items()}
         return cls(exact, rows) if exact or rows else None
 
@@ -62,7 +62,7 @@ class RowCheckpoint(NamedTuple):
                 cpu.copy_in(native, layer, BlockPart.ROWS, length // size, memoryview(tile), size)
             cpu.set_exact_rows(native, layer, sink, recent)
         for layer, rows in self.gpu.items():
-            state = next((own for own in gpu.values() if layer in own.rows), None)
+            state = next((own for own in gpu.values() if layer in own.ring.rows), None)
             if state is not None and layer not in pending:
                 selection = store.options.selection(layer, params[layer].sliding if layer in params else length)
                 reach = cpu.attend_range(selection, store.options.block_size, store.options.unit, length + 1)

@@ -14,8 +14,7 @@ from sparse_kv.core.options import CacheOptions
 from sparse_kv.core.store import BlockStore
 from sparse_kv.engine.config import COMPUTED, Config
 from sparse_kv.engine.drafter import draft_lengths
-from sparse_kv.gpu.extender import working_bytes
-from sparse_kv.gpu.state import state_bytes
+from sparse_kv.gpu.sizes import state_bytes, working_bytes
 from sparse_kv.gpu.transfer import piece_tokens
 from sparse_kv.models.probe import ModelProfile
 

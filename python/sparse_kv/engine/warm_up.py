@@ -4,7 +4,7 @@ import torch
 
 from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.cache.sequence import Sequence
-from sparse_kv.gpu.extender import padded_tokens
+from sparse_kv.gpu.sizes import padded_tokens
 from sparse_kv.models.runner import ModelRunner
 
 PROMPT_TOKENS = 2

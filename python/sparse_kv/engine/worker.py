@@ -25,7 +25,7 @@ from sparse_kv.engine.offload import DeviceBlocks, OffloadReader
 from sparse_kv.engine.sampler import FAILED, Sample, sample
 from sparse_kv.engine.savings import economize
 from sparse_kv.engine.warm_up import warm_up
-from sparse_kv.gpu.state import recent_rows
+from sparse_kv.gpu.sizes import recent_rows
 from sparse_kv.models.build import build_model, choose_runner
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.runner import StepResult

@@ -1,4 +1,4 @@
-"""A decode step shared between a GPU and the CPU, with no wait on the host thread.
+"""A decode or extend step shared between a GPU and the CPU, with no wait on the host thread.
 
 The GPU posts the token to mapped host memory and rings the doorbell, and the CPU stores it. With a sketch, the GPU
 selects and attends, and the CPU gathers only the rows that are not hot. Otherwise the CPU selects and attends while
@@ -17,7 +17,8 @@ from sparse_kv.core.native import cpu
 from sparse_kv.core.options import SelectionParams
 from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu.scratch import Scratch
-from sparse_kv.gpu.state import GpuSequenceState, candidates, recent_rows
+from sparse_kv.gpu.sizes import candidates, recent_rows
+from sparse_kv.gpu.state import GpuSequenceState, Slot
 from sparse_kv.gpu.transfer import describe
 from sparse_kv.ops.prefill import AttentionParams
 
@@ -46,6 +47,29 @@ class Step(NamedTuple):
     paged: bool = False  # dense attention finds blocks on the GPU
 
 
+class StepArguments(NamedTuple):
+    """A step as the kernels take it: csrc/cuda/decoder.h's StepArguments, and csrc/cuda/extender.h's three more."""
+
+    workspace: int
+    slots: int
+    scratch: int
+    q: tuple[int, ...]
+    k: tuple[int, ...]
+    v: tuple[int, ...]
+    out: tuple[int, ...]
+    sinks: tuple[int, ...]
+    past: int | tuple[int, int]  # or the address and size of an integer that is read when the step runs
+    selection: SelectionParams
+    params: AttentionParams
+    timeout: float
+    gpu_selects: bool
+    next_weights: tuple[int, int]
+    paged: bool
+    max_tokens: int  # of an extend step, or 0 for a decode step
+    tokens: int
+    real: int  # the address of an int32 that counts the tokens which are not padding, or 0
+
+
 def _prefetched(weights: torch.Tensor | None) -> tuple[int, int]:
     """The address and size of as much of some weights as is worth holding in the GPU's L2 cache."""
     if weights is None or not weights.is_cuda or weights.data_ptr() % 16:
@@ -57,21 +81,15 @@ def _prefetched(weights: torch.Tensor | None) -> tuple[int, int]:
 class Launcher:
     """What steps of one size need: their doorbell, mapped buffers and workspace, and their sequences' addresses."""
 
-    def __init__(
-        self,
-        store: BlockStore,
-        workers: cpu.Pool,
-        scratch: Scratch,
-        size: int,
-        posted: tuple[int, int],
-        tiles: int,
-        room: int,
-    ) -> None:
-        """`size` counts sequences. The mailbox holds `posted` tokens and heads, new `tiles`, and `room` candidates."""
+    def __init__(self, store: BlockStore, workers: cpu.Pool, scratch: Scratch, size: int, tokens: int = 0) -> None:
+        """`size` counts sequences. `tokens` is the most that an extend step has, and 0 for decode steps."""
         self._store, self._workers, self._scratch, self._device = store, workers, scratch, scratch.device
-        self._cuda = native.cuda()
+        self._cuda, self._tokens = native.cuda(), tokens
         self._watched = self._cuda.has_watchdog(self._device.index)
         shape, options, device = store.shape, store.options, scratch.device
+        posted = (tokens, 2 * shape.kv_heads) if tokens else (size, shape.q_heads + 2 * shape.kv_heads)
+        tiles = cpu.most_tiles_completed(store.layout, tokens) if tokens else size
+        room = 0 if tokens else candidates(options, options.max_seq_len)
 
         def mapped(*sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
             count = math.prod(sizes)  # the GPU reads in whole vectors, which may reach past the end
@@ -85,24 +103,15 @@ class Launcher:
         self._new_sketch = mapped(tiles, shape.kv_heads, cpu.sketch_bytes(store.layout), dtype=torch.uint8)
         self._past = mapped(8, dtype=torch.uint8)
 
-        # Per layer and sequence, csrc/cuda/sequence_state.h's GraphSlot, through which graphs find buffers that grow.
+        # Per layer and sequence, a Slot, through which graphs find buffers that grow.
         self._slots = torch.zeros(shape.layers, size, self._cuda.SLOT_WORDS, dtype=torch.int64, device=device)
-        self._pointed: list[dict[int, tuple[int, ...]]] = [{} for _ in range(size)]
+        self._pointed: list[dict[int, Slot]] = [{} for _ in range(size)]
         mailbox = (self._bell, self._step_info, self._token, self._out, self._lse, self._candidates, self._new_sketch)
-        self._native = self._cuda.Decoder(
-            store.layout,
-            options.unit,
-            size,
-            scratch.rankings,
-            recent_rows(options),
-            room,
-            [x.data_ptr() for x in mailbox],
-        )
-        self._workspace = torch.zeros(self._workspace_bytes(), dtype=torch.uint8, device=device)
+        recent, addresses = recent_rows(options), [x.data_ptr() for x in mailbox]
+        self._native = self._cuda.Decoder(store.layout, options.unit, size, scratch.rankings, recent, room, addresses)
+        workspace = self._native.extend_workspace_bytes(tokens) if tokens else self._native.workspace_bytes()
+        self._workspace = torch.zeros(workspace, dtype=torch.uint8, device=device)
         self._capture: tuple[int, cpu.TaskGroup] | None = None
-
-    def _workspace_bytes(self) -> int:
-        return int(self._native.workspace_bytes())
 
     def bytes(self) -> int:
         return self._workspace.nbytes
@@ -119,7 +128,7 @@ class Launcher:
         if self.points_at(layer, states):
             return
         slots = [state.slots[layer] for state in states]
-        self._slots[layer].copy_(torch.tensor(slots), non_blocking=True)
+        self._slots[layer].copy_(torch.tensor([self._cuda.slot_words(x) for x in slots]), non_blocking=True)
         for pointed, slot in zip(self._pointed, slots, strict=True):
             pointed[layer] = slot
 
@@ -142,33 +151,32 @@ class Launcher:
         heads = range(self._store.shape.kv_heads)
         return [[*sink, *rankings[head % len(rankings)], *recent] for head in heads]
 
-    def _launch(
-        self, task: cpu.Task, step: Step, gpu_selects: bool, extend: tuple[int, int, int] | None = None
-    ) -> torch.Tensor:
+    def _launch(self, task: cpu.Task, step: Step, gpu_selects: bool, real: torch.Tensor | None = None) -> torch.Tensor:
         """Queues the CPU's task and the kernels, and returns the output that they will fill."""
-        stream, past, out = (
-            torch.cuda.current_stream(self._device).cuda_stream,
-            step.past,
-            step.q.new_empty(step.q.shape),
-        )
-        if isinstance(past, torch.Tensor):
-            past = self._readable(stream, past)
-        arguments = (
-            (self._workspace.data_ptr(), self._slots[step.layer].data_ptr(), self._scratch.description.data_ptr()),
-            *map(describe, (step.q, step.k, step.v, out)),
-            NO_TENSOR if step.params.sinks is None else describe(step.params.sinks[None, :, None]),
-            (past, 0, 0) if isinstance(past, int) else (0, past.data_ptr(), past.element_size()),
-            step.selection,
-            step.params.scale,
-            step.params.softcap,
-            min(TIMEOUT_SECONDS, WATCHDOG_SECONDS) if self._watched else TIMEOUT_SECONDS,
-            gpu_selects,
-            _prefetched(step.next_weights),
-            step.paged,
-            extend,
+        stream, out = torch.cuda.current_stream(self._device).cuda_stream, step.q.new_empty(step.q.shape)
+        past = self._readable(stream, step.past) if isinstance(step.past, torch.Tensor) else step.past
+        arguments = StepArguments(
+            workspace=self._workspace.data_ptr(),
+            slots=self._slots[step.layer].data_ptr(),
+            scratch=self._scratch.description.data_ptr(),
+            q=describe(step.q),
+            k=describe(step.k),
+            v=describe(step.v),
+            out=describe(out),
+            sinks=NO_TENSOR if step.params.sinks is None else describe(step.params.sinks[None, :, None]),
+            past=past if isinstance(past, int) else (past.data_ptr(), past.element_size()),
+            selection=step.selection,
+            params=step.params,
+            timeout=min(TIMEOUT_SECONDS, WATCHDOG_SECONDS) if self._watched else TIMEOUT_SECONDS,
+            gpu_selects=gpu_selects,
+            next_weights=_prefetched(step.next_weights),
+            paged=step.paged,
+            max_tokens=self._tokens,
+            tokens=step.q.shape[0],
+            real=0 if real is None else real.data_ptr(),
         )
         # One native call queues the CPU's polling and the kernels, so that Ctrl-C cannot come between them.
-        self._native.step(stream, self._arm(stream, task), *arguments)
+        self._native.step(stream, self._arm(stream, task), arguments)
         return out
 
     def _readable(self, stream: int, past: torch.Tensor) -> torch.Tensor:
@@ -194,12 +202,6 @@ class Launcher:
 class Decoder(Launcher):
     """Runs decode steps over batches of one size."""
 
-    def __init__(self, store: BlockStore, workers: cpu.Pool, scratch: Scratch, size: int) -> None:
-        posted = (size, store.shape.q_heads + 2 * store.shape.kv_heads)
-        super().__init__(
-            store, workers, scratch, size, posted, size, candidates(store.options, store.options.max_seq_len)
-        )
-
     def step(self, batch: NativeBatch, step: Step) -> torch.Tensor:
         shape, options = self._store.shape, self._store.options
         posted_q, posted_k, posted_v = self._token.split([shape.q_heads, shape.kv_heads, shape.kv_heads], 1)
@@ -220,3 +222,18 @@ class Decoder(Launcher):
             gpu=(self._bell, self._step_info, self._candidates, new_sketch, TIMEOUT_SECONDS),
         )
         return self._launch(task, step, options.scans_every_step and step.mass is None)
+
+
+class Extender(Launcher):
+    """Runs extend steps: several tokens of one sequence over one selection. csrc/cuda/extender.h has the kernels."""
+
+    def step(self, batch: NativeBatch, step: Step, real: torch.Tensor | None) -> torch.Tensor:
+        """Takes [tokens, heads, head_dim]. `real`, an int32 on the GPU, says how many of those are not padding."""
+        task = self._store.native.extend(
+            batch._replace(lengths=self._step_info[:, 0]),
+            step.layer,
+            *self._token.split(self._store.shape.kv_heads, 1),
+            params=step.selection,
+            gpu=(self._bell, self._step_info, None, self._new_sketch, TIMEOUT_SECONDS),
+        )  # type: ignore[misc]
+        return self._launch(task, step, True, real)

@@ -9,11 +9,11 @@ import torch
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu import streams
-from sparse_kv.gpu.decoder import Decoder, Launcher, Step
-from sparse_kv.gpu.extender import Extender, padded_tokens
-from sparse_kv.gpu.hot_budget import HotBudget
+from sparse_kv.gpu.decoder import Decoder, Extender, Launcher, Step
+from sparse_kv.gpu.hot_rows import HotBudget
 from sparse_kv.gpu.scratch import Scratch
-from sparse_kv.gpu.state import GpuSequenceState, candidates, extend_candidates, sketch_tiles, state_bytes
+from sparse_kv.gpu.sizes import candidates, extend_candidates, padded_tokens, sketch_tiles
+from sparse_kv.gpu.state import GpuSequenceState
 from sparse_kv.gpu.transfer import Transfer
 
 
@@ -25,7 +25,7 @@ class Device:
         with streams.scope(device):
             self._scratch, self._extend_scratch = Scratch(store, device), Scratch(store, device, extend=True)
         spare = store.options.gpu_cache_gb and store.options.scans_every_step
-        self._budget = HotBudget(store, device, functools.partial(state_bytes, store)) if spare else None
+        self._budget = HotBudget(store, device) if spare else None
         self._write_stream = torch.cuda.Stream(device, priority=-1)
         self._decoders: dict[int, Decoder] = {}  # by batch size
         self._extenders: dict[int, Extender] = {}  # by padded tokens
@@ -109,12 +109,14 @@ class Device:
 
     def preload(self, row: NativeBatch, state: GpuSequenceState) -> None:
         """Fills the hot rows that a sequence has beyond the usual ones, if a prompt has added to it."""
-        if not state.to_preload or streams.capturing(self._device):
+        if not state.hot.to_preload or streams.capturing(self._device):
             return
         self.synchronize()
         with streams.scope(self._device):
-            for layer in sorted(state.to_preload):
-                state.preload(layer, self.transfer, row, row.listed[0].length(layer))
+            for layer in sorted(state.hot.to_preload):
+                if not state.has_room(layer, dtype := state.ring.rows[layer].dtype):
+                    state.reserve(layer, state.lengths[layer], dtype)
+                state.hot.preload(layer, self.transfer, row, row.listed[0].length(layer))
 
     def decode(self, batch: NativeBatch, states: Sequence[GpuSequenceState], step: Step) -> torch.Tensor:
         layer, size = step.layer, len(states)
@@ -196,10 +198,10 @@ class Device:
             with streams.scope(self._device):
                 if not state.has_room(layer, self.dtypes[layer]):
                     state.reserve(layer, state.lengths[layer], self.dtypes[layer])
-                self._provide_extend(len(state.sketches[layer]), size)
-                if extender is None:
-                    extender = self._extenders[size] = Extender(self._store, self._workers, self._extend_scratch, size)
-                extender.point(layer, [state])
+                self._provide_extend(len(state.sketch.tiles[layer]), size)
+                if size not in self._extenders:
+                    self._extenders[size] = Extender(self._store, self._workers, self._extend_scratch, 1, size)
+                self._extenders[size].point(layer, [state])
         state.lengths[layer] += tokens
 
     def _provide_extend(self, tiles: int, tokens: int) -> None:
@@ -218,7 +220,7 @@ class Device:
             # One sequence's growth may take spare memory from another that has had its turn.
             while short := next((state for state in states if not state.has_room(layer, dtype)), None):
                 short.reserve(layer, short.lengths[layer], dtype)
-            tiles = max(len(state.sketches.get(layer, ())) for state in states)
+            tiles = max(len(state.sketch.tiles.get(layer, ())) for state in states)
             self._scratch.provide(len(states), tiles, candidates(self._store.options, tiles * cpu.TILE))
             self.dtypes[layer] = dtype
             if len(states) not in self._decoders:

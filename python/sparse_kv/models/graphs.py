@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparse_kv.attention.batch import ForwardBatch, Mode
 from sparse_kv.core.native import cpu
-from sparse_kv.gpu.extender import padded_tokens
+from sparse_kv.gpu.sizes import padded_tokens
 from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.runner import ModelRunner, StepResult, replay_obstacle
 from sparse_kv.models.spec import ModelSpec

@@ -79,13 +79,13 @@ def test_a_prefix_hit_takes_over_the_sketch_and_the_hot_rows():
     sketches = set()
     for ids in prompts:
         assert run(llm, [ids], 12) == run(engine(**fields), [ids], 12)
-        sketches |= {state.sketches[0].data_ptr() for x in worker(llm).sequences.values() for state in x.gpu.values()}
+        sketches |= {own.sketch.tiles[0].data_ptr() for x in worker(llm).sequences.values() for own in x.gpu.values()}
     assert len(sketches) == 1
 
 
 def test_the_context_is_lowered_to_what_fits_and_the_estimate_holds(monkeypatch):
     """The estimate is of what a sequence needs. Spare memory, which is taken back when others come, is left out."""
-    monkeypatch.setattr("sparse_kv.gpu.hot_budget.HotBudget.update", lambda *_: None)
+    monkeypatch.setattr("sparse_kv.gpu.hot_rows.HotBudget.update", lambda *_: None)
     hf_config = copy.deepcopy(stock_model().config)
     hf_config.max_position_embeddings = 2**28
     fields = {"hf_config": hf_config, "budget": 200, "enable_cpu_offload": True, "num_gpu_blocks": 0, "device": "cuda"}

@@ -123,7 +123,7 @@ def test_a_step_with_nothing_for_the_cpu_reads_no_stale_buffer():
     feed(attention, tensors, 0, 9)
     device = attention._backend.device(tensors[0].device)
     with torch.inference_mode():
-        attention._sequences[0].gpu[tensors[0].device].rows[0][:, 13:] = torch.nan
+        attention._sequences[0].gpu[tensors[0].device].ring.rows[0][:, 13:] = torch.nan
         for buffer in (device._decoders[1]._out, device._decoders[1]._lse, device._decoders[1]._token):
             buffer.fill_(torch.nan)
         device._decoders[1]._workspace[512:4096] = 255
@@ -357,4 +357,4 @@ def test_a_prompt_s_first_chunk_makes_room_for_all_of_it():
     with cache._session.followed_by(100_000):
         logits(ours, tokens(64, device="cuda"), cache)
     (state,) = cache._session.sequences[0].gpu.values()
-    assert min(map(len, state.sketches.values())) * cpu.TILE >= 100_064
+    assert min(map(len, state.sketch.tiles.values())) * cpu.TILE >= 100_064

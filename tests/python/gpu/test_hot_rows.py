@@ -6,7 +6,7 @@ import torch
 import reference
 from operator_rig import fail_with_a_dead_worker, feed, operator, qkv, rig, selected
 from reference import close
-from sparse_kv.gpu import state
+from sparse_kv.gpu import sizes
 
 pytestmark = pytest.mark.gpu
 SKETCH = {"anchor_type": "SKETCH", "block_size": 128, "block_selection_mode": "SEPARATE", "topk": 2}
@@ -57,7 +57,7 @@ def test_no_result_depends_on_what_is_hot(kv_type, monkeypatch):
     script += [(second, 1000, 3290, "prefill"), *((first, i, i + 1, "generate") for i in range(3290, 3300))]
     runs = []
     for per_candidate in (0, 1, 3):
-        monkeypatch.setattr(state, "HOT_PER_CANDIDATE", per_candidate)
+        monkeypatch.setattr(sizes, "HOT_PER_CANDIDATE", per_candidate)
         attention = operator("cuda", kv_type=kv_type, **SKETCH)
         outputs = [feed(attention, *step) for step in script]
         bad = [x * torch.nan if i == 2 else x for i, x in enumerate(second)]

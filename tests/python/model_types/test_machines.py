@@ -149,7 +149,7 @@ def test_a_gpu_that_is_short_of_memory_frees_its_hot_rows_before_a_prompt_s_firs
 
         def note(_, args):
             states = [state for sequence in worker(llm).sequences.values() for state in sequence.gpu.values()]
-            held.append((args[0].numel(), sum(len(state._hot) for state in states)))
+            held.append((args[0].numel(), sum(len(state.hot.words) for state in states)))
 
         llm.model.get_input_embeddings().register_forward_pre_hook(note)
         for ids in (prompt(2000), prompt(2000) + prompt(100)):

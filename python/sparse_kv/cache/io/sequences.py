@@ -14,8 +14,8 @@ from sparse_kv.cache.kv_cache import KVCache
 from sparse_kv.cache.sequence import Sequence
 from sparse_kv.core import checks
 from sparse_kv.core.native import cpu
+from sparse_kv.gpu.sizes import MAX_RECENT_ROWS
 from sparse_kv.gpu.snapshot import GpuStateSnapshot
-from sparse_kv.gpu.state import MAX_RECENT_ROWS
 from sparse_kv.ops.importance import LAST_QUERIES
 
 
@@ -44,7 +44,7 @@ def save(
             ours[prefix(b, layer) + "queries_end"] = integers([queries_end])
         for layer, (among, best) in live.preselected.items():
             ours[prefix(b, layer) + "ranking"] = integers([among, *best])
-        held = {layer: GpuStateSnapshot.of(store, own, layer) for own in live.gpu.values() for layer in own.rows}
+        held = {layer: GpuStateSnapshot.of(own, layer) for own in live.gpu.values() for layer in own.ring.rows}
         for layer, own in (held | live.gpu_pending).items():
             if own.length >= end:
                 _, sink, recent, sketch = own.truncate(end)
