@@ -13,7 +13,7 @@ from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.engine import worker
 from sparse_kv.engine.commands import Command, ScheduledChunk, Trim
 from sparse_kv.engine.model import Model
-from sparse_kv.gpu.state import recent_rows
+from sparse_kv.gpu.sizes import recent_rows
 from sparse_kv.models.graphs import GraphRunner
 
 

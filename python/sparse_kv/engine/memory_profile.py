@@ -11,8 +11,7 @@ from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore
 from sparse_kv.engine.memory_plan import SHORTEST_STEP, GpuProfile, MemoryProfile
 from sparse_kv.engine.model import Model
-from sparse_kv.gpu.extender import working_bytes
-from sparse_kv.gpu.state import candidates, sketch_tiles, state_bytes
+from sparse_kv.gpu.sizes import candidates, sketch_tiles, state_bytes, working_bytes
 from sparse_kv.gpu.transfer import piece_tokens
 from sparse_kv.models.forward import CHUNKS
 from sparse_kv.models.graphs import MAX_GATHERED_EXPERTS_BATCH, gathered_experts
