@@ -10,7 +10,7 @@ POLICIES = """
     StreamingLLMConfig QuestPolicy QuestConfig BlockMetadataManager HybridPolicy SparsePolicyType create_sparse_policy
     MInferencePolicy XAttentionPolicy
 """
-ENGINE = """
+ENGINE = """load 
     LLM Config SamplingParams EvictionPolicy Context get_context set_context reset_context
     ShortConvAttentionBackend ShortConvAttentionMetadata ShortConvAttentionMetadataBuilder
 """

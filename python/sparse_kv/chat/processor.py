@@ -17,7 +17,7 @@ from sparse_kv.chat.messages import Message, joined, plain_messages, plain_tools
 from sparse_kv.chat.parser import AnswerParser
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.schemas import at
-from sparse_kv.chat.template import Template
+from sparse_kv.chat.template import DOCUMENT, Template
 from sparse_kv.chat.tokens import Encoder
 from sparse_kv.chat.validation import OBJECT, validated
 from sparse_kv.engine.engine import Engine
@@ -25,7 +25,6 @@ from sparse_kv.engine.sampling import SamplingParams
 
 logger = logging.getLogger("sparse_kv")
 
-DOCUMENT = "DOCUMENT-GOES-HERE"
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 

@@ -14,6 +14,7 @@ from sparse_kv.chat.messages import Message, joined, plain_messages
 from sparse_kv.chat.tokens import Encoder
 
 DATE_CALL = re.compile(r"""strftime_now\(\s*((["'])(.*?)\2)\s*\)""")
+DOCUMENT = "DOCUMENT-GOES-HERE"  # stands for a text whose tokens are known already
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 PROBE = re.compile(r"probe\d+x")
 PROBE_FUNCTION = {"name": "f", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}

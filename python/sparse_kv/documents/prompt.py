@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from jinja2 import TemplateError
-
+from sparse_kv.chat.template import DOCUMENT, Template
 from sparse_kv.chat.tokens import SURROGATE, Encoder
 from sparse_kv.core.defaults import INSTRUCTION
 from sparse_kv.documents.text import normalized
-
-MARKER = "MESSAGE-GOES-HERE"
 
 
 class DocumentPrompt:
@@ -18,32 +15,27 @@ class DocumentPrompt:
         """`instruction` follows each question. Without one, a question stands as it was given."""
         self.tokenizer, self.system, self._instruction = tokenizer, system and normalized(system).strip(), instruction
         self.is_dated = "strftime_now" in str(tokenizer.chat_template)  # so `before` differs from day to day
-        self._encoder = Encoder(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
-        if tokenizer.chat_template:
-            self.before, self.after = self._around("user")
-        else:
+        fast = tokenizer.chat_template or hasattr(tokenizer, "backend_tokenizer")
+        self._encoder = Encoder(tokenizer) if fast else None
+        self._template = Template(tokenizer, self._encoder, None) if self._encoder and tokenizer.chat_template else None
+        if self._template is None:
             self.before = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+            self.before += self.encode(f"{self.system}\n\n") if self.system else []
             self.after = tokenizer.encode("\nAnswer:", add_special_tokens=False)
-        if self.system:
-            self.before = self._with_system(self.system)
-
-    def _with_system(self, text: str) -> list[int]:
-        """The tokens before the document. Where the template has no place for a system message, it leads the user's."""
-        try:
-            before, between, _ = self._around("system", "user")
-        except (ValueError, TemplateError):
-            return self.before + self.encode(f"{text}\n\n")
-        return before + self.encode(text) + between
+        elif self.system:
+            before, between, self.after = self._around("system", "user")
+            self.before = before + self.encode(self.system) + between
+        else:
+            self.before, self.after = self._around("user")
 
     def _around(self, *roles: str) -> list[list[int]]:
         """The template's tokens before, between and after messages."""
-        messages = [{"role": role, "content": MARKER} for role in roles]
-        whole = self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-        if whole.count(MARKER) != len(roles):
+        assert self._template is not None
+        messages = [{"role": role, "content": DOCUMENT} for role in roles]
+        parts = self._template.render(messages, {}, {"enable_thinking": False}, False).split(DOCUMENT)
+        if len(parts) != len(roles) + 1:
             raise ValueError("the model's chat template does not hold each message exactly once")
-        return [self.tokenizer.encode(part, add_special_tokens=False) for part in whole.split(MARKER)]
+        return [self.tokenizer.encode(part, add_special_tokens=False) for part in parts]
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Tokenizes a user's text. Far past `limit` tokens it gives up, with a ContextLengthError."""
@@ -62,7 +54,7 @@ class DocumentPrompt:
 
     def follow_up(self, text: str) -> list[int]:
         """The tokens that end an answer, and ask the next question."""
-        if not self.tokenizer.chat_template:
+        if self._template is None:
             return self.question(text)
         *_, between, after = self._around("user", "assistant", "user")
         return between + self.encode(self._worded(text)) + after

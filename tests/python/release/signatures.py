@@ -2,7 +2,7 @@
 
     python signatures.py > signatures.json
 
-tests/data/release/signatures.json is that output from release c55cefb, and is never made again.
+tests/data/release/signatures.json is that output from release c55cefb. It changes only with a break that CHANGELOG.md gives.
 """
 
 import dataclasses

@@ -8,6 +8,7 @@ import runpy
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -27,6 +28,7 @@ from server.shapes import (
     refusal,
     streamed,
 )
+from sparse_kv.core.native import cpu
 from sparse_kv.server import generation, sending, service
 
 
@@ -176,6 +178,24 @@ def test_a_failed_step_fails_its_requests_and_the_server_goes_on(server, path):
     assert last.get("response", last)["error"]["message"] == "the engine failed: division by zero"
     server.engine.before_step = None
     assert ask(server, path, limit=4).text == expected
+
+
+def test_a_failed_step_spares_the_requests_in_the_queue():
+    with running(max_num_seqs=1) as server:
+        with server.held() as allow:
+            first, second = (server.send(CHAT, body(CHAT, limit=50)) for _ in range(2))
+            until(lambda: allow() or (server.engine.scheduler.running and server.engine.scheduler.waiting))
+            failures = [ZeroDivisionError()]
+            server.engine.scheduler.schedule = mock.Mock(wraps=server.engine.scheduler.schedule)
+            server.engine.scheduler.schedule.side_effect = itertools.chain(failures, itertools.repeat(mock.DEFAULT))
+        assert sorted(each.getresponse().status for each in (first, second)) == [200, 500]
+
+
+def test_an_idle_server_gives_its_prefixes_back_when_memory_runs_short(server, monkeypatch):
+    ask(server, CHAT, prose(300), 1)
+    assert server.metric("cache_bytes")
+    monkeypatch.setattr(cpu, "available_memory", lambda: 40 << 20)
+    until(lambda: not server.metric("cache_bytes"))
 
 
 def test_a_request_that_fails_does_so_alone(server):
