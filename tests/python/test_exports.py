@@ -10,8 +10,8 @@ POLICIES = """
     StreamingLLMConfig QuestPolicy QuestConfig BlockMetadataManager HybridPolicy SparsePolicyType create_sparse_policy
     MInferencePolicy XAttentionPolicy
 """
-ENGINE = """load 
-    LLM Config SamplingParams EvictionPolicy Context get_context set_context reset_context
+ENGINE = """
+    load LLM Config SamplingParams EvictionPolicy Context get_context set_context reset_context
     ShortConvAttentionBackend ShortConvAttentionMetadata ShortConvAttentionMetadataBuilder
 """
 

@@ -125,7 +125,7 @@ def test_open_ended_answers_reserve_nothing_and_cannot_deadlock(family, device):
 
 
 def test_an_open_ended_answer_ends_with_the_blocks():
-    seen = outputs(exact_engine(num_kvcache_blocks=1), prompt(250), greedy(None))
+    seen = outputs(exact_engine(num_kvcache_blocks=1, max_model_len=4096), prompt(250), greedy(None))
     assert (len(seen), seen[-1].finish_reason) == (7, "length")
 
 

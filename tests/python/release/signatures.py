@@ -2,7 +2,7 @@
 
     python signatures.py > signatures.json
 
-tests/data/release/signatures.json is that output from release c55cefb. It changes only with a break that CHANGELOG.md gives.
+tests/data/release/signatures.json is that output from release c55cefb, less the breaks that CHANGELOG.md gives.
 """
 
 import dataclasses

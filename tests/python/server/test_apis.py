@@ -191,7 +191,14 @@ def test_the_usage_chunk_comes_only_when_asked_for(server, path):
     assert all(x["choices"] and "usage" not in x for x in streamed(server, path, body(path, limit=3)))
 
 
-def test_logprobs_are_the_stock_models_in_each_apis_shape(server, stock):
+@pytest.fixture
+def unquantized():
+    with running(kv_type="FP32") as server:
+        yield server
+
+
+def test_logprobs_are_the_stock_models_in_each_apis_shape(unquantized, stock):
+    server = unquantized
     chat = whole(server, CHAT, body(CHAT, limit=4, logprobs=True, top_logprobs=2))["choices"][0]["logprobs"]["content"]
     prompt = server.engine.tokenizer.encode(server.engine.prompt)
     scores = stock.generate(torch.tensor([prompt]), max_new_tokens=4, output_logits=True, return_dict_in_generate=True)

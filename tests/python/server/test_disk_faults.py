@@ -30,7 +30,7 @@ def cold():
 
 
 def test_a_kill_during_a_save_loses_only_that_prompt(tmp_path, cold):
-    arguments = ["--model", model_folder(), "--cache-dir", tmp_path, "--budget", "dense", "--kv-type", "FP32"]
+    arguments = ["--model", model_folder(), "--cache-dir", tmp_path]
     with command(*arguments, prelude=KILL_IN_THE_SECOND_SAVE) as server:
         ask(server, CHAT, SAVED, 8)
         waiting = server.send(CHAT, body(CHAT, LOST, 8))
