@@ -1,7 +1,7 @@
 """Constrained decoding, by llguidance."""
 
 import copy
-import threading
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,16 +47,10 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any, eos_token_ids: Sequence[int], vocab_size: int) -> None:
         self._source, self._eos, self._size = tokenizer, list(eos_token_ids), vocab_size
-        self._tokenizer: llguidance.LLTokenizer | None = None
-        self._lock = threading.Lock()
 
-    @property
+    @functools.cached_property
     def tokenizer(self) -> llguidance.LLTokenizer:
-        with self._lock:
-            if self._tokenizer is None:
-                size = max(self._size, len(self._source))
-                self._tokenizer = llguidance.hf.from_tokenizer(self._source, size, self._eos or None)
-            return self._tokenizer
+        return llguidance.hf.from_tokenizer(self._source, max(self._size, len(self._source)), self._eos or None)
 
     def constraint(self, grammar: str) -> GrammarConstraint:
         if not self._eos:

@@ -1,6 +1,7 @@
 """The date that a chat template writes, pinned so that a conversation's first tokens do not change at midnight."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -69,14 +70,10 @@ class DatePins:
         pins = self._pins if rewrite else {key: date}
         self._lines = len(pins) + (0 if rewrite else self._lines)
         try:
-            with open(self._path, "w" if rewrite else "a", opener=_open_private) as file:
+            with open(self._path, "w" if rewrite else "a", opener=functools.partial(os.open, mode=0o600)) as file:
                 file.writelines(f"{key} {date.isoformat()}\n" for key, date in pins.items())
         except OSError as error:
             logger.warning("A conversation's date was not saved, so a restart may read it again: %s", error)
-
-
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _key(kind: str, text: str) -> str:

@@ -1,5 +1,6 @@
 """Limits on the size of users' JSON schemas, and the types that a schema gives to a tool's arguments."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -36,10 +37,8 @@ def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
     """Returns the JSON types that `schema` names, if any, following unions and references into `root`."""
     types: set[str] = set()
     pending = [schema]
-    for _ in range(MAX_VISITS):
-        if not pending:
-            break
-        if not isinstance(schema := pending.pop(), Mapping):
+    for schema in itertools.islice(pending, MAX_VISITS):
+        if not isinstance(schema, Mapping):
             continue
         types.update(name for name in _listed(schema, "type") if isinstance(name, str))
         values = _listed(schema, "enum") + ([schema["const"]] if "const" in schema else [])

@@ -1,7 +1,6 @@
 """Telling a file's format, and taking the text out of PDF, docx and HTML."""
 
 import codecs
-import io
 import logging
 import zipfile
 from collections.abc import Iterator
@@ -91,5 +90,4 @@ def _docx(name: str, file: BinaryIO) -> str:
     with zipfile.ZipFile(file) as archive:
         if sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml")) > MAX_TEXT_BYTES:
             raise NotText(f"{name} is a docx file with over {MAX_TEXT_BYTES >> 20} MiB of markup; split it")
-    file.seek(0, io.SEEK_SET)
     return str(inscriptis.get_text(mammoth.convert_to_html(file, convert_image=lambda _: []).value))

@@ -110,11 +110,6 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
     return {"type": "function", "function": without_nulls(fields)}
 
 
-def effort_fields(effort: str | None) -> Json:
-    """Turns OpenAI's reasoning effort into ChatRequest's fields."""
-    return {"thinking": False} if effort == "none" else {"reasoning_effort": effort}
-
-
 def output_schema(param: str, kind: Any, schema: Any) -> Json | None:
     """Returns the schema that an output format asks for: none for text, and any object for JSON mode."""
     if kind == "text":

@@ -8,7 +8,7 @@ from pydantic import Field
 from sparse_kv.chat.events import Event, ReasoningDelta, TextDelta, ToolCall
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.validation import JsonObject
-from sparse_kv.server.apis.body import Json, TokenLimit, TopCount, effort_fields, output_schema
+from sparse_kv.server.apis.body import Json, TokenLimit, TopCount, output_schema
 from sparse_kv.server.apis.choices import ChoicesBody, ChoicesReply
 from sparse_kv.server.apis.reply import json_text, new_id
 from sparse_kv.server.errors import ApiError
@@ -53,7 +53,7 @@ class ChatBody(ChoicesBody):
             self.parallel_tool_calls,
             output_schema("response_format", self.response_format.type, self.response_format.json_schema.get("schema")),
             template_kwargs=self.chat_template_kwargs,
-            **effort_fields(self.reasoning_effort),
+            reasoning_effort=self.reasoning_effort,
         )
 
     def sampling(self) -> Json:

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, TypeVar
 from sparse_kv.chat.validation import JsonObject
 from sparse_kv.server.apis.body import Body, Json, Stops
 from sparse_kv.server.apis.reply import Reply
-from sparse_kv.server.errors import ApiError
 
 # Fields of vLLM's and llama.cpp's servers, which clients send to anything that speaks these two APIs.
 _EXTENSIONS = {
@@ -42,9 +41,6 @@ class ChoicesReply(Reply[B]):
     chunk_object: ClassVar[str]
     terminator = b"data: [DONE]\n\n"
 
-    def failure(self, error: ApiError) -> Json:
-        return error.openai()
-
     def chunk(self, **choice: Any) -> Json:
         return self._envelope(self.chunk_object, [{"index": 0, "logprobs": None, "finish_reason": None} | choice])
 
@@ -61,9 +57,9 @@ class ChoicesReply(Reply[B]):
 
     def _usage(self) -> Json:
         return {
-            "prompt_tokens": self.usage.prompt,
-            "completion_tokens": self.usage.output,
-            "total_tokens": self.usage.prompt + self.usage.output,
-            "prompt_tokens_details": {"cached_tokens": self.usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": self.usage.reasoning},
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.output_tokens,
+            "total_tokens": self.prompt_tokens + self.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }

@@ -51,9 +51,6 @@ class CompletionReply(ChoicesReply[CompletionBody]):
     body_type, id_prefix, chunk_object = CompletionBody, "cmpl-", "text_completion"
     _length = 0  # of the text so far
 
-    def start(self) -> Iterator[Json]:
-        yield self.keep_alive()
-
     def keep_alive(self) -> Json:
         return self.chunk(text="")
 

@@ -149,11 +149,6 @@ class MessagesReply(Reply[MessagesBody]):
 
     body_type, id_prefix = MessagesBody, "msg_"
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._done: list[Json] = []
-        self._block: Json = {}  # the block that is open
-
     def start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.result()}
 
@@ -190,10 +185,10 @@ class MessagesReply(Reply[MessagesBody]):
 
     def _usage(self) -> Json:
         return {
-            "input_tokens": self.usage.prompt - self.usage.cached,
-            "cache_read_input_tokens": self.usage.cached,
+            "input_tokens": self.prompt_tokens - self.cached_tokens,
+            "cache_read_input_tokens": self.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self.usage.output,
+            "output_tokens": self.output_tokens,
         }
 
     def _write(self, kind: str, text: str, **fields: Any) -> Iterator[Json]:

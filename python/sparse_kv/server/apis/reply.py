@@ -4,7 +4,6 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import pydantic_core
@@ -19,16 +18,6 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 B = TypeVar("B", bound=Body)
 
 
-@dataclass
-class Usage:
-    """A reply's token counts. `prompt` includes `cached`, and `output` includes `reasoning`."""
-
-    prompt: int
-    cached: int = 0
-    output: int = 0
-    reasoning: int = 0
-
-
 class Reply(ABC, Generic[B]):
     """One answer in one API's shapes. The methods yield the stream's events, and build `result` along the way."""
 
@@ -39,16 +28,19 @@ class Reply(ABC, Generic[B]):
     def __init__(self, body: B, prompt: Prompt, chat: ChatProcessor, model: str) -> None:
         self.body, self.model, self._parse, self._chat = body, model, prompt.parse, chat
         self.id, self.created = new_id(self.id_prefix), int(time.time())
-        self.usage = Usage(len(prompt.token_ids))
+        self.prompt_tokens, self.cached_tokens = len(prompt.token_ids), 0  # the first includes the second
+        self.output_tokens = self.reasoning_tokens = 0  # likewise
         self.finish_reason: str | None = None
         self.stop_string: str | None = None
         self._logprobs: list[TokenLogprobs] = []  # that no event has carried yet
         self._text: list[str] = []  # of the answer, or of its open block
         self._tokens: list[Json] = []  # that text's log-probabilities
+        self._done: list[Json] = []  # the finished blocks, in an API that has them
+        self._block: Json = {}  # the one that is open
 
-    @abstractmethod
     def start(self) -> Iterator[Json]:
         """Yields the events that open a stream."""
+        yield self.keep_alive()
 
     @abstractmethod
     def keep_alive(self) -> Json:
@@ -58,23 +50,23 @@ class Reply(ABC, Generic[B]):
     def translate(self, event: Event) -> Iterator[Json]:
         """Yields the API's events for one event of the chat parser."""
 
-    @abstractmethod
     def failure(self, error: ApiError) -> Json:
         """Returns the event that ends a stream with an error."""
+        return error.openai()
 
     @abstractmethod
     def result(self) -> Json:
         """Returns the whole reply, for a client that does not stream."""
 
     def feed(self, output: RequestOutput) -> Iterator[Json]:
-        self.usage.cached, self.stop_string = output.cached_tokens, output.stop_string
-        self.usage.output += len(output.token_ids)
+        self.cached_tokens, self.stop_string = output.cached_tokens, output.stop_string
+        self.output_tokens += len(output.token_ids)
         if output.logprobs:
             ended_by_token = output.finish_reason == "stop" and output.stop_string is None
             self._logprobs += output.logprobs[:-1] if ended_by_token else output.logprobs
         for event in self._parse(output):
             if isinstance(event, ReasoningDelta):
-                self.usage.reasoning = self.usage.output
+                self.reasoning_tokens = self.output_tokens
             elif isinstance(event, Finish):
                 self.finish_reason = event.reason
             yield from self.translate(event)

@@ -14,7 +14,6 @@ from sparse_kv.server.apis.body import (
     Json,
     TokenLimit,
     TopCount,
-    effort_fields,
     function_tool,
     log_once,
     output_schema,
@@ -139,7 +138,7 @@ class ResponsesBody(Body):
             choice = {"type": "function", "function": {"name": choice.get("name")}}
         schema = output_schema("text.format", self.text.format.get("type"), self.text.format.get("schema"))
         return ChatRequest(
-            self._messages(), tools, choice, self.parallel_tool_calls, schema, **effort_fields(self.reasoning.effort)
+            self._messages(), tools, choice, self.parallel_tool_calls, schema, reasoning_effort=self.reasoning.effort
         )
 
     def sampling(self) -> Json:
@@ -186,8 +185,6 @@ class ResponsesReply(Reply[ResponsesBody]):
         super().__init__(*args)
         self._functions = {_full_name(space, tool.name): (space, tool) for space, tool in self.body.functions()}
         self._sequence = itertools.count()
-        self._done: list[Json] = []
-        self._item: Json = {}  # the item that is open
 
     def start(self) -> Iterator[Json]:
         yield self._event("created", response=self._response("in_progress"))
@@ -200,13 +197,13 @@ class ResponsesReply(Reply[ResponsesBody]):
         tokens = self.take_logprobs()
         match event:
             case TextDelta(text):
-                if self._item.get("type") != "message":
+                if self._block.get("type") != "message":
                     yield from self._open("msg_", type="message", role="assistant", content=[])
                 self._text.append(text)
                 self._tokens += tokens
                 yield self._content_event("output_text.delta", delta=text, logprobs=tokens)
             case ReasoningDelta(text):
-                if self._item.get("type") != "reasoning":
+                if self._block.get("type") != "reasoning":
                     yield from self._open("rs_", type="reasoning", summary=[], content=[])
                 self._text.append(text)
                 yield self._content_event("reasoning_text.delta", delta=text)
@@ -227,11 +224,11 @@ class ResponsesReply(Reply[ResponsesBody]):
 
     def result(self) -> Json:
         usage = {
-            "input_tokens": self.usage.prompt,
-            "input_tokens_details": {"cached_tokens": self.usage.cached, "cache_write_tokens": 0},
-            "output_tokens": self.usage.output,
-            "output_tokens_details": {"reasoning_tokens": self.usage.reasoning},
-            "total_tokens": self.usage.prompt + self.usage.output,
+            "input_tokens": self.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "total_tokens": self.prompt_tokens + self.output_tokens,
         }
         details = {"reason": "max_output_tokens"} if self.finish_reason == "length" else None
         return self._response(self._status()) | {"usage": usage, "incomplete_details": details}
@@ -255,30 +252,30 @@ class ResponsesReply(Reply[ResponsesBody]):
 
     def _open(self, id_prefix: str, **item: Any) -> Iterator[Json]:
         yield from self._close("completed")
-        self._item = item | {"id": new_id(id_prefix), "status": "in_progress"}
-        yield self._event("output_item.added", output_index=len(self._done), item=self._item)
+        self._block = item | {"id": new_id(id_prefix), "status": "in_progress"}
+        yield self._event("output_item.added", output_index=len(self._done), item=self._block)
         if "content" in item:
             yield self._content_event("content_part.added", part=self._part())
 
     def _close(self, status: str) -> Iterator[Json]:
-        if not self._item:
+        if not self._block:
             return
-        if "content" in self._item:
+        if "content" in self._block:
             part = self._part()
             fields = {key: part[key] for key in ("text", "logprobs") if key in part}
             yield self._content_event(f"{part['type']}.done", **fields)
             yield self._content_event("content_part.done", part=part)
-            item = self._item | {"status": status, "content": [part]}
+            item = self._block | {"status": status, "content": [part]}
         else:
-            yield self._item_event("function_call_arguments.done", name=self._item["name"], arguments=self._text[0])
-            item = self._item | {"status": status, "arguments": self._text[0]}
+            yield self._item_event("function_call_arguments.done", name=self._block["name"], arguments=self._text[0])
+            item = self._block | {"status": status, "arguments": self._text[0]}
         yield self._event("output_item.done", output_index=len(self._done), item=item)
         self._done.append(item)
-        self._item, self._text, self._tokens = {}, [], []
+        self._block, self._text, self._tokens = {}, [], []
 
     def _part(self) -> Json:
         text = "".join(self._text)
-        if self._item["type"] == "reasoning":
+        if self._block["type"] == "reasoning":
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": list(self._tokens)}
 
@@ -286,7 +283,7 @@ class ResponsesReply(Reply[ResponsesBody]):
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}
 
     def _item_event(self, kind: str, **fields: Any) -> Json:
-        return self._event(kind, item_id=self._item["id"], output_index=len(self._done), **fields)
+        return self._event(kind, item_id=self._block["id"], output_index=len(self._done), **fields)
 
     def _content_event(self, kind: str, **fields: Any) -> Json:
         return self._item_event(kind, content_index=0, **fields)
