@@ -9,9 +9,9 @@ from unittest import mock
 import numpy as np
 
 import harness
+from rig import Rig
 from sparse_kv import SamplingParams
 from sparse_kv.attention.batch import Mode
-from sparse_kv.bench.rig import Rig
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.request import Request
 from sparse_kv.models.probe import run_trial

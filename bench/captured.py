@@ -14,9 +14,9 @@ import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import harness
+from rig import Rig
 from sparse_kv import SparseCache
 from sparse_kv.attention.batch import Mode
-from sparse_kv.bench.rig import Rig
 from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler

@@ -16,8 +16,8 @@ import torch
 
 import harness
 from harness import K
+from rig import Rig
 from sparse_kv import LLM, SamplingParams, SparseCache
-from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, median_seconds
 
 MAX_STEPS = 1000

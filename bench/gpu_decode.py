@@ -25,9 +25,9 @@ import torch
 
 import harness
 from harness import CORRELATION, LAYERS, K, on_card
+from rig import Rig
 from sparse_kv import DynamicScaledDotProductAttention, SparseCache, prepare
 from sparse_kv.bench import plots
-from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import KV_HEADS, Q_HEADS, median_seconds
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import BY_LENGTH

@@ -13,10 +13,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, LlamaConfig
 
+from rig import Rig
 from sparse_kv import SparseCache
 from sparse_kv.attention.backend import AttentionBackend
 from sparse_kv.bench import machine
-from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS, median_seconds
 from sparse_kv.core.native import cpu
 from sparse_kv.models import hook

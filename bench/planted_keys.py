@@ -13,9 +13,9 @@ import torch
 
 import harness
 from harness import K
+from rig import Rig
 from sparse_kv import SparseCache
 from sparse_kv.attention.batch import Mode
-from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import HEAD_DIM, KV_HEADS, Q_HEADS
 from sparse_kv.ops.prefill import AttentionParams
 

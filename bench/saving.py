@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import torch
 
 import harness
+from rig import Rig
 from sparse_kv import DynamicScaledDotProductAttention, SparseCache
-from sparse_kv.bench.rig import Rig
 from sparse_kv.core.defaults import DEFAULT_MODEL
 from sparse_kv.documents.model import Model
 from sparse_kv.documents.text import filler

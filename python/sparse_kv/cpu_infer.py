@@ -2,14 +2,14 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from sparse_kv.cache.io import blocks as saved
+from sparse_kv.cache.io import tensor_file
 from sparse_kv.cache.io.file_task import FileTask
-from sparse_kv.cache.io.tensor_file import Reader
 from sparse_kv.core import checks, native
 from sparse_kv.core.checks import INT32
 from sparse_kv.core.native import cpu
@@ -79,28 +79,6 @@ def _checked_stream(stream: Any) -> int:
     return checks.integer("current_cuda_stream", stream, 0, 2**64 - 1)
 
 
-@dataclass(frozen=True)
-class KVCacheConfig:
-    """The arguments that a CPUInferKVCache was made with."""
-
-    layer_num: int
-    kv_head_num: int
-    q_head_num: int
-    head_dim: int
-    block_len: int
-    anchor_num: int
-    anchor_type: str
-    kv_type: str
-    retrieval_type: str
-    layer_step: int
-    token_step: int
-    layer_offset: int
-    max_thread_num: int
-    max_batch_size: int
-    max_block_num: int
-    v_type: str | None
-
-
 class CPUInferKVCache:
     """A pool of blocks. Row b of a block table (int32 [batch, blocks]) lists the blocks of sequence b in order.
 
@@ -143,30 +121,28 @@ class CPUInferKVCache:
             layer_offset=layer_offset,
             aliases={"block_size": "block_len", "block_selection_mode": "retrieval_type"},
         )
-        max_block_num = checks.integer("max_block_num", max_block_num, 1)
-        self._attach(
-            BlockStore(shape, options, max_block_num), anchor_num, max_thread_num, max_batch_size, max_block_num
-        )
+        store = BlockStore(shape, options, checks.integer("max_block_num", max_block_num, 1))
+        self._attach(store, anchor_num, max_thread_num, max_batch_size)
 
-    def _attach(self, store: BlockStore, anchor_num: int, max_threads: int, max_batch_size: int, blocks: int) -> None:
+    def _attach(self, store: BlockStore, anchor_num: int, max_threads: int, max_batch_size: int) -> None:
         shape, options = store.shape, store.options
-        self.config = KVCacheConfig(
-            shape.layers,
-            shape.kv_heads,
-            shape.q_heads,
-            shape.head_dim,
-            options.block_size,
-            anchor_num,
-            options.anchor_type,
-            options.kv_type,
-            options.block_selection_mode,
-            options.layer_step,
-            options.token_step,
-            options.layer_offset,
-            checks.integer("max_thread_num", max_threads, 1),
-            checks.integer("max_batch_size", max_batch_size, 1),
-            blocks,
-            options.v_type,
+        self.config = SimpleNamespace(  # the constructor's arguments
+            layer_num=shape.layers,
+            kv_head_num=shape.kv_heads,
+            q_head_num=shape.q_heads,
+            head_dim=shape.head_dim,
+            block_len=options.block_size,
+            anchor_num=anchor_num,
+            anchor_type=options.anchor_type,
+            kv_type=options.kv_type,
+            retrieval_type=options.block_selection_mode,
+            layer_step=options.layer_step,
+            token_step=options.token_step,
+            layer_offset=options.layer_offset,
+            max_thread_num=checks.integer("max_thread_num", max_threads, 1),
+            max_batch_size=checks.integer("max_batch_size", max_batch_size, 1),
+            max_block_num=store.capacity,
+            v_type=options.v_type,
         )
         self._store, self._native = store, store.native
         self._native.limit_threads(self.config.max_thread_num)
@@ -324,14 +300,16 @@ class CPUInferKVCache:
         )
         length = checks.integer("cache_total_len", cache_total_len)
         row = self._batch(table[None], self._total, "cache_total_len")._replace(lengths=length)
-        return FileTask(lambda: saved.write(path, self._store, [saved.snapshot(self._store, row)], {}, {}))
+        return FileTask(
+            lambda: tensor_file.write(path, *saved.contents(self._store, [saved.snapshot(self._store, row)]))
+        )
 
     def load_kvcache(self, tensor_file_path: str | os.PathLike[str]) -> FileTask:
         """Restores a file's blocks from block 0 up, and makes its length the cache's total."""
         path, row = checks.path("tensor_file_path", tensor_file_path), self._batch(self._in_order(1), self._total)
 
         def load() -> None:
-            with Reader(path) as reader:
+            with tensor_file.Reader(path) as reader:
                 sequences = saved.SavedBlocks(reader, self._store)
                 (length, *others), room = sequences.lengths, self.config.max_block_num * self.config.block_len
                 if others:
@@ -401,8 +379,8 @@ def _selection(**counts: int | None) -> SelectionParams:
     return SelectionParams() if UNLIMITED in (top, local) else SelectionParams(local_blocks=local, top_blocks=top)
 
 
-def blocks_of(store: BlockStore, anchor_num: int, threads: int, max_batch_size: int, blocks: int) -> CPUInferKVCache:
+def blocks_of(store: BlockStore, anchor_num: int, threads: int, max_batch_size: int) -> CPUInferKVCache:
     """Makes a CPUInferKVCache over an existing store."""
     cache = CPUInferKVCache.__new__(CPUInferKVCache)
-    cache._attach(store, anchor_num, threads, max_batch_size, blocks)
+    cache._attach(store, anchor_num, threads, max_batch_size)
     return cache

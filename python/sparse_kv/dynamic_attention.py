@@ -5,21 +5,20 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 import torch
 
 from sparse_kv.attention import sparsity_log
-from sparse_kv.attention.backend import AttentionBackend
+from sparse_kv.attention.backend import AttentionBackend, Length
 from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.attention.importance import add_importance, apply_importance, compute_importance
-from sparse_kv.cache.io import identity
+from sparse_kv.cache.io import identity, tensor_file
 from sparse_kv.cache.io import sequences as sequence_io
-from sparse_kv.cache.io.tensor_file import Reader
 from sparse_kv.cache.kv_cache import KVCache, RowReader
 from sparse_kv.cache.sequence import Sequence, native_batch
 from sparse_kv.core import checks, interrupts, memory
-from sparse_kv.core.checks import INT32
 from sparse_kv.core.options import CacheOptions, Shape
 from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.cpu_infer import CPUInfer, blocks_of
@@ -29,79 +28,58 @@ from sparse_kv.ops.prefill import AttentionParams
 from sparse_kv.policies.base import SparsePolicy
 from sparse_kv.policies.translate import with_policy
 
-Length = int | torch.Tensor
 INTEGERS = (torch.int32, torch.int64)
+# The constructor's other arguments go to CacheOptions under their own names.
+NOT_OPTIONS = ("config", "device", "threads_num", "use_attn_sparsity", "max_batch_size", "attn_sparsity_path")
 
 
+@dataclass(eq=False, repr=False)
 class DynamicScaledDotProductAttention:
     """Attention for every layer of one model, over a cache in host memory. docs/api.md has the details."""
 
-    def __init__(
-        self,
-        max_seq_len: int,
-        block_size: int,
-        config: Any,
-        device: torch.device | str | int,
-        local_windows_len: int,
-        topk: int,
-        threads_num: int,
-        anchor_type: str = "DYNAMIC",
-        kv_type: str = "FP16",
-        dense_layer_num: int = 0,
-        anchor_num: int = 1,
-        block_selection_mode: str = "SHARED",
-        layer_step: int = 1,
-        token_step: int = 1,
-        preselect_block: bool = False,
-        preselect_block_count: int = 96,
-        prefill_chunk_size: int = 20480,
-        use_attn_sparsity: bool = False,
-        *,
-        v_type: str | None = None,
-        key_transform: bool | None = None,
-        max_batch_size: int = 32,
-        attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH,
-        policy: SparsePolicy | None = None,
-        gpu_cache_gb: float | str = 0.0,
-    ) -> None:
-        self.max_seq_len, self.block_size, self.config, self.device = max_seq_len, block_size, config, device
-        self.local_windows_len, self.topk, self.threads_num = local_windows_len, topk, threads_num
-        self.anchor_type, self.anchor_num, self.block_selection_mode = anchor_type, anchor_num, block_selection_mode
-        self.kv_type, self.v_type, self.key_transform = kv_type, v_type, key_transform
-        self.dense_layer_num, self.layer_step, self.token_step = dense_layer_num, layer_step, token_step
-        self.preselect_block, self.preselect_block_count = preselect_block, preselect_block_count
-        self.prefill_chunk_size, self.attn_sparsity_path = prefill_chunk_size, attn_sparsity_path
-        self.use_attn_sparsity = checks.flag("use_attn_sparsity", use_attn_sparsity)
-        self.max_batch_size = checks.integer("max_batch_size", max_batch_size, 1, 4096)
-        self.policy, self.remaining_length = policy, 0
+    max_seq_len: int
+    block_size: int
+    config: Any
+    device: torch.device | str | int
+    local_windows_len: int
+    topk: int
+    threads_num: int
+    anchor_type: str = "DYNAMIC"
+    kv_type: str = "FP16"
+    dense_layer_num: int = 0
+    anchor_num: int = 1
+    block_selection_mode: str = "SHARED"
+    layer_step: int = 1
+    token_step: int = 1
+    preselect_block: bool = False
+    preselect_block_count: int = 96
+    prefill_chunk_size: int = 20480
+    use_attn_sparsity: bool = False
+    _: KW_ONLY
+    v_type: str | None = None
+    key_transform: bool | None = None
+    max_batch_size: int = 32
+    attn_sparsity_path: str | os.PathLike[str] = sparsity_log.DEFAULT_PATH
+    policy: SparsePolicy | None = None
+    gpu_cache_gb: float | str = 0.0
 
-        self._device = checks.device("device", device)
-        self._shape = Shape.of(config)
-        options = CacheOptions(
-            block_size=block_size,
-            kv_type=kv_type,
-            v_type=v_type,
-            key_transform=key_transform,
-            anchor_type=anchor_type,
-            anchor_num=anchor_num,
-            block_selection_mode=block_selection_mode,
-            layer_step=layer_step,
-            token_step=token_step,
-            topk=-1 if topk is None else topk,
-            local_windows_len=checks.integer("local_windows_len", local_windows_len),
-            dense_layer_num=dense_layer_num,
-            preselect_block=preselect_block,
-            preselect_block_count=preselect_block_count,
-            prefill_chunk_size=prefill_chunk_size,
-            max_seq_len=max_seq_len,
-            gpu_cache_gb=gpu_cache_gb,
-        )
+    def __post_init__(self) -> None:
+        self.use_attn_sparsity = checks.flag("use_attn_sparsity", self.use_attn_sparsity)
+        self.max_batch_size = checks.integer("max_batch_size", self.max_batch_size, 1, 4096)
+        self.remaining_length = 0
+        self._device = checks.device("device", self.device)
+        self._shape = Shape.of(self.config)
+        checks.integer("local_windows_len", self.local_windows_len)
+        names = (x.name for x in fields(DynamicScaledDotProductAttention) if x.name not in NOT_OPTIONS)
+        arguments = {name: getattr(self, name) for name in names}
+        arguments.update(topk=-1 if self.topk is None else self.topk, policy=None)
+        options = CacheOptions(**arguments)
         self._blocks = -(-options.max_seq_len // options.block_size)
         capacity = checks.integer("max_batch_size * max_seq_len / block_size", self.max_batch_size * self._blocks)
-        store = BlockStore(self._shape, with_policy(options, policy), capacity)
-        threads = checks.integer("threads_num", threads_num, 1)
+        store = BlockStore(self._shape, with_policy(options, self.policy), capacity)
+        threads = checks.integer("threads_num", self.threads_num, 1)
         self.cpu_infer = CPUInfer(threads)
-        self.local_thread = blocks_of(store, anchor_num, threads, self.max_batch_size, capacity)
+        self.local_thread = blocks_of(store, self.anchor_num, threads, self.max_batch_size)
         self._cache = KVCache(store, self.cpu_infer._pool)
         self._backend, self._sequences = AttentionBackend(self._cache), list[Sequence]()
         self._params = AttentionParams(self._shape.head_dim**-0.5)
@@ -203,8 +181,8 @@ class DynamicScaledDotProductAttention:
                 raise ValueError(f"past_len is {past}, and layer {layer} has stored only {known} tokens")
         step = self._steps[layer] if index < 0 else index
         log = functools.partial(sparsity_log.append, self.attn_sparsity_path, step) if self.use_attn_sparsity else None
-        entries = tuple(BatchEntry(sequence, -1, 1, Mode.DECODE) for sequence in self._sequences[: len(q)])
-        out = self._backend.forward(layer, q, k, v, self._params, ForwardBatch(entries, log, past, index))
+        self._cache.params[layer] = self._params
+        out = self._backend.decode(layer, self._sequences[: len(q)], (q, k, v), ForwardBatch((), log), past, index)
         self._lengths[layer], self._steps[layer] = length, step + 1
         return out
 
@@ -331,13 +309,14 @@ class DynamicScaledDotProductAttention:
         if length > (stored := self._sequences[0].stored_length()):
             raise ValueError(f"length is {length}, and some layer has stored only {stored} tokens")
         sequences = list(itertools.takewhile(lambda each: each.stored_length() >= length, self._sequences))
-        sequence_io.save(path, self._cache, sequences, {"settings": identity.settings(self.config)}, {}, length=length)
+        facts, tensors = sequence_io.contents(self._cache, sequences, length)
+        tensor_file.write(path, facts | {"settings": identity.settings(self.config)}, tensors)
 
     @memory.reported
     def load(self, path: str | os.PathLike[str], length: Length) -> None:
         """Replaces the sequences with a file's first `length` tokens. A load that fails changes nothing."""
         path, length = checks.path("path", path), checks.integer("length", length)
-        with Reader(path) as reader:
+        with tensor_file.Reader(path) as reader:
             identity.check_settings(reader, identity.settings(self.config))
             saved = sequence_io.SavedSequences(reader, self._cache, self._device, length)
             self._backend.synchronize()
@@ -388,7 +367,7 @@ class DynamicScaledDotProductAttention:
         return checks.tensor(name, q, shape, device=None if anywhere else self._device)
 
     def _offsets(self, name: str, offsets: torch.Tensor, size: int | None) -> list[int]:
-        values = checks.tensor(name, offsets, (size,), (*INT32, torch.int64), None).tolist()
+        values = checks.tensor(name, offsets, (size,), INTEGERS, None).tolist()
         self._use_rows(name, len(values))
         return [checks.integer(name, value, 0, self.max_seq_len) for value in values]
 

@@ -1,13 +1,17 @@
 """DynamicScaledDotProductAttention at a tiny shape."""
 
+import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from sparse_kv import DynamicScaledDotProductAttention
-from sparse_kv.bench.rig import Rig
 from sparse_kv.gpu import decoder
+
+# bench/ cannot be on the path, since its server.py would hide the folder server/.
+Rig = runpy.run_path(str(Path(__file__).parents[2] / "bench/rig.py"))["Rig"]
 
 
 def operator(device="cpu", layers=2, q_heads=4, kv_heads=2, head_dim=64, **options):

@@ -23,6 +23,8 @@ from sparse_kv.ops.prefill import AttentionParams, Pairs, finish
 from sparse_kv.policies.runner import NotifiedBlocks
 
 Tensor = torch.Tensor
+QKV = tuple[Tensor, ...]
+Length = Tensor | int
 
 
 class AttentionBackend:
@@ -92,9 +94,9 @@ class AttentionBackend:
         """Stores the batch's new keys and values in a layer, and returns the attention of its queries."""
         self.cache.params[layer] = params
         if not batch.others:
-            return self._decode(layer, batch.decodes, q, k, v, batch)
+            return self.decode(layer, batch.decodes, (q, k, v), batch)
         count = len(batch.decodes)
-        parts = [self._decode(layer, batch.decodes, q[:count], k[:count], v[:count], batch)] if count else []
+        parts = [self.decode(layer, batch.decodes, (q[:count], k[:count], v[:count]), batch)] if count else []
         for entry, span in batch.others:
             own = q[span], k[span], v[span]
             if entry.mode is Mode.PREFILL:
@@ -104,8 +106,8 @@ class AttentionBackend:
             elif entry.mode is Mode.STREAMED_DECODE:
                 parts.append(self._streamed_decode(layer, entry, *own))
             else:
-                for q1, k1, v1 in zip(*(x.split(1) for x in own), strict=True):
-                    parts.append(self._decode(layer, [entry.sequence], q1, k1, v1, batch))
+                for token in zip(*(x.split(1) for x in own), strict=True):
+                    parts.append(self.decode(layer, [entry.sequence], token, batch))
         while self._unwritten and layer == self.cache.shape.layers - 1:
             self.write(*self._unwritten.pop(0))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -271,11 +273,14 @@ class AttentionBackend:
         history = self._history(layer, entry, entry.reader or RowReader(self.cache, entry.sequence), k, v)
         return history.attend(q, entry.past_len, self.cache.params[layer], len(q))
 
-    def _decode(
-        self, layer: int, sequences: list[Sequence], q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch
+    def decode(
+        self, layer: int, sequences: list[Sequence], qkv: QKV, batch: ForwardBatch, past: Length = -1, index: int = -1
     ) -> Tensor:
-        """Stores one token of each sequence, selects, and attends."""
-        params, past, index = self.cache.params[layer], batch.decode_past, batch.token_index
+        """Stores one token of each sequence, selects, and attends.
+
+        Each sequence counts its `past` length and the token's `index`, unless they are given. A graph reads a tensor.
+        """
+        params, (q, k, v) = self.cache.params[layer], qkv
         selection, rows = self.options.selection(layer, params.sliding), native_batch(sequences)
         mass = None if batch.on_mass is None else torch.empty(q.shape[:2], dtype=torch.float32, device="cpu")
         pasts = [] if self.capturable else self._consult_policy(layer, sequences, past, q)
@@ -298,7 +303,7 @@ class AttentionBackend:
             batch.on_mass(layer, mass)
         return out
 
-    def _consult_policy(self, layer: int, sequences: list[Sequence], given: Tensor | int, q: Tensor) -> list[int]:
+    def _consult_policy(self, layer: int, sequences: list[Sequence], given: Length, q: Tensor) -> list[int]:
         """Hands a Python policy's blocks to the native step, as a preselection. Returns each sequence's past length."""
         if streams.capturing(q.device):
             raise RuntimeError(f"{self.options.policy!r} runs in Python, and cannot be captured in a CUDA graph")
@@ -332,5 +337,5 @@ class AttentionBackend:
 
     def _invalidate_from(self, layer: int, sequence: Sequence, past: int) -> None:
         """Forgets that the policy knows the blocks from `past` on, which are about to change."""
-        if layer in sequence.notified:
-            sequence.notified[layer] = sequence.notified[layer].cut(past // self.options.block_size)
+        if known := sequence.notified.get(layer):
+            sequence.notified[layer] = known._replace(blocks=known.blocks[: past // self.options.block_size])

@@ -44,10 +44,6 @@ class ForwardBatch:
     entries: tuple[BatchEntry, ...]
     # Told each layer and the share of dense attention that a decode step kept, float32 [sequences, q_heads].
     on_mass: Callable[[int, torch.Tensor], None] | None = None
-    # For a caller that counts by itself: the decodes' past length, which a graph may read from a tensor, and the
-    # index of the generated token. With -1, each sequence counts.
-    decode_past: torch.Tensor | int = -1
-    token_index: int = -1
     slots: cpu.SequenceSlots | None = None  # through which a CUDA graph finds the sequences
     real_tokens: torch.Tensor | None = None  # int32, in a graph of one extend step: those that are not padding
 

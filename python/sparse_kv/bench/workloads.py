@@ -35,14 +35,10 @@ class Timing:
         return self.bytes / self.seconds
 
 
-def last_level_cache() -> int:
-    """Returns the bytes of the CPU's largest cache."""
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=64 << 20)
-
-
 def working_set() -> int:
-    return max(256 << 20, 4 * last_level_cache())
+    """Returns a number of bytes that is several times the CPU's largest cache."""
+    files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return 4 * max([64 << 20, *(int(file.read_text().strip().removesuffix("K")) << 10 for file in files)])
 
 
 def layers_for(bytes_per_layer: float) -> int:

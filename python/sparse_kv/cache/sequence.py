@@ -57,9 +57,6 @@ class Sequence:
     def position(self) -> int:
         return self.length + len(self.padding)
 
-    def length_at(self, position: int) -> int:
-        return position - bisect_left(self.padding, position)
-
     def stored_length(self) -> int:
         """The tokens that the store has in every layer."""
         return min(map(self.native.length, range(self.store.shape.layers)))
@@ -112,7 +109,7 @@ class Sequence:
 
         It takes no memory. Call `restore_rows` before the next step.
         """
-        length = self.length_at(position)
+        length = position - bisect_left(self.padding, position)
         self.recurrent = self._recurrent_at(position) if recurrent is None else recurrent
         self.native.truncate(length)
         self.length, self.padding = length, self.padding[: position - length]

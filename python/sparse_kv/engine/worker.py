@@ -80,7 +80,7 @@ class Worker:
             blocks,
         )
         workers = pool.new_pool("num_threads", config.num_threads, beside_gpu=on_gpu)
-        self.cache = KVCache(store, workers, [layer.cache_index for layer in spec.layers])
+        self.cache = KVCache(store, workers, spec.cache_indices)
         self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
         self.blocks = DeviceBlocks(capacity.device_blocks, options.block_size, eviction_class(config.offload_policy)())
         self.sequences: dict[int, Sequence] = {}

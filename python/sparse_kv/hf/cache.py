@@ -33,6 +33,8 @@ class _LeftOut(str):
 
 # Equal to "auto", but beside a policy it differs from an "auto" that the user wrote.
 BUDGET_LEFT_OUT: Any = _LeftOut("auto")
+# The constructor's other arguments go to CacheOptions under their own names.
+NOT_OPTIONS = ("self", "config", "threads_num", "device", "use_attn_sparsity", "attn_sparsity_path", "policy")
 
 
 def _beside(policy: SparsePolicy, given: list[str]) -> SparsePolicy:
@@ -82,24 +84,10 @@ class SparseCache(Cache):
         extend_tokens: int = 1,
         gpu_cache_gb: float | Literal["auto"] = 0.0,
     ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in NOT_OPTIONS}
         spec = ModelSpec.of(config)
-        # A saved file keeps the arguments that decide results. The others belong to a process.
-        self._arguments = {
-            "budget": budget,
-            "anchor_type": anchor_type,
-            "anchor_num": anchor_num,
-            "block_selection_mode": block_selection_mode,
-            "local_windows_len": local_windows_len,
-            "topk": topk,
-            "dense_layer_num": dense_layer_num,
-            "layer_step": layer_step,
-            "token_step": token_step,
-            "preselect_block": preselect_block,
-            "preselect_block_count": preselect_block_count,
-            "prefill_chunk_size": prefill_chunk_size,
-            "max_seq_len": max_seq_len,
-            "extend_tokens": extend_tokens,
-        }
+        # A saved file keeps the arguments that decide results. The others belong to a process, or to its storage.
+        self._arguments = {name: value for name, value in arguments.items() if name not in (*STORAGE, "gpu_cache_gb")}
         if budget is None and topk is not None:
             raise ValueError(f"topk is {topk!r}, and budget=None means dense attention; leave one of them out")
         if budget == "auto":
@@ -107,27 +95,14 @@ class SparseCache(Cache):
         else:
             tokens = UNLIMITED if budget is None else checks.integer("budget", budget, 1)
         by_token = checks.choice("anchor_type", anchor_type, ANCHORS) in TOKEN_ANCHORS
-        options = CacheOptions(
-            block_size=(128 if by_token else 16) if block_size is None else block_size,
-            kv_type=kv_type,
-            v_type=v_type,
-            key_transform=key_transform,
-            anchor_type=anchor_type,
-            anchor_num=anchor_num,
-            block_selection_mode=block_selection_mode,
-            layer_step=layer_step,
-            token_step=token_step,
-            budget=tokens,
-            topk=UNLIMITED if topk is None else topk,
-            local_windows_len=128 if local_windows_len is None and tokens == UNLIMITED else local_windows_len,
-            dense_layer_num=dense_layer_num,
-            preselect_block=preselect_block,
-            preselect_block_count=preselect_block_count,
-            prefill_chunk_size=prefill_chunk_size,
-            max_seq_len=checks.MAX_TOKENS if max_seq_len is None else max_seq_len,
-            extend_tokens=extend_tokens,
-            gpu_cache_gb=gpu_cache_gb,
-        )
+        arguments |= {
+            "block_size": (128 if by_token else 16) if block_size is None else block_size,
+            "budget": tokens,
+            "topk": UNLIMITED if topk is None else topk,
+            "local_windows_len": 128 if local_windows_len is None and tokens == UNLIMITED else local_windows_len,
+            "max_seq_len": checks.MAX_TOKENS if max_seq_len is None else max_seq_len,
+        }
+        options = CacheOptions(**arguments)
         if policy is not None:
             given = {
                 "budget": budget is not None and budget is not BUDGET_LEFT_OUT,
@@ -138,15 +113,9 @@ class SparseCache(Cache):
                 "local_windows_len": local_windows_len is not None,
             }
             options = with_policy(options, _beside(policy, [name for name in given if given[name]]))
-        self._use(
-            Session(
-                spec,
-                options,
-                None if threads_num is None else checks.integer("threads_num", threads_num, 1),
-                None if device is None else checks.device("device", device),
-                attn_sparsity_path if checks.flag("use_attn_sparsity", use_attn_sparsity) else None,
-            )
-        )
+        threads = None if threads_num is None else checks.integer("threads_num", threads_num, 1)
+        log = attn_sparsity_path if checks.flag("use_attn_sparsity", use_attn_sparsity) else None
+        self._use(Session(spec, options, threads, None if device is None else checks.device("device", device), log))
 
     def _use(self, session: Session) -> None:
         self._session = session
@@ -164,14 +133,13 @@ class SparseCache(Cache):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a SparseCache cannot be pickled; write it to a file with its save method")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SparseCache":
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> "SparseCache":
         other = type(self).__new__(type(self))
         other._arguments = self._arguments
         other._use(self._session.fork())
         return other
 
-    def __copy__(self) -> "SparseCache":
-        return self.__deepcopy__({})
+    __copy__ = __deepcopy__
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._session.position()

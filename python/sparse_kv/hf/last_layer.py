@@ -17,7 +17,7 @@ class LastLayerWatch:
     def __init__(self, spec: ModelSpec, buffers: StateBuffers) -> None:
         last = max(buffers.layers, default=-1)
         self._layer = buffers.layers[last] if last > spec.attention_layers[-1] else None
-        self._last_update = "conv" if spec.layers[last].kind in ("conv", WINDOW) else "recurrent"
+        self._last_update = "conv" if spec.kinds[last] in ("conv", WINDOW) else "recurrent"
         self._before: dict[str, tuple[torch.Tensor, int]] = {}  # at a decode step: each tensor, and its version
         self._read = False
         self._writes_show = False  # fused GPU kernels may write without raising a tensor's version

@@ -68,6 +68,7 @@ class Session:
         sparsity_path: str | os.PathLike[str] | None = None,
     ) -> None:
         self.spec, self.options = spec, options
+        self.max_length = -1 if options.max_seq_len == checks.MAX_TOKENS else options.max_seq_len
         self._threads, self._device, self._sparsity_path = threads, device, sparsity_path
         self.backend: AttentionBackend | None = None  # made for the first tensors, whose heads may be one rank's share
         self.sequences: list[Sequence] = []
@@ -103,9 +104,6 @@ class Session:
 
     def next_positions(self) -> list[int]:
         return [each.length + offset for each, offset in zip(self.sequences, self.offsets(), strict=True)]
-
-    def max_length(self) -> int:
-        return -1 if self.options.max_seq_len == checks.MAX_TOKENS else self.options.max_seq_len
 
     @contextlib.contextmanager
     def generating(self, prompt: torch.Tensor | None) -> Iterator[None]:
@@ -224,7 +222,7 @@ class Session:
     def open(self, count: int, heads: tuple[int, int, int], on_gpu: bool) -> AttentionBackend:
         """Makes sure of a backend for these KV heads, query heads and head size, and of `count` sequences."""
         if self.backend is None:
-            spec = self.spec.with_heads([heads] * len(self.spec.attention_layers))
+            spec = self.spec.with_heads(*heads)
             workers = new_pool("threads_num", self._threads, beside_gpu=on_gpu)
             self.backend, self.spec = AttentionBackend(KVCache(BlockStore(spec.shape, self.options), workers)), spec
         if count != len(self.sequences):

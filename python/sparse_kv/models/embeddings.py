@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,19 +26,8 @@ def move_to_host(weight: Any) -> None:
     rows = getattr(weight, field)
     if rows.is_cuda and rows.nbytes >= MIN_BYTES and not hasattr(weight, "_on_host"):
         with contextlib.suppress(MemoryError):
-            mapped = _Mapped(memory.pinned([rows.nbytes], torch.uint8, needed=False))
+            pinned = memory.pinned([rows.nbytes], torch.uint8, needed=False)
+            interface = {"data": (pinned.data_ptr(), False), "shape": (len(pinned),), "typestr": "|u1", "version": 2}
+            mapped = SimpleNamespace(pinned=pinned, __cuda_array_interface__=interface)  # as if it were a GPU's memory
             setattr(weight, field, torch.as_tensor(mapped).view(rows.dtype).view(rows.shape).copy_(rows))
             weight._on_host = True
-
-
-class _Mapped:
-    """Pinned bytes, described as a GPU's memory."""
-
-    def __init__(self, data: torch.Tensor) -> None:
-        self._data = data
-        self.__cuda_array_interface__ = {
-            "data": (data.data_ptr(), False),
-            "shape": (len(data),),
-            "typestr": "|u1",
-            "version": 2,
-        }

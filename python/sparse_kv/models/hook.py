@@ -24,15 +24,7 @@ from sparse_kv.gpu import streams
 from sparse_kv.models import window
 from sparse_kv.models.patch import Pass
 from sparse_kv.models.recurrent import RecurrentLayer, StateBuffers, WindowState
-from sparse_kv.models.spec import (
-    HEADS_DIFFER,
-    NOT_CAUSAL,
-    WINDOW,
-    LayerSpec,
-    ModelSpec,
-    check_attention_interface,
-    refusal,
-)
+from sparse_kv.models.spec import HEADS_DIFFER, NOT_CAUSAL, WINDOW, ModelSpec, check_attention_interface, refusal
 from sparse_kv.ops import prefill
 from sparse_kv.ops.prefill import AttentionParams
 
@@ -79,12 +71,10 @@ class Target(Protocol):
     """The receiver of a model's attention calls: a SparseCache's session, or one step of a runner."""
 
     spec: ModelSpec
+    max_length: int  # the most tokens that the cache may hold, or -1 for no limit
 
     def position(self) -> int:
         """Returns the number of tokens before this call, as transformers counts them."""
-
-    def max_length(self) -> int:
-        """Returns the most tokens that the cache may hold, or -1 for no limit."""
 
     def expect(self, tokens: int) -> None:
         """Announces a call of so many tokens, before its first layer."""
@@ -122,7 +112,7 @@ class AttentionLayer(CacheLayerMixin):
         return self._target.position()
 
     def get_max_length(self) -> int:
-        return self._target.max_length()
+        return self._target.max_length
 
 
 class WindowLayer(AttentionLayer):
@@ -146,13 +136,14 @@ class WindowLayer(AttentionLayer):
 
 def cache_layers(target: Target, buffers: StateBuffers) -> list[Any]:
     """Makes the layers of a transformers Cache."""
+    attending = set(target.spec.attention_layers)
 
-    def layer(at: int, spec: LayerSpec) -> Any:
-        if spec.kind == WINDOW:
+    def layer(at: int, kind: str) -> Any:
+        if kind == WINDOW:
             return WindowLayer(target, at, buffers.layers[at])
-        return (buffers.layers.get(at) or RecurrentLayer(1)) if spec.cache_index is None else AttentionLayer(target, at)
+        return AttentionLayer(target, at) if at in attending else buffers.layers.get(at) or RecurrentLayer(1)
 
-    return [layer(*each) for each in enumerate(target.spec.layers)]
+    return [layer(*each) for each in enumerate(target.spec.kinds)]
 
 
 class Handoff:
@@ -257,10 +248,10 @@ def _through_cache(
     """Hands a call to its cache. A layer that shares another's keys and values stores them again, as its own."""
     spec, given = key.target.spec, given or Mask(None, options.get("sliding_window") or 0)
     at, key.attended = getattr(module, "layer_idx", key.layer) if key.attended else key.layer, True
-    index, params = spec.layers[at].cache_index, params._replace(sliding=given.sliding)
+    index, params = spec.cache_indices[at], params._replace(sliding=given.sliding)
     layers = layer_count(getattr(module, "config", None)) if index == 0 else None
-    if layers not in (None, len(spec.layers)):
-        raise ValueError(f"the cache's config has {len(spec.layers)} layers, and the model has {layers}")
+    if layers not in (None, len(spec.kinds)):
+        raise ValueError(f"the cache's config has {len(spec.kinds)} layers, and the model has {layers}")
     q, k, v = (x.transpose(1, 2).to(query) for x in (query, key.keys, key.values))  # autocast may mix dtypes
     if missing := k.shape[1] - q.shape[1]:  # the model wants only the last tokens' outputs
         q = torch.nn.functional.pad(q, (0, 0, 0, 0, missing, 0))

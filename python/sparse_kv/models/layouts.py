@@ -25,8 +25,9 @@ class Target(NamedTuple):
 
 
 def _compressed_tensors(quantization: Quantization, parts: Parts, target: Target) -> Tensor:
-    codes, zeros, groups = _nibbles(parts["_packed"]), parts.get("_zero_point"), parts.get("_g_idx")
-    _require(parts, _zero_point=quantization.needs_zero_points, _g_idx=quantization.needs_order)
+    codes = _nibbles(parts["_packed"])
+    zeros = parts["_zero_point"] if quantization.needs_zero_points else parts.get("_zero_point")
+    groups = parts["_g_idx"] if quantization.needs_order else parts.get("_g_idx")
     if "_shape" in parts:  # of one expert, or of all
         codes = codes[..., : int(parts["_shape"].flatten()[-1])]
     zeros = None if zeros is None else _nibbles(zeros.mT).mT[..., : codes.shape[-2], :]
@@ -35,15 +36,15 @@ def _compressed_tensors(quantization: Quantization, parts: Parts, target: Target
 
 def _gptq(quantization: Quantization, parts: Parts, target: Target) -> Tensor:
     settings, codes, scales = quantization.settings, _nibbles(parts[".qweight"].T), parts[".scales"].T
-    _require(parts, **{".g_idx": quantization.needs_order})
+    groups = parts[".g_idx"] if quantization.needs_order else parts.get(".g_idx")
     if settings.get("sym", True):
         if ".qzeros" in parts and len(parts[".qzeros"].unique()) > 1:
             raise ValueError("it is symmetric, and its zero points differ")
-        return _four_bits(quantization, codes, scales, target, None, parts.get(".g_idx"))
+        return _four_bits(quantization, codes, scales, target, None, groups)
     # The first format stores zero points less one.
     lowered = (settings.get("checkpoint_format") or settings.get("format")) != "gptq_v2"
     zeros = (_nibbles(parts[".qzeros"]).T + lowered) & 15
-    return _four_bits(quantization, codes, scales, target, zeros, parts.get(".g_idx"))
+    return _four_bits(quantization, codes, scales, target, zeros, groups)
 
 
 def _awq(quantization: Quantization, parts: Parts, target: Target) -> Tensor:
@@ -101,12 +102,6 @@ LAYOUTS = {
     "fp8": [FP8],
     "modelopt": [FP8],
 }
-
-
-def _require(parts: Parts, **needed: bool) -> None:
-    for end, is_needed in needed.items():
-        if is_needed and end not in parts:
-            raise KeyError(end)
 
 
 def _nibbles(words: Tensor) -> Tensor:

@@ -129,11 +129,17 @@ def _load_whole(
         vars(part).pop("quantization_config", None)
     if device.type == "cpu":
         each = published.bits * 9 / 64 if published else BYTES.get(quantization, (stored if packs else dtype).itemsize)
-        _check_host_room(name, each * _empty(config).num_parameters(), _remedy(published, quantization))
+        size, free = each * _empty(config).num_parameters() / 1e9, cpu.available_memory() / 1e9
+        if size > free:  # the system would kill the process instead
+            remedy = _remedy(published, quantization)
+            raise MemoryError(f"{name} needs {size:.1f} GB for its weights, and {free:.1f} GB are free; {remedy}")
     weights = checkpoints.state_dict(name, published, _empty(config), dtype, device) if published else None
 
     def load(where: torch.device) -> Any:
-        return _random(config, device, dtype) if dummy else _load(name, config, where, asked, published, weights)
+        if not dummy:
+            return _load(name, config, where, asked, published, weights)
+        with device:
+            return auto_class(config).from_config(config, dtype=dtype, attn_implementation=NAME).eval()
 
     if not packs:
         choose_experts(model := load(device))
@@ -173,14 +179,6 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split()).rstrip(".")
 
 
-def _check_host_room(name: str, size: float, remedy: str) -> None:
-    """Refuses weights that exceed the free memory, since the system would kill the process instead."""
-    if size > (free := cpu.available_memory()):
-        raise MemoryError(
-            f"{name} needs {size / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB are free; {remedy}"
-        )
-
-
 def _remedy(published: Quantization | None, quantization: str | None) -> str:
     if quantization == "int4" or published is not None:
         return "choose a smaller model"
@@ -190,11 +188,6 @@ def _remedy(published: Quantization | None, quantization: str | None) -> str:
 def _empty(config: Any) -> Any:
     with torch.device("meta"):
         return auto_class(config).from_config(copy.deepcopy(config))
-
-
-def _random(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    with device:
-        return auto_class(config).from_config(config, dtype=dtype, attn_implementation=NAME).eval()
 
 
 def _load(

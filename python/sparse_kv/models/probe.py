@@ -62,7 +62,9 @@ def probe(model: Any, spec: ModelSpec) -> ModelProfile:
     state_bytes, dtypes = sum(x.nbytes for x in state.values()), {name: x.dtype for name, x in state.items()}
     params = {call.layer: call.params for call in calls}
     stacks = [x.numel() * x.element_size() for x in model.parameters() if isinstance(x, PackedWeight) and x.dim() == 3]
-    return ModelProfile(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes, max(stacks, default=0))  # type: ignore[arg-type]
+    return ModelProfile(
+        spec.with_heads(*heads[0]), params, state_bytes, logits.shape[-1], dtypes, max(stacks, default=0)
+    )
 
 
 def check_packable(model: Any, spec: ModelSpec) -> None:

@@ -19,10 +19,11 @@ READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 
 
-class Recording:
+class Recording(TorchDispatchMode):
     """The torch operations and native calls of one pass. Every tensor stays where it is, so views need no repeating."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.obstacle: str | None = None  # what a replay would get wrong
         self._steps: list[Callable[[], Any]] = []
         self._held: list[Any] = []  # native calls know tensors only by address
@@ -31,7 +32,7 @@ class Recording:
     @contextlib.contextmanager
     def capture(self) -> Iterator[None]:
         """Records what runs in this block, which takes effect as usual."""
-        with _Operations(self), _Readers(self), native.listening(self._add_native):
+        with self, _Readers(self), native.listening(self._add_native):
             yield
 
     def live(self, function: Callable[[], Tensor]) -> Tensor:
@@ -57,7 +58,8 @@ class Recording:
         if not self._paused:
             self._steps.append(call)
 
-    def _run(self, operation: Any, args: Any, kwargs: Any) -> Any:
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         with self._pausing():
             result = operation(*args, **kwargs)
         if self._paused or self.obstacle:
@@ -89,17 +91,6 @@ def _repeatable(operation: Any, inputs: list[Tensor], outputs: list[Any]) -> boo
     if operation is aten.index.Tensor:
         return all(x.dtype in (torch.int32, torch.int64) for x in inputs[1:])
     return torch.Tag.dynamic_output_shape not in operation.tags
-
-
-class _Operations(TorchDispatchMode):
-    """Hands each of torch's operations to a recording."""
-
-    def __init__(self, recording: Recording) -> None:
-        super().__init__()
-        self._recording = recording
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._recording._run(operation, args, kwargs or {})
 
 
 class _Readers(TorchFunctionMode):

@@ -112,7 +112,7 @@ class StateBuffers:
 
     def __init__(self, spec: ModelSpec) -> None:
         self.layers = {
-            index: WindowState(1) if spec.layers[index].kind == WINDOW else RecurrentLayer(spec.states_per_layer)
+            index: WindowState(1) if spec.kinds[index] == WINDOW else RecurrentLayer(spec.states_per_layer)
             for index in spec.recurrent_layers
         }
         # The states that the tensors equal, if that is known. One tensor stands for each, and is not kept alive.
@@ -135,7 +135,7 @@ class StateBuffers:
             start = f"{index}."
             layer.allocate({x.removeprefix(start): like[x] for x in like if x.startswith(start)}, len(states))
         if like:
-            own, given = self._tensors(), [(b, state) for b, state in enumerate(states) if state]
+            own, given = self.tensors(), [(b, state) for b, state in enumerate(states) if state]
             with torch.inference_mode():
                 targets = [own[name][b : b + 1] for b, state in given for name in state]
                 torch._foreach_copy_(targets, [x for _, state in given for x in state.values()])
@@ -145,7 +145,7 @@ class StateBuffers:
 
     def read(self, rows: int) -> list[RecurrentState]:
         """Returns a copy of each sequence's state."""
-        if not (own := self._tensors()):
+        if not (own := self.tensors()):
             return [{}] * rows
         with torch.no_grad():  # multiplying by one copies them all in one kernel
             copies = iter(torch._foreach_mul([x[b : b + 1] for b in range(rows) for x in own.values()], 1))
@@ -153,13 +153,10 @@ class StateBuffers:
         self._holds = [weakref.ref(_first(state)) for state in states]
         return states
 
-    def take(self) -> RecurrentState:
-        """Returns the one sequence's state without a copy. These buffers cannot be used again."""
-        return self._tensors()
-
     def read_layer(self, index: int, device: str | None) -> RecurrentState:
         """Returns a copy of one layer's state, on a device or where it is."""
         return {f"{index}.{name}": x.to(device, copy=True) for name, x in self.layers[index].tensors().items()}
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Returns the batch's state without a copy."""
         return {f"{index}.{name}": x for index, layer in self.layers.items() for name, x in layer.tensors().items()}

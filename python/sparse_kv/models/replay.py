@@ -32,8 +32,8 @@ class _Parts:
 
     def __init__(self, model: torch.nn.Module) -> None:
         modules = list(model.modules())
-        self._hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
-        self._hooks += [each for x in modules for each in (x._forward_hooks, x._forward_pre_hooks)]
+        self.hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+        self.hooks += [each for x in modules for each in (x._forward_hooks, x._forward_pre_hooks)]
         self._members = [each for x in modules for each in (vars(x), x._modules, x._parameters, x._buffers) if each]
         self._held = [x for each in self._members for x in each.values()]  # so that no id is used again
         self._tensors: list[Any] = [x for x in self._held if type(x) in TENSORS]
@@ -45,9 +45,6 @@ class _Parts:
 
     def changed(self) -> bool:
         return self._mark() != self._marks
-
-    def hooked(self) -> bool:
-        return any(self._hooks)
 
 
 class ReplayRunner(ModelRunner):
@@ -74,7 +71,7 @@ class ReplayRunner(ModelRunner):
             return super().forward(batch, token_ids, positions, buffers, keep)
         if self._parts.changed():
             self.reset()
-        if self._parts.hooked() or torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu"):
+        if any(self._parts.hooks) or torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu"):
             return super().forward(batch, token_ids, positions, buffers, keep)
         self._batch.append(batch)
         try:

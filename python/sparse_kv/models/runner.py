@@ -54,6 +54,7 @@ class _StepTarget:
     buffers: StateBuffers
     past: int
     packed: "PackedStates | None" = None
+    max_length: int = -1
 
     def attend_window(self, call: AttentionCall) -> torch.Tensor:
         if self.packed is None:
@@ -62,9 +63,6 @@ class _StepTarget:
 
     def position(self) -> int:
         return self.past
-
-    def max_length(self) -> int:
-        return -1
 
     def expect(self, tokens: int) -> None:
         """Does nothing, since the batch is planned already."""
@@ -123,7 +121,7 @@ class PackedRecurrence(Pass):
         return bool(self.spec.recurrent_layers)
 
     def apply(self) -> None:
-        for layer in (x for x in self.spec.recurrent_layers if self.spec.layers[x].kind != WINDOW):
+        for layer in (x for x in self.spec.recurrent_layers if self.spec.kinds[x] != WINDOW):
             mixers = [x for x in self.model.modules() if getattr(x, "layer_idx", None) == layer and _takes_cache(x)]
             if not mixers:
                 raise refusal(self.spec.model_type, f"the module that keeps layer {layer}'s state cannot be found")
@@ -224,7 +222,7 @@ class ModelRunner:
         if packed is None:
             return StepResult(batch, logits, buffers.read(len(batch.entries)), {})
         states = buffers.read(len(batch.decodes)) if batch.decodes else []
-        states = [*states, *(x.buffers.read(1)[0] if x.buffers is buffers else x.buffers.take() for x in packed.others)]
+        states += [buffers.read(1)[0] if x.buffers is buffers else x.buffers.tensors() for x in packed.others]
         return StepResult(batch, logits, states, packed.checkpoints, packed.drafted)
 
     def forward(

@@ -42,22 +42,12 @@ def refusal(model_type: str, reason: str) -> ValueError:
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    """One layer of a model. Its sliding window comes with each call, since a model may ignore its config's."""
-
-    kind: str
-    cache_index: int | None = None  # its layer in the KV cache, if it attends
-    kv_heads: int = 0
-    q_heads: int = 0
-    head_dim: int = 0
-
-
-@dataclass(frozen=True)
 class ModelSpec:
     """A model's layers, and the traits of its config that the runtime must respect."""
 
     model_type: str
-    layers: tuple[LayerSpec, ...]
+    kinds: tuple[str, ...]  # of each layer. Windows come with each call, since a model may ignore its config's.
+    shape: Shape  # of the KV cache
     states_per_layer: int  # of a recurrent layer
     rope_switch: int | None  # LongRoPE uses another table in any call that reaches past this many positions
     rope_reads_positions: bool  # on the host, which a CUDA graph cannot hold
@@ -90,7 +80,7 @@ class ModelSpec:
         rope = getattr(text, "rope_parameters", None) or {}
         return cls(
             name,
-            _layers(name, text, kinds),
+            *_layers(name, text, kinds),
             getattr(text, "number_of_conv_states", 1),
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
             any(kind in str(rope) for kind in ("dynamic", "longrope")),
@@ -100,34 +90,25 @@ class ModelSpec:
 
     @cached_property
     def attention_layers(self) -> list[int]:
-        return [index for index, layer in enumerate(self.layers) if layer.cache_index is not None]
+        return [index for index, kind in enumerate(self.kinds) if kind in ATTENTION_KINDS]
 
     @cached_property
     def recurrent_layers(self) -> list[int]:
-        return [index for index, layer in enumerate(self.layers) if layer.kind in RECURRENT_KINDS]
+        return [index for index, kind in enumerate(self.kinds) if kind in RECURRENT_KINDS]
 
     @cached_property
-    def shape(self) -> Shape:
-        """The shape of the model's KV cache."""
-        layers = [self.layers[index] for index in self.attention_layers]
-        sizes = {(layer.kv_heads, layer.q_heads, layer.head_dim) for layer in layers}
-        if len(sizes) > 1:
-            raise refusal(self.model_type, HEADS_DIFFER)
-        kv_heads, q_heads, head_dim = sizes.pop()
-        return Shape.checked(layers=len(layers), kv_heads=kv_heads, q_heads=q_heads, head_dim=head_dim)
+    def cache_indices(self) -> list[int | None]:
+        """Each layer's index in the KV cache, or None if it keeps no rows there."""
+        indices = itertools.count()
+        return [next(indices) if kind in ATTENTION_KINDS else None for kind in self.kinds]
 
-    def with_heads(self, heads: Sequence[tuple[int, int, int]]) -> "ModelSpec":
-        """Returns a copy with each attention layer's KV heads, query heads and head size, as a trial pass found them.
-
-        Under tensor parallelism they are one rank's share.
-        """
-        layers = [
-            x if x.cache_index is None else LayerSpec(x.kind, x.cache_index, *heads[x.cache_index]) for x in self.layers
-        ]
-        return dataclasses.replace(self, layers=tuple(layers))
+    def with_heads(self, kv_heads: int, q_heads: int, head_dim: int) -> "ModelSpec":
+        """Returns a copy with the heads that a call has shown. Under tensor parallelism they are one rank's share."""
+        shape = Shape.checked(layers=self.shape.layers, kv_heads=kv_heads, q_heads=q_heads, head_dim=head_dim)
+        return dataclasses.replace(self, shape=shape)
 
 
-def _layers(model_type: str, config: Any, kinds: Sequence[str]) -> tuple[LayerSpec, ...]:
+def _layers(model_type: str, config: Any, kinds: Sequence[str]) -> tuple[tuple[str, ...], Shape]:
     """Gives the KV cache every attention layer, or if their heads differ, those of full attention."""
     if HEAD_FIELDS.isdisjoint(getattr(config, "per_layer_attributes", None) or ()):
         shape = Shape.of(config)
@@ -137,15 +118,10 @@ def _layers(model_type: str, config: Any, kinds: Sequence[str]) -> tuple[LayerSp
     layers = list(zip([*kinds, *ATTENTION_KINDS[:1] * len(shapes)], shapes, strict=False))
     if len({shape for kind, shape in layers if kind in ATTENTION_KINDS}) > 1:
         layers = [(WINDOW if kind == "sliding_attention" else kind, shape) for kind, shape in layers]
-    if len({shape for kind, shape in layers if kind in ATTENTION_KINDS}) != 1:
+    cached = [shape for kind, shape in layers if kind in ATTENTION_KINDS]
+    if len(set(cached)) != 1:
         raise refusal(model_type, HEADS_DIFFER)
-    indices = itertools.count()
-    return tuple(
-        LayerSpec(kind, next(indices), x.kv_heads, x.q_heads, x.head_dim)
-        if kind in ATTENTION_KINDS
-        else LayerSpec(kind)
-        for kind, x in layers
-    )
+    return tuple(kind for kind, _ in layers), dataclasses.replace(cached[0], layers=len(cached))
 
 
 def check_attention_interface(model_type: str, config: Any) -> None:

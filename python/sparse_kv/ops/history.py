@@ -11,6 +11,7 @@ from sparse_kv.ops.pattern import BLOCK, Pattern
 from sparse_kv.ops.prefill import AttentionParams
 
 Rows = tuple[torch.Tensor, torch.Tensor]  # keys and values, [tokens, kv_heads, head_dim]
+Piece = tuple[torch.Tensor, ...]  # keys, or keys and values
 Span = tuple[int, int]
 
 # Short runs of chosen blocks are joined up to this many tokens, since every piece costs a merge.
@@ -44,7 +45,7 @@ class History:
     def keys(self, end: int) -> Iterator[torch.Tensor]:
         """Yields the keys up to `end`, in pieces cut between a pattern's blocks."""
         stored = ((piece[0],) for piece in self.partly_stored(self.past, None))
-        return (keys for (keys,) in _whole_blocks(itertools.chain(stored, [(self.k[: end - self.past],)]), end))
+        return (keys for (keys,) in whole_blocks(itertools.chain(stored, [(self.k[: end - self.past],)]), end))
 
     def all_keys(self, end: int) -> torch.Tensor:
         if not self.past:
@@ -60,7 +61,7 @@ class History:
         end = pattern.position + pattern.tokens
         stored = ((piece[0], piece[1]) for piece in self.partly_stored(self.past, pattern))
         own = (self.k[: end - self.past], self.v[: end - self.past])
-        return ((keys, values) for keys, values in _whole_blocks(itertools.chain(stored, [own]), end))
+        return ((keys, values) for keys, values in whole_blocks(itertools.chain(stored, [own]), end))
 
     def attend(
         self, q: torch.Tensor, position: int, params: AttentionParams, size: int, spans: Iterable[Span] | None = None
@@ -79,13 +80,14 @@ class History:
         return prefill.finish(total, params).to(q.dtype)
 
 
-def _whole_blocks(pieces: Iterable[tuple[torch.Tensor, ...]], end: int) -> Iterator[tuple[torch.Tensor, ...]]:
-    left: tuple[torch.Tensor, ...] = ()
+def whole_blocks(pieces: Iterable[Piece], end: int, size: int = BLOCK) -> Iterator[Piece]:
+    """Cuts pieces that have `end` tokens in all again, between blocks."""
+    left: Piece = ()
     for piece in pieces:
         end -= len(piece[0])
         if left:
             piece = tuple(torch.cat(pair) for pair in zip(left, piece, strict=True))
-        cut = len(piece[0]) // BLOCK * BLOCK if end else len(piece[0])
+        cut = len(piece[0]) // size * size if end else len(piece[0])
         left = tuple(x[cut:] for x in piece) if cut < len(piece[0]) else ()
         if cut:
             yield tuple(x[:cut] for x in piece)

@@ -102,7 +102,7 @@ def add_sample(
     (tokens, heads, dim), tiles, width = q.shape, chances.shape[1], triton.cdiv(len(k), ALIGNED) * ALIGNED
     lists, counts = q.new_empty(heads, tiles, width, dtype=torch.int32), q.new_empty(heads, tiles, dtype=torch.int32)
     _draw[(heads * tiles,)](chances, lists, counts, len(k), width, cpu.CERTAIN, ALIGNED, 512, num_warps=1)
-    sizes = triton_tiles.for_samples(q)
+    sizes = triton_tiles.for_attention(q)
     _attend[triton.cdiv(tokens, sizes["QUERIES"]), heads](
         q.contiguous(), k.contiguous(), v.contiguous(), *total, lists, counts, params.scale * LOG2_E, tokens, width,
         heads, heads // k.shape[1], dim, triton_tiles.padded(dim), params.softcap, TILE, **sizes,

@@ -48,12 +48,6 @@ def for_attention(q: torch.Tensor) -> dict[str, int]:
     return {"QUERIES": 64, "KEYS": 32, "num_warps": 4, "num_stages": 3}
 
 
-def for_samples(q: torch.Tensor) -> dict[str, int]:
-    if tuned(q):
-        return {"QUERIES": 128, "KEYS": 128, "num_warps": 8, "num_stages": 5}
-    return for_attention(q)
-
-
 def for_estimate(q: torch.Tensor, cells: int) -> dict[str, int]:
     """Returns the estimate kernel's tile sizes. A tile's columns hold whole blocks of `cells`."""
     if tuned(q):

@@ -1,8 +1,23 @@
 """One policy for prefill, and another for decoding."""
 
-import torch
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from sparse_kv.policies.base import PolicyContext, SparsePolicy, built_in, checked_policy
+
+
+def _to_each_half(hook: Callable[..., None]) -> Callable[..., None]:
+    """Makes a method that passes one of SparsePolicy's hooks on to both policies."""
+
+    @functools.wraps(hook)
+    def method(self: "HybridPolicy", *args: Any, **kwargs: Any) -> None:
+        if hook.__name__.endswith("_offload") and self._overrides("on_block_offloaded"):
+            return hook(self, *args, **kwargs)  # which calls the subclass's method
+        for half in self._halves():
+            getattr(half, hook.__name__)(*args, **kwargs)
+
+    return method
 
 
 @built_in
@@ -17,41 +32,11 @@ class HybridPolicy(SparsePolicy):
         half = self.prefill_policy if ctx.is_prefill else self.decode_policy
         return list(available_blocks) if half is None else half.select_blocks(available_blocks, ctx)
 
-    def initialize(
-        self,
-        num_layers: int,
-        num_kv_heads: int,
-        head_dim: int,
-        num_cpu_blocks: int,
-        dtype: torch.dtype,
-        device: torch.device | None = None,
-    ) -> None:
-        for half in self._halves():
-            half.initialize(num_layers, num_kv_heads, head_dim, num_cpu_blocks, dtype, device)
-
-    def on_block_offloaded(
-        self, cpu_block_id: int, layer_id: int, k_cache: torch.Tensor, num_valid_tokens: int
-    ) -> None:
-        for half in self._halves():
-            half.on_block_offloaded(cpu_block_id, layer_id, k_cache, num_valid_tokens)
-
-    def on_prefill_offload(
-        self, cpu_block_id: int, layer_id: int, k_cache: torch.Tensor, num_valid_tokens: int
-    ) -> None:
-        if self._overrides("on_block_offloaded"):
-            return self.on_block_offloaded(cpu_block_id, layer_id, k_cache, num_valid_tokens)
-        for half in self._halves():
-            half.on_prefill_offload(cpu_block_id, layer_id, k_cache, num_valid_tokens)
-
-    def on_decode_offload(self, cpu_block_id: int, layer_id: int, k_cache: torch.Tensor, num_valid_tokens: int) -> None:
-        if self._overrides("on_block_offloaded"):
-            return self.on_block_offloaded(cpu_block_id, layer_id, k_cache, num_valid_tokens)
-        for half in self._halves():
-            half.on_decode_offload(cpu_block_id, layer_id, k_cache, num_valid_tokens)
-
-    def reset(self) -> None:
-        for half in self._halves():
-            half.reset()
+    initialize = _to_each_half(SparsePolicy.initialize)
+    on_block_offloaded = _to_each_half(SparsePolicy.on_block_offloaded)
+    on_prefill_offload = _to_each_half(SparsePolicy.on_prefill_offload)
+    on_decode_offload = _to_each_half(SparsePolicy.on_decode_offload)
+    reset = _to_each_half(SparsePolicy.reset)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(prefill_policy={self.prefill_policy!r}, decode_policy={self.decode_policy!r})"

@@ -9,7 +9,7 @@ import torch
 
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore
-from sparse_kv.ops.history import History, Span
+from sparse_kv.ops.history import History, Span, whole_blocks
 from sparse_kv.ops.prefill import AttentionParams, Pairs
 from sparse_kv.policies.base import PolicyContext, SparsePolicy
 from sparse_kv.policies.prefill import PrefillPolicy
@@ -29,9 +29,6 @@ class NotifiedBlocks(NamedTuple):
     blocks: tuple[int, ...] = ()
     end: int = 0  # of the latest prefill chunk
     chunks: int = 0  # of the prompt that it belongs to
-
-    def cut(self, blocks: int) -> "NotifiedBlocks":
-        return self._replace(blocks=self.blocks[:blocks])
 
 
 class PolicyRunner:
@@ -78,20 +75,13 @@ class PolicyRunner:
         is_prefill: bool,
     ) -> NotifiedBlocks:
         """Tells the policy of the blocks that are new to it. `stored` gives pieces of rows."""
-        known, size, left = notified.blocks if notified.epoch == self._epoch else (), self._size, None
+        known, size = notified.blocks if notified.epoch == self._epoch else (), self._size
         done = next((i for i, (old, new) in enumerate(zip(known, blocks, strict=False)) if old != new), len(known))
         hook = self._policy.on_prefill_offload if is_prefill else self._policy.on_decode_offload
-        for rows in stored(done * size, len(blocks) * size) if done < len(blocks) else ():
-            keys = rows[0] if left is None or not len(left) else torch.cat([left, rows[0]])
-            for first in range(0, len(keys) - size + 1, size):
-                hook(
-                    blocks[done],
-                    self._layer_ids[layer],
-                    keys[first : first + size].clone(memory_format=torch.contiguous_format),
-                    size,
-                )
-                done += 1
-            left = keys[len(keys) // size * size :]
+        new = ((rows[0],) for rows in stored(done * size, len(blocks) * size)) if done < len(blocks) else ()
+        by_block = (x for (keys,) in whole_blocks(new, (len(blocks) - done) * size, size) for x in keys.split(size))
+        for block, keys in zip(blocks[done:], by_block, strict=True):
+            hook(block, self._layer_ids[layer], keys.clone(memory_format=torch.contiguous_format), size)
         return notified._replace(epoch=self._epoch, blocks=tuple(blocks))
 
     def reset(self) -> None:

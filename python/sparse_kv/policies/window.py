@@ -43,42 +43,32 @@ def window_options(block_size: int, sink: int, recent: int, threshold: int) -> d
     }
 
 
-def _ends(blocks: list[int], sink: int, recent: int) -> list[int]:
-    return [block for i, block in enumerate(blocks) if i < sink or i >= len(blocks) - recent]
-
-
 @built_in
 class VerticalSlashPolicy(SparsePolicy):
     """Attends the first and the latest blocks, and everything while there are at most `threshold_blocks`."""
 
     def __init__(self, config: VerticalSlashConfig | None = None) -> None:
-        self.config: VerticalSlashConfig = checked_config(config, VerticalSlashConfig)
+        self.config = checked_config(config, VerticalSlashConfig)
 
     def select_blocks(self, available_blocks: list[int], ctx: PolicyContext) -> list[int]:
-        if len(available_blocks) <= self.config.threshold_blocks:
-            return list(available_blocks)
-        return _ends(available_blocks, self.config.num_sink_blocks, self.config.local_window_blocks)
+        (sink, recent, threshold), count = self._counts(), len(available_blocks)
+        return [x for i, x in enumerate(available_blocks) if count <= threshold or not sink <= i < count - recent]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.config})"
 
     def _native(self, block_size: int) -> dict[str, Any]:
-        config = self.config
-        return window_options(block_size, config.num_sink_blocks, config.local_window_blocks, config.threshold_blocks)
+        return window_options(block_size, *self._counts())
+
+    def _counts(self) -> tuple[int, int, int]:
+        return self.config.num_sink_blocks, self.config.local_window_blocks, self.config.threshold_blocks
 
 
-@built_in
-class StreamingLLMPolicy(SparsePolicy):
+class StreamingLLMPolicy(VerticalSlashPolicy):
     """Attends the first and the latest blocks."""
 
     def __init__(self, config: StreamingLLMConfig | None = None) -> None:
-        self.config: StreamingLLMConfig = checked_config(config, StreamingLLMConfig)
+        self.config = checked_config(config, StreamingLLMConfig)
 
-    def select_blocks(self, available_blocks: list[int], ctx: PolicyContext) -> list[int]:
-        return _ends(available_blocks, self.config.num_sink_blocks, self.config.num_recent_blocks)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.config})"
-
-    def _native(self, block_size: int) -> dict[str, Any]:
-        return window_options(block_size, self.config.num_sink_blocks, self.config.num_recent_blocks, 0)
+    def _counts(self) -> tuple[int, int, int]:
+        return self.config.num_sink_blocks, self.config.num_recent_blocks, 0

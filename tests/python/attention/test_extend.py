@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import reference
+from operator_rig import Rig
 from reference import close
 from sparse_kv.attention.backend import AttentionBackend
 from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
-from sparse_kv.bench.rig import Rig
 from sparse_kv.cache.kv_cache import KVCache
 from sparse_kv.cache.sequence import Sequence
 from sparse_kv.core.options import CacheOptions, Shape

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import reference
+from operator_rig import Rig
 from reference import close
 from sparse_kv import SparseCache
 from sparse_kv.attention.batch import Mode
-from sparse_kv.bench.rig import Rig
 
 LENGTH, BUDGET, SINK, WINDOW = 6001, 512, 4, 64
 POOL = range(SINK, LENGTH - WINDOW)

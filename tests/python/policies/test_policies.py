@@ -269,3 +269,44 @@ def test_a_wrong_answer_is_named_and_loses_nothing(answer, error):
 def test_bad_arguments_are_named(make, error, name):
     with pytest.raises(error, match=name):
         make()
+
+
+class Listener(SparsePolicy):
+    def __init__(self):
+        self.heard = []
+
+    def on_block_offloaded(self, *arguments):
+        self.heard.append(("block", *arguments))
+
+    def on_decode_offload(self, *arguments):
+        self.heard.append(("decode", *arguments))
+
+    def reset(self):
+        self.heard.append(("reset",))
+
+
+def test_a_hybrid_passes_each_hook_on_once_unless_a_subclass_takes_the_blocks():
+    class Taking(HybridPolicy):
+        def on_block_offloaded(self, block, *rest):
+            super().on_block_offloaded(-block, *rest)
+
+    for kind, blocks in [(HybridPolicy, [("block", 1), ("decode", 2)]), (Taking, [("block", -1), ("block", -2)])]:
+        policy = kind(half := Listener(), half)
+        policy.on_prefill_offload(1, 0, None, 8)
+        policy.on_decode_offload(2, 0, None, 8)
+        policy.reset()
+        assert half.heard == [*((*block, 0, None, 8) for block in blocks), ("reset",)]
+
+
+@pytest.mark.parametrize(
+    ("policy", "chosen"),
+    [
+        (StreamingLLMPolicy(StreamingLLMConfig(1, 2)), [9, 6, 5]),
+        (StreamingLLMPolicy(StreamingLLMConfig(0, 0)), []),
+        (StreamingLLMPolicy(StreamingLLMConfig(3, 7)), [9, 8, 7, 6, 5]),
+        (VerticalSlashPolicy(VerticalSlashConfig(1, 1, 4)), [9, 5]),
+        (VerticalSlashPolicy(VerticalSlashConfig(1, 1, 5)), [9, 8, 7, 6, 5]),
+    ],
+)
+def test_a_window_policy_chooses_the_first_and_the_latest_blocks(policy, chosen):
+    assert policy.select_blocks([9, 8, 7, 6, 5], None) == chosen

@@ -2,11 +2,10 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from sparse_kv.cache.io import layer as layer_io
-from sparse_kv.cache.io import tensor_file
 from sparse_kv.cache.io.layer import SavedLayer
 from sparse_kv.cache.io.tensor_file import Reader, Source
 from sparse_kv.core import checks, memory
@@ -50,19 +49,6 @@ def contents(
         for name, source in layer_io.sources(store, sequence, layer, size, begin).items()
     }
     return facts | {"sequences": len(sequences)}, tensors
-
-
-def write(
-    path: str,
-    store: BlockStore,
-    sequences: Sequence[cpu.Sequence],
-    facts: Mapping[str, Any],
-    tensors: Mapping[str, Source],
-    block_size: int | None = None,
-) -> None:
-    """Writes sequences, with a front end's own facts and tensors."""
-    our_facts, ours = contents(store, sequences, block_size)
-    tensor_file.write(path, {**our_facts, **facts}, {**ours, **tensors})
 
 
 def run_now(task: cpu.Task) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sparse_kv.cache.io import sequences as sequence_io
+from sparse_kv.cache.io import tensor_file
 from sparse_kv.cache.io.identity import ModelIdentity
 from sparse_kv.cache.io.layer import ascending, integers
 from sparse_kv.cache.io.sequences import SavedSequences
@@ -46,7 +47,8 @@ def save(
     """Writes sequences of one position, or one with its earlier recurrent states. Synchronize the backend first."""
     if any(sequence.stored_length() < sequence.length for sequence in sequences):
         raise RuntimeError("a decode step has failed; truncate the cache to before it, and save again")
-    tensors = {f"{b}.padding": integers(sequence.padding) for b, sequence in enumerate(sequences)}
+    facts, tensors = sequence_io.contents(cache, sequences, block_size=block_size)
+    tensors |= {f"{b}.padding": integers(sequence.padding) for b, sequence in enumerate(sequences)}
     for name in sequences[0].recurrent:
         tensors[STATE_PREFIX + name] = Source.of(torch.cat([sequence.recurrent[name].cpu() for sequence in sequences]))
     if info.token_ids is not None:
@@ -61,12 +63,7 @@ def save(
         "long_rope": info.long_rope,
         "scorings": [{"scale": float(x.scale), "softcap": float(x.softcap), "sliding": int(x.sliding)} for x in params],
     }
-    facts: dict[str, Any] = {
-        "settings": identity.settings,
-        "weights": identity.weights,
-        "session": session,
-        "notes": dict(info.notes),
-    }
+    facts |= {"settings": identity.settings, "weights": identity.weights, "session": session, "notes": dict(info.notes)}
     if info.position_offsets:
         session["position_offsets"] = info.position_offsets
     if identity.quantization is not None:
@@ -75,7 +72,7 @@ def save(
     if checkpoints and earlier:
         session["checkpoints"] = sorted(earlier)
         tensors |= checkpoint_tensors(sequences[0], earlier)
-    sequence_io.save(path, cache, sequences, facts, tensors, block_size=block_size)
+    tensor_file.write(path, facts, tensors)
 
 
 def checkpoint_tensors(sequence: Sequence, lengths: abc.Sequence[int]) -> dict[str, Source]:

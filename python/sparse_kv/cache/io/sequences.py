@@ -1,7 +1,6 @@
 """Sequences to and from a saved file: their blocks, what their prompts left for selection, and their GPU state."""
 
 from collections import abc
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,17 +18,10 @@ from sparse_kv.gpu.state import MAX_RECENT_ROWS
 from sparse_kv.ops.importance import LAST_QUERIES
 
 
-def save(
-    path: str,
-    cache: KVCache,
-    sequences: abc.Sequence[Sequence],
-    facts: Mapping[str, Any],
-    tensors: Mapping[str, Source],
-    *,
-    length: int | None = None,
-    block_size: int | None = None,
-) -> None:
-    """Writes each sequence, or its first `length` tokens, with a front end's own facts and tensors."""
+def contents(
+    cache: KVCache, sequences: abc.Sequence[Sequence], length: int | None = None, block_size: int | None = None
+) -> tuple[dict[str, Any], dict[str, Source]]:
+    """The facts and the tensors of a file with each sequence, or with its first `length` tokens."""
     store, natives, ours = cache.store, [], {}
     for b, live in enumerate(sequences):
         end = live.length if length is None else length
@@ -50,7 +42,8 @@ def save(
                 _, sink, recent, sketch = own.truncate(end)
                 named = {"gpu_sink": sink, "gpu_recent": recent, "gpu_sketch": sketch[: store.tile_index(end)]}
                 ours |= {prefix(b, layer) + name: Source.of(tensor) for name, tensor in named.items()}
-    blocks.write(path, store, natives, facts, {**ours, **tensors}, block_size)
+    facts, tensors = blocks.contents(store, natives, block_size)
+    return facts, tensors | ours
 
 
 class SavedSequences:

@@ -1,4 +1,4 @@
-"""Attention without a model, for benchmarks that make their own rows."""
+"""Attention without a model, for benchmarks and tests that make their own rows."""
 
 from typing import Any, NamedTuple
 
@@ -35,8 +35,11 @@ class Rig(NamedTuple):
     def attend(self, mode: Mode, past: int, *qkv: torch.Tensor, on_mass: Any = None) -> torch.Tensor:
         """Stores and attends in the first layer. `on_mass` is the ForwardBatch's."""
         q, k, v = qkv
-        batch = ForwardBatch((BatchEntry(self.sequence, past, len(q), mode),), on_mass, decode_past=past)
-        return self.backend.forward(0, q, k, v, AttentionParams(q.shape[2] ** -0.5), batch)
+        params = self.backend.cache.params[0] = AttentionParams(q.shape[2] ** -0.5)
+        batch = ForwardBatch((BatchEntry(self.sequence, past, len(q), mode),), on_mass)
+        if mode is Mode.DECODE and past >= 0:  # which rewinds to `past`
+            return self.backend.decode(0, [self.sequence], qkv, batch, past)
+        return self.backend.forward(0, q, k, v, params, batch)
 
     def selected(self, batch_size: int = 1) -> list[list[int]]:
         """Returns the positions that the CPU or the GPU attended at the latest step, for a batch's last sequence."""
