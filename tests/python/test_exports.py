@@ -11,7 +11,7 @@ POLICIES = """
     MInferencePolicy XAttentionPolicy
 """
 ENGINE = """
-    LLM Config SamplingParams EvictionPolicy Context get_context set_context reset_context
+    load LLM Config SamplingParams EvictionPolicy Context get_context set_context reset_context
     ShortConvAttentionBackend ShortConvAttentionMetadata ShortConvAttentionMetadataBuilder
 """
 

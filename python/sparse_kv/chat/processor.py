@@ -17,7 +17,7 @@ from sparse_kv.chat.messages import Message, joined, plain_messages, plain_tools
 from sparse_kv.chat.parser import AnswerParser
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.schemas import at
-from sparse_kv.chat.template import Template
+from sparse_kv.chat.template import DOCUMENT, Template
 from sparse_kv.chat.tokens import Encoder
 from sparse_kv.chat.validation import OBJECT, validated
 from sparse_kv.engine.engine import Engine
@@ -25,7 +25,6 @@ from sparse_kv.engine.sampling import SamplingParams
 
 logger = logging.getLogger("sparse_kv")
 
-DOCUMENT = "DOCUMENT-GOES-HERE"
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -68,8 +67,8 @@ class ChatProcessor:
     @classmethod
     def of(cls, engine: Engine) -> "ChatProcessor":
         """The processor for an engine's model."""
-        config, model = engine.config, (engine.generation_config, engine.eos_token_ids, engine.vocab_size)
-        return cls(engine.tokenizer, *model, cache_dir=config.cache_dir, max_tokens=config.max_model_len)
+        model = engine.tokenizer, engine.model.generation_config, engine.eos_token_ids, engine.vocab_size
+        return cls(*model, cache_dir=engine.model.options.cache_dir, max_tokens=engine.plan.max_model_len)
 
     def about(self, document: np.ndarray) -> "ChatProcessor":
         """The processor for chats on an index's tokens, which end inside the first user message."""
