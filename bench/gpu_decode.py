@@ -20,9 +20,9 @@ import torch
 import harness
 from asking import Asker
 from harness import CORRELATION, LAYERS, K
+from rig import Rig
 from sparse_kv import DynamicScaledDotProductAttention, prepare
 from sparse_kv.bench import plots
-from sparse_kv.bench.rig import Rig
 from sparse_kv.bench.workloads import KV_HEADS, Q_HEADS, median_seconds
 from sparse_kv.core.native import cpu
 

@@ -81,7 +81,7 @@ class Worker:
         spare = (padded_size(plan.sequences) // 4 if on_gpu else 0) + (own.cache_dir is not None)
         store = BlockStore(self.spec.shape, options, plan.host_blocks + spare)
         workers = pool.new_pool("threads", own.threads, beside_gpu=on_gpu)
-        self.cache = KVCache(store, workers, [layer.cache_index for layer in self.spec.layers])
+        self.cache = KVCache(store, workers, self.spec.cache_indices)
         self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
         sizing = BlockStore(self.spec.shape, options, 1)  # the scheduler must not keep the real one alive
         state_bytes = functools.partial(sequence_bytes, sizing, self.model.dtype, found.state_bytes)

@@ -62,7 +62,7 @@ def probe(model: Any, spec: ModelSpec) -> ModelProfile:
     state = buffers.read(1)[0]
     state_bytes, dtypes = sum(x.nbytes for x in state.values()), {name: x.dtype for name, x in state.items()}
     params = {call.layer: call.params for call in calls}
-    return ModelProfile(spec.with_heads(heads), params, state_bytes, logits.shape[-1], dtypes)  # type: ignore[arg-type]
+    return ModelProfile(spec.with_heads(*heads[0]), params, state_bytes, logits.shape[-1], dtypes)
 
 
 def check_packable(model: Any, spec: ModelSpec) -> None:
