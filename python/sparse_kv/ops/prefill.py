@@ -16,6 +16,8 @@ Partial = tuple[torch.Tensor, torch.Tensor]
 # A number of pairs of a query and a key. A GPU's stays there, since waiting for it would stop the host working ahead.
 Pairs = float | torch.Tensor
 
+# The queries of one head that share a sample, in sampled prefill.
+TILE = 128
 # cuDNN compiles a plan for each new shape. So it gets only these numbers of tokens, and flash attention what is left.
 CUDNN_QUERIES, CUDNN_KEYS = (8192, 2048, 1024), (32768, 8192)
 # The widest head that flash attention and our Triton kernels take.

@@ -14,9 +14,9 @@ import torch
 from sparse_kv.core.native import cpu
 from sparse_kv.ops import prefill
 from sparse_kv.ops.history import Rows
-from sparse_kv.ops.prefill import AttentionParams, Pairs, Partial
+from sparse_kv.ops.prefill import TILE, AttentionParams, Pairs, Partial
 
-TILE, POOL = 128, 32
+POOL = 32
 # The most keys that are sampled at a time. The GPU's lists have 15 bits for a place.
 MAX_KEYS = 1 << 15
 # The keys from which a chunk's covariance is taken.
