@@ -20,6 +20,9 @@ MIN_CHECKED = 32 << 20
 # A GPU's driver loads a kernel at its first launch, outside torch's count.
 LATER_KERNELS = 64 << 20
 
+# By GPU: torch's own fraction, and those of the engines, which may close in any order.
+_gpu_limits: dict[torch.device, list[float]] = {}
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -47,13 +50,17 @@ def address_space() -> int | None:
 @contextlib.contextmanager
 def gpu_limit(device: torch.device, size: int) -> Iterator[None]:
     """Has torch raise where the card would hold more than `size` bytes in all. WSL2 would spill to the host instead."""
-    before, (free, total) = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)
-    others = total - free - torch.cuda.memory_reserved(device) + LATER_KERNELS
-    torch.cuda.set_per_process_memory_fraction(min(before, (size - others) / total), device)
+    free, total = torch.cuda.mem_get_info(device)
+    limits = _gpu_limits.setdefault(device, [])
+    if len(limits) < 2:
+        limits[:] = [torch.cuda.get_per_process_memory_fraction(device)]
+    limits.append(own := (size - (total - free - torch.cuda.memory_reserved(device)) - LATER_KERNELS) / total)
     try:
+        torch.cuda.set_per_process_memory_fraction(min(limits), device)
         yield
     finally:
-        torch.cuda.set_per_process_memory_fraction(before, device)
+        limits.remove(own)
+        torch.cuda.set_per_process_memory_fraction(min(limits), device)
 
 
 class Unpinnable(Protocol):

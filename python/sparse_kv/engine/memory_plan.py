@@ -19,6 +19,8 @@ PADDING = 1.25
 # Checkpoints may take this share of the blocks' bytes. A regular grid of them takes up to half of that.
 CHECKPOINT_SHARE = 0.25
 MIN_CHECKPOINTS, MIN_CHECKPOINT_INTERVAL = 16, 256
+# A running sequence's recurrent state, the one before it, and the one that the model computes in.
+STATE_COPIES = 3
 # Of the GPU's memory, the most that the recurrent states of drafts take.
 DRAFT_SHARE = 0.1
 # Tokens of a step where GPU memory is short. The first still fills a GPU.
@@ -99,7 +101,7 @@ def plan_memory(options: EngineOptions, profile: MemoryProfile) -> MemoryPlan:
     if profile.may_shorten:
         plan = replace(plan, max_model_len=min(plan.max_model_len, plan.host_blocks * size))
     if profile.gpu is not None:
-        plan = _share_gpu(_fit_one_sequence(plan, options, profile, profile.gpu), options, profile.gpu)
+        plan = _share_gpu(_fit_one_sequence(plan, options, profile, profile.gpu), options, profile.gpu, state)
     host, kept = plan.host_blocks, min(plan.host_blocks, plan.device_blocks)
     if not options.enable_cpu_offload and kept:
         if (options.num_kvcache_blocks or 0) > kept:
@@ -182,7 +184,7 @@ def _fit_one_sequence(plan: MemoryPlan, options: EngineOptions, profile: MemoryP
     return last
 
 
-def _share_gpu(plan: MemoryPlan, options: EngineOptions, gpu: GpuProfile) -> MemoryPlan:
+def _share_gpu(plan: MemoryPlan, options: EngineOptions, gpu: GpuProfile, state_bytes: int) -> MemoryPlan:
     """Gives sequences what the GPU blocks that are asked for leave, or up to half. Blocks get the rest."""
     longest, empty = plan.gpu_sequence_bytes, gpu.sequence_bytes(0, plan.low_memory)
     left, most = plan.gpu_free - plan.gpu_step_bytes, min(plan.sequences, plan.step_tokens)
@@ -206,7 +208,8 @@ def _share_gpu(plan: MemoryPlan, options: EngineOptions, gpu: GpuProfile) -> Mem
     if kept is None:
         kept = min(fit, plan.host_blocks, max(asked, plan.sequences * plan.blocks_for(plan.max_model_len)))
     # torch's allocator keeps a step's memory in pieces that the next may not be able to use, so that is left twice.
-    spare = left - gpu.step_bytes(plan.step_tokens, plan.low_memory) - sequences * empty - kept * gpu.block_bytes
+    spare = left - gpu.step_bytes(plan.step_tokens, plan.low_memory) - kept * gpu.block_bytes
+    spare -= sequences * STATE_COPIES * state_bytes
     return replace(
         plan,
         sequences=sequences,

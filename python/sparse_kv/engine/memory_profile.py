@@ -9,7 +9,7 @@ import torch
 from sparse_kv.core import memory, native
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore
-from sparse_kv.engine.memory_plan import SHORTEST_STEP, GpuProfile, MemoryProfile
+from sparse_kv.engine.memory_plan import SHORTEST_STEP, STATE_COPIES, GpuProfile, MemoryProfile
 from sparse_kv.engine.model import Model
 from sparse_kv.gpu.sizes import candidates, sketch_tiles, state_bytes, working_bytes
 from sparse_kv.gpu.transfer import piece_tokens
@@ -19,8 +19,6 @@ from sparse_kv.models.hook import AttentionCall
 from sparse_kv.models.packing import head_saving
 from sparse_kv.models.probe import ModelProfile, run_trial
 
-# A running sequence's recurrent state, the one before it, and the one that the model computes in.
-STATE_COPIES = 3
 # Bytes for each value of a step's queries, in which prefill merges its pieces, and for each logit, in the sampler.
 MERGE_BYTES, SAMPLER_BYTES = 12, 16
 

@@ -73,6 +73,11 @@ def test_a_lowered_context_is_the_longest_that_fits_and_one_that_was_set_is_refu
         plan(gpu(3 * GIB), length + 1, may_shorten=False)
 
 
+def test_requests_that_may_never_come_take_no_spare_memory_from_the_first():
+    alone, shared = (plan(gpu(8 * GIB), 128 * K, max_num_seqs=count) for count in (1, 32))
+    assert shared.sequences == 32 and shared.gpu_spare_bytes > 0.99 * alone.gpu_spare_bytes > 5 * GIB
+
+
 def test_drafts_of_a_hybrid_keep_to_a_tenth_of_the_card():
     drafts = [plan(gpu(20 * GIB, size), 8 * K, state=size).draft_tokens for size in (0, 150 * MIB, GIB, 3 * GIB)]
     assert drafts == [15, 7, 1, 0]

@@ -1,5 +1,7 @@
 """The engine when the host's or the GPU's memory runs short."""
 
+import gc
+
 import psutil
 import pytest
 import torch
@@ -116,6 +118,7 @@ def test_a_graph_of_many_tokens_never_copies_experts(tokens, gathers, monkeypatc
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "qwen3_moe"])
 def test_a_full_batch_stays_within_the_plan_and_the_process_is_held_to_it(family, caplog):
+    gc.collect()  # earlier engines hold the process too
     with engine(family, device="cuda", dtype="bfloat16", max_model_len=8192) as llm:
         plan, before = worker(llm).plan, torch.cuda.memory_allocated()
         assert torch.cuda.get_per_process_memory_fraction() < 0.95
