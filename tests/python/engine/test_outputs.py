@@ -168,7 +168,7 @@ def test_a_prompt_has_one_bos(llm, text):
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 @pytest.mark.parametrize("when", ["prompt", "decode"])
 def test_a_request_whose_values_overflow_fails_alone(family, when, device):
-    llm, prompts = engine(family, dtype="float16", device=device), [prompt(length) for length in (20, 70, 5)]
+    llm, prompts = exact_engine(family, dtype="float16", device=device), [prompt(length) for length in (20, 70, 5)]
     wanted, candidates = run(llm, prompts), [prompt(30, seed) for seed in range(20)]
     used = {each for ids in (*prompts, *wanted) for each in ids}
     pairs = zip(candidates, run(llm, candidates, 1), strict=True)

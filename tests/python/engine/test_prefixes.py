@@ -204,7 +204,7 @@ def test_a_hybrids_file_loads_into_a_model_of_another_dtype(family, theirs, ours
 
 @pytest.mark.parametrize("fields", [{}, {"budget": 128}])
 def test_a_preempted_request_goes_on_where_it_stood(fields, device):
-    llm = engine(device=device, max_model_len=600, **fields)
+    llm = exact_engine(device=device, max_model_len=600, **fields)
     wanted = outputs(llm, prompt(500), greedy(12))
     llm.reset_prefix_cache()
     scheduler, seen = llm._engine.scheduler, []
