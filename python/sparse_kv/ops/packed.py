@@ -19,6 +19,9 @@ PACKED_VALUES, UNPACKED_VALUES = 1 << 22, 1 << 26
 MANY_TOKENS = 2048  # fewer are a sign of short memory, and get smaller slabs
 MAX_GATHERED = 65535  # the height of a CUDA grid
 MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+GGML_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Our format for each of ggml's quantized types.
+GGML_BLOCKS = {name: name for name in ("Q8_0", "Q4_0")}
 
 
 class PackedWeight(torch.Tensor):
@@ -197,6 +200,34 @@ class PackedWeight(torch.Tensor):
             )
         args, kwargs = tree_map_only(cls, cls.unpack, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def from_ggml(
+    type_name: str, data: torch.Tensor, columns: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Returns a PackedWeight of a GGUF tensor's bytes, [..., rows, row bytes]. On the CPU they are not copied.
+
+    `type_name` is as in `gguf.GGMLQuantizationType`. Floats that no kernel of ours takes become a plain tensor of
+    `dtype`: those for a GPU, and those whose columns are no multiple of 32.
+    """
+    if type_name not in GGML_FLOATS and type_name not in GGML_BLOCKS:
+        raise ValueError(f"the type {type_name} is not supported; use one of {', '.join(GGML_FLOATS | GGML_BLOCKS)}")
+    floats = GGML_FLOATS.get(type_name)
+    format = FORMAT_OF[floats] if floats else GGML_BLOCKS[type_name]
+    traits = WEIGHT_FORMATS[format]
+    if not floats and columns % traits.block:
+        raise ValueError(f"columns is {columns}, and {type_name} needs a multiple of {traits.block}")
+    size = columns * traits.bytes // traits.block
+    if data.dtype != torch.uint8 or data.dim() < 2 or data.shape[-1] != size:
+        raise ValueError(
+            f"data is {data.dtype} {list(data.shape)}, and {columns} columns of {type_name} need rows of {size} bytes"
+        )
+    rows = data.contiguous()
+    if floats and (device.type == "cuda" or columns % traits.block):
+        return rows.view(floats).to(device, dtype)
+    packed = PackedWeight.of_rows(rows.view(floats or torch.uint8), format, columns, dtype, device)
+    packed.published = not floats
+    return packed
 
 
 def _joined(join: Any, parts: Any, dim: int = 0) -> PackedWeight | None:

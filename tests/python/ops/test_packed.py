@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import reference
 from reference import close
-from sparse_kv.ops.packed import WEIGHT_FORMATS, PackedWeight
+from sparse_kv.ops.packed import WEIGHT_FORMATS, PackedWeight, from_ggml
 
 CPU = torch.device("cpu")
 
@@ -105,3 +105,22 @@ def test_other_operations_see_the_values_and_cannot_change_them(device):
         packed.mul_(2)
     with pytest.raises(RuntimeError, match="shapes"):
         functional.linear(stored[0, :, :32], packed[0])
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize("columns", [64, 20])
+def test_ggmls_floats_keep_their_values(name, columns, device):
+    kind = gguf.GGMLQuantizationType[name]
+    data = gguf.quantize(torch.randn(2, 5, columns).numpy(), kind)
+    weight = from_ggml(name, torch.from_numpy(data).view(torch.uint8), columns, torch.float32, device)
+    assert isinstance(weight, PackedWeight) == (device == CPU and columns == 64)
+    assert torch.equal((weight * 1).cpu(), torch.from_numpy(gguf.dequantize(data, kind)))
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "columns", "message"),
+    [("TQ2_0", 66, 256, "type TQ2_0 is not"), ("Q8_0", 34, 48, "multiple of 32"), ("Q8_0", 34, 64, "rows of 68 bytes")],
+)
+def test_other_types_and_wrong_sizes_are_refused(name, size, columns, message):
+    with pytest.raises(ValueError, match=message):
+        from_ggml(name, torch.zeros(4, size, dtype=torch.uint8), columns, torch.float32, CPU)
