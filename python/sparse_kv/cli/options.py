@@ -13,7 +13,7 @@ from sparse_kv.engine.options import FLAGS
 
 Command = Callable[..., None]
 
-MODEL_HELP = "A Hugging Face name or a folder."
+MODEL_HELP = "A Hugging Face name, a folder, a .gguf file, or REPOSITORY:TYPE for a GGUF on the hub."
 ModelName = Annotated[str, Option("--model", help=MODEL_HELP)]
 SavedModelName = Annotated[
     str | None, Option("--model", help=MODEL_HELP, show_default=f"an index's, or {DEFAULT_MODEL}")

@@ -72,7 +72,7 @@ def with_saved_flags(index: Index | None, name: str | None, flags: dict[str, Any
     """Returns a model's name and flags. Where none is given, an index's own take the place of the defaults."""
     if index is None:
         return name or DEFAULT_MODEL, flags
-    if name is None and os.path.isabs(index.model) and not os.path.isdir(index.model):
+    if name is None and os.path.isabs(index.model) and not os.path.exists(index.model):
         raise OSError(
             f"{index.path} was made with the model in {index.model}, which is gone; give its new place with --model"
         )

@@ -23,7 +23,7 @@ class DocumentModel(Model):
         super().__init__(name, **options)
         require_tokenizer(self.tokenizer, "a document is text")
         self.chat = DocumentPrompt(self.tokenizer, system, instruction)
-        self.address = os.path.abspath(self.name) if os.path.isdir(self.name) else name  # by which an index finds it
+        self.address = os.path.abspath(self.name) if os.path.exists(self.name) else name  # by which an index finds it
 
     def engine(self, tokens: int | None, **options: Any) -> Engine:
         """Starts an engine for one request at a time, of up to `tokens`, or of as many as fit."""

@@ -19,6 +19,10 @@ from sparse_kv.core.pool import new_pool
 from sparse_kv.engine.options import EngineOptions
 from sparse_kv.engine.tokenizer import eos_token_ids
 from sparse_kv.models.context import context_length, extended
+from sparse_kv.models.gguf import config as gguf_config
+from sparse_kv.models.gguf.file import GgufFile
+from sparse_kv.models.gguf.locate import is_gguf
+from sparse_kv.models.gguf.tokenizer import read_generation_config, read_tokenizer
 from sparse_kv.models.spec import ModelSpec
 from sparse_kv.policies.factory import PREFILLS, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy
@@ -32,14 +36,14 @@ TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 def model_name(given: Any) -> str:
     """Checks the name of a model."""
     if not isinstance(given, str | os.PathLike):
-        raise TypeError(f"model is a {type(given).__name__}, and needs a folder or a hub name")
+        raise TypeError(f"model is a {type(given).__name__}, and needs a folder, a .gguf file or a hub name")
     return os.path.expanduser(given)
 
 
 def read_config(name: str) -> Any:
-    """Reads a model's transformers config, from its folder or the hub."""
-    if name.lower().endswith(".gguf"):
-        raise ValueError(f"{name} is a GGUF file; give the model that it was made from, with --quantize")
+    """Reads a model's transformers config, from its folder, its GGUF file or the hub."""
+    if is_gguf(name):
+        return gguf_config.read_config(GgufFile(name))
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -81,13 +85,17 @@ class Model:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """The tokenizer, or None for a folder without one, which serves token ids only."""
+        """The tokenizer, or None for a folder or a file without one, which serves token ids only."""
+        if is_gguf(self.name):
+            return read_tokenizer(GgufFile(self.name))
         folder = Path(self.name)
         present = not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
         return transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False) if present else None
 
     @functools.cached_property
     def generation_config(self) -> Any:
+        if is_gguf(self.name):
+            return read_generation_config(GgufFile(self.name))
         try:
             return transformers.GenerationConfig.from_pretrained(self.name)
         except OSError:

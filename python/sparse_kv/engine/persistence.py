@@ -24,6 +24,7 @@ from sparse_kv.engine.request import Request
 from sparse_kv.engine.scheduler import Scheduler
 from sparse_kv.engine.worker import WorkerInfo
 from sparse_kv.models.checkpoints import float32_vectors
+from sparse_kv.models.gguf.locate import is_gguf
 
 logger = logging.getLogger("sparse_kv")
 
@@ -42,7 +43,7 @@ class Persistence:
         self.disk: DiskTier | None = None
         # Read now, since the checkpoint's files may change while the engine runs.
         rounded = own.cache_dir is not None and own.load_format != "dummy" and worker.weights.dtype.itemsize == 2
-        self._float32_vectors = float32_vectors(model.name) if rounded else []
+        self._float32_vectors = float32_vectors(model.name) if rounded and not is_gguf(model.name) else []
         self.identify()
 
     def identify(self) -> None:

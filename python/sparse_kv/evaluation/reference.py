@@ -14,6 +14,7 @@ from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine.tokenizer import eos_token_ids
 from sparse_kv.evaluation.trials import Exchange, Predictions, Response
 from sparse_kv.models.forward import chunk_edges, logits
+from sparse_kv.models.gguf.locate import is_gguf
 from sparse_kv.models.loader import auto_class
 from sparse_kv.models.quantization import is_quantized
 
@@ -29,7 +30,7 @@ WRITING_TEMPERATURE = 0.8  # small models loop when greedy
 
 def load_stock(model: DocumentModel) -> Any:
     """Loads a model as transformers would, in the dtype that the engine computes in."""
-    if is_quantized(model.name, model.config):  # transformers would need its library
+    if is_gguf(model.name) or is_quantized(model.name, model.config):  # transformers would need its library
         weights = model.weights
     else:
         dtype = torch.float32 if model.dtype == "auto" and model.device.type == "cpu" else model.dtype

@@ -51,13 +51,13 @@ def float32_vectors(name: str) -> list[torch.Tensor]:
     return [x[...].clone() for x in tensors(name).values() if x.get_dtype() == "F32" and len(x.get_shape()) == 1]
 
 
-class _Unread:
+class Unread:
     """A weight that transformers takes for a safetensors slice. It is read when it is placed, and stays packed."""
 
     def __init__(self, read: Callable[[], torch.Tensor]) -> None:
         self._read = read
 
-    def __getitem__(self, _: Any) -> "_Unread":
+    def __getitem__(self, _: Any) -> "Unread":
         return self
 
     def to(self, **where: Any) -> torch.Tensor:
@@ -99,7 +99,7 @@ def state_dict(
     for stem, layout in found:
         key = stem + layout.parameter_end
         slices = {end: weights.pop(stem + end) for end in layout.ends if stem + end in weights}
-        weights[key] = _Unread(functools.partial(read, key, layout, slices))
+        weights[key] = Unread(functools.partial(read, key, layout, slices))
     _stack_experts(weights, stacks, device)
     return weights
 
@@ -116,7 +116,7 @@ def _stack_experts(weights: dict[str, Any], stacks: Mapping[str, Target], device
             target = stacks.get(_from_layer(f"{module}.{own}"))
             if target and not target.transposed and all(key in weights for each in keys for key in each):
                 parts = [[weights.pop(key) for key in each] for each in keys]
-                weights[f"{module}.{own}"] = _Unread(functools.partial(stack, parts))
+                weights[f"{module}.{own}"] = Unread(functools.partial(stack, parts))
 
 
 def absent_experts(weights: Mapping[str, Any]) -> list[str]:

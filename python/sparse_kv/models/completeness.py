@@ -62,14 +62,18 @@ def refusal(
 ) -> ValueError:
     """Returns the error for a checkpoint that does not fit its model, with the first tensor of each kind of fault."""
     missing = checkpoints.absent_experts(checkpoints.tensors(name)) or missing
-    faults = {"lacks {}": missing, "has {}": misfits, "has {}, which the model would ignore": unused}
-    causes = [words.format(_some(keys)) for words, keys in faults.items() if keys]
-    cause = f"it {'; it '.join(causes)}" if causes else "its tensors cannot be joined into the model's weights"
+    cause = faults(missing, unused, misfits) or "its tensors cannot be joined into the model's weights"
     if quantization is not None:
         return ValueError(f"{name} is quantized with {quantization}, and cannot be loaded: {cause}; {INSTEAD}")
     if any("scale" in key for key in unused):
         return ValueError(f"{name} is quantized in a format that its config does not name: {cause}; {INSTEAD}")
     return ValueError(f"{name} does not match its config: {cause}; download it again, or mend its config.json")
+
+
+def faults(missing: Collection[str], unused: Collection[str], misfits: Collection[str]) -> str:
+    """Names the first tensor of each kind of fault, in words. It is empty if there is none."""
+    kinds = {"it lacks {}": missing, "it has {}": misfits, "it has {}, which the model would ignore": unused}
+    return "; ".join(words.format(_some(keys)) for words, keys in kinds.items() if keys)
 
 
 def _harmful(name: str, config: Any, unused: Collection[str]) -> list[str]:

@@ -16,6 +16,10 @@ from sparse_kv.core.native import cpu
 from sparse_kv.core.options import FORMAT_OF
 from sparse_kv.models import checkpoints, completeness, mapped
 from sparse_kv.models.embeddings import move_tables_to_host
+from sparse_kv.models.gguf.file import GgufFile
+from sparse_kv.models.gguf.locate import is_gguf
+from sparse_kv.models.gguf.tokenizer import read_generation_config
+from sparse_kv.models.gguf.weights import Weights
 from sparse_kv.models.hook import NAME
 from sparse_kv.models.linear_attention import ReferenceKernels, warn_of_missing_kernels
 from sparse_kv.models.packing import Packer, choose_experts
@@ -24,6 +28,7 @@ from sparse_kv.models.quantization import INSTEAD, Quantization
 from sparse_kv.models.spec import ModelSpec, refusal
 
 BYTES: dict[str | None, float] = {"int8": 34 / 32, "int4": 18 / 32}  # of a quantized weight
+SMALLER_FILE = "choose a file of a smaller type, or a smaller model"
 CONVERSION_FAILED = "automatic conversion of the weights"  # in transformers' error, which names no tensor
 
 
@@ -49,26 +54,31 @@ def load_model(
     dummy: bool = False,
     ranks: int = 1,
 ) -> Any:
-    """Loads a folder's or the hub's weights, or with `dummy` random ones. A `dtype` of None is the model's own.
+    """Loads the weights in a folder, in a GGUF file or on the hub, or with `dummy` random ones.
 
-    "auto" is the model's own dtype on a GPU. On a CPU it is float32, in which most multiply many times faster, and the
-    matrices stay as the checkpoint has them. With `long_rope`, LongRoPE's long table serves every position.
+    A `dtype` of None is the model's own, and so is "auto" on a GPU. On a CPU "auto" is float32, in which most multiply
+    many times faster, and the matrices stay as the checkpoint has them. With `long_rope`, LongRoPE's long table serves
+    every position.
     """
     config = copy.deepcopy(config)
     if long_rope:
         rope = config.get_text_config(decoder=True).rope_parameters
         rope["short_factor"] = rope["long_factor"]
-    published = None if dummy else Quantization.of(name, config)
+    from_gguf = is_gguf(name) and not dummy
+    published = None if dummy or from_gguf else Quantization.of(name, config)
     own = published is not None and _is_read_here(name, published, quantization, ranks)
     try:
-        if ranks > 1:
+        if from_gguf:
+            model = _load_gguf(name, config, device, dtype, quantization, ranks)
+        elif ranks > 1:
             dtype = torch.float32 if device.type == "cpu" and dtype == "auto" else dtype
             with _as_accelerator(device):
                 model = _load(name, config, device, dtype, published, None, ranks)
         else:
             model = _load_whole(name, config, device, dtype, quantization, dummy, published, own)
     except torch.OutOfMemoryError:
-        raise memory.GpuMemoryError(f"{name} does not fit the GPU; {_remedy(published, quantization)}") from None
+        remedy = SMALLER_FILE if from_gguf else _remedy(published, quantization)
+        raise memory.GpuMemoryError(f"{name} does not fit the GPU; {remedy}") from None
     except SafetensorError as error:
         raise OSError(f"{name} has a damaged file of weights ({error}); download it again") from None
     mapped.copy_from_files(model)
@@ -129,10 +139,7 @@ def _load_whole(
         vars(part).pop("quantization_config", None)
     if device.type == "cpu":
         each = published.bits * 9 / 64 if published else BYTES.get(quantization, (stored if packs else dtype).itemsize)
-        size, free = each * _empty(config).num_parameters() / 1e9, cpu.available_memory() / 1e9
-        if size > free:  # the system would kill the process instead
-            remedy = _remedy(published, quantization)
-            raise MemoryError(f"{name} needs {size:.1f} GB for its weights, and {free:.1f} GB are free; {remedy}")
+        _check_memory(name, each * _empty(config).num_parameters(), _remedy(published, quantization))
     weights = checkpoints.state_dict(name, published, _empty(config), dtype, device) if published else None
 
     def load(where: torch.device) -> Any:
@@ -149,6 +156,39 @@ def _load_whole(
         model = load(torch.device("cpu"))
     packer.finish(model)
     return model
+
+
+def _load_gguf(
+    name: str, config: Any, device: torch.device, dtype: torch.dtype | str | None, quantization: str | None, ranks: int
+) -> Any:
+    """Loads a GGUF file. It names no dtype to compute in, so that is float32 on a CPU and bfloat16 on a GPU."""
+    if quantization is not None:
+        raise ValueError(f"quantization is {quantization!r}, and {name} keeps its GGUF types; leave it out")
+    if ranks > 1:
+        raise ValueError(f"tensor_parallel_size is {ranks}, and {name} needs 1, since it is a GGUF file")
+    if not isinstance(dtype, torch.dtype):
+        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    file = GgufFile(name)
+    with file.parsing():
+        empty = _empty(config)
+    weights = Weights(file, empty, dtype, device)
+    if device.type == "cpu":
+        _check_memory(name, weights.size, SMALLER_FILE)
+    how = _arguments(device, dtype)
+    model, report = type(empty).from_pretrained(None, config=config, state_dict=weights.state_dict(), **how)
+    if cause := completeness.faults(report["missing_keys"], report["unexpected_keys"], report["mismatched_keys"]):
+        raise ValueError(f"transformers {transformers.__version__} cannot load {name}: {cause}; upgrade it")
+    model.generation_config = read_generation_config(file)
+    choose_experts(model)
+    return model.eval()
+
+
+def _check_memory(name: str, size: float, remedy: str) -> None:
+    """Refuses weights of more bytes than are free, for which the system would kill the process."""
+    if size > (free := cpu.available_memory()):
+        raise MemoryError(
+            f"{name} needs {size / 1e9:.1f} GB for its weights, and {free / 1e9:.1f} GB are free; {remedy}"
+        )
 
 
 def _load_by_library(
@@ -190,6 +230,17 @@ def _empty(config: Any) -> Any:
         return auto_class(config).from_config(copy.deepcopy(config))
 
 
+def _arguments(device: torch.device, dtype: torch.dtype | str | None, ranks: int = 1) -> dict[str, Any]:
+    """Returns the keywords for `from_pretrained`."""
+    how: dict[str, Any] = {"dtype": dtype or "auto", "attn_implementation": NAME}
+    how |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that the report names them
+    if ranks > 1:
+        how["distributed_config"] = DistributedConfig(tp_size=ranks)
+    elif device.type == "cuda":
+        how["device_map"] = {"": device}
+    return how
+
+
 def _load(
     name: str,
     config: Any,
@@ -200,12 +251,7 @@ def _load(
     ranks: int = 1,
 ) -> Any:
     """Has transformers load a checkpoint, or these weights of it, and refuses a model that is not the checkpoint's."""
-    how: dict[str, Any] = {"dtype": dtype or "auto", "attn_implementation": NAME}
-    how |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that the report names them
-    if ranks > 1:
-        how["distributed_config"] = DistributedConfig(tp_size=ranks)
-    elif device.type == "cuda":
-        how["device_map"] = {"": device}
+    how = _arguments(device, dtype, ranks)
     try:
         if weights is None:
             model, report = auto_class(config).from_pretrained(name, config=config, **how)

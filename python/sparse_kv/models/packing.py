@@ -40,12 +40,7 @@ class Packer:
         self._heads: set[torch.nn.Module] = set()
 
     def _format(self, module: torch.nn.Module, name: str, weight: torch.Tensor) -> str | None:
-        matrix = name == "weight" and (type(module) is torch.nn.Linear or isinstance(module, torch.nn.Embedding))
-        experts = name in EXPERT_WEIGHTS and weight.dim() == 3
-        if not (matrix or experts):
-            return None
-        rows, columns = (weight.mT if is_transposed(module) else weight).shape[-2:]
-        if columns % WEIGHT_FORMATS["Q8_0"].block or rows < MIN_ROWS:
+        if not is_packable(module, name, weight):
             return None
         if self._quantization is None:
             return FORMAT_OF[self._stored]
@@ -141,6 +136,15 @@ def choose_experts(model: Any) -> None:
     """Has packed experts on a CPU run one by one. transformers' other implementations would unpack them all."""
     if any(x.dim() == 3 and x.is_cpu for x in model.parameters() if isinstance(x, PackedWeight)):
         model.set_experts_implementation("eager")
+
+
+def is_packable(module: torch.nn.Module, name: str, weight: torch.Tensor) -> bool:
+    """Returns whether a module's parameter is a matrix, or a stack of experts, that is worth packing."""
+    matrix = name == "weight" and (type(module) is torch.nn.Linear or isinstance(module, torch.nn.Embedding))
+    if not (matrix or (name in EXPERT_WEIGHTS and weight.dim() == 3)):
+        return False
+    rows, columns = (weight.mT if is_transposed(module) else weight).shape[-2:]
+    return columns % WEIGHT_FORMATS["Q8_0"].block == 0 and rows >= MIN_ROWS
 
 
 def is_transposed(module: torch.nn.Module) -> bool:

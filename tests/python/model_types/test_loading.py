@@ -117,8 +117,8 @@ def test_a_checkpoint_has_the_dtype_of_its_text_config_or_else_of_its_matrices(n
         assert loaded(tmp_path, device).dtype == loaded(tmp_path, device, dummy=True).dtype == torch.bfloat16
 
 
-def test_a_model_that_cannot_generate_and_a_gguf_file_get_one_line(command):
+def test_a_model_that_cannot_generate_and_a_missing_gguf_file_get_one_line(command):
     transformers.SqueezeBertConfig().save_pretrained("model")
-    for model, message in [("model", "model type 'squeezebert'"), ("a.gguf", "is a GGUF file")]:
+    for model, message in [("model", "model type 'squeezebert'"), ("a.gguf", "there is no such file")]:
         code, _, err = command("ask", "a.txt", "Why?", "--model", model, *SHORT)
         assert (code, err.count("\n")) == (1, 1) and message in err

@@ -1,0 +1,72 @@
+"""Finding the files that a GGUF model's name stands for, on disk or on the hub."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants
+
+ON_HUB = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)")
+# The end of a file's name, with the number of its part and the count of parts if it is split.
+ENDING = re.compile(r"(?:-(\d{5})-of-(\d{5}))?(\.gguf)$", re.IGNORECASE)
+# Files that are published beside a model: vision towers, draft heads and calibration data.
+COMPANIONS = re.compile(r"mmproj|(^|/)(mtp-|imatrix)", re.IGNORECASE)
+
+
+def is_gguf(name: str) -> bool:
+    """Returns whether a model's name is a .gguf file or REPOSITORY:TYPE."""
+    return not os.path.isdir(name) and bool(ENDING.search(name) or ON_HUB.fullmatch(name))
+
+
+def paths_of(name: str) -> list[str]:
+    """Returns the path of each part of a model, in order. Those on the hub are downloaded."""
+    on_hub = None if os.path.exists(name) else ON_HUB.fullmatch(name)
+    return _download(*on_hub.groups()) if on_hub else _parts(name)
+
+
+def _parts(name: str) -> list[str]:
+    ending = ENDING.search(name)
+    if not ending or not int(ending[2] or 0):
+        return [name]
+    return [f"{name[: ending.start()]}-{i + 1:05}-of-{ending[2]}{ending[3]}" for i in range(int(ending[2]))]
+
+
+@functools.cache  # so that the config and the weights come from the same revision
+def _download(repository: str, kind: str) -> list[str]:
+    name = f"{repository}:{kind}"
+    try:
+        files = huggingface_hub.list_repo_files(repository)
+    except Exception as error:  # the HTTP library's errors have no base in common with the hub's
+        if not (files := _cached(repository)):
+            raise _unavailable(name, error) from error
+    parts = _parts(_choose(repository, kind, files))
+    try:
+        return [huggingface_hub.hf_hub_download(repository, part) for part in parts]
+    except Exception as error:
+        raise _unavailable(name, error) from error
+
+
+def _cached(repository: str) -> list[str]:
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+    return [str(path.relative_to(each)) for each in snapshots.glob("*") for path in each.rglob("*.gguf")]
+
+
+def _choose(repository: str, kind: str, files: list[str]) -> str:
+    """Returns the one file whose name ends with a type. Q4_K_M means UD-Q4_K_M only where it has no plain file."""
+    models = {ENDING.sub("", file): file for file in files if ENDING.search(file) and not COMPANIONS.search(file)}
+    if not models:
+        raise OSError(f"{repository} has no model in a GGUF file; leave out ':{kind}'")
+    found = [stem for stem in models if re.search(rf"(^|[-._/]){re.escape(ENDING.sub('', kind))}$", stem, re.I)]
+    found = [stem for stem in found if not stem.upper().endswith(f"UD-{kind.upper()}")] or found
+    if len(found) == 1:
+        return models[found[0]]
+    names = ", ".join(sorted(os.path.basename(stem) for stem in found or models))
+    count = "several GGUF files" if found else "no GGUF file"
+    raise OSError(f"{repository} has {count} of the type {kind}; after the colon, give the end of one of: {names}")
+
+
+def _unavailable(name: str, error: Exception) -> OSError:
+    cause = " ".join(str(error).split())
+    return OSError(f"model is '{name}', and could not be downloaded ({cause}); check the name and the connection")
