@@ -101,6 +101,7 @@ class Worker:
         # The CPU attends quantized rows sooner than the bus could carry them.
         self._streams_from = STREAMS_FROM if self._pads and not (options.sparse or options.quantized) else None
         self._held = contextlib.ExitStack()
+        self._free_cpus = pool.FreeCpus() if not on_gpu and own.threads is None and local_ranks == 1 else None
 
     def start(self, model: Model) -> None:
         """Holds the process to the plan, and captures the graphs that a first question would wait for."""
@@ -175,7 +176,7 @@ class Worker:
         chunks = sorted(chunks, key=lambda x: (self._mode(x) is not Mode.DECODE, len(x.token_ids) > 1, not x.is_decode))
         sampling, self._drafted = [metadata for chunk in chunks for metadata in chunk.sampling], {}
         try:
-            with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+            with self._placed(chunks):
                 for chunk in chunks:
                     self.sequences[chunk.sequence_id].forget_previous()
                     self._prepare(chunk)
@@ -210,6 +211,12 @@ class Worker:
             self.backend.preload(sequence)
         elif options.scans_all and options.extend_range(sequence.length, 1).tokens:
             self.cache.run(self.cache.store.native.summarize(sequence.as_batch()))
+
+    def _placed(self, chunks: abc.Sequence[ScheduledChunk]) -> contextlib.AbstractContextManager[Any]:
+        """Puts a step on the model's GPU, or decodes on the CPUs that are free."""
+        if self._free_cpus is not None and all(chunk.is_decode for chunk in chunks):
+            return self._free_cpus.only()
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
 
     def _prepare(self, chunk: ScheduledChunk) -> None:
         """Readies a sequence that has been forked, loaded or rewound for its next step."""
