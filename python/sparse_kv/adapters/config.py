@@ -135,11 +135,6 @@ class Config:
             raise TypeError(f"policy is {self.policy!r}, and needs an instance of SparsePolicy")
         if self.policy is not None and kind is not SparsePolicyType.FULL:
             raise ValueError(f"sparse_policy is {kind.name} and policy is given; leave one of them out")
-        for part in self.policy._parts() if self.policy and self.cache_dir is not None else ():
-            if vars(part) and type(part).__repr__ is SparsePolicy.__repr__:
-                raise ValueError(
-                    f"cache_dir is given, and needs {type(part).__name__} to show its settings in __repr__"
-                )
         if (prefix := PREFIXES.get(kind.name)) is None:
             return self.policy
         names = [each.name for each in fields(self) if each.name.startswith(prefix) and each.name != "sparse_policy"]

@@ -32,6 +32,7 @@ from sparse_kv.engine.sampling import SamplingParams
 from sparse_kv.engine.scheduler import Scheduler
 from sparse_kv.engine.worker import Worker, WorkerInfo
 from sparse_kv.models.spec import refusal
+from sparse_kv.policies.base import SparsePolicy
 
 logger = logging.getLogger("sparse_kv")
 
@@ -352,6 +353,11 @@ def _check_before_loading(model: Model) -> None:
         if options.load_format == "dummy":
             raise ValueError("load_format is 'dummy', and tensor parallelism needs weights to read")
     if options.cache_dir is not None:
+        for part in options.policy._parts() if options.policy else ():
+            if vars(part) and type(part).__repr__ is SparsePolicy.__repr__:
+                raise ValueError(
+                    f"cache_dir is given, and needs {type(part).__name__} to show its settings in __repr__"
+                )
         os.makedirs(options.cache_dir, mode=0o700, exist_ok=True)
         if not os.access(options.cache_dir, os.R_OK | os.W_OK | os.X_OK):
             raise PermissionError(f"cache_dir is '{options.cache_dir}', and needs to be a folder that can be written")

@@ -92,10 +92,8 @@ class Worker:
         self._unprepared: set[int] = set()  # sequences that have been forked or rewound since their last step
         self._drafted = dict[int, dict[int, dict[str, torch.Tensor]]]()  # the latest step's, by sequence and length
         self._runner = choose_runner(self.model, self.spec, self.backend, device, eager=eager)
-        self._pads, self._like = (
-            on_gpu and self.backend.capturable,
-            torch.empty(0, dtype=self.model.dtype, device=device),
-        )
+        self._pads = on_gpu and self.backend.capturable
+        self._like = torch.empty(0, dtype=self.model.dtype, device=device)
         if on_gpu:
             self.cache.transfer(device).resize(own.num_kv_buffers, own.num_transfer_streams)
         # The CPU attends quantized rows sooner than the bus could carry them.

@@ -67,11 +67,13 @@ class EngineLoop:
                 self._step()
                 return True
             self._send()
-            if (command := self._commands.get(timeout=IDLE_SECONDS)) is None:
+            try:
+                command = self._commands.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                command = self._engine.follow_free_memory
+            if command is None:
                 return False
             command()
-        except queue.Empty:
-            self._engine.follow_free_memory()
         except Exception as error:  # no single request caused it, so the same step would fail again
             failed = list(self._engine.scheduler.running or self._steps.receivers)  # those in the queue had no part
             logger.exception("the engine failed; dropping %d requests", len(failed))
