@@ -182,10 +182,10 @@ def fused(tensors, name, whole, *parts):
     return dict.fromkeys(names) | {name.format(whole): torch.cat([tensors[each] for each in names])}
 
 
-def tensors_of(family):
+def _renamed(family, weights):
     (architecture, _), model, tensors = FAMILIES[family], stock(family), {}
     names = gguf.get_tensor_name_map(next(k for k, v in gguf.MODEL_ARCH_NAMES.items() if v == architecture), 8)
-    for name, x in model.state_dict().items():
+    for name, x in weights.items():
         x = _converted(architecture, name, x, (SIZES | FAMILIES[family][1])["head_dim"])
         layer, end = "blk." + "".join(name.split(".")[2:3]), "bias" if "bias" in name else "weight"
         if "gate_up_proj" in name and architecture == "gemma4":
@@ -199,6 +199,11 @@ def tensors_of(family):
             tensors[f"{layer}.{renamed[0]}"] = x
         elif name != "lm_head.weight" or not model.config.tie_word_embeddings:
             tensors[f"{names.get_name(name.removesuffix(f'.{end}'))}.{end}"] = x
+    return tensors
+
+
+def tensors_of(family):
+    architecture, tensors = FAMILIES[family][0], _renamed(family, stock(family).state_dict())
     if architecture == "qwen35":
         tensors |= fused(tensors, "blk.0.{}.weight", "attn_qkv_gate", "attn_qkv", "attn_gate")
         tensors |= fused(tensors, "blk.0.{}.weight", "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
@@ -236,3 +241,15 @@ def write(path, family="qwen3", kind="Q8_0", metadata=None, tensors=None, archit
     writer.write_tensors_to_file()
     writer.close()
     return str(path)
+
+
+def write_with_head(path, family, head):
+    """Writes a Qwen3.5 file in float32, with transformers' MtpModel as one more layer."""
+    architecture, weights = FAMILIES[family][0], head.layers[0].state_dict()
+    block = {f"model.layers.2.{key.removeprefix('mtp_block.')}": x for key, x in weights.items() if "mtp_block" in key}
+    tensors = _renamed(family, block)
+    tensors |= {f"blk.2.nextn.{name}.weight": weights[f"{name}.weight"] + 1 for name in ("enorm", "hnorm")}
+    tensors["blk.2.nextn.shared_head_norm.weight"] = weights["post_norm.weight"] + 1
+    tensors["blk.2.nextn.eh_proj.weight"] = weights["eh_proj.weight"]
+    metadata = {f"{architecture}.block_count": 3, f"{architecture}.nextn_predict_layers": 1}
+    return write(path, family, "F32", metadata, tensors)

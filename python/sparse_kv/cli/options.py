@@ -25,7 +25,7 @@ System = Annotated[str | None, Option(help="A system message, which comes before
 # Groups of the engine's flags.
 LOADING = ("context", "yarn_orig_ctx", "dtype", "device", "threads")
 STORAGE = ("kv_type", "v_type", "cache_gb")
-DECODING = ("budget", "extend_tokens", "speculative_tokens")
+DECODING = ("budget", "extend_tokens", "speculative_tokens", "draft")
 SAVED = ("context", "yarn_orig_ctx", "kv_type", "v_type", "quantize")  # which an index records
 
 

@@ -52,6 +52,14 @@ class Reject(NamedTuple):
     length: int
 
 
+class Draft(NamedTuple):
+    """Asks the model's MTP head for so many `tokens` to follow a sequence and its latest sampled token."""
+
+    sequence_id: int
+    token_id: int
+    tokens: int
+
+
 class Load(NamedTuple):
     """Has a function fill a sequence from disk. It returns that one or a longer fork of it, or None if it cannot."""
 
@@ -87,7 +95,7 @@ class ResetGraphs(NamedTuple):
     """Drops the CUDA graphs and recordings, which hold the addresses of the weights."""
 
 
-SequenceCommand = Reject | Fork | Retire | Trim | DropCheckpoint | MoveGpuState | Load | Save | GetUsage
+SequenceCommand = Reject | Draft | Fork | Retire | Trim | DropCheckpoint | MoveGpuState | Load | Save | GetUsage
 Command = SequenceCommand | MeasureAttention | ReleasePages | ResetGraphs
 
 

@@ -17,10 +17,10 @@ from sparse_kv.core import checks, interrupts
 from sparse_kv.core.memory import GpuMemoryError, reported
 from sparse_kv.core.native import cpu
 from sparse_kv.engine import executors, tokenizer
-from sparse_kv.engine.commands import Command, GetUsage, Reject, ReleasePages, ResetGraphs, ScheduledChunk
+from sparse_kv.engine.commands import Command, Draft, GetUsage, Reject, ReleasePages, ResetGraphs, ScheduledChunk
 from sparse_kv.engine.detokenizer import Detokenizer
 from sparse_kv.engine.disk_tier import SEGMENT_TOKENS
-from sparse_kv.engine.drafter import PromptLookup
+from sparse_kv.engine.drafter import Drafter, cut
 from sparse_kv.engine.model import Model
 from sparse_kv.engine.output_processor import error_output, progress_output, token_output
 from sparse_kv.engine.outputs import RequestOutput
@@ -52,7 +52,7 @@ class Engine:
         _check_before_loading(model)
         self.model, self.tokenizer, self.eos_token_ids = model, model.tokenizer, model.eos_token_ids
         self.executor, self.closed = executors.start(model, make_worker), False
-        self.plan, self.vocab_size = self.info.plan, self.info.vocab_size
+        self.plan, self.vocab_size, self._has_head = self.info.plan, self.info.vocab_size, self.info.has_head
         self.scheduler = Scheduler(PrefixCache(self.plan, self.info.gpu_state_bytes), self.plan.step_tokens)
         self.apply = functools.partial(_apply, self.executor, self.scheduler.cache.commands)
         self._persistence = Persistence(model, self.info, self.scheduler, self.apply)
@@ -117,7 +117,7 @@ class Engine:
             max_cached=max_cached,
             constraint=constraint,
             detokenizer=self.tokenizer and Detokenizer(self.tokenizer, params.stops, skip_special_tokens, tokens),
-            drafter=PromptLookup(tokens, most) if (most := self.plan.draft_tokens) else None,
+            drafter=self._drafter(tokens),
         )
 
     def new_document(self, token_ids: Sequence[int], boundaries: Iterable[int] = ()) -> Request:
@@ -203,6 +203,10 @@ class Engine:
             del self._persistence
             self.executor.close()
 
+    def _drafter(self, prompt: np.ndarray) -> Drafter | None:
+        most, lookup = self.plan.draft_tokens, self.model.options.draft != "mtp"
+        return Drafter(prompt, most, lookup=lookup, head=self._has_head) if most else None
+
     def _room(self, prompt_tokens: int, wanted: int | None) -> int:
         """Returns how many tokens can follow a prompt, and refuses it if the `wanted` ones, or any, cannot."""
         plan, asked = self.plan, f"the prompt has {prompt_tokens} tokens and max_tokens is {wanted or 'at least 1'}"
@@ -243,13 +247,17 @@ class Engine:
         if chunk.end < len(request) or not request.max_tokens:
             return chunk
         drafter = request.drafter if drafts else None
-        draft = drafter.draft(request.output, self.scheduler.draft_room(request)) if drafter else []
+
+        def predict(count: int) -> Any:
+            return self.apply(Draft(chunk.sequence_id, chunk.token_ids[-1], count))
+
+        draft = drafter.draft(request.output, self.scheduler.draft_room(request), predict) if drafter else []
         try:
             sampling = request.sampling_metadata(draft)
         except Exception as error:
             self._emit(request, error_output(request, error))
             return None
-        draft = drafter.cut(draft[: len(sampling) - 1]) if drafter and draft else []
+        draft = cut(draft[: len(sampling) - 1], drafter.most) if drafter and draft else []
         return chunk._replace(token_ids=chunk.token_ids + draft, sampling=(*sampling[: len(draft) + 1],))
 
     def _run(self, chunks: list[ScheduledChunk]) -> None:

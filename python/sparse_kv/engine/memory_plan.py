@@ -93,7 +93,7 @@ def plan_memory(options: EngineOptions, profile: MemoryProfile) -> MemoryPlan:
         options.max_num_seqs,
         max_model_len=profile.max_model_len,
         step_tokens=profile.step_tokens,
-        draft_tokens=options.speculative_tokens,
+        draft_tokens=options.draft_tokens,
         block_bytes=block,
         host_reserve=min(max(int(RESERVE_SHARE * profile.host_free), MIN_RESERVE), MAX_RESERVE),
         device_blocks=options.num_gpu_blocks or 0,
@@ -142,7 +142,7 @@ def _fit_one_sequence(plan: MemoryPlan, options: EngineOptions, profile: MemoryP
     """
 
     def sized(length: int, tokens: int, low: bool) -> MemoryPlan:
-        drafts, room = options.speculative_tokens, 0 if low else DRAFT_SHARE * gpu.limit
+        drafts, room = options.draft_tokens, 0 if low else DRAFT_SHARE * gpu.limit
         # A draft keeps the recurrent state after each token, in a graph for each length.
         while (states := sum(draft_lengths(drafts)) * profile.state_bytes) > room:
             drafts = [0, *draft_lengths(drafts)][-2]

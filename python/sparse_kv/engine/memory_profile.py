@@ -23,13 +23,13 @@ from sparse_kv.models.probe import ModelProfile, run_trial
 MERGE_BYTES, SAMPLER_BYTES = 12, 16
 
 
-def profile_memory(model: Model, weights: Any, found: ModelProfile, local_ranks: int) -> MemoryProfile:
-    """Measures the free memory, and the needs of a model whose weights are loaded."""
+def profile_memory(model: Model, weights: Any, found: ModelProfile, local_ranks: int, caches: int) -> MemoryProfile:
+    """Measures the free memory, and the needs of a loaded model whose layers lie in so many KV caches."""
     options, device = model.cache_options(weights.dtype), weights.device
     stores = [BlockStore(found.spec.shape, dataclasses.replace(options, low_memory=x), 1) for x in (False, True)]
     shape, layout = stores[0].shape, stores[0].layout
     sketch = options.block_size // cpu.TILE * shape.kv_heads * cpu.sketch_bytes(layout) * options.sparse
-    gpu = _profile_gpu(model, weights, found, stores) if device.type == "cuda" else None
+    gpu = _profile_gpu(model, weights, found, stores, caches) if device.type == "cuda" else None
     return MemoryProfile(
         model.max_model_len,
         model.may_shorten,
@@ -46,7 +46,7 @@ def sequence_bytes(store: BlockStore, dtype: torch.dtype, recurrent_bytes: int, 
     return state_bytes(store, dtype, length) + STATE_COPIES * recurrent_bytes
 
 
-def _profile_gpu(model: Model, weights: Any, found: ModelProfile, stores: list[BlockStore]) -> GpuProfile:
+def _profile_gpu(model: Model, weights: Any, found: ModelProfile, stores: list[BlockStore], caches: int) -> GpuProfile:
     """`stores` stand for the cache without and with `low_memory`."""
     own, device, shape, size = model.options, weights.device, found.spec.shape, stores[0].options.block_size
     row_bytes = 2 * shape.kv_heads * shape.head_dim * weights.dtype.itemsize
@@ -67,7 +67,7 @@ def _profile_gpu(model: Model, weights: Any, found: ModelProfile, stores: list[B
         ring = own.num_kv_buffers * min(piece_tokens(store), length) * cpu.block_bytes(store.layout) // size
         sizes = tiles * store.options.scans_all, candidates(store.options, tiles * cpu.TILE)
         scratch = native.cuda().scratch(store.layout, 1, shape.kv_heads, *sizes, False, 0, 0)[1]
-        return ring + scratch + working_bytes(store, length)
+        return caches * (ring + scratch + working_bytes(store, length))
 
     @functools.cache
     def graph_bytes(tokens: int) -> int:

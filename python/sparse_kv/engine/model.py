@@ -23,6 +23,7 @@ from sparse_kv.models.gguf import config as gguf_config
 from sparse_kv.models.gguf.file import GgufFile
 from sparse_kv.models.gguf.locate import is_gguf
 from sparse_kv.models.gguf.tokenizer import read_generation_config, read_tokenizer
+from sparse_kv.models.mtp import has_head
 from sparse_kv.models.spec import ModelSpec
 from sparse_kv.policies.factory import PREFILLS, create_sparse_policy
 from sparse_kv.policies.hybrid import HybridPolicy
@@ -104,6 +105,19 @@ class Model:
     @property
     def eos_token_ids(self) -> list[int]:
         return [self.options.eos] if self.options.eos >= 0 else eos_token_ids(self.tokenizer, self.generation_config)
+
+    @property
+    def uses_mtp(self) -> bool:
+        """Whether drafts come from the model's MTP head. `auto` leaves it out on a GPU, where no gain has been shown."""
+        own = self.options
+        suits = own.draft == "auto" and self.device.type == "cpu" and own.tensor_parallel_size == 1
+        if not (own.draft_tokens and (suits or own.draft == "mtp")):
+            return False
+        if not (found := has_head(self.name, self.config, dummy=own.load_format == "dummy")) and own.draft == "mtp":
+            raise ValueError(
+                f"draft is 'mtp', and {self.name} has no MTP head of the Qwen3.5 family; use auto or lookup"
+            )
+        return found
 
     @property
     def text_config(self) -> Any:

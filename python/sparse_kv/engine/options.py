@@ -95,8 +95,12 @@ class SelectionOptions:
 class SchedulerOptions:
     """How much goes into one step."""
 
-    speculative_tokens: int = option(
-        15, "integer", 0, 63, help="The most tokens to draft from the context at a step; 0 for none."
+    speculative_tokens: int = option(15, "integer", 0, 63, help="The most tokens to draft at a step; 0 for none.")
+    draft: str = option(
+        "auto",
+        "lower_choice",
+        ("auto", "lookup", "mtp", "none"),
+        help="Where speculative decoding gets its drafts: lookup (in the context), mtp (the model's head), auto or none.",
     )
     max_model_len: int | None = option(None, "integer", 1)  # None: as much of the context as fits in memory
     max_num_seqs: int = option(32, "integer", 1)
@@ -120,11 +124,17 @@ class EngineOptions(SchedulerOptions, SelectionOptions, StorageOptions, ModelOpt
             )
         if self.policy is not None and self.prefill != "dense":
             raise ValueError(f"prefill is {self.prefill!r} and policy is given; leave one of them out")
+        if self.draft == "mtp" and self.tensor_parallel_size > 1:
+            raise ValueError("draft is 'mtp', and needs a tensor_parallel_size of 1")
         for name, value in (("quantization", self.quantize), ("cache_dir", self.cache_dir)):
             if value is not None and self.tensor_parallel_size > 1:
                 raise ValueError(f"{name} is given, and needs a tensor_parallel_size of 1")
         if self.cache_dir is not None:
             object.__setattr__(self, "cache_dir", os.path.expanduser(self.cache_dir))
+
+    @property
+    def draft_tokens(self) -> int:
+        return 0 if self.draft == "none" else self.speculative_tokens
 
 
 FLAGS = {each.name: each for each in fields(EngineOptions) if each.metadata.get("help")}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from sparse_kv.engine.detokenizer import Detokenizer
-from sparse_kv.engine.drafter import PromptLookup
+from sparse_kv.engine.drafter import Drafter
 from sparse_kv.engine.sampling import SamplingMetadata, SamplingParams
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Request:
         max_cached: int | None = None,
         constraint: Constraint | None = None,
         detokenizer: Detokenizer | None = None,
-        drafter: PromptLookup | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.id, self.params, self.prompt, self.output = request_id, params, prompt, list[int]()
         self.max_tokens = max_tokens  # 0 only computes the prompt, and keeps it as a document

@@ -18,15 +18,17 @@ from sparse_kv.core import memory, pool
 from sparse_kv.core.store import BlockStore
 from sparse_kv.engine import commands
 from sparse_kv.engine.commands import Command, ScheduledChunk
-from sparse_kv.engine.drafter import draft_lengths
+from sparse_kv.engine.drafter import HEAD_DRAFT, draft_lengths
 from sparse_kv.engine.memory_plan import MemoryPlan, plan_memory
 from sparse_kv.engine.memory_profile import profile_memory, sequence_bytes
 from sparse_kv.engine.model import Model
 from sparse_kv.engine.sampler import FAILED, Sample, sample
+from sparse_kv.engine.speculator import Speculator
 from sparse_kv.engine.warm_up import warm_up
-from sparse_kv.models.build import build_model, choose_runner
+from sparse_kv.models.build import build_head, build_model, choose_runner
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.packing import shrink_head
+from sparse_kv.models.probe import ModelProfile
 from sparse_kv.models.runner import StepResult
 
 logger = logging.getLogger("sparse_kv")
@@ -50,6 +52,7 @@ class WorkerInfo(NamedTuple):
     plan: MemoryPlan
     vocab_size: int
     gpu_state_bytes: abc.Callable[[int], int]  # of a sequence this long
+    has_head: bool  # it can draft with the model's MTP head
 
 
 class Worker:
@@ -57,7 +60,7 @@ class Worker:
 
     def __init__(self, model: Model, device: torch.device, local_ranks: int = 1) -> None:
         own, on_gpu = model.options, device.type == "cuda"
-        eager = own.enforce_eager or own.tensor_parallel_size > 1
+        eager, wants_head = own.enforce_eager or own.tensor_parallel_size > 1, model.uses_mtp
         self.model, found = build_model(
             model.name,
             model.config,
@@ -70,7 +73,11 @@ class Worker:
             ranks=own.tensor_parallel_size,
         )
         self.device, self.spec, self._state_dtypes = device, found.spec, found.state_dtypes
-        plan = plan_memory(own, profile_memory(model, self.model, found, local_ranks))
+        short = max(padded_size(own.max_num_seqs), max(own.draft_tokens, HEAD_DRAFT) + 1)  # the most tokens of a graph
+        head = _load_head(model, self.model, short) if wants_head else None
+        shape = dataclasses.replace(found.spec.shape, layers=found.spec.shape.layers + bool(head))
+        with_head = found._replace(spec=dataclasses.replace(found.spec, shape=shape))
+        plan = plan_memory(own, profile_memory(model, self.model, with_head, local_ranks, 1 + bool(head)))
         self.plan = plan = plan if own.tensor_parallel_size == 1 else _least_of_ranks(plan, device)
         _report_savings(model, plan)
         if plan.int4_head:
@@ -83,9 +90,11 @@ class Worker:
         workers = pool.new_pool("threads", own.threads, beside_gpu=on_gpu)
         self.cache = KVCache(store, workers, self.spec.cache_indices)
         self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
-        sizing = BlockStore(self.spec.shape, options, 1)  # the scheduler must not keep the real one alive
+        sizing = BlockStore(shape, options, 1)  # the scheduler must not keep the real one alive
         state_bytes = functools.partial(sequence_bytes, sizing, self.model.dtype, found.state_bytes)
-        self.info = WorkerInfo(self.model, self.cache, plan, found.vocab_size, state_bytes if on_gpu else lambda _: 0)
+        self.speculator = head and Speculator(*head, self.model, self.cache, short, eager=eager)
+        gpu_bytes = state_bytes if on_gpu else lambda _: 0
+        self.info = WorkerInfo(self.model, self.cache, plan, found.vocab_size, gpu_bytes, bool(head))
         self.sequences: dict[int, Sequence] = {}
         self._on_mass: abc.Callable[[int, torch.Tensor], None] | None = None
         self._padding: list[Sequence] = []
@@ -111,14 +120,24 @@ class Worker:
 
     def close(self) -> None:
         self.sequences.clear()
+        self.speculator = None
         self.cache.reset_policy()
         self._held.close()
 
     @torch.no_grad()
     def apply(self, command: Command) -> Any:
         """Carries out a command. Only Load takes blocks, since others may come before those are freed."""
+        answer = self._apply(command)
+        if self.speculator is not None:
+            self.speculator.apply(command, self.sequences)
+        return answer
+
+    def _apply(self, command: Command) -> Any:
         sequences = self.sequences
         match command:
+            case commands.Draft(key, token_id, count) if self.speculator is not None:
+                with self._placed(()):
+                    return self.speculator.draft(key, sequences[key].length, token_id, count)
             case commands.Reject(key, length):
                 state = self._drafted.pop(key, {}).get(length, {})
                 self.backend.synchronize()
@@ -178,7 +197,7 @@ class Worker:
                 for chunk in chunks:
                     self.sequences[chunk.sequence_id].forget_previous()
                     self._prepare(chunk)
-                result = self._forward(chunks)
+                result, ends = self._forward(chunks)
                 result.commit()
                 samples = sample(result.logits, sampling) if sampling else []
                 # Sampling has waited for the decodes, and one that failed has given NaN. All else may be in flight.
@@ -196,6 +215,9 @@ class Worker:
                 self.sequences[chunk.sequence_id].truncate(chunk.past)
                 self._unprepared.add(chunk.sequence_id)
             raise
+        if self.speculator is not None:
+            with self._placed(chunks):
+                self.speculator.observe(chunks, ends, sum(entry.query_len for entry in result.batch.entries))
         for index, states in result.drafted.items():  # any padding comes before the drafts
             chunk = chunks[index - len(result.batch.entries)]
             self._drafted[chunk.sequence_id] = dict(enumerate(states, chunk.past + 1))
@@ -232,8 +254,8 @@ class Worker:
             return self.backend.short_mode(chunk.past, len(chunk.token_ids)) if chunk.is_whole else Mode.PREFILL
         return Mode.DECODE if self._streams_from is None or chunk.past < self._streams_from else Mode.STREAMED_DECODE
 
-    def _forward(self, chunks: list[ScheduledChunk]) -> StepResult:
-        """Runs the model. The logits are those that the chunks sample from."""
+    def _forward(self, chunks: list[ScheduledChunk]) -> tuple[StepResult, list[int]]:
+        """Runs the model, for the logits that the chunks sample from. Also returns where each ends in the batch."""
         entries = [self._entry(chunk) for chunk in chunks]
         count = sum(entry.mode is Mode.DECODE and entry.query_len == 1 for entry in entries)
         padding = self._padding_entries(padded_size(count) - count if self._pads else 0)
@@ -244,7 +266,7 @@ class Worker:
         del ends[count : count + len(padding)]
         wanted = [at for chunk, end in zip(chunks, ends, strict=True) for at in range(end - len(chunk.sampling), end)]
         with self._running(chunks, entries, batch):
-            return self._runner.run(batch, token_ids, wanted or [0])
+            return self._runner.run(batch, token_ids, wanted or [0]), ends
 
     def _running(
         self, chunks: list[ScheduledChunk], entries: list[BatchEntry], batch: ForwardBatch
@@ -262,6 +284,19 @@ class Worker:
         for sequence in self._padding[:count]:
             sequence.truncate(0)
         return [BatchEntry(sequence, 0, 1, Mode.DECODE) for sequence in self._padding[:count]]
+
+
+def _load_head(model: Model, main: Any, short: int) -> tuple[Any, ModelProfile] | None:
+    """Loads the model's MTP head. One that cannot be read is an error only if it was asked for by name."""
+    own = model.options
+    how = {"eager": own.enforce_eager, "dummy": own.load_format == "dummy"}
+    try:
+        return build_head(model.name, model.config, main, own.quantize, short, **how)
+    except ValueError as error:
+        if own.draft == "mtp":
+            raise
+        logger.warning("Drafts come only from the context, since %s", error)
+        return None
 
 
 def _least_of_ranks(plan: MemoryPlan, device: torch.device) -> MemoryPlan:

@@ -10,7 +10,7 @@ from sparse_kv.cache.usage import AttentionUsage
 from sparse_kv.documents.answering import Document, Progress
 from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine.commands import MeasureAttention
-from sparse_kv.engine.drafter import PromptLookup
+from sparse_kv.engine.drafter import Drafter, cut
 from sparse_kv.engine.outputs import TokenLogprobs
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.sampling import SamplingParams
@@ -40,15 +40,15 @@ class _Forced:
         return _Forced(self._tokens, self._vocab_size)
 
 
-class _KnownDrafts(PromptLookup):
+class _KnownDrafts(Drafter):
     """Drafts the tokens that will be forced. Each still takes its own selection, and the weights are read less."""
 
     def __init__(self, tokens: list[int], most: int) -> None:
-        super().__init__(np.empty(0, np.int32), most)
+        super().__init__(np.empty(0, np.int32), most, lookup=False, head=False)
         self._known = tokens
 
-    def draft(self, output: list[int], room: int) -> list[int]:
-        return self.cut(self._known[len(output) :][: max(0, room)])
+    def draft(self, output: list[int], room: int, predict: object) -> list[int]:
+        return cut(self._known[len(output) :][: max(0, room)], self.most)
 
 
 class Subject:

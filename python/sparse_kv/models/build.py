@@ -8,6 +8,7 @@ from sparse_kv.attention.backend import AttentionBackend
 from sparse_kv.models.fusion import Fusion
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.loader import load_model
+from sparse_kv.models.mtp import load_head
 from sparse_kv.models.packing import Float32Compute
 from sparse_kv.models.passes import apply_passes
 from sparse_kv.models.probe import ModelProfile, check_packable
@@ -28,6 +29,15 @@ def build_model(
     profile = apply_passes(model, spec, skip=(Float32Compute, Fusion) if eager else (Float32Compute,))
     check_packable(model, spec)
     return model, profile
+
+
+def build_head(
+    name: str, config: Any, main: Any, quantization: str | None, short: int, *, eager: bool, dummy: bool
+) -> tuple[Any, ModelProfile]:
+    """Loads the MTP head of a model from `build_model`, as `load_head` does, and profiles it."""
+    head = load_head(name, config, main, quantization, short, dummy=dummy)
+    skip = (Float32Compute, Fusion) if eager else (Float32Compute,)
+    return head, apply_passes(head, ModelSpec.of(head.config), skip)
 
 
 def choose_runner(

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -66,9 +66,9 @@ class Unread:
 
 
 def state_dict(
-    name: str, quantization: Quantization, empty: torch.nn.Module, dtype: torch.dtype, device: torch.device
+    name: str, quantization: Quantization | None, empty: torch.nn.Module, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Any]:
-    """Returns a quantized checkpoint's weights, unread, for a model like `empty`."""
+    """Returns a checkpoint's weights, unread, for a model like `empty`."""
     if not (weights := tensors(name)):
         raise OSError(f"{name} is quantized with {quantization}, and has no {SAFE_WEIGHTS_NAME} or index of such files")
     stacks = {
@@ -78,7 +78,7 @@ def state_dict(
         if x.dim() == 3
     }
 
-    def read(key: str, layout: Layout, slices: Mapping[str, Any]) -> torch.Tensor:
+    def read(quantization: Quantization, key: str, layout: Layout, slices: Mapping[str, Any]) -> torch.Tensor:
         parts = {end: x[...].to(device) for end, x in slices.items()}
         try:
             return layout.read(quantization, parts, stacks.get(_from_layer(key), Target(dtype)))
@@ -93,13 +93,13 @@ def state_dict(
     found = [
         (key.removesuffix(layout.ends[0]), layout)
         for key, x in weights.items()
-        for layout in LAYOUTS[quantization.method]
+        for layout in (LAYOUTS[quantization.method] if quantization else ())
         if key.endswith(layout.ends[0]) and x.get_dtype() in layout.dtypes
     ]
     for stem, layout in found:
         key = stem + layout.parameter_end
         slices = {end: weights.pop(stem + end) for end in layout.ends if stem + end in weights}
-        weights[key] = Unread(functools.partial(read, key, layout, slices))
+        weights[key] = Unread(functools.partial(read, cast(Quantization, quantization), key, layout, slices))
     _stack_experts(weights, stacks, device)
     return weights
 

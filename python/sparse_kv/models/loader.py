@@ -22,7 +22,7 @@ from sparse_kv.models.gguf.tokenizer import read_generation_config
 from sparse_kv.models.gguf.weights import Weights
 from sparse_kv.models.hook import NAME
 from sparse_kv.models.linear_attention import ReferenceKernels, warn_of_missing_kernels
-from sparse_kv.models.packing import Packer, choose_experts
+from sparse_kv.models.packing import Packer, choose_experts, warn_if_small
 from sparse_kv.models.probe import run_trial
 from sparse_kv.models.quantization import INSTEAD, Quantization
 from sparse_kv.models.spec import ModelSpec, refusal
@@ -155,6 +155,8 @@ def _load_whole(
     with packer.loading(any(getattr(x, "tie_word_embeddings", False) for x in parts)):
         model = load(torch.device("cpu"))
     packer.finish(model)
+    if quantization == "int4":
+        warn_if_small(model)
     return model
 
 

@@ -103,12 +103,6 @@ class Packer:
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer.to(self._device, self._widened(buffer))
         choose_experts(model)
-        if self._quantization == "int4" and (count := sum(x.numel() for x in model.parameters())) < INT4_POOR_BELOW:
-            logger.warning(
-                "int4 changes the answers of a model as small as this one (%.1f billion parameters). Prefer int8, or "
-                "check with sparse-kv eval --quantize int4.",
-                count / 1e9,
-            )
 
     def _widened(self, x: torch.Tensor) -> torch.dtype:
         return self._dtype if x.dtype == self._stored != torch.float32 else x.dtype
@@ -130,6 +124,16 @@ class Float32Compute(Pass):
         for weight in model.parameters():
             on_undo(setattr, weight, "data", weight.data)
         Packer(model.dtype, torch.float32, model.device, None).finish(model)
+
+
+def warn_if_small(model: Any) -> None:
+    """Warns if a model that has been quantized to int4 is too small for that."""
+    if (count := sum(x.numel() for x in model.parameters())) < INT4_POOR_BELOW:
+        logger.warning(
+            "int4 changes the answers of a model as small as this one (%.1f billion parameters). Prefer int8, or "
+            "check with sparse-kv eval --quantize int4.",
+            count / 1e9,
+        )
 
 
 def choose_experts(model: Any) -> None:

@@ -1,5 +1,6 @@
 """Running a ForwardBatch through a transformers model."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -26,6 +27,9 @@ Attend = Callable[[AttentionCall], torch.Tensor]
 # On a CPU, a recording holds every intermediate of its pass, and a longer step gains little.
 MAX_RECORDED_TOKENS = 4
 ANY_BATCH = ForwardBatch(())
+# The matrices of a gated delta rule's layer.
+INPUT_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+PROJECTIONS = {*INPUT_PROJECTIONS, "out_proj"}
 
 
 class StepResult(NamedTuple):
@@ -126,21 +130,31 @@ class PackedRecurrence(Pass):
             if not mixers:
                 raise refusal(self.spec.model_type, f"the module that keeps layer {layer}'s state cannot be found")
             innermost = mixers[-1]
-            self._set_forward(innermost, functools.partial(_packed_forward, innermost.forward, layer))
+            self._set_forward(innermost, functools.partial(_packed_forward, innermost, innermost.forward, layer))
 
 
 def _takes_cache(module: torch.nn.Module) -> bool:
     return any("cache" in name or "past" in name for name in inspect.signature(module.forward).parameters)
 
 
-def _packed_forward(forward: Callable[..., torch.Tensor], layer: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _packed_forward(mixer: Any, forward: Callable[..., torch.Tensor], layer: int, *args: Any, **kwargs: Any) -> Any:
     name = next((name for name, value in kwargs.items() if isinstance(value, StepCache)), None)
     if name is None or kwargs[name].target.packed is None:
         return forward(*args, **kwargs)
-    hidden = args[0] if args else kwargs.pop("hidden_states")
-    return kwargs[name].target.packed.run(
-        layer, hidden, lambda x, cache: forward(x, *args[1:], **{**kwargs, name: cache})
-    )
+    hidden, packed = args[0] if args else kwargs.pop("hidden_states"), kwargs[name].target.packed
+    if not (packed.drafted and getattr(forward, "__self__", None) is mixer and mixer._modules.keys() >= PROJECTIONS):
+        return packed.run(layer, hidden, lambda x, cache: forward(x, *args[1:], **{**kwargs, name: cache}))
+    # A draft's tokens take the recurrence one by one. The projections around it read their weights once for all.
+    projected = [mixer._modules[each](hidden) for each in INPUT_PROJECTIONS]
+    widths, inner = [x.shape[-1] for x in (hidden, *projected)], copy.copy(mixer)
+
+    def mix(joined: torch.Tensor, cache: StepCache) -> Any:
+        x, *parts = joined.split(widths, -1)
+        given = {each: lambda _, part=part: part for each, part in zip(INPUT_PROJECTIONS, parts, strict=True)}
+        vars(inner).update(given, out_proj=lambda out: out)
+        return type(mixer).forward(inner, x, *args[1:], **{**kwargs, name: cache})
+
+    return mixer.out_proj(packed.run(layer, torch.cat([hidden, *projected], -1), mix))
 
 
 def attend_call(backend: AttentionBackend, batch: ForwardBatch, call: AttentionCall) -> torch.Tensor:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from engines import assert_stock, config_engine, drain, engine, exact_engine, greedy, outputs, prompt, run, worker
 from sparse_kv import SamplingParams
-from sparse_kv.engine.drafter import MAX_MATCH, MIN_MATCH, PromptLookup, draft_lengths
+from sparse_kv.engine.drafter import MAX_MATCH, MIN_MATCH, PromptLookup, cut, draft_lengths
 
 SPARSE = {"budget": 100, "kv_type": "Q8_0", "enable_cpu_offload": True}
 
@@ -22,12 +22,8 @@ def drafting(answers, lengths, wrong=0.2, instead=None):
 
     def draft(self, output, room):
         right = answers[self._prompt_length][len(output) :] + [7] * 16
-        return self.cut(
-            [
-                instead or 2 + x % 254 if rng.random() < wrong else x
-                for x in right[: max(0, min(room, rng.choice(lengths)))]
-            ]
-        )
+        count = max(0, min(room, rng.choice(lengths)))
+        return cut([instead or 2 + x % 254 if rng.random() < wrong else x for x in right[:count]], self._most)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PromptLookup, "draft", draft)
@@ -59,7 +55,7 @@ def test_a_draft_is_what_followed_the_longest_match(seed, alphabet, known):
     tokens = random.Random(seed).choices(alphabet, k=known + 40)
     drafter = PromptLookup(np.array(tokens[:known], np.int32), 15)
     for end in range(known + 1, len(tokens), 3):
-        assert drafter.draft(tokens[known:end], 99) == drafter.cut(looked_up(tokens[:end], 3))
+        assert drafter.draft(tokens[known:end], 99) == cut(looked_up(tokens[:end], 3), 15)
 
 
 def test_the_index_follows_a_long_answer():

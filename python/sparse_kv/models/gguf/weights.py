@@ -216,3 +216,24 @@ class Weights:
             return values.neg().log()
         shifted = self._file.architecture in SHIFTED and key.endswith("norm.weight") and "linear_attn" not in key
         return values - 1 if shifted else values
+
+
+class MtpWeights(Weights):
+    """The same for the MTP head, a model of one layer, whose tensors a file has in the layer after the last."""
+
+    def __init__(self, file: GgufFile, empty: Any, dtype: torch.dtype, device: torch.device, layer: int) -> None:
+        self._prefix = f"blk.{layer}."
+        super().__init__(file, empty, dtype, device)
+
+    def _sources_of(self, key: str) -> list[str]:
+        if ".layers." not in key:
+            own = "shared_head_norm.weight" if key == "model.norm.weight" else key.removeprefix("model.embed_tokens.")
+            return [f"{self._prefix}nextn.{own}"]
+        fused = f"{self._prefix}ffn_gate_up_exps.weight"
+        if key.endswith("experts.gate_up_proj"):
+            apart = [self._prefix + name for name in SOURCES["experts.gate_up_proj"]]
+            return [fused] if fused in self._file.tensors else apart
+        return [name.replace("blk.0.", self._prefix) for name in super()._sources_of(key)]
+
+    def _is_harmless(self, name: str) -> bool:
+        return not name.startswith(self._prefix)
