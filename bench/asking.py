@@ -87,6 +87,10 @@ class Asker:
             Rig(own.backend, sequence), length, device, 4096 if own.cache.options.low_memory else 32768
         )
         own.prepare_for_decoding(sequence)
+        if own.speculator is not None:
+            track = own.speculator.tracks[request.prefix.id]
+            harness.write_random(Rig(own.speculator.backend, track.rows), length, device)
+            track.tokens, track.hidden = [], track.hidden[-1:]
         engine.scheduler.update(request, length, (length,) if sequence.recurrent else ())
         engine.abort(request.id)
         engine.step()

@@ -35,6 +35,7 @@ GEMMA_4 = {"num_global_key_value_heads": 2, "attention_k_eq_v": True, "sliding_w
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "qwen3.5-27b": ("qwen3_5_text", (248320, 5120, 17408, 64, 24, 4, 256), {"linear_num_value_heads": 48}),
+    "qwen3.5-0.8b": ("qwen3_5_text", (248320, 1024, 3584, 24, 8, 2, 256), {"linear_num_value_heads": 16}),
     "gemma-4-26b-a4b": (
         "gemma4_text",
         (262144, 2816, 2112, 30, 16, 8, 256),
@@ -63,11 +64,15 @@ def as_published(self: Any, module: Any, name: str, weight: torch.Tensor) -> str
     return "MXFP4" if name in packing.EXPERT_WEIGHTS else None
 
 
-def start(args: argparse.Namespace) -> Engine:
-    kind, sizes, more = SHAPES[args.shape]
+def config_of(shape: str) -> Any:
+    kind, sizes, more = SHAPES[shape]
     sized = dict(zip(FIELDS.split(), sizes, strict=True))
-    config = transformers.AutoConfig.for_model(kind, **sized, **more, max_position_embeddings=2 << 20)
-    format = as_published if kind == "gpt_oss" else packing.Packer._format
+    return transformers.AutoConfig.for_model(kind, **sized, **more, max_position_embeddings=2 << 20)
+
+
+def start(args: argparse.Namespace) -> Engine:
+    config = config_of(args.shape)
+    format = as_published if config.model_type == "gpt_oss" else packing.Packer._format
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(PackedWeight, "of", random_packed),

@@ -108,7 +108,7 @@ class Model:
 
     @property
     def uses_mtp(self) -> bool:
-        """Whether drafts come from the model's MTP head. `auto` leaves it out on a GPU, where no gain has been shown."""
+        """Whether drafts come from the model's MTP head. `auto` leaves it out on a GPU, where it is unmeasured."""
         own = self.options
         suits = own.draft == "auto" and self.device.type == "cpu" and own.tensor_parallel_size == 1
         if not (own.draft_tokens and (suits or own.draft == "mtp")):

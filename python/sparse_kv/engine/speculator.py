@@ -70,9 +70,9 @@ class Speculator:
         """`main` and `cache` are the model and its cache. No CUDA graph of it has more than `short` tokens."""
         options = dataclasses.replace(cache.options, policy=None, extend_tokens=1, gpu_cache_gb=0)
         self.cache = KVCache(BlockStore(found.spec.shape, options), cache.workers)
-        self.cache.params, self._backend = found.params, AttentionBackend(self.cache)
-        self._runner = choose_runner(head, found.spec, self._backend, main.device, eager=eager)
-        self._storing = _StoringRunner(head, found.spec, self._backend, main.device)
+        self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
+        self._runner = choose_runner(head, found.spec, self.backend, main.device, eager=eager)
+        self._storing = _StoringRunner(head, found.spec, self.backend, main.device)
         self._previous: HiddenStates = head.get_input_embeddings().previous
         self._main_states, self._head_states = (HiddenStates(main, short).follow(x) for x in (main, head))
         self._zeros = torch.zeros_like(self._main_states.take(1))
@@ -123,12 +123,12 @@ class Speculator:
         token_ids, hidden, drafted = torch.tensor([*track.tokens, token_id], device="cpu"), track.hidden, []
         try:
             if hidden.is_cuda:
-                self._backend.catch_up(track.rows, hidden)
+                self.backend.catch_up(track.rows, hidden)
             for _ in range(count):
                 logits = self._run(self._runner, track, Mode.DECODE, token_ids, hidden, list(range(len(token_ids))))
                 hidden, token_ids = self._head_states.take(len(token_ids))[-1:], logits[-1:].argmax(-1)
                 drafted.append(token_ids)
-            self._backend.synchronize()
+            self.backend.synchronize()
         except (ValueError, MemoryError) as error:
             self._restart(track, length, error)
             return []
@@ -142,7 +142,7 @@ class Speculator:
         try:
             self._run(self._storing, track, Mode.PREFILL, token_ids, track.hidden[:-1], [], remaining)
             self._head_states.take(len(token_ids))  # which frees them
-            self._backend.synchronize()
+            self.backend.synchronize()
         except (ValueError, MemoryError) as error:
             self._restart(track, length, error)
         else:
@@ -170,6 +170,6 @@ class Speculator:
         level, self._has_failed = logging.DEBUG if self._has_failed else logging.WARNING, True
         logger.log(level, "The MTP head failed, and forgets this sequence's earlier tokens: %s", error)
         with contextlib.suppress(ValueError, MemoryError):
-            self._backend.synchronize()
+            self.backend.synchronize()
         track.rows.truncate(0)
         track.begin, track.tokens, track.hidden = length, [], self._zeros

@@ -142,7 +142,8 @@ def _packed_forward(mixer: Any, forward: Callable[..., torch.Tensor], layer: int
     if name is None or kwargs[name].target.packed is None:
         return forward(*args, **kwargs)
     hidden, packed = args[0] if args else kwargs.pop("hidden_states"), kwargs[name].target.packed
-    if not (packed.drafted and getattr(forward, "__self__", None) is mixer and mixer._modules.keys() >= PROJECTIONS):
+    is_own = getattr(forward, "__func__", None) is type(mixer).forward  # and not another library's wrapper
+    if not (packed.drafted and is_own and mixer._modules.keys() >= PROJECTIONS):
         return packed.run(layer, hidden, lambda x, cache: forward(x, *args[1:], **{**kwargs, name: cache}))
     # A draft's tokens take the recurrence one by one. The projections around it read their weights once for all.
     projected = [mixer._modules[each](hidden) for each in INPUT_PROJECTIONS]
