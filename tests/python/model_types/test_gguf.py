@@ -163,7 +163,7 @@ def test_llm_chats_and_finds_its_prefixes_on_disk(tmp_path):
     how, answers = {"device": "cpu", "dtype": "bfloat16", "cache_dir": tmp_path / "cache"}, []
     for _ in range(2):
         with LLM(Path(path), **how) as llm:
-            answers.append(llm.chat(messages, engines.greedy(2), use_tqdm=False))
+            answers += llm.chat(messages, engines.greedy(2), use_tqdm=False)
     assert answers[0]["cached_tokens"] == 0 and answers[1]["cached_tokens"] > 500
 
 

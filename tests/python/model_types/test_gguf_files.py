@@ -158,9 +158,10 @@ DAMAGE = {
     "too long": lambda x: after(x, b"token_type", 8, HUGE),
     "describes more": lambda x: after(x, b"ggml.tokens", 16, HUGE),
     "tensors for 2,000,000,000 layers": lambda x: after(x, b"block_count", 4, struct.pack("<I", 2 * 10**9)),
-    "does not match": lambda x: after(x, b"key_length", 4, struct.pack("<I", 2 * 10**9)),
+    "4 heads of 2,000,000,000": lambda x: after(x, b"key_length", 4, struct.pack("<I", 2 * 10**9)),
+    "does not match": lambda x: after(x, b"feed_forward_length", 4, struct.pack("<I", 2 * 10**9)),
     "lacks qwen3.embedding_length": lambda x: x.replace(b"embedding_length", b"embedding_lengtx"),
-    "type of tensor that is unknown (999": lambda x: after(x, b"output_norm.weight", 12, struct.pack("<I", 999)),
+    "in the unknown type 999": lambda x: after(x, b"output_norm.weight", 12, struct.pack("<I", 999)),
     "out of place": lambda x: after(x, b"output_norm.weight", 16, bytes(8)),
     "out of vocabulary": lambda x: x.replace(b"a b", b"a c"),
 }

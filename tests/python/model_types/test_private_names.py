@@ -1,4 +1,4 @@
-"""The private names of torch, transformers and gguf on which models/ and hf/ rely. A failure says which one has moved."""
+"""The private names of torch, transformers and gguf that models/ and hf/ use. A failure says which one has moved."""
 
 import inspect
 import pkgutil
@@ -17,7 +17,7 @@ LLAMA, QWEN = "transformers.models.llama.modeling_llama", "transformers.models.q
 STATE = "conv_states recurrent_states conv_kernel_size has_previous_state is_recurrent_states_initialized record_past"
 # Each holder, or its path, and the attributes that it must have.
 ATTRIBUTES = [
-    ("gguf:GGUFReader", "_get _get_field_parts"),
+    ("gguf:GGUFReader", "_build_tensors _get _get_field_parts"),
     ("torch", "_foreach_copy_ _foreach_mul _foreach_zero_"),
     ("torch._C", "_get_accelerator"),
     ("torch._C._nn", "_parse_to"),

@@ -89,6 +89,8 @@ def read_config(file: GgufFile) -> Any:
 def _common(get: Settings) -> Fields:
     file, width, heads = get.file, get("embedding_length"), max(get.each("attention.head_count"))
     head_dim = get("attention.key_length", width // heads)
+    if heads * head_dim > max(max(x.shape, default=0) for x in file.tensors.values()):
+        raise file.damage(f"it has no tensor that is wide enough for {heads:,} heads of {head_dim:,}")
     if not get("attention.causal", True):
         raise file.refusal("has attention that is not causal", "use a model that generates text")
     if get("rope.dimension_count", head_dim) != head_dim and not file.architecture.startswith("qwen35"):

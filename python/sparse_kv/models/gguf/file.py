@@ -46,6 +46,13 @@ class _Reader(gguf.GGUFReader):
         if end > MAX_HEADER_BYTES and not hasattr(self, "data_offset"):
             raise ValueError("its header has no end")
 
+    def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+        for field in fields:
+            if (number := int(field.parts[-2][0])) not in gguf.GGML_QUANT_SIZES:
+                cause = f"has {field.name!r:.80} in the unknown type {number}"
+                raise UnsupportedError(f"{self.data.filename} {cause}; use a file of another type")
+        super()._build_tensors(start_offs, fields)
+
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         """Returns a field's size, and its value as the only part."""
         kind, count, at = GGUFValueType(raw_type), 1, orig_offs
@@ -99,13 +106,8 @@ class GgufFile:
         with self.parsing():
             if max(counts) > MAX_ENTRIES:
                 raise self.damage(f"its header counts {max(counts):,} entries")
-            try:
-                with np.errstate(all="raise"):
-                    reader = _Reader(path)
-            except ValueError as error:
-                if gguf.GGMLQuantizationType.__name__ not in str(error):
-                    raise
-                raise OSError(f"{path} has a type of tensor that is unknown ({error}); use another file") from None
+            with np.errstate(all="raise"):
+                reader = _Reader(path)
         for key, field in reader.fields.items():
             if not key.startswith("GGUF."):
                 value = field.parts[-1]
