@@ -1,4 +1,5 @@
 // The formats of a model's weights. Each is one struct, with its sizes and its decoder, and one name in WeightFormats.
+// Those that come only from GGUF files are in base/ggml_formats.h.
 //
 // A row of a matrix is a run of blocks. A weight's value is its code times its group's scale. A decoder says where in a
 // block those lie, and how they are written, by calling a reader that it is given. Each device has one reader, which
@@ -16,24 +17,9 @@
 #include <array>
 #include <type_traits>
 
-#include "base/format.h"
-
-#ifdef __CUDACC__
-#define SKV_DECODER static __device__ __forceinline__ auto
-#else
-#define SKV_DECODER static inline __attribute__((always_inline)) auto
-#endif
+#include "base/ggml_formats.h"
 
 namespace skv {
-
-// A format's sizes, which Python reads too.
-struct WeightTraits {
-  const char* name;
-  int block, bytes;                     // a block's weights, and its size
-  int group = 0;                        // weights that share a scale, or 0 for plain floats
-  int code_bytes = 0, scale_bytes = 0;  // of a block; any others hold zero points
-};
-
 namespace weights {
 
 // Plain floats have blocks too, since the kernels take no fewer columns at a time.
@@ -82,6 +68,15 @@ struct FP8 {
   SKV_DECODER codes(const auto& block) { return block.e4m3_over_256(4); }
 };
 
+// Q8_0 and Q4_0 from a GGUF file, on the CPU. Products with those above do not round the tokens.
+struct Q8_0_GGML : Q8_0 {
+  static constexpr WeightTraits kTraits = ggml_traits("Q8_0_GGML", 32, 34, 32, kSignedCodes);
+};
+
+struct Q4_0_GGML : Q4_0 {
+  static constexpr WeightTraits kTraits = ggml_traits("Q4_0_GGML", 32, 18, 32, 8);
+};
+
 }  // namespace weights
 
 // A format's place in WeightFormats. No file stores it.
@@ -107,8 +102,12 @@ struct WeightTable {
   }();
 };
 
-using WeightFormats = WeightTable<weights::FP16, weights::BF16, weights::FP32, weights::Q8_0, weights::Q4_0,
-                                  weights::Q4_Z, weights::MXFP4, weights::FP8>;
+using WeightFormats =
+    WeightTable<weights::FP16, weights::BF16, weights::FP32, weights::Q8_0, weights::Q4_0, weights::Q4_Z,
+                weights::MXFP4, weights::FP8, weights::Q8_0_GGML, weights::Q4_0_GGML, weights::Q4_1, weights::Q5_0,
+                weights::Q5_1, weights::MXFP4_GGML, weights::Q2_K, weights::Q3_K, weights::Q4_K, weights::Q5_K,
+                weights::Q6_K, weights::IQ4_NL, weights::IQ4_XS, weights::IQ2_XXS, weights::IQ2_XS, weights::IQ2_S,
+                weights::IQ3_XXS, weights::IQ3_S, weights::IQ1_S, weights::IQ1_M>;
 
 static constexpr const WeightTraits& traits_of(WeightFormat format) {
   return WeightFormats::kTraits[static_cast<int>(format)];

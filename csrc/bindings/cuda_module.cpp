@@ -30,11 +30,11 @@ Tensor to_tensor(const TensorTuple& fields) {
   return {at(data), Format{format}, rows, heads, channels};
 }
 
-using MatrixTuple = std::tuple<uintptr_t, int, int, int>;
+using MatrixTuple = std::tuple<uintptr_t, int, int, int, uintptr_t>;
 
 PackedMatrix to_matrix(const MatrixTuple& fields) {
-  const auto [data, rows, columns, format] = fields;
-  return {at(data), rows, columns, WeightFormat{format}};
+  const auto [data, rows, columns, format, grid] = fields;
+  return {at(data), rows, columns, WeightFormat{format}, at<uint32_t>(grid)};
 }
 
 // A decode step, or if `max_tokens` is not 0, an extend step.

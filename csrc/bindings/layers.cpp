@@ -12,11 +12,12 @@ namespace {
 // The address of torch's GOMP_parallel, or 0, and its number of threads.
 using Threads = std::pair<uintptr_t, int>;
 using RowsTuple = std::tuple<uintptr_t, int64_t, int64_t, int, int>;
-using MatrixTuple = std::tuple<uintptr_t, int, int, int>;
+using MatrixTuple = std::tuple<uintptr_t, int, int, int, uintptr_t>;
 
 Matrix to_matrix(const MatrixTuple& fields) {
-  const auto [address, rows, columns, format] = fields;
-  return {reinterpret_cast<uint8_t*>(address), rows, columns, WeightFormat{format}};
+  const auto [address, rows, columns, format, grid] = fields;
+  return {reinterpret_cast<uint8_t*>(address), rows, columns, WeightFormat{format},
+          reinterpret_cast<const uint32_t*>(grid)};
 }
 
 float* floats(uintptr_t address) { return reinterpret_cast<float*>(address); }
@@ -41,6 +42,7 @@ void bind_layers(py::module_& module) {
       .def_readonly("block", &WeightTraits::block)
       .def_readonly("bytes", &WeightTraits::bytes)
       .def_readonly("group", &WeightTraits::group)
+      .def_readonly("ggml", &WeightTraits::ggml)
       .def_readonly("code_bytes", &WeightTraits::code_bytes)
       .def_readonly("scale_bytes", &WeightTraits::scale_bytes);
   py::dict formats;

@@ -10,11 +10,12 @@ namespace skv::cuda {
 // Quantized weights, with the CPU's values in another order. A row is padded to spans of 128 columns, and holds all its
 // codes, then all its scales, then any zero points, then zeros up to a multiple of 32 bytes. Within each 64
 // bytes of codes the 32-bit words are transposed, so that the 16 bytes of lane t have the t-th word of each 16 that
-// ggml stores together.
+// ggml stores together. The formats of base/ggml_formats.h keep the CPU's order instead.
 struct PackedMatrix {
   const uint8_t* data;
   int rows, columns;
   WeightFormat format;
+  const uint32_t* grid;  // for the formats that have one
 };
 
 constexpr int kMaxMultiplied = 32;

@@ -1,4 +1,5 @@
 // Products with quantized weights. The codes go to the tensor cores exactly, and each group's sum is scaled.
+#include "cuda/block_span.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/layers.h"
 
@@ -65,10 +66,12 @@ struct FourE4m3 {
 
 // What lane t of four holds of one span of a row: of each step, columns 4t to 4t + 3, and those 16 further on.
 template <class F>
-struct Span {
+struct OrderedSpan {
   static_assert(F::kTraits.block == kStep && F::kTraits.group == kStep, "PackedMatrix's order has a block a step");
   static constexpr int kBytes = kSpanSteps * F::kTraits.code_bytes, kAllBytes = kSpanSteps * F::kTraits.bytes;
   static constexpr bool kHasZeros = F::kTraits.bytes > F::kTraits.code_bytes + F::kTraits.scale_bytes;
+  static constexpr int kColumns = kSpan, kAhead = 256 / kBytes;
+  static constexpr bool kHasOffsets = false;
   using Scales = std::conditional_t<F::kTraits.scale_bytes == 4, float4, uint2>;
 
   uint4 words[kBytes / 64];
@@ -78,7 +81,7 @@ struct Span {
   // The GPU's reader for the decoders of base/weight_formats.h. It reads one half of a step. A block's fields lie apart
   // here, so an offset only tells the scale, which comes first, from the zero point.
   struct Reader {
-    const Span& span;
+    const OrderedSpan& span;
     int step, half;
 
     __device__ __half f16(int at) const {
@@ -108,7 +111,7 @@ struct Span {
     __device__ FourE4m3 e4m3_over_256(int) const { return {word_of(span.words, 2 * step + half)}; }
   };
 
-  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t) {
+  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t, int) {
     const int spans = ceil_div(matrix.columns, kSpan);
     const uint8_t* data = matrix.data + row * round_up(spans * kAllBytes, 32);
 #pragma unroll
@@ -118,9 +121,39 @@ struct Span {
     if (kHasZeros) zeros = __ldg(reinterpret_cast<const uint2*>(data + spans * kBytes) + spans + span);
   }
 
+  __device__ void await() const {}
   __device__ auto codes(int step, int half) const { return F::codes(Reader{*this, step, half}); }
-  __device__ float scale(int step) const { return static_cast<float>(F::scale(Reader{*this, step, 0})); }
+  __device__ float scale(int step, int) const { return static_cast<float>(F::scale(Reader{*this, step, 0})); }
 };
+
+// The same for a format whose blocks stay as they are.
+template <class F>
+struct BlockSpan : StagedBlocks<F> {
+  static constexpr int kAhead = 1;
+  static constexpr bool kHasOffsets = HasOffsets<F, BlockReader<F>>;
+
+  // A lane holds at most two spans at a time, and `which` tells them apart.
+  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t, int which) {
+    __shared__ uint4 chunks[2][kWarps * kWarp / 4][StagedBlocks<F>::kChunks];
+    this->fetch(matrix, row, span, t, chunks[which][threadIdx.x / 4]);
+  }
+
+  __device__ auto codes(int step, int half) const {
+    constexpr bool kSigned = F::kTraits.zero == kSignedCodes;
+    const uint32_t bytes = F::codes(this->at(step * kStep + half * kStep / 2, threadIdx.x % 4 * 4));
+    return FourIntegers<kSigned>{kSigned ? bytes ^ 0x80808080u : bytes, F::kTraits.zero};
+  }
+
+  __device__ float scale(int step, int half) const { return F::scale(group(step, half)); }
+  __device__ float offset(int step, int half) const { return F::offset(group(step, half)); }
+
+  __device__ BlockReader<F> group(int step, int half) const {
+    return this->at(step * kStep + (F::kTraits.group < kStep ? half * kStep / 2 : 0));
+  }
+};
+
+template <class F>
+using Span = std::conditional_t<F::kTraits.ggml, BlockSpan<F>, OrderedSpan<F>>;
 
 // sums += a b, of [16, 16] by [16, 8]. A lane's four columns of a meet the same four of b, so their order is free.
 template <Format X>
@@ -143,24 +176,37 @@ template <class F, Format X, int Tiles>
 __device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens, int columns, int span,
                          float (&sums)[Tiles][4]) {
   const int r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+  constexpr int kColumns = Span<F>::kColumns, kHalves = F::kTraits.group / (kStep / 2);
+  constexpr uint32_t kOnes = X == Format::FP16 ? 0x3c003c00u : 0x3f803f80u;
+  rows[0].await();
 #pragma unroll
-  for (int step = 0; step < kSpanSteps; ++step) {
-    float dots[Tiles][4] = {};
+  for (int group = 0; group < kColumns / F::kTraits.group; ++group) {
+    const int step = group * kHalves / 2, first_half = group * kHalves % 2;
+    // Blocks that stay as they are have no padding.
+    if (F::kTraits.ggml && F::kTraits.block < kColumns && span * kColumns + step * kStep >= columns) break;
+    float dots[Tiles][4] = {}, totals[Tiles][4] = {};  // the latter are the tokens' own sums, for the offsets
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = first_half; half < first_half + kHalves; ++half) {
       const auto upper = rows[0].codes(step, half), lower = rows[1].codes(step, half);
       const uint32_t a[4] = {upper.template pair<X>(0), lower.template pair<X>(0), upper.template pair<X>(1),
                              lower.template pair<X>(1)};
-      const int column = span * kSpan + step * kStep + half * kStep / 2 + 4 * t;
+      const int column = span * kColumns + step * kStep + half * kStep / 2 + 4 * t;
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
         const int token = tile * kTileTokens + r;
-        const bool real = token < tokens && column < columns;
-        multiply_add<X>(dots[tile], a, real ? *reinterpret_cast<const uint2*>(x + token * columns + column) : uint2{});
+        const bool real = token < tokens && (F::kTraits.ggml || column < columns);
+        const uint2 b = real ? *reinterpret_cast<const uint2*>(x + token * columns + column) : uint2{};
+        multiply_add<X>(dots[tile], a, b);
+        if constexpr (Span<F>::kHasOffsets) multiply_add<X>(totals[tile], {kOnes, kOnes, kOnes, kOnes}, b);
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4 * Tiles; ++i) sums[i / 4][i % 4] += rows[i % 4 / 2].scale(step) * dots[i / 4][i % 4];
+    for (int i = 0; i < 4 * Tiles; ++i) {
+      sums[i / 4][i % 4] += rows[i % 4 / 2].scale(step, first_half) * dots[i / 4][i % 4];
+      if constexpr (Span<F>::kHasOffsets) {
+        sums[i / 4][i % 4] += rows[i % 4 / 2].offset(step, first_half) * totals[i / 4][i % 4];
+      }
+    }
   }
 }
 
@@ -169,17 +215,17 @@ __device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens
 template <class F, Format X, int Tiles>
 __global__ void __launch_bounds__(kWarps* kWarp)
     multiply_kernel(const PackedMatrix matrix, const uint16_t* x, int tokens, uint16_t* out, const int64_t* experts) {
-  constexpr int kAhead = 256 / Span<F>::kBytes;
+  constexpr int kAhead = Span<F>::kAhead;
   __shared__ float partial[kWarps][Tiles * kTileTokens][kRows + 1];
   const int warp = threadIdx.x / kWarp, r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-  const int spans = ceil_div(matrix.columns, kSpan), first_row = blockIdx.x * kRows;
+  const int spans = ceil_div(matrix.columns, Span<F>::kColumns), first_row = blockIdx.x * kRows;
   if (experts) await_earlier_kernels();
   const int64_t skipped = experts ? experts[blockIdx.y] * matrix.rows : 0;
   x += int64_t{blockIdx.y} * matrix.columns, out += int64_t{blockIdx.y} * matrix.rows;
   Span<F> held[kAhead][2];
   const auto load = [&](Span<F>(&rows)[2], int span) {
     for (int i = 0; span < spans && i < 2; ++i)
-      rows[i].load(matrix, skipped + min(first_row + r + 8 * i, matrix.rows - 1), span, t);
+      rows[i].load(matrix, skipped + min(first_row + r + 8 * i, matrix.rows - 1), span, t, i);
   };
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) load(held[i], warp + i * kWarps);  // no kernel of a step writes weights
@@ -211,17 +257,23 @@ __global__ void unpack_kernel(const PackedMatrix matrix, T* values) {
   struct alignas(4 * sizeof(T)) Four {
     T of[4];
   };
-  const int spans = ceil_div(matrix.columns, kSpan), t = threadIdx.x % 4;
+  constexpr int kColumns = Span<F>::kColumns;
+  const int spans = ceil_div(matrix.columns, kColumns), t = threadIdx.x % 4;
   const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / 4, row = index / spans;
   if (row >= matrix.rows) return;
   Span<F> own;
-  own.load(matrix, row, index % spans, t);
+  own.load(matrix, row, index % spans, t, 0);
+  own.await();
 #pragma unroll
-  for (int i = 0; i < 2 * kSpanSteps; ++i) {
-    const int column = index % spans * kSpan + i * kStep / 2 + 4 * t;
+  for (int i = 0; i < 2 * kColumns / kStep; ++i) {
+    const int column = index % spans * kColumns + i * kStep / 2 + 4 * t;
     Four four;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) four.of[j] = T(own.codes(i / 2, i % 2).value(j) * own.scale(i / 2));
+    for (int j = 0; j < 4; ++j) {
+      float value = own.codes(i / 2, i % 2).value(j) * own.scale(i / 2, i % 2);
+      if constexpr (Span<F>::kHasOffsets) value += own.offset(i / 2, i % 2);
+      four.of[j] = T(value);
+    }
     if (column < matrix.columns) *reinterpret_cast<Four*>(values + row * matrix.columns + column) = four;
   }
 }
@@ -237,7 +289,9 @@ template <class Pick>
 auto kernel_for(WeightFormat format, Pick pick) {
   decltype(pick(weights::Q8_0{})) kernel = nullptr;
   WeightFormats::visit(format, [&]<class F>(F own) {
-    if constexpr (F::kTraits.group > 0) kernel = pick(own);
+    // A GPU rounds no tokens, so Q8_0 and Q4_0 serve for GGUF's too.
+    constexpr bool kCpuOnly = std::is_same_v<F, weights::Q8_0_GGML> || std::is_same_v<F, weights::Q4_0_GGML>;
+    if constexpr (F::kTraits.group > 0 && !kCpuOnly) kernel = pick(own);
   });
   if (!kernel) throw std::invalid_argument(std::string("a GPU keeps no packed weights in ") + traits_of(format).name);
   return kernel;
@@ -245,9 +299,10 @@ auto kernel_for(WeightFormat format, Pick pick) {
 
 template <class T>
 void unpack_to(cudaStream_t stream, const PackedMatrix& matrix, void* values) {
-  constexpr int kThreads = 256;
+  constexpr int kThreads = kWarps * kWarp;
   const auto kernel = kernel_for(matrix.format, [&]<class F>(F) { return unpack_kernel<F, T>; });
-  const int64_t threads = 4 * ceil_div(matrix.columns, kSpan) * matrix.rows;
+  const int span = traits_of(matrix.format).ggml ? kStagedColumns : kSpan;
+  const int64_t threads = 4 * ceil_div(matrix.columns, span) * matrix.rows;
   kernel<<<ceil_div(threads, kThreads), kThreads, 0, stream>>>(matrix, static_cast<T*>(values));
   check(cudaGetLastError(), "unpacking weights");
 }

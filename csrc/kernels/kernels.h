@@ -65,7 +65,13 @@ struct Matrix {
   uint8_t* data;
   int rows, columns;
   WeightFormat format;
+  const uint32_t* grid = nullptr;  // for the formats that have one
 };
+
+// The most bytes that a token takes when rounded, or a row of ggml's blocks when decoded. Both start on a cache line.
+static constexpr int64_t rounded_bytes(int64_t columns) { return 3 * round_up(columns, 64); }
+// Rows that are decoded together for a product with several tokens.
+constexpr int kDecodedRows = 4;
 
 // A panel is [rows][Kernels::panel_width], with a token in each column. Its kernels take this many rows at a time.
 constexpr int kPanelRows = 6;
@@ -117,10 +123,14 @@ struct Kernels {
   // out[tile * width + token] (+)= the token's estimated weight, summed over heads, given each head's lse.
   void (*weigh)(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add, float* out);
 
-  // Decodes `count` weights, which are whole blocks.
-  void (*unpack)(WeightFormat format, const uint8_t* blocks, int count, float* out);
-  // out[t * stride + r] = x[t] . the matrix's row r.
+  // Writes all of a matrix's values.
+  void (*unpack)(const Matrix& matrix, float* out);
+  // out[t * stride + r] = x[t] . the matrix's row r, for any format but ggml's.
   void (*multiply)(const Matrix& matrix, const float* x, int tokens, float* out, int64_t stride);
+  // The same for ggml's, once each token is in its place in `rounded`. `scratch` has room for kDecodedRows.
+  void (*round_token)(const Matrix& matrix, const float* x, int token, void* rounded);
+  void (*multiply_bytes)(const Matrix& matrix, const void* rounded, int tokens, float* out, int64_t stride,
+                         void* scratch);
 
   int panel_width;
   // The panel `out` += a[rows][depth] times a panel of `depth` rows.

@@ -51,8 +51,10 @@ static void multiply_tokens(const Matrix& matrix, const float* x, int tokens, fl
 
 static void multiply(const Matrix& matrix, const float* x, int tokens, float* out, int64_t stride) {
   WeightFormats::visit(matrix.format, [&]<class F>(F) {
-    for (int64_t t = 0; t < tokens; t += kTileTokens) {
-      multiply_tokens<F, kTileTokens>(matrix, x + t * matrix.columns, tokens - t, out + t * stride, stride, t == 0);
+    if constexpr (!F::kTraits.ggml) {
+      for (int64_t t = 0; t < tokens; t += kTileTokens) {
+        multiply_tokens<F, kTileTokens>(matrix, x + t * matrix.columns, tokens - t, out + t * stride, stride, t == 0);
+      }
     }
   });
 }

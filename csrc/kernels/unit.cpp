@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with SKV_SIMD_HEADER naming its vector layer.
 #include "kernels/attend.h"
 #include "kernels/multiply.h"
+#include "kernels/multiply_bytes.h"
 #include "kernels/panel.h"
 #include "kernels/read.h"
 #include "kernels/scan.h"
@@ -30,6 +31,8 @@ const Kernels kKernels{SKV_NAME(SKV_ISA),
                        weigh,
                        unpack,
                        multiply,
+                       round_token,
+                       multiply_bytes,
                        kPanelWidth,
                        multiply_panel,
                        attend_panel};

@@ -30,11 +30,8 @@ void for_rows(Team& team, int64_t rows, int64_t columns, Body body) {
 
 Matrix part_of(const Matrix& matrix, int64_t first, int count) {
   return {matrix.data + first * weight_bytes(traits_of(matrix.format), matrix.columns), count, matrix.columns,
-          matrix.format};
+          matrix.format, matrix.grid};
 }
-
-// Rows are whole blocks, so many of them are one long row to the decoder.
-void decode(const Matrix& part, float* out) { kernels().unpack(part.format, part.data, part.rows * part.columns, out); }
 
 void rotate_row(const RotaryArguments& rope, const float* __restrict x, const float* cos, const float* sin,
                 float* __restrict out) {
@@ -67,9 +64,9 @@ void multiply_panels(Team& team, const Matrix& matrix, const float* x, int token
     std::fill_n(weights, floats, 0.f);
     for (int64_t column = 0; column < columns; column += most_depth) {
       const int depth = std::min<int>(most_depth, columns - column);
-      const uint8_t* blocks = matrix.data + first * stride + weight_bytes(traits, column);
+      uint8_t* blocks = matrix.data + first * stride + weight_bytes(traits, column);
       for (int r = 0; r < rows; ++r) {
-        kernels().unpack(matrix.format, blocks + r * stride, depth, weights + r * depth);
+        kernels().unpack({blocks + r * stride, 1, depth, matrix.format, matrix.grid}, weights + r * depth);
       }
       for (int panel = 0; panel < panels; ++panel) {
         kernels().multiply_panel(weights, rows, depth, transposed + (panel * columns + column) * width,
@@ -83,6 +80,19 @@ void multiply_panels(Team& team, const Matrix& matrix, const float* x, int token
   });
 }
 
+void multiply_rounded(Team& team, const Matrix& matrix, const float* x, int tokens, float* out) {
+  const int64_t floats = rounded_bytes(matrix.columns) / sizeof(float);
+  thread_local std::vector<float> shared, own;
+  float* rounded = aligned_floats(shared, tokens * floats);
+  for_rows(team, tokens, matrix.columns, [&](int64_t first, int count) {
+    for (int64_t t = first; t < first + count; ++t) kernels().round_token(matrix, x + t * matrix.columns, t, rounded);
+  });
+  for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
+    kernels().multiply_bytes(part_of(matrix, first, count), rounded, tokens, out + first, matrix.rows,
+                             aligned_floats(own, kDecodedRows * floats));
+  });
+}
+
 }  // namespace
 
 void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, float* out) {
@@ -93,12 +103,13 @@ void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, floa
     }
     return;
   }
+  if (traits_of(matrix.format).ggml) return multiply_rounded(team, matrix, x, tokens, out);
   for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
     Matrix part = part_of(matrix, first, count);
     if (traits_of(part.format).group && tokens >= kDecodesFrom) {
       thread_local std::vector<float> decoded;
       decoded.resize(std::max<size_t>(decoded.size(), int64_t{count} * part.columns));
-      decode(part, decoded.data());
+      kernels().unpack(part, decoded.data());
       part = {reinterpret_cast<uint8_t*>(decoded.data()), count, part.columns, WeightFormats::kPlaceOf<weights::FP32>};
     }
     kernels().multiply(part, x, tokens, out + first, matrix.rows);
@@ -113,8 +124,9 @@ void pack(Team& team, const float* values, Format encoder, const Matrix& matrix)
 }
 
 void unpack(Team& team, const Matrix& matrix, float* values) {
-  for_rows(team, matrix.rows, matrix.columns,
-           [&](int64_t first, int count) { decode(part_of(matrix, first, count), values + first * matrix.columns); });
+  for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
+    kernels().unpack(part_of(matrix, first, count), values + first * matrix.columns);
+  });
 }
 
 void rms_norm(Team& team, const NormArguments& norm) {

@@ -119,4 +119,33 @@ SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* 
   columns[3] = (Words)_mm256_unpackhi_epi64(high[0], high[1]);
 }
 
+SKV_INLINE void store_u8(uint8_t* to, Words x) {
+  const __m256i low = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  _mm_storel_epi64((__m128i*)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
+template <int Bytes>
+SKV_INLINE Words repeat(const void* from) {
+  if constexpr (Bytes == 16) return (Words)_mm256_broadcastsi128_si256(load<__m128i>(from));
+  return load<Words>(from);
+}
+
+SKV_INLINE Words pick_bytes(Words table, Words picks) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)picks);
+}
+SKV_INLINE Vec pick_lanes(Vec x, Words picks) { return _mm256_permutevar8x32_ps(x, (__m256i)picks); }
+
+SKV_INLINE Words gather(const uint32_t* table, Words at) {
+  return (Words)_mm256_i32gather_epi32((const int*)table, (__m256i)at, 4);
+}
+
+constexpr int kSignedRaise = 0;
+template <bool Signed>
+SKV_INLINE Ints byte_dot(Ints sum, Words codes, Words x) {
+  const __m256i a = (__m256i)codes, b = (__m256i)x;
+  const __m256i pairs =
+      Signed ? _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a)) : _mm256_maddubs_epi16(a, b);
+  return sum + dot_total((Ints)pairs);
+}
+
 }  // namespace skv::avx2

@@ -99,6 +99,23 @@ SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* 
   columns[3] = (Words)_mm512_unpackhi_epi64(high[0], high[1]);
 }
 
+SKV_INLINE void store_u8(uint8_t* to, Words x) { store(to, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+template <int Bytes>
+SKV_INLINE Words repeat(const void* from) {
+  if constexpr (Bytes == 16) return (Words)_mm512_broadcast_i32x4(load<__m128i>(from));
+  if constexpr (Bytes == 32) return (Words)_mm512_broadcast_i32x8(load<__m256i>(from));
+  return load<Words>(from);
+}
+
+SKV_INLINE Words pick_bytes(Words table, Words picks) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)picks);
+}
+SKV_INLINE Vec pick_lanes(Vec x, Words picks) { return _mm512_permutexvar_ps((__m512i)picks, x); }
+SKV_INLINE Words gather(const uint32_t* table, Words at) {
+  return (Words)_mm512_i32gather_epi32((__m512i)at, table, 4);
+}
+
 #ifdef __AVX512VNNI__
 SKV_INLINE Ints pair_dot(Ints sum, Shorts a, Shorts b) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
@@ -109,6 +126,12 @@ SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
 }
 
 SKV_INLINE Ints dot_total(Ints sum) { return sum; }
+
+constexpr int kSignedRaise = 128;
+template <bool Signed>
+SKV_INLINE Ints byte_dot(Ints sum, Words codes, Words x) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)(Signed ? codes ^ 0x80808080u : codes), (__m512i)x);
+}
 #else
 SKV_INLINE Ints pair_dot(Ints sum, Shorts a, Shorts b) { return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
@@ -117,6 +140,14 @@ SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
 }
 
 SKV_INLINE Ints dot_total(Ints sum) { return (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+
+constexpr int kSignedRaise = 0;
+template <bool Signed>
+SKV_INLINE Ints byte_dot(Ints sum, Words codes, Words x) {
+  __m512i a = (__m512i)codes, b = (__m512i)x;
+  if constexpr (Signed) b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b), a = _mm512_abs_epi8(a);
+  return sum + dot_total((Ints)_mm512_maddubs_epi16(a, b));
+}
 #endif
 
 }  // namespace skv::SKV_ISA

@@ -88,4 +88,30 @@ SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* 
   }
 }
 
+SKV_INLINE void store_u8(uint8_t* to, Words x) {
+  const uint16x4_t halves = vmovn_u32(x);
+  store(to, vget_lane_u32((uint32x2_t)vmovn_u16(vcombine_u16(halves, halves)), 0));
+}
+
+template <int Bytes>
+SKV_INLINE Words repeat(const void* from) {
+  return load<Words>(from);
+}
+
+SKV_INLINE Words pick_bytes(Words table, Words picks) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)picks);
+}
+SKV_INLINE Vec pick_lanes(Vec x, Words picks) { return Vec{x[picks[0]], x[picks[1]], x[picks[2]], x[picks[3]]}; }
+
+SKV_INLINE Words gather(const uint32_t* table, Words at) {
+  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+}
+
+constexpr int kSignedRaise = 0;
+template <bool Signed>
+SKV_INLINE Ints byte_dot(Ints sum, Words codes, Words x) {
+  const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)x;
+  return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+}
+
 }  // namespace skv::neon

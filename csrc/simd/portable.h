@@ -112,4 +112,38 @@ SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* 
   }
 }
 
+// Stores the low byte of each lane.
+SKV_INLINE void store_u8(uint8_t* to, Words x) {
+  for (int i = 0; i < kLanes; ++i) to[i] = static_cast<uint8_t>(x[i]);
+}
+
+// Fills a vector with copies of Bytes bytes, which are 16 or more, or with as many of them as fit.
+template <int Bytes>
+SKV_INLINE Words repeat(const void* from) {
+  return load<Words>(from);
+}
+
+// Each byte of `picks` takes that one of the table's 16 in the same four lanes, or 0 if it is 128.
+static inline Words pick_bytes(Words table, Words picks) {
+  uint8_t from[16], bytes[16];
+  store(from, table), store(bytes, picks);
+  for (uint8_t& byte : bytes) byte = byte < 16 ? from[byte] : 0;
+  return load<Words>(bytes);
+}
+
+SKV_INLINE Vec pick_lanes(Vec x, Words picks) { return Vec{x[picks[0]], x[picks[1]], x[picks[2]], x[picks[3]]}; }
+
+SKV_INLINE Words gather(const uint32_t* table, Words at) {
+  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+}
+
+// Adds, in each lane, four byte codes times four signed bytes above -128. The codes are below 128, or else Signed, and
+// then count as kSignedRaise more than they are.
+constexpr int kSignedRaise = 0;
+template <bool Signed>
+SKV_INLINE Ints byte_dot(Ints sum, Words codes, Words x) {
+  const Shorts a = (Shorts)codes, b = (Shorts)x, pairs = low_bytes(a) * low_bytes(b) + (a >> 8) * (b >> 8);
+  return sum + ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+}
+
 }  // namespace skv::portable

@@ -1,5 +1,6 @@
 """Weights that are stored in fewer bits than the model computes in."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,9 @@ MAX_GATHERED = 65535  # the height of a CUDA grid
 MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 GGML_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # Our format for each of ggml's quantized types.
-GGML_BLOCKS = {name: name for name in ("Q8_0", "Q4_0")}
+GGML_BLOCKS = {name.removesuffix("_GGML"): name for name, traits in WEIGHT_FORMATS.items() if traits.ggml}
+GRIDDED = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+REORDERED = ("Q8_0", "Q4_0")  # ggml's types for which a GPU has an order of its own
 
 
 class PackedWeight(torch.Tensor):
@@ -91,6 +94,8 @@ class PackedWeight(torch.Tensor):
         """Takes quantized rows in the CPU's layout."""
         if device.type == "cuda":
             rows = _for_gpu(rows.flatten(0, -2), format, columns, device).unflatten(0, rows.shape[:-1])
+        if format in GRIDDED:
+            _grid(format, rows.device)  # now, since it cannot be copied while a CUDA graph is recorded
         return cls(rows, format, columns, dtype, transposed, order)
 
     def like(self, stored: torch.Tensor, chosen: torch.Tensor | None = None) -> "PackedWeight":
@@ -125,7 +130,7 @@ class PackedWeight(torch.Tensor):
         tokens, size = x.numel() // columns, (*x.shape[:-1], len(stored))
         if not x.is_cuda:
             values, out = self._ordered(x).float().contiguous(), x.new_empty(size, dtype=torch.float32)
-            matrix = stored.data_ptr(), len(stored), columns, WEIGHT_FORMATS[self.format].place
+            matrix = _matrix(stored, self.format, columns, len(stored))
             native.launch("multiply", x, matrix, values.data_ptr(), tokens, out.data_ptr())
             return out.to(x.dtype)
         if 0 < tokens <= native.cuda().MAX_MULTIPLIED and x.element_size() == 2:
@@ -144,7 +149,7 @@ class PackedWeight(torch.Tensor):
         x, rows = self._ordered(x), self.stored.shape[-2]
         values = x if x.is_contiguous() and not x.data_ptr() % 8 else x.flatten().clone()
         out, format = x.new_empty((*x.shape[:-1], rows)), FORMATS.index(FORMAT_OF[x.dtype])
-        matrix = self.stored.data_ptr(), rows, self._columns, WEIGHT_FORMATS[self.format].place
+        matrix = _matrix(self.stored, self.format, self._columns, rows)
         native.launch("multiply", x, matrix, values.data_ptr(), out.numel() // rows, out.data_ptr(), format, experts)
         return out
 
@@ -213,7 +218,8 @@ def from_ggml(
     if type_name not in GGML_FLOATS and type_name not in GGML_BLOCKS:
         raise ValueError(f"the type {type_name} is not supported; use one of {', '.join(GGML_FLOATS | GGML_BLOCKS)}")
     floats = GGML_FLOATS.get(type_name)
-    format = FORMAT_OF[floats] if floats else GGML_BLOCKS[type_name]
+    reordered = device.type == "cuda" and type_name in REORDERED
+    format = FORMAT_OF[floats] if floats else type_name if reordered else GGML_BLOCKS[type_name]
     traits = WEIGHT_FORMATS[format]
     if not floats and columns % traits.block:
         raise ValueError(f"columns is {columns}, and {type_name} needs a multiple of {traits.block}")
@@ -242,21 +248,39 @@ def _joined(join: Any, parts: Any, dim: int = 0) -> PackedWeight | None:
     return joined
 
 
-def _matrix(stored: torch.Tensor, format: str, columns: int) -> tuple[int, int, int, int]:
-    return stored.data_ptr(), math.prod(stored.shape[:-1]), columns, WEIGHT_FORMATS[format].place
+def _matrix(stored: torch.Tensor, format: str, columns: int, rows: int = 0) -> tuple[int, int, int, int, int]:
+    """Describes the first `rows` stored rows, or all, to a native module."""
+    grid = _grid(format, stored.device).data_ptr() if format in GRIDDED else 0
+    return stored.data_ptr(), rows or math.prod(stored.shape[:-1]), columns, WEIGHT_FORMATS[format].place, grid
+
+
+@functools.cache
+def _grid(format: str, device: torch.device) -> torch.Tensor:
+    """Returns the table in which an i-quant looks up its weights, as signed bytes."""
+    import gguf
+
+    quant = getattr(gguf.quants, format)
+    quant.init_grid()
+    return torch.from_numpy(quant.grid.astype("int8")).to(device)
 
 
 def _for_gpu(rows: torch.Tensor, format: str, columns: int, device: torch.device) -> torch.Tensor:
-    """Reorders the CPU's rows as csrc/cuda/layers.h describes, a slab at a time."""
+    """Copies the CPU's rows to a GPU, in the order that csrc/cuda/layers.h describes."""
     traits = WEIGHT_FORMATS[format]
+    torch.cuda.empty_cache()  # or it might be cut from a larger block that was freed, and hold on to all of that
+    whole = rows.to(device, copy=True) if traits.ggml else _reordered(rows, traits, columns, device)
+    torch.cuda.current_stream(device).synchronize()  # a product starts on its weights ahead of earlier kernels
+    return whole
+
+
+def _reordered(rows: torch.Tensor, traits: "cpu.WeightTraits", columns: int, device: torch.device) -> torch.Tensor:
+    """Sorts each row's fields by kind on a GPU, a slab at a time."""
     padding, step = -columns % SPAN // traits.block, max(1, UNPACKED_VALUES // columns)
     size = rows.shape[1] + padding * traits.bytes
-    torch.cuda.empty_cache()  # or it might be cut from a larger block that was freed, and hold on to all of that
     whole = torch.zeros(len(rows), size + -size % 32, dtype=torch.uint8, device=device)
     for source, target in zip(rows.split(step), whole.split(step), strict=True):
         blocks = functional.pad(source.to(device).unflatten(1, (-1, traits.bytes)), (0, 0, 0, padding))
         scales, codes, zeros = blocks.tensor_split([traits.scale_bytes, traits.scale_bytes + traits.code_bytes], 2)
         codes = codes.reshape(len(source), -1, 4, 4, 4).transpose(2, 3)
         target[:, :size] = torch.cat([x.flatten(1) for x in (codes, scales, zeros)], 1)
-    torch.cuda.current_stream(device).synchronize()  # a product starts on its weights ahead of earlier kernels
     return whole

@@ -1,8 +1,10 @@
 """Products with packed weights, against gguf's quantizers and float64."""
 
 import copy
+import functools
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +13,7 @@ from torch.nn import functional
 
 import reference
 from reference import close
-from sparse_kv.ops.packed import WEIGHT_FORMATS, PackedWeight, from_ggml
+from sparse_kv.ops.packed import GGML_BLOCKS, WEIGHT_FORMATS, PackedWeight, from_ggml
 
 CPU = torch.device("cpu")
 
@@ -124,3 +126,100 @@ def test_ggmls_floats_keep_their_values(name, columns, device):
 def test_other_types_and_wrong_sizes_are_refused(name, size, columns, message):
     with pytest.raises(ValueError, match=message):
         from_ggml(name, torch.zeros(4, size, dtype=torch.uint8), columns, torch.float32, CPU)
+
+
+GGML_TYPES = (
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
+)
+
+
+@functools.cache
+def valid_blocks(name):
+    """Random blocks of one of ggml's types, and gguf's values for them. Those are finite, and of all sizes."""
+    kind = gguf.GGMLQuantizationType[name]
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    data = torch.randint(256, (2**19 // block, size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    with np.errstate(all="ignore"):
+        values = torch.from_numpy(gguf.dequantize(data.numpy(), kind))
+    finite = values.isfinite().all(1)
+    return data[finite], values[finite]
+
+
+def ggml_weight(name, shape, dtype=torch.float32, device=CPU):
+    """A weight of blocks whose values are of like size, with an odd number in a row, and those values in float64."""
+    data, values = valid_blocks(name)
+    peaks = values.abs().amax(1)
+    alike = ((peaks > 0.01) & (peaks < 1)).nonzero()[:, 0]
+    picks = alike[torch.randint(len(alike), (*shape[:-1], shape[-1] // values.shape[1] | 1))]
+    data, values = data[picks].flatten(-2), values[picks].flatten(-2)
+    return from_ggml(name, data, values.shape[-1], dtype, device), values.double()
+
+
+def whole_bytes(tokens, columns):
+    """Tokens that rounding to bytes leaves as they are, with a scale of its own for every 32 columns."""
+    codes = torch.randint(-127, 128, (tokens, columns // 32, 32))
+    codes.scatter_(2, torch.randint(32, (tokens, columns // 32, 1)), 127)
+    return (codes * 2.0 ** torch.randint(-9, -6, (tokens, columns // 32, 1))).flatten(1)
+
+
+def check_unpacking(name, device):
+    data, values = valid_blocks(name)
+    count = len(data) // 9 * 9
+    weight = from_ggml(name, data[:count].view(count // 9, -1), 9 * values.shape[1], torch.float32, device)
+    assert torch.equal(weight.unpack().cpu().view(count, -1), values[:count]), name
+
+
+def test_all_of_ggmls_types_are_tested():
+    assert set(GGML_TYPES) == set(GGML_BLOCKS)
+
+
+def test_every_cpu_kernel_unpacks_ggmls_types_as_gguf_does(isa):
+    for name in GGML_TYPES:
+        check_unpacking(name, CPU)
+
+
+def test_every_cpu_kernel_multiplies_ggmls_types_as_float64_does(isa):
+    for name in GGML_TYPES:
+        weight, values = ggml_weight(name, (101, 736))
+        for x in whole_bytes(72, values.shape[1]).split([1, 6, 65]):
+            close(functional.linear(x, weight), x.double() @ values.T, 3e-5)
+
+
+def test_a_drafts_tokens_get_the_products_that_they_would_alone_in_ggmls_types(isa):
+    for name in GGML_TYPES:
+        weight, values = ggml_weight(name, (7, 736))
+        x = torch.randn(64, values.shape[1])
+        assert torch.equal(functional.linear(x, weight), torch.stack([weight.linear(row) for row in x])), name
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_tokens_are_rounded_as_q8_0_rounds_and_a_nan_stays_in_its_token(isa, tokens):
+    weight, values = ggml_weight("Q4_K", (50, 768))
+    x = torch.randn(tokens, 768) * torch.randn(768).exp()
+    x[1, :64], x[2, 700] = 0, torch.nan
+    out, exact = functional.linear(x, weight), x[:2].double() @ values.T
+    assert out[2].isnan().all()
+    assert (out[:2] - exact).norm() < 1.2 * (reference.stored(x[:2], "Q8_0").double() @ values.T - exact).norm()
+
+
+@pytest.mark.parametrize("name", GGML_TYPES)
+def test_experts_and_embeddings_in_ggmls_types_equal_float64(name, device):
+    check_unpacking(name, device)
+    weight, values = ggml_weight(name, (3, 37, 2336), torch.bfloat16, device)
+    ids, x = torch.tensor([2, 0, 2], device=device), whole_bytes(3, values.shape[-1]).to(device, torch.bfloat16)
+    assert torch.equal(functional.embedding(ids, weight[1]).cpu(), values[1, ids.cpu()].bfloat16())
+    close(functional.linear(x, weight[1]), x.cpu().double() @ values[1].T, 1e-2)
+    if device != CPU:
+        close(torch.bmm(weight[ids], x[..., None]), values[ids.cpu()] @ x.cpu().double()[..., None], 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", GGML_TYPES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3), (torch.float32, 1e-5)])
+def test_every_gpu_kernel_multiplies_ggmls_types_as_float64_does(name, dtype, tolerance):
+    for shape in ((101, 256), (64, 4864)):
+        weight, values = ggml_weight(name, shape, dtype, torch.device("cuda"))
+        tokens = torch.randn(100, values.shape[1]) / values.shape[1] ** 0.5
+        for x in tokens.to("cuda", dtype).split([0, 1, 8, 9, 17, 32, 33]):
+            close(functional.linear(x, weight), x.cpu().double() @ values.T, tolerance)
