@@ -50,7 +50,7 @@ def unpacked(model):
 def test_a_family_gives_the_logits_of_its_source(family, tmp_path, device, caplog):
     model = loaded(write(tmp_path / "a.gguf", family), device)
     large = [x for name, x in model.named_parameters() if x.dim() > 1 and min(x.shape[-2:]) >= 64]
-    assert large and {getattr(x, "format", None) for x in large} == {"Q8_0"}
+    assert large and {getattr(x, "format", "").removesuffix("_GGML") for x in large} == {"Q8_0"}
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == stock(family).config.tie_word_embeddings
     assert "are ignored" not in caplog.text
     assert_logits(unpacked(model), stock(family))
@@ -64,11 +64,22 @@ def test_the_engine_answers_as_the_source_does(family, kind, tmp_path):
     engines.assert_stock(stock(family), prompts, answers)
 
 
-@pytest.mark.parametrize("kind", ["Q4_0"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "MXFP4"])
 def test_a_matrix_has_the_values_that_gguf_reads(kind, tmp_path):
     weight, ggml = stock("qwen3").lm_head.weight.detach().numpy(), gguf.GGMLQuantizationType[kind]
     head = loaded(write(tmp_path / "a.gguf", kind=kind)).lm_head.weight
     assert np.array_equal(head.unpack().numpy(), gguf.dequantize(gguf.quantize(weight, ggml), ggml))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_experts_in_two_types_are_rounded_to_q8_0(family, tmp_path, caplog):
+    name, kind = "blk.0.ffn_up_exps.weight", gguf.GGMLQuantizationType.Q5_1
+    up = gguf.quantize(gguf_files.tensors_of(family)[name].contiguous().numpy(), kind)
+    model = loaded(write(tmp_path / "a.gguf", family, tensors={name: (up, "Q5_1")}))
+    rounded = gguf.quantize(gguf.dequantize(up, kind), gguf.GGMLQuantizationType.Q8_0)
+    assert "held in Q8_0" in caplog.text
+    expected = loaded(write(tmp_path / "b.gguf", family, tensors={name: (rounded, "Q8_0")}))
+    assert torch.equal(*(x.model.layers[0].mlp.experts.gate_up_proj.stored for x in (model, expected)))
 
 
 def test_a_split_file_loads_by_any_part_and_needs_them_all(tmp_path):
@@ -104,7 +115,6 @@ def changed(family="qwen3", **changes):
     return {"family": family, **changes}
 
 
-UP_EXPERTS = {"blk.0.ffn_up_exps.weight": (np.zeros((4, 64, 64), np.float16), "F16")}
 REFUSALS = {
     "the architecture 'phi3'": changed(architecture="phi3"),
     "output.weight in the type I8": changed(tensors={"output.weight": (np.zeros((288, 64), np.int8), "I8")}),
@@ -112,7 +122,6 @@ REFUSALS = {
     "'blk.0.attn_q.scale', which the model would ignore": changed(tensors={"blk.0.attn_q.scale": torch.ones(1)}),
     "'blk.1.attn_k.weight' and 10 more, which": changed(metadata={"qwen3.block_count": 1}),
     r"output_norm.weight as \[32\] in place of \[64\]": changed(tensors={"output_norm.weight": torch.ones(32)}),
-    "ffn_up_exps.weight in F16 and Q8_0": changed("qwen3_moe", tensors=UP_EXPERTS),
     "not causal": changed(metadata={"qwen3.attention.causal": False}),
     "only a part of each head": changed(metadata={"qwen3.rope.dimension_count": 16}),
     "scaled by 'longrope'": changed(metadata={"qwen3.rope.scaling.type": "longrope"}),

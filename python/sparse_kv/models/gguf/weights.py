@@ -1,7 +1,8 @@
 """A GGUF file's tensors as the weights of a transformers model. Matrices stay in their blocks."""
 
 import functools
-import math
+import itertools
+import logging
 import re
 from typing import Any
 
@@ -16,8 +17,11 @@ from sparse_kv.models.embeddings import move_to_host
 from sparse_kv.models.gguf.config import EMBEDDINGS, ROPE_FACTORS
 from sparse_kv.models.gguf.file import GgufFile
 from sparse_kv.models.packing import is_packable, is_transposed
-from sparse_kv.ops.packed import PackedWeight, from_ggml
+from sparse_kv.ops.packed import GGML_BLOCKS, GGML_FLOATS, PackedWeight, from_ggml
 
+logger = logging.getLogger("sparse_kv")
+
+COMMON_TYPE = "Q8_0"  # of a weight whose tensors differ in type, since a product reads only one
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 IN_LAYER = re.compile(r"blk\.(\d{1,5})\.(\w+)\..*")  # a tensor's layer, and its role there
 # The tensors of a layer's weight, by the end of its name, where gguf's own table has another name or none.
@@ -66,8 +70,8 @@ class Weights:
 
     @property
     def size(self) -> int:
-        """The bytes of the tensors that are used."""
-        return sum(self._file.tensors[name].size for names in self._sources.values() for name in names)
+        """The bytes that the weights take in their types."""
+        return sum(self._bytes_for(key, own.numel()) for key, own in self._own.items())
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the model's weights, unread."""
@@ -131,20 +135,29 @@ class Weights:
 
     def _check_types(self) -> None:
         """Refuses a type that has no kernel, before any tensor is read."""
-        tensors, remedy = self._file.tensors, "use a file of another type"
-        for names in self._sources.values():
-            if len(types := {tensors[name].type for name in names}) > 1:
-                raise self._file.refusal(f"has {' and '.join(names)} in {' and '.join(sorted(types))}", remedy)
-        for kind, name in {tensors[names[0]].type: names[0] for names in self._sources.values()}.items():
-            block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-            try:
-                from_ggml(kind, torch.zeros(1, 32 * size, dtype=torch.uint8), 32 * block, torch.float32, CPU)
-            except ValueError:
-                raise self._file.refusal(f"has {name} in the type {kind}", remedy) from None
+        for name in itertools.chain(*self._sources.values()):
+            if (kind := self._file.tensors[name].type) not in GGML_FLOATS | GGML_BLOCKS:
+                raise self._file.refusal(f"has {name} in the type {kind}", "use a file of another type")
+        if mixed := [key for key in self._sources if self._is_mixed(key)]:
+            logger.warning(
+                "%s has experts whose gate and up matrices differ in type. They are held in %s, which takes more "
+                "memory: %s",
+                *(self._file.name, COMMON_TYPE, ", ".join(self._sources[key][0] for key in mixed)),
+            )
+
+    def _is_mixed(self, key: str) -> bool:
+        return len({self._file.tensors[name].type for name in self._sources[key]}) > 1
+
+    def _type(self, key: str) -> str:
+        return COMMON_TYPE if self._is_mixed(key) else self._file.tensors[self._sources[key][0]].type
+
+    def _bytes_for(self, key: str, values: int) -> int:
+        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self._type(key)]]
+        return values // block * size
 
     def _read(self, key: str) -> torch.Tensor:
         module, own, names = self._module(key), self._own[key], self._sources[key]
-        kind, shape = self._file.tensors[names[0]].type, self._stored_shape(key)
+        kind, shape = self._type(key), self._stored_shape(key)
         transposed, order = own.dim() == 3 and is_transposed(module), self._column_order(key)
         if kind != "F32" and is_packable(module, key.rpartition(".")[2], own):
             rows = self._reordered(key, self._bytes(key, shape))
@@ -175,11 +188,15 @@ class Weights:
 
     def _bytes(self, key: str, shape: list[int]) -> torch.Tensor:
         """Reads a weight's tensors straight into their places, so that no stack of experts is held twice."""
-        names = self._sources[key]
-        row_bytes = self._file.tensors[names[0]].size // math.prod(shape[:-1])
-        whole, parts = self._joined(key, [*shape[:-1], row_bytes], torch.uint8)
-        for part, name in zip(parts, names, strict=True):
-            self._file.read(name, part)
+        whole, parts = self._joined(key, [*shape[:-1], self._bytes_for(key, shape[-1])], torch.uint8)
+        for part, name in zip(parts, self._sources[key], strict=True):
+            if (kind := self._file.tensors[name].type) == self._type(key):
+                self._file.read(name, part)
+                continue
+            stack = part.view(-1, *part.shape[-2:])
+            for target, rows in zip(stack, self._file.read(name).view(*stack.shape[:2], -1), strict=True):
+                values = from_ggml(kind, rows, shape[-1], torch.float32, CPU).clone()
+                target.copy_(PackedWeight.of(values, COMMON_TYPE, torch.float32, CPU).stored)
         return whole
 
     def _joined(self, key: str, shape: list[int], dtype: torch.dtype) -> tuple[torch.Tensor, Any]:
