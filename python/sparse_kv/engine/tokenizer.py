@@ -16,7 +16,7 @@ def eos_token_ids(*sources: Any) -> list[int]:
 
 def require_tokenizer(tokenizer: Any, why: str) -> None:
     if tokenizer is None:
-        raise ValueError(f"{why}, and the model's folder has no tokenizer")
+        raise ValueError(f"{why}, and the model's files have no tokenizer")
 
 
 def encode(prompt: Any, tokenizer: Any, vocab_size: int) -> np.ndarray:

@@ -128,6 +128,7 @@ REFUSALS = {
     "Hadamard": changed(metadata={"prism.hadamard.version": 1}),
     "not Llama 3's": changed("llama", tensors={"rope_freqs.weight": torch.linspace(1, 8, 16)}),
     "not Gemma 4's": changed("gemma4_text", tensors={"rope_freqs.weight": torch.linspace(1, 8, 32)}),
+    "without YaRN": changed("ministral3", metadata={"mistral3.rope.scaling.type": None}),
     "no rotary embedding": changed("granite", metadata={"granite.rope.scaling.finetuned": False}),
 }
 

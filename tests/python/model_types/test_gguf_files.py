@@ -176,6 +176,21 @@ def test_a_damaged_file_gets_one_line(cause, tmp_path, monkeypatch, capsys):
     assert (code, err.count("\n")) == (1, 1) and cause in err and str(path) in err, err
 
 
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("gpt_oss", "gpt-oss.attention.sliding_window", 10**7),
+        ("gpt_oss", "gpt-oss.expert_used_count", 5),
+        ("qwen3_5_text", "qwen35.rope.dimension_count", 10**9),
+        ("qwen3", "general.sampling.top_p", 7.0),
+        ("qwen3", "general.sampling.temp", float("nan")),
+    ],
+)
+def test_a_setting_that_no_tensor_confirms_has_bounds(family, key, value, tmp_path):
+    with pytest.raises(OSError, match=f"is damaged: its {key} is"):
+        _ = Model(write(tmp_path / "a.gguf", family, metadata={key: value}), device="cpu").generation_config
+
+
 def test_any_damage_to_a_header_takes_little_memory(tmp_path):
     path = Path(write(tmp_path / "a.gguf"))
     data, draw, refused = path.read_bytes(), random.Random(0), 60

@@ -51,6 +51,13 @@ class Settings:
             raise self.file.damage(f"its {self._prefix}{key} is {value}")
         return value
 
+    def count(self, key: str, most: int, default: Any = REQUIRED) -> int:
+        """Returns a setting that no tensor's shape confirms, and that another one bounds."""
+        value: int = self(key, default, int)
+        if value != default and not 0 < value <= most:
+            raise self.file.damage(f"its {self._prefix}{key} is {value:,}, and not 1 to {most:,}")
+        return value
+
     def each(self, key: str, default: Any = REQUIRED) -> list[Any]:
         """Returns a setting's value in each layer."""
         value = self(key, default, int | list)
@@ -141,7 +148,7 @@ def _check_llama3(file: GgufFile, config: Any) -> None:
 
 
 def _experts(get: Settings, count: str = "num_experts") -> Fields:
-    return {count: get("expert_count"), "num_experts_per_tok": get("expert_used_count")}
+    return {count: get("expert_count"), "num_experts_per_tok": get.count("expert_used_count", get("expert_count"))}
 
 
 def _expert_sizes(get: Settings, shared: bool = False) -> Fields:
@@ -152,7 +159,8 @@ def _expert_sizes(get: Settings, shared: bool = False) -> Fields:
 
 
 def _windows(get: Settings, period: int) -> Fields:
-    window, pattern = get("attention.sliding_window", 0), get("attention.sliding_window_pattern", period, int | list)
+    window = get.count("attention.sliding_window", get("context_length"), 0)
+    pattern = get("attention.sliding_window_pattern", period, int | list)
     slides = pattern if isinstance(pattern, list) else get.periodic(pattern)
     kinds = [SLIDING if window and each else FULL for each in slides]
     return {"layer_types": kinds} | ({"sliding_window": window} if window else {})
@@ -168,6 +176,8 @@ def _llama(get: Settings, common: Fields) -> Fields:
 def _mistral3(get: Settings, common: Fields) -> Fields:
     if (beta := get("attention.temperature_scale", None)) is None:
         return _llama(get, common)
+    if common["rope_parameters"]["rope_type"] != "yarn":
+        raise get.file.refusal("scales its queries by their position without YaRN")
     scales = {"mscale": 1.0, "mscale_all_dim": get("rope.scaling.yarn_log_multiplier"), "llama_4_scaling_beta": beta}
     return common | {"model_type": "ministral3", "rope_parameters": common["rope_parameters"] | scales}
 
@@ -203,7 +213,7 @@ def _qwen3_moe(get: Settings, common: Fields) -> Fields:
 
 def _qwen35(get: Settings, common: Fields) -> Fields:
     recurrent = get.each("attention.recurrent_layers", get.periodic(get("full_attention_interval", 4)))
-    rope = {"partial_rotary_factor": get("rope.dimension_count") / common["head_dim"]}
+    rope = {"partial_rotary_factor": get.count("rope.dimension_count", common["head_dim"]) / common["head_dim"]}
     return common | {
         "model_type": "qwen3_5_text",
         "layer_types": ["linear_attention" if each else FULL for each in recurrent],
@@ -244,7 +254,7 @@ def _gemma4(get: Settings, common: Fields) -> Fields:
     kv_heads = dict(zip(fields["layer_types"], get.each("attention.head_count_kv"), strict=True))
     if get("expert_count", 0):
         fields |= {"enable_moe_block": True, "num_experts": get("expert_count")} | _expert_sizes(get)
-        fields["top_k_experts"] = get("expert_used_count")
+        fields["top_k_experts"] = get.count("expert_used_count", get("expert_count"))
     per_layer = get.file.tensors.get("per_layer_token_embd.weight")
     return fields | {
         "model_type": "gemma4_text",

@@ -21,7 +21,8 @@ ENDS = {
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
     *("<|return|>", "<|call|>"),  # gpt-oss
 }
-SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+# By transformers' name: the file's, and the largest sound value.
+SAMPLING = {"temperature": ("temp", 100), "top_k": ("top_k", 1 << 24), "top_p": ("top_p", 1), "min_p": ("min_p", 1)}
 
 _SUFFIX, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -100,13 +101,20 @@ def read_generation_config(file: GgufFile) -> Any:
             ends += [i for i, token in enumerate(tokens) if token in ENDS and types[i] != TokenType.NORMAL]
             if max(ends) >= len(tokens):
                 raise file.damage(f"its end token {max(ends)} is not in its vocabulary")
-        given = {name: file.get(f"general.sampling.{key}", int | float, None) for name, key in SAMPLING.items()}
+        given = {name: _sampling_default(file, *each) for name, each in SAMPLING.items()}
         samples = given["temperature"] != 0 and any(value is not None for value in given.values())
         return transformers.GenerationConfig(
             eos_token_id=[token for token in dict.fromkeys(ends) if token >= 0] or None,
-            repetition_penalty=file.get("general.sampling.penalty_repeat", int | float, None),
+            repetition_penalty=_sampling_default(file, "penalty_repeat", 100) or None,
             **({"do_sample": True, **given} if samples else {}),
         )
+
+
+def _sampling_default(file: GgufFile, key: str, most: int) -> float | None:
+    value: float | None = file.get(f"general.sampling.{key}", int if key == "top_k" else int | float, None)
+    if value is not None and not (-1 if key == "top_k" else 0) <= value <= most:
+        raise file.damage(f"its general.sampling.{key} is {value}")
+    return value
 
 
 def _vocabulary(file: GgufFile) -> tuple[list[str], list[int]]:
