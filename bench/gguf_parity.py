@@ -8,10 +8,12 @@ and each of its test vocabularies that we can read cuts its test texts. With the
 """
 
 import argparse
+import json
 import random
 import subprocess
 import sys
 import tempfile
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ import torch
 
 import harness
 from server_rig import GRANITE
+from sparse_kv.cli.output import quiet_libraries
 from sparse_kv.documents.text import filler
 from sparse_kv.engine.model import Model, read_config
 from sparse_kv.models.gguf.file import GgufFile, UnsupportedError
@@ -99,6 +102,11 @@ def compare_families(report: harness.Report, checkout: Path, peer: Path) -> None
     folders = {family: peer.with_name(family) for family in gguf_files.FAMILIES}
     for family, folder in folders.items():
         gguf_files.stock(family).save_pretrained(folder)
+        if family.startswith("granitemoehybrid"):  # its converter knows only the older name
+            config = folder / "config.json"
+            config.write_text(config.read_text().replace("full_attention", "attention"))
+        sizes = {"model": {"vocab": [""] * gguf_files.SIZES["vocab_size"]}, "added_tokens": []}
+        (folder / "tokenizer.json").write_text(json.dumps(sizes))  # Gemma's converter counts its tokens
     run(sys.executable, "-c", CONVERTER, *folders.values(), cwd=checkout)
     ids = random.Random(0).choices(range(256), k=64)
     for family, folder in folders.items():
@@ -108,7 +116,7 @@ def compare_families(report: harness.Report, checkout: Path, peer: Path) -> None
 
 
 def compare_vocabularies(report: harness.Report, checkout: Path) -> None:
-    """Checks against the tokens that llama.cpp has on record from each original tokenizer."""
+    """Counts the texts whose tokens differ from those that llama.cpp's tests expect."""
     for inputs in sorted(checkout.glob("models/ggml-vocab-*.gguf.inp")):
         try:
             tokenizer = read_tokenizer(GgufFile(str(inputs.with_suffix(""))))
@@ -116,8 +124,10 @@ def compare_vocabularies(report: harness.Report, checkout: Path) -> None:
             continue
         texts = inputs.read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
         pairs = zip(texts, inputs.with_suffix(".out").read_text().splitlines(), strict=True)
-        wrong = sum(tokenizer.encode(x, add_special_tokens=False) != list(map(int, ids.split())) for x, ids in pairs)
-        report.add(vocabulary=inputs.name.split(".")[0], texts=len(texts), differing=wrong)
+        wrong = [x for x, ids in pairs if tokenizer.encode(x, add_special_tokens=False) != list(map(int, ids.split()))]
+        causes = {"with_a_first_space": sum(x.startswith(" ") for x in wrong)}
+        causes["not_in_nfc"] = sum(not unicodedata.is_normalized("NFC", x) for x in wrong)
+        report.add(vocabulary=inputs.name.split(".")[0], texts=len(texts), differing=len(wrong), **causes)
 
 
 def differing_texts(ours: Any, original: Any, count: int) -> int:
@@ -155,6 +165,7 @@ def main() -> None:
     parser.add_argument("--texts", type=int, default=2000, help="for the tokenizers")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
+    quiet_libraries()
     report, libraries = harness.Report(args.output, "gguf_parity"), (args.build or args.checkout / "build") / "bin"
     with tempfile.TemporaryDirectory() as folder:
         peer, headers = Path(folder, "peer"), [f"-I{args.checkout / each}" for each in ("include", "ggml/include")]

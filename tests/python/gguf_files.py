@@ -27,7 +27,10 @@ LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 96}
 LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
-LINEAR |= {"linear_value_head_dim": 16, "layer_types": ["linear_attention", FULL]}
+LINEAR |= {"linear_value_head_dim": 16, "layer_types": ["linear_attention", FULL], "rms_norm_eps": 1e-6}
+MAMBA = GRANITE | {"layer_types": ["linear_attention", FULL], "shared_intermediate_size": 96, "mamba_n_heads": 8}
+MAMBA |= {"mamba_d_state": 16, "position_embedding_type": "nope", "num_local_experts": 0, "num_experts_per_tok": 0}
+GPT_OSS = LOCAL_EXPERTS | {"sliding_window": 8}
 GEMMA3 = {"num_hidden_layers": 6, "sliding_window": 8, "query_pre_attn_scalar": 32, "tie_word_embeddings": True}
 GEMMA3["rope_parameters"] = {FULL: THETA | {"rope_type": "linear", "factor": 8.0}, SLIDING: {"rope_theta": 1e4}}
 GEMMA4 = {"sliding_window": 8, "global_head_dim": 64, "final_logit_softcapping": 5.0, "tie_word_embeddings": True}
@@ -41,6 +44,8 @@ FAMILIES = {
     "granite": ("granite", GRANITE),
     "granitemoe": ("granitemoe", GRANITE | LOCAL_EXPERTS),
     "granitemoeshared": ("granitemoe", GRANITE | LOCAL_EXPERTS | {"shared_intermediate_size": 64}),
+    "granitemoehybrid": ("granitehybrid", MAMBA),
+    "granitemoehybrid:experts": ("granitehybrid", MAMBA | LOCAL_EXPERTS | {"shared_intermediate_size": 64}),
     "llama": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "max_position_embeddings": 16384}),
     "mistral": ("llama", {"sliding_window": None, "rope_parameters": THETA}),
     "mixtral": ("llama", LOCAL_EXPERTS),
@@ -55,7 +60,8 @@ FAMILIES = {
     "gemma3_text": ("gemma3", GEMMA3),
     "gemma4_text": ("gemma4", GEMMA4 | GEMMA4_SMALL),
     "gemma4_text:experts": ("gemma4", GEMMA4 | GEMMA4_EXPERTS),
-    "gpt_oss": ("gpt-oss", LOCAL_EXPERTS | {"sliding_window": 8, "rope_parameters": YARN | {"truncate": False}}),
+    "gpt_oss": ("gpt-oss", GPT_OSS | {"rope_parameters": YARN | {"truncate": False}}),
+    "gpt_oss:truncated": ("gpt-oss", GPT_OSS | {"rope_parameters": YARN | {"truncate": True}}),
     "lfm2": ("lfm2", LFM2 | {"block_auto_adjust_ff_dim": False}),
     "lfm2_moe": ("lfm2moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
 }
@@ -83,6 +89,10 @@ KEYS = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
+    "mamba_d_conv": "ssm.conv_kernel",
+    "mamba_d_state": "ssm.state_size",
+    "mamba_n_groups": "ssm.group_count",
+    "mamba_n_heads": "ssm.time_step_rank",
     "final_logit_softcapping": "final_logit_softcapping",
     "num_kv_shared_layers": "attention.shared_kv_layers",
     "hidden_size_per_layer_input": "embedding_length_per_layer_input",
@@ -90,12 +100,14 @@ KEYS = {
     "num_dense_layers": "leading_dense_block_count",
     "rope_theta": "rope.freq_base",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "truncate": "rope.scaling.yarn_truncate",
     "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
     "llama_4_scaling_beta": "attention.temperature_scale",
 }
 RENAMED = {
     "dt_bias": "ssm_dt.bias",
     "A_log": "ssm_a",
+    "mamba.D": "ssm_d",
     "expert_bias": "exp_probs_b.bias",
     "router.weight": "ffn_gate_inp.weight",
     "router.scale": "ffn_gate_inp.scale",
@@ -142,6 +154,8 @@ def metadata_of(family):
         own |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
     if architecture.startswith("qwen35"):
         own |= {"ssm.inner_size": 96, "full_attention_interval": 2, "rope.dimension_count": 8}
+    if architecture == "granitehybrid":
+        own |= {"attention.head_count_kv": [0, 2], "ssm.inner_size": 128, "rope.scaling.finetuned": False}
     if architecture.startswith("lfm2"):
         own |= {"attention.head_count_kv": [0, 2]} | ({"expert_gating_func": 2} if "moe" in family else {})
     if architecture == "gemma4":
@@ -199,6 +213,8 @@ def tensors_of(family):
             tensors[f"{layer}.{renamed[0]}"] = x
         elif name != "lm_head.weight" or not model.config.tie_word_embeddings:
             tensors[f"{names.get_name(name.removesuffix(f'.{end}'))}.{end}"] = x
+    if family == "granitemoehybrid":
+        tensors = {name.replace("_shexp", ""): x for name, x in tensors.items()}
     if architecture == "qwen35":
         tensors |= fused(tensors, "blk.0.{}.weight", "attn_qkv_gate", "attn_qkv", "attn_gate")
         tensors |= fused(tensors, "blk.0.{}.weight", "ssm_beta_alpha", "ssm_beta", "ssm_alpha")

@@ -56,7 +56,9 @@ def test_a_family_gives_the_logits_of_its_source(family, tmp_path, device, caplo
     assert_logits(unpacked(model), stock(family))
 
 
-@pytest.mark.parametrize(("family", "kind"), [("granite", "F32"), ("qwen3_5_moe_text", "BF16"), ("gpt_oss", "F16")])
+@pytest.mark.parametrize(
+    ("family", "kind"), [("granitemoehybrid", "F32"), ("qwen3_5_moe_text", "BF16"), ("gpt_oss", "F16")]
+)
 def test_the_engine_answers_as_the_source_does(family, kind, tmp_path):
     prompts = [engines.prompt(30)]
     with load(write(tmp_path / "a.gguf", family, kind), **EXACT) as llm:
@@ -129,7 +131,7 @@ REFUSALS = {
     "not Llama 3's": changed("llama", tensors={"rope_freqs.weight": torch.linspace(1, 8, 16)}),
     "not Gemma 4's": changed("gemma4_text", tensors={"rope_freqs.weight": torch.linspace(1, 8, 32)}),
     "without YaRN": changed("ministral3", metadata={"mistral3.rope.scaling.type": None}),
-    "no rotary embedding": changed("granite", metadata={"granite.rope.scaling.finetuned": False}),
+    "neither a rotary embedding": changed("granite", metadata={"granite.rope.scaling.finetuned": False}),
 }
 
 

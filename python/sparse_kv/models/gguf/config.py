@@ -16,7 +16,7 @@ logger = logging.getLogger("sparse_kv")
 
 Fields = dict[str, Any]
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 EMBEDDINGS, ROPE_FACTORS = "token_embd.weight", "rope_freqs.weight"
 # Settings that the tensors' shapes repeat, that only images need, or that converters write for layers that are absent.
 HARMLESS = re.compile(
@@ -182,20 +182,39 @@ def _mistral3(get: Settings, common: Fields) -> Fields:
     return common | {"model_type": "ministral3", "rope_parameters": common["rope_parameters"] | scales}
 
 
-def _granite(get: Settings, common: Fields) -> Fields:
-    if not get("rope.scaling.finetuned", True):
-        raise get.file.refusal("is a granite model with no rotary embedding")
-    fields = _llama(get, common) | {
-        "model_type": "granitemoe" if get("expert_count", 0) else "granite",
+def _granite_scales(get: Settings, common: Fields) -> Fields:
+    return _llama(get, common) | {
         "attention_multiplier": get("attention.scale", 0) or common["head_dim"] ** -0.5,
         "embedding_multiplier": get("embedding_scale", 0) or 1.0,
         "residual_multiplier": get("residual_scale", 0) or 1.0,
         "logits_scaling": get("logit_scale", 0) or 1.0,
     }
+
+
+def _granite(get: Settings, common: Fields) -> Fields:
+    if not get("rope.scaling.finetuned", True):
+        raise get.file.refusal("is a granite model with neither a rotary embedding nor Mamba layers")
+    fields = _granite_scales(get, common) | {"model_type": "granitemoe" if get("expert_count", 0) else "granite"}
     if get.has("ffn_down_shexp.weight"):
         width = get("expert_shared_feed_forward_length")
         return fields | {"model_type": "granitemoeshared", "shared_intermediate_size": width}
     return fields
+
+
+def _granite_hybrid(get: Settings, common: Fields) -> Fields:
+    return _granite_scales(get, common) | {
+        "model_type": "granitemoehybrid",
+        "layer_types": [FULL if heads else RECURRENT for heads in get.each("attention.head_count_kv")],
+        "position_embedding_type": "rope" if get("rope.scaling.finetuned", True) else "nope",
+        "num_local_experts": get("expert_count", 0),
+        "shared_intermediate_size": get("expert_shared_feed_forward_length"),
+        "mamba_d_conv": get("ssm.conv_kernel"),
+        "mamba_d_state": get("ssm.state_size"),
+        "mamba_n_groups": get("ssm.group_count"),
+        "mamba_n_heads": get("ssm.time_step_rank"),
+        "mamba_expand": get("ssm.inner_size") // common["hidden_size"],
+        "mamba_conv_bias": get.has("ssm_conv1d.bias"),
+    }
 
 
 def _smollm3(get: Settings, common: Fields) -> Fields:
@@ -216,7 +235,7 @@ def _qwen35(get: Settings, common: Fields) -> Fields:
     rope = {"partial_rotary_factor": get.count("rope.dimension_count", common["head_dim"]) / common["head_dim"]}
     return common | {
         "model_type": "qwen3_5_text",
-        "layer_types": ["linear_attention" if each else FULL for each in recurrent],
+        "layer_types": [RECURRENT if each else FULL for each in recurrent],
         "rope_parameters": common["rope_parameters"] | rope,
         "linear_conv_kernel_dim": get("ssm.conv_kernel"),
         "linear_key_head_dim": get("ssm.state_size"),
@@ -304,6 +323,7 @@ ARCHITECTURES: dict[str, Callable[[Settings, Fields], Fields]] = {
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
     "granite": _granite,
+    "granitehybrid": _granite_hybrid,
     "granitemoe": _granite,
     "lfm2": _lfm2,
     "lfm2moe": _lfm2_moe,

@@ -31,12 +31,14 @@ SOURCES = {
     "experts.down_proj": ("ffn_down_exps.weight",),
     "experts.down_proj_bias": ("ffn_down_exps.bias",),
     "shared_mlp.input_linear.weight": ("ffn_gate_shexp.weight", "ffn_up_shexp.weight"),
+    "shared_mlp.output_linear.weight": ("ffn_down_shexp.weight",),
     "router.weight": ("ffn_gate_inp.weight",),
     "router.scale": ("ffn_gate_inp.scale",),
     "router.per_expert_scale": ("ffn_down_exps.scale",),
     "feed_forward.expert_bias": ("exp_probs_b.bias",),
-    "linear_attn.dt_bias": ("ssm_dt.bias",),
-    "linear_attn.A_log": ("ssm_a",),
+    "dt_bias": ("ssm_dt.bias",),
+    "A_log": ("ssm_a",),
+    "mamba.D": ("ssm_d",),
 }
 # Tensors that a file may hold as one, each below the last, and that transformers keeps apart.
 FUSED = {
@@ -45,7 +47,7 @@ FUSED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
 # Architectures whose queries and keys have each rotary pair side by side. transformers keeps them half a head apart.
-PAIRED = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
+PAIRED = ("llama", "mistral3", "granite", "granitehybrid", "granitemoe", "smollm3")
 # Those whose norms have 1 added, which transformers adds when it computes.
 SHIFTED = ("gemma3", "qwen35", "qwen35moe")
 # Qwen3.5's weights that have a part for each value head, at the end of their first dimension.
@@ -85,7 +87,8 @@ class Weights:
                 return [fused]
             for end, names in SOURCES.items():
                 if key.endswith(f".{end}"):
-                    return [f"blk.{layer[1]}.{name}" for name in names]
+                    shared = "_shexp" if getattr(self._config, "num_local_experts", 0) else ""  # or the only MLP
+                    return [f"blk.{layer[1]}.{name.replace('_shexp', shared)}" for name in names]
         suffixes = ".weight", ".bias"
         return [self._names.get_name(key if key.endswith(suffixes) else f"{key}.weight", suffixes) or key]
 
