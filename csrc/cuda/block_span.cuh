@@ -1,9 +1,13 @@
 // Reading ggml's blocks, as they are, on the GPU: the reader for the decoders of base/ggml_formats.h.
+//
+// tests/cpp/weights_test.cpp runs this file on the host, so it uses only the intrinsics that the tests imitate.
 #pragma once
 
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
 #include <cuda_pipeline_primitives.h>
+#endif
 
-#include "cuda/common.cuh"
 #include "cuda/layers.h"
 
 namespace skv::cuda {
@@ -60,6 +64,11 @@ struct BlockReader {
   __device__ float as_f32(uint32_t x) const { return __uint_as_float(x); }
   __device__ float as_f16(uint32_t x) const { return __half2float(__ushort_as_half(x)); }
 };
+
+// Whether a GPU reads F's blocks as they are. It rounds no tokens, so Q8_0 and Q4_0 serve for GGUF's too.
+template <class F>
+constexpr bool kIsStaged =
+    F::kTraits.ggml && !std::is_same_v<F, weights::Q8_0_GGML> && !std::is_same_v<F, weights::Q4_0_GGML>;
 
 constexpr int kStagedColumns = 256;
 

@@ -289,9 +289,7 @@ template <class Pick>
 auto kernel_for(WeightFormat format, Pick pick) {
   decltype(pick(weights::Q8_0{})) kernel = nullptr;
   WeightFormats::visit(format, [&]<class F>(F own) {
-    // A GPU rounds no tokens, so Q8_0 and Q4_0 serve for GGUF's too.
-    constexpr bool kCpuOnly = std::is_same_v<F, weights::Q8_0_GGML> || std::is_same_v<F, weights::Q4_0_GGML>;
-    if constexpr (F::kTraits.group > 0 && !kCpuOnly) kernel = pick(own);
+    if constexpr (F::kTraits.ggml ? kIsStaged<F> : F::kTraits.group > 0) kernel = pick(own);
   });
   if (!kernel) throw std::invalid_argument(std::string("a GPU keeps no packed weights in ") + traits_of(format).name);
   return kernel;

@@ -7,31 +7,43 @@
 
 namespace skv::SKV_ISA {
 
-constexpr int kVectorBytes = 4 * kLanes;
-
-// Returns the vector whose lane i is value(i).
-template <class Value>
-SKV_INLINE constexpr Words lanes_of(Value value) {
-  return [&]<int... I>(std::integer_sequence<int, I...>)
-             SKV_READ { return Words{static_cast<uint32_t>(value(I))...}; }(std::make_integer_sequence<int, kLanes>{});
+// Calls body.operator()<i>() for each i below Count.
+template <int Count, class Body>
+SKV_INLINE void for_constants(Body body) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      SKV_READ { (body.template operator()<I>(), ...); }(std::make_integer_sequence<int, Count>{});
 }
 
-// Reads lanes that start at weight First of a block of F, and are Per weights apart. Where a vector is longer than a
-// block, its upper half reads the block `next`.
-template <class F, int First, int Per>
-struct BlockReader {
-  static constexpr int kBlock = F::kTraits.block, kWindow = 16, kUpper = kLanes / 2;
-  static constexpr bool kTwoBlocks = kLanes * Per > kBlock;
+// Returns the vector whose first Count lanes are value(lane).
+template <class V = Words, int Count = kLanes, class Value>
+SKV_INLINE constexpr V lanes_of(Value value) {
+  using Lane = std::remove_reference_t<decltype(V{}[0])>;
+  return [&]<int... I>(std::integer_sequence<int, I...>)
+             SKV_READ { return V{static_cast<Lane>(value(I))...}; }(std::make_integer_sequence<int, Count>{});
+}
 
-  const uint8_t *block, *next;
+// Reads a run of F's blocks. Lane i starts at the run's weight First + Order(i).
+template <class F, int First, int (*Order)(int)>
+struct BlockReader {
+  static constexpr int kBlock = F::kTraits.block, kBytes = F::kTraits.bytes, kWindow = 16, kUpper = kLanes / 2;
+  static constexpr int kBlocks = Order(kLanes - 1) / kBlock + 1, kStart = First / kBlock * kBytes;
+
+  const uint8_t* blocks;
   const uint32_t* words;  // the grid
 
-  static constexpr int weight(int lane) { return (First + lane * Per) % kBlock; }
+  static constexpr int weight(int lane) { return (First + Order(lane)) % kBlock; }
+  static constexpr int block_of(int lane) { return Order(lane) / kBlock; }
+  SKV_READ const uint8_t* block(int index) const { return blocks + kStart + index * kBytes; }
 
-  template <class V>
-  SKV_READ static V halves(V lower, V upper) {
+  SKV_READ static Words halves(Words lower, Words upper) {
     constexpr Words kLane = lanes_of([](int lane) { return lane; });
     return kLane < kUpper ? lower : upper;
+  }
+
+  // Gives each lane its block's value, from a vector that starts with one for each block.
+  SKV_READ static Vec by_block(Vec values) {
+    constexpr Words kPicks = lanes_of(block_of);
+    return pick_lanes(values, kPicks);
   }
 
   SKV_READ Words first() const {
@@ -40,14 +52,15 @@ struct BlockReader {
   }
 
   SKV_READ Vec f16(int at) const {
-    if constexpr (kTwoBlocks) return halves(splat_f16(block + at), splat_f16(next + at));
-    return splat_f16(block + at);
+    if constexpr (kBlocks == 1) return splat_f16(block(0) + at);
+    const Halves each = lanes_of<Halves, kBlocks>([&](int i) SKV_READ { return load<uint16_t>(block(i) + at); });
+    return by_block(load_f16(&each));
   }
 
   // Returns where a window starts that lies within the block and holds all lanes' fields, or -1 if there is none.
   template <int Width, class Where>
   static constexpr int window() {
-    int start = F::kTraits.bytes - kWindow, last = 0;
+    int start = kBytes - kWindow, last = 0;
     for (int lane = 0; lane < kLanes; ++lane) {
       const int bit = Where{}(weight(lane));
       if (bit / 8 < start) start = bit / 8;
@@ -58,19 +71,23 @@ struct BlockReader {
 
   template <int Width, class Where>
   SKV_READ Words field(Where) const {
-    constexpr int kStart = window<Width, Where>();
+    constexpr int kAt = window<Width, Where>();
     constexpr Words kShifts = lanes_of([](int lane) { return Where{}(weight(lane)) % 8; });
     Words bytes;
-    if constexpr (kStart < 0) {
-      static_assert(Width <= 4 && !kTwoBlocks, "scattered fields are read a byte each");
-      bytes = lanes_of([&](int lane) SKV_READ { return block[Where{}(weight(lane)) / 8]; });
+    if constexpr (kBlocks > 1 && Where{}(0) == Where{}(kBlock - 1)) {
+      static_assert(Width == 8, "a field of a whole block is a byte");
+      bytes = (Words)by_block((Vec)lanes_of<Words, kBlocks>([&](int i) SKV_READ { return block(i)[Where{}(0) / 8]; }));
+    } else if constexpr (kAt < 0) {
+      static_assert(Width <= 4 && kBlocks == 1, "scattered fields are read a byte each");
+      bytes = lanes_of([&](int lane) SKV_READ { return block(0)[Where{}(weight(lane)) / 8]; });
     } else {
+      static_assert(kBlocks == 1 || (kBlocks == 2 && kUpper >= 4), "a window takes four lanes");
       constexpr Words kPicks = lanes_of([](int lane) {
-        const int bit = Where{}(weight(lane)), byte = bit / 8 - kStart;
+        const int bit = Where{}(weight(lane)), byte = bit / 8 - kAt;
         return 0x80800000u | (bit % 8 + Width > 8 ? byte + 1 : 0x80) << 8 | byte;
       });
-      bytes = repeat<kWindow>(block + kStart);
-      if constexpr (kTwoBlocks) bytes = halves(bytes, repeat<kWindow>(next + kStart));
+      bytes = repeat<kWindow>(block(0) + kAt);
+      if constexpr (kBlocks == 2) bytes = halves(bytes, repeat<kWindow>(block(1) + kAt));
       bytes = pick_bytes(bytes, kPicks);
     }
     return Width % 8 ? bytes >> kShifts & ((1u << Width) - 1) : bytes;
@@ -83,9 +100,9 @@ struct BlockReader {
     constexpr Words kDown = lanes_of([=](int lane) { return shift(lane) > 0 ? shift(lane) : 0; });
     constexpr Words kUp = lanes_of([=](int lane) { return shift(lane) < 0 ? -shift(lane) : 0; });
     constexpr int kLower = byte(0), kHigher = byte(kUpper);
-    Words bytes = repeat<Run>(block + at + kLower);
-    if constexpr (kTwoBlocks || kHigher / Run != kLower / Run) {
-      bytes = halves(bytes, repeat<Run>((kTwoBlocks ? next : block) + at + kHigher));
+    Words bytes = repeat<Run>(block(0) + at + kLower);
+    if constexpr (kBlocks == 2 || kHigher / Run != kLower / Run) {
+      bytes = halves(bytes, repeat<Run>(block(kBlocks - 1) + at + kHigher));
     }
     return bytes >> kDown << kUp & (((1u << Width) - 1) << To) * weights::kEachByte;
   }
@@ -109,90 +126,5 @@ struct BlockReader {
     return load_f16(&narrow);
   }
 };
-
-// Some columns of one row of weights, or of one token, as bytes. Each lane of `scales` and `extras` is for Per of them.
-// A weight's extra is its offset, or its scale again if it has none. A token's is the sum of those columns' values.
-template <int Columns, int Per>
-struct ByteStep {
-  static constexpr int kColumns = Columns, kPer = Per;
-  static constexpr int kCodeVecs = Columns / kVectorBytes, kScaleVecs = Columns / Per / kLanes;
-
-  Words codes[kCodeVecs];
-  Vec scales[kScaleVecs], extras[kScaleVecs];
-};
-
-// A step is a block or a vector, whichever is longer.
-template <class F, int Columns = (F::kTraits.block > kVectorBytes ? F::kTraits.block : kVectorBytes)>
-using StepOf = ByteStep<Columns, (F::kTraits.group < Columns / kLanes ? F::kTraits.group : Columns / kLanes)>;
-
-template <class F>
-constexpr bool kHasOffsets = HasOffsets<F, BlockReader<F, 0, StepOf<F>::kPer>>;
-
-// Calls body.operator()<i>() for each i below Count.
-template <int Count, class Body>
-SKV_INLINE void for_constants(Body body) {
-  [&]<int... I>(std::integer_sequence<int, I...>)
-      SKV_READ { (body.template operator()<I>(), ...); }(std::make_integer_sequence<int, Count>{});
-}
-
-// Decodes the step at `block`. If the row ends halfway through it, the upper half repeats the block `last`.
-template <class F>
-SKV_INLINE void decode_step(const uint8_t* block, const uint8_t* last, const uint32_t* grid, StepOf<F>& step) {
-  using Step = StepOf<F>;
-  const uint8_t* next = block < last ? block + F::kTraits.bytes : last;
-  for_constants<Step::kScaleVecs>([&]<int J>() SKV_READ {
-    const BlockReader<F, J * kLanes * Step::kPer, Step::kPer> reader{block, next, grid};
-    step.extras[J] = step.scales[J] = F::scale(reader);
-    if constexpr (kHasOffsets<F>) step.extras[J] = F::offset(reader);
-  });
-  for_constants<Step::kCodeVecs>(
-      [&]<int J>() SKV_READ { step.codes[J] = F::codes(BlockReader<F, J * kVectorBytes, 4>{block, next, grid}); });
-}
-
-// Decodes `count` weights, which are whole blocks.
-template <class F>
-__attribute__((noinline)) static void decode_steps(const uint8_t* blocks, int count, const uint32_t* grid,
-                                                   StepOf<F>* steps) {
-  const uint8_t* last = blocks + weight_bytes(F::kTraits, count) - F::kTraits.bytes;
-  for (; blocks <= last; blocks += weight_bytes(F::kTraits, StepOf<F>::kColumns)) {
-    decode_step<F>(blocks, last, grid, *steps++);
-  }
-}
-
-// Writes the values of the first `count` weights of some steps.
-template <class Step, bool Offsets>
-static void widen_steps(const Step* steps, int count, float zero, float* out) {
-  for (; count > 0; count -= Step::kColumns, out += Step::kColumns, ++steps) {
-    const auto* codes = reinterpret_cast<const uint8_t*>(steps->codes);
-    const auto *scales = reinterpret_cast<const float*>(steps->scales),
-               *offsets = reinterpret_cast<const float*>(steps->extras);
-    for (unsigned c = 0, end = lesser(count, Step::kColumns); c < end; c += kLanes) {
-      const Vec values = (load_i8(codes + c) - zero) * scales[c / Step::kPer];
-      store(out + c, Offsets ? values + offsets[c / Step::kPer] : values);
-    }
-  }
-}
-
-template <class F>
-static void unpack_blocks(const uint8_t* blocks, int count, const uint32_t* grid, float* out) {
-  constexpr int kStretch = 1024;
-  StepOf<F> steps[kStretch / StepOf<F>::kColumns];
-  for (int first = 0; first < count; first += kStretch) {
-    const int some = lesser(kStretch, count - first);
-    decode_steps<F>(blocks + weight_bytes(F::kTraits, first), some, grid, steps);
-    widen_steps<StepOf<F>, kHasOffsets<F>>(steps, some, F::kTraits.zero % kSignedCodes, out + first);
-  }
-}
-
-static void unpack(const Matrix& matrix, float* out) {
-  WeightFormats::visit(matrix.format, [&]<class F>(F) {
-    const int count = matrix.rows * matrix.columns;  // rows are whole blocks, so they make one long row
-    if constexpr (F::kTraits.ggml) {
-      unpack_blocks<F>(matrix.data, count, matrix.grid, out);
-    } else {
-      unpack_floats<F>(matrix.data, count, out);
-    }
-  });
-}
 
 }  // namespace skv::SKV_ISA

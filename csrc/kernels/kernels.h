@@ -68,10 +68,11 @@ struct Matrix {
   const uint32_t* grid = nullptr;  // for the formats that have one
 };
 
-// The most bytes that a token takes when rounded, or a row of ggml's blocks when decoded. Both start on a cache line.
-static constexpr int64_t rounded_bytes(int64_t columns) { return 3 * round_up(columns, 64); }
-// Rows that are decoded together for a product with several tokens.
-constexpr int kDecodedRows = 4;
+// A token that is rounded for ggml's blocks takes kRoundedBytes for every kRoundedColumns, or part of them.
+constexpr int kRoundedColumns = 256, kRoundedBytes = 384;
+static constexpr int64_t rounded_bytes(int64_t columns) { return ceil_div(columns, kRoundedColumns) * kRoundedBytes; }
+// The most rounded tokens that a kernel multiplies at a time.
+constexpr int kMaxRounded = 192;
 
 // A panel is [rows][Kernels::panel_width], with a token in each column. Its kernels take this many rows at a time.
 constexpr int kPanelRows = 6;
@@ -127,10 +128,9 @@ struct Kernels {
   void (*unpack)(const Matrix& matrix, float* out);
   // out[t * stride + r] = x[t] . the matrix's row r, for any format but ggml's.
   void (*multiply)(const Matrix& matrix, const float* x, int tokens, float* out, int64_t stride);
-  // The same for ggml's, once each token is in its place in `rounded`. `scratch` has room for kDecodedRows.
-  void (*round_token)(const Matrix& matrix, const float* x, int token, void* rounded);
-  void (*multiply_bytes)(const Matrix& matrix, const void* rounded, int tokens, float* out, int64_t stride,
-                         void* scratch);
+  // The same for ggml's, with tokens that have been rounded for the format. Those lie end to end from a cache line.
+  void (*round_token)(WeightFormat format, const float* x, int columns, void* rounded);
+  void (*multiply_bytes)(const Matrix& matrix, const void* rounded, int tokens, float* out, int64_t stride);
 
   int panel_width;
   // The panel `out` += a[rows][depth] times a panel of `depth` rows.

@@ -1,142 +1,106 @@
-// A few tokens times ggml's blocks, as integers. A token is rounded to signed bytes, with a scale for every 32 columns.
+// Tokens times ggml's blocks, as integers.
 //
 // Every product is summed in the same order however many tokens there are, so a draft's logits equal a lone token's.
 #pragma once
 
-#include "base/prefetch.h"
-#include "kernels/block_reader.h"
+#include "kernels/byte_steps.h"
 
 namespace skv::SKV_ISA {
 
-// Rounds a group of a token's values to bytes, and returns their scale. That is NaN if any value is.
-SKV_INLINE float round_group(const float* x, uint8_t* codes) {
-  const float scale = largest(x, kGroup) / 127, inverse = scale > 1e-37f ? 1 / scale : 0;
-  SKV_UNROLL for (int c = 0; c < kGroup; c += kLanes) {  // adding 1.5 * 2^23 rounds into a float's low bits
-    store_u8(codes + c, (Words)(load(x + c) * inverse + 0x1.8p23f));
-  }
-  return scale;
-}
+// A band of kLanes rows is decoded this many steps at a time, which stay in the first-level cache for all the tokens.
+constexpr int kBandSteps = 24 * 1024 / (kLanes * sizeof(ByteStep));
+// A tile's integer and float sums fill the registers: 32 with AVX-512 and NEON, and otherwise 16.
+#if SKV_LANES == 16 || defined(__aarch64__)
+constexpr int kByteTileRows = 4, kByteTileTokens = 3;
+#else
+constexpr int kByteTileRows = 2, kByteTileTokens = 2;
+#endif
 
-// Returns the sum of each lane's four signed bytes.
-SKV_INLINE Ints sum_bytes(Words codes) { return byte_dot<false>(Ints{}, Words{} + weights::kEachByte, codes); }
-
-template <class Step>
-static void round_steps(const float* x, int columns, Step* step) {
-  for (int first = 0; first < columns; first += Step::kColumns, ++step) {
-    float scales[Step::kColumns / kGroup] = {};
-    int32_t fours[Step::kColumns / 4];
-    clear(step->codes);
-    for (int c = 0; c < Step::kColumns && first + c < columns; c += kGroup) {
-      scales[c / kGroup] = round_group(x + first + c, reinterpret_cast<uint8_t*>(step->codes) + c);
-    }
-    for (int j = 0; j < Step::kCodeVecs; ++j) store(fours + j * kLanes, sum_bytes(step->codes[j]));
-    for (unsigned i = 0; i < Step::kColumns / Step::kPer; ++i) {
-      int32_t sum = 0;
-      SKV_UNROLL for (int j = 0; j < Step::kPer / 4; ++j) sum += fours[i * Step::kPer / 4 + j];
-      const float scale = scales[i * Step::kPer / kGroup];
-      step->scales[i / kLanes][i % kLanes] = scale, step->extras[i / kLanes][i % kLanes] = scale * sum;
-    }
-  }
-}
-
-// Sums one row's product with one token.
-template <class Step, bool Signed>
-struct StepSum {
-  Vec older{}, newer{}, extra{};  // two sums take turns, so that neither waits for its last addition
-
-  SKV_READ void add(const Step& row, const Step& token) {
-    for_constants<Step::kCodeVecs>([&]<int J>() SKV_READ {
-      constexpr int kVec = J * 4 / Step::kPer;
-      constexpr Words kPicks = lanes_of([](int lane) { return (J * kLanes + lane) * 4 / Step::kPer % kLanes; });
-      const Vec scales = row.scales[kVec] * token.scales[kVec];
-      const Vec dots = to_float(byte_dot<Signed>(Ints{}, row.codes[J], token.codes[J]));
-      const Vec sum = fma(dots, Step::kPer == 4 ? scales : pick_lanes(scales, kPicks), older);
-      older = newer, newer = sum;
-    });
-    if constexpr (!Signed || kSignedRaise) {
-      SKV_UNROLL for (int j = 0; j < Step::kScaleVecs; ++j) extra = fma(row.extras[j], token.extras[j], extra);
-    }
-  }
-
-  SKV_READ float total(float factor) const { return sum_lanes(fma(extra, splat(factor), older + newer)); }
+// Some steps of a band's decoded rows and of the tokens, and the sums of their products.
+struct BandPart {
+  const ByteStep* rows;  // [kLanes][kBandSteps]
+  const ByteStep* x;     // [tokens][x_stride]
+  int64_t x_stride;
+  int steps;
+  bool is_first;  // the sums are not yet set
+  Vec* sums;      // [tokens][kLanes], each of which still has to be summed over its lanes
 };
 
-template <class F>
-constexpr bool kIsSigned = F::kTraits.zero == kSignedCodes;
-
-// What the products of the weights' and the tokens' extras are multiplied by, to complete those of the codes.
-template <class F>
-constexpr float kExtraFactor = kHasOffsets<F> ? 1 : -(kIsSigned<F> ? kSignedRaise : F::kTraits.zero);
-
-template <class F>
-__attribute__((noinline)) static void multiply_one(const Matrix& matrix, const StepOf<F>* token, float* out) {
-  constexpr int kBytes = weight_bytes(F::kTraits, StepOf<F>::kColumns), kAhead = 2048;
-  const int64_t stride = weight_bytes(F::kTraits, matrix.columns);
-  for (int r = 0; r < matrix.rows; ++r) {
-    const uint8_t *block = matrix.data + r * stride, *last = block + stride - F::kTraits.bytes;
-    StepSum<StepOf<F>, kIsSigned<F>> sum;
-    for (const StepOf<F>* own = token; block <= last; block += kBytes, ++own) {
-      SKV_UNROLL for (int line = 0; line < kBytes; line += kLine) prefetch<Level::kFirst>(block + kAhead + line);
-      StepOf<F> step;
-      decode_step<F>(block, last, matrix.grid, step);
-      sum.add(step, *own);
+// Adds the products of all the rows with Tokens tokens.
+template <bool Offsets, bool Signed, int Tokens>
+__attribute__((noinline)) static void add_tiles(const BandPart& part, int token) {
+  constexpr int kRows = kByteTileRows;
+  const auto for_pairs = [](auto body) SKV_READ {
+    SKV_UNROLL for (int t = 0; t < Tokens; ++t) {
+      SKV_UNROLL for (int r = 0; r < kRows; ++r) body(t * kRows + r, t, r);
     }
-    out[r] = sum.total(kExtraFactor<F>);
-  }
-}
-
-// Multiplies decoded rows by rounded tokens, all of `steps` steps. Meanwhile it prefetches `ahead_bytes` from `ahead`.
-template <class Step, bool Signed>
-__attribute__((noinline)) static void multiply_steps(const Step* rows, int count, const Step* x, int tokens, int steps,
-                                                     float factor, float* out, int64_t stride, const uint8_t* ahead,
-                                                     int64_t ahead_bytes) {
-  const uint8_t* end = ahead + ahead_bytes;
-  for (int t = 0; t < tokens; ++t, x += steps) {
-    for (int r = 0; r < count; ++r) {
-      StepSum<Step, Signed> sum;
-      for (int i = 0; i < steps; ++i) {
-        for (int c = 0; c < Step::kColumns && ahead < end; c += 2 * kLine, ahead += kLine) prefetch(ahead);
-        sum.add(rows[r * steps + i], x[i]);
+  };
+  const int64_t apart = part.x_stride;
+  for (int first = 0; first < kLanes; first += kRows) {
+    Vec sums[Tokens * kRows], *kept = part.sums + token * kLanes + first;
+    clear(sums);
+    if (!part.is_first) for_pairs([&](int i, int t, int r) SKV_READ { sums[i] = kept[t * kLanes + r]; });
+    const ByteStep *rows = part.rows + first * kBandSteps, *x = part.x + token * apart;
+    for (const ByteStep* end = x + part.steps; x < end; ++x, ++rows) {
+      Ints dots[Tokens * kRows];
+      for_pairs([&](int i, int t, int) SKV_READ { dots[i] = Offsets || Signed ? Ints{} : (Ints)x[t * apart].extras; });
+      SKV_UNROLL for (int j = 0; j < kStepVecs; ++j) {
+        Words codes[kRows];
+        SKV_UNROLL for (int r = 0; r < kRows; ++r) codes[r] = (Words)pinned((Ints)rows[r * kBandSteps].codes[j]);
+        SKV_UNROLL for (int t = 0; t < Tokens; ++t) {
+          const Words own = (Words)pinned((Ints)x[t * apart].codes[j]);
+          SKV_UNROLL for (int r = 0; r < kRows; ++r) {
+            dots[t * kRows + r] = pinned(byte_dot<Signed>(dots[t * kRows + r], codes[r], own));
+          }
+        }
       }
-      out[t * stride + r] = sum.total(factor);
+      for_pairs([&](int i, int t, int r) SKV_READ {
+        sums[i] = fma(to_float(dots[i]) * rows[r * kBandSteps].scales, x[t * apart].scales, sums[i]);
+        if constexpr (Offsets) sums[i] = fma(rows[r * kBandSteps].extras, x[t * apart].extras, sums[i]);
+      });
     }
+    for_pairs([&](int i, int t, int r) SKV_READ { kept[t * kLanes + r] = sums[i]; });
   }
 }
 
-// Calls body(the format's struct) if it is one of ggml's.
-template <class Body>
-SKV_INLINE void with_ggml_format(WeightFormat format, Body body) {
-  WeightFormats::visit(format, [&]<class F>(F own) {
-    if constexpr (F::kTraits.ggml) body(own);
-  });
+template <bool Offsets, bool Signed, int Tokens = kByteTileTokens>
+static void add_part(const BandPart& part, int token, int end) {
+  for (; token + Tokens <= end; token += Tokens) add_tiles<Offsets, Signed, Tokens>(part, token);
+  if constexpr (Tokens > 1) add_part<Offsets, Signed, Tokens - 1>(part, token, end);
 }
 
-static void round_token(const Matrix& matrix, const float* x, int token, void* rounded) {
-  with_ggml_format(matrix.format, [&]<class F>(F) {
-    static_assert(sizeof(StepOf<F>) <= rounded_bytes(StepOf<F>::kColumns));
-    const int steps = ceil_div(matrix.columns, StepOf<F>::kColumns);
-    round_steps(x, matrix.columns, static_cast<StepOf<F>*>(rounded) + token * steps);
-  });
-}
-
-static void multiply_bytes(const Matrix& matrix, const void* rounded, int tokens, float* out, int64_t stride,
-                           void* scratch) {
-  with_ggml_format(matrix.format, [&]<class F>(F) {
-    using Step = StepOf<F>;
-    const Step* x = static_cast<const Step*>(rounded);
-    if (tokens == 1) return multiply_one<F>(matrix, x, out);
-    const int steps = ceil_div(matrix.columns, Step::kColumns);
-    const int64_t bytes = weight_bytes(F::kTraits, matrix.columns);
-    Step* rows = static_cast<Step*>(scratch);
-    for (int first = 0; first < matrix.rows; first += kDecodedRows) {
-      const int count = lesser(kDecodedRows, matrix.rows - first);
-      const uint8_t* blocks = matrix.data + first * bytes;
-      for (int r = 0; r < count; ++r)
-        decode_steps<F>(blocks + r * bytes, matrix.columns, matrix.grid, rows + r * steps);
-      multiply_steps<Step, kIsSigned<F>>(rows, count, x, tokens, steps, kExtraFactor<F>, out + first, stride,
-                                         blocks + count * bytes, count * bytes);
+static void multiply_bytes(const Matrix& matrix, const void* rounded, int tokens, float* out, int64_t stride) {
+  constexpr int kColumns = kBandSteps * kStepColumns;
+  const StepDecoder decoder = decoder_of(matrix.format);
+  const auto add = decoder.has_offsets ? add_part<true, false>
+                   : decoder.is_signed ? add_part<false, !kSignedRaise>
+                                       : add_part<false, false>;
+  const WeightTraits& traits = traits_of(matrix.format);
+  const int64_t row_bytes = weight_bytes(traits, matrix.columns);
+  const int64_t x_stride = rounded_bytes(matrix.columns) / sizeof(ByteStep);
+  ByteStep rows[kLanes * kBandSteps];
+  Vec sums[kMaxRounded * kLanes];
+  for (int first = 0; first < matrix.rows; first += kLanes) {
+    const Matrix band{matrix.data + first * row_bytes, lesser(kLanes, matrix.rows - first), matrix.columns,
+                      matrix.format, matrix.grid};
+    if (band.rows < kLanes) __builtin_memset(rows, 0, sizeof rows);
+    for (int column = 0; column < matrix.columns; column += kColumns) {
+      const int columns = lesser(kColumns, matrix.columns - column);
+      const bool is_last = column + columns == matrix.columns;
+      // The next part is prefetched. Past the last band, it would be another thread's.
+      const int64_t to_next_band = first + kLanes < matrix.rows ? kLanes * row_bytes - weight_bytes(traits, column) : 0;
+      decoder.decode(band, column, columns, rows, kBandSteps, is_last ? to_next_band : weight_bytes(traits, columns));
+      const ByteStep* x = static_cast<const ByteStep*>(rounded) + column / kStepColumns;
+      const BandPart part{rows, x, x_stride, static_cast<int>(ceil_div(columns, kStepColumns)), column == 0, sums};
+      for (int token = 0; token < tokens; token += kByteTileTokens) {
+        const int end = lesser(tokens, token + kByteTileTokens);
+        add(part, token, end);
+        for (int t = token; is_last && t < end; ++t) {
+          store_first(out + t * stride + first, band.rows, sum_each(sums + t * kLanes));
+        }
+      }
     }
-  });
+  }
 }
 
 }  // namespace skv::SKV_ISA

@@ -52,12 +52,16 @@ SKV_INLINE Vec load_weights(const uint8_t* block, int j) {
   }
 }
 
-template <class F>
-static void unpack_floats(const uint8_t* block, int count, float* out) {
-  constexpr int kBlock = F::kTraits.block;
-  for (float* end = out + count; out < end; out += kBlock, block += F::kTraits.bytes) {
-    SKV_UNROLL for (int j = 0; j < kBlock / kLanes; ++j) store(out + j * kLanes, load_weights<F>(block, j));
-  }
+static void unpack_floats(WeightFormat format, const uint8_t* blocks, int count, float* out) {
+  WeightFormats::visit(format, [&]<class F>(F) {
+    if constexpr (!F::kTraits.ggml) {
+      constexpr int kBlock = F::kTraits.block;
+      const uint8_t* block = blocks;
+      for (float *to = out, *end = out + count; to < end; to += kBlock, block += F::kTraits.bytes) {
+        SKV_UNROLL for (int j = 0; j < kBlock / kLanes; ++j) store(to + j * kLanes, load_weights<F>(block, j));
+      }
+    }
+  });
 }
 
 }  // namespace skv::SKV_ISA

@@ -1,6 +1,7 @@
 #include "model/layers.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <vector>
 
@@ -19,6 +20,9 @@ constexpr int kPanelsFrom = 65, kPanelTokens = 1024;
 constexpr int kBlockRows = 16 * kPanelRows, kBlockColumns = 96;
 constexpr int kTransposedColumns = 32;  // at a time
 static_assert(std::ranges::all_of(WeightFormats::kTraits, [](auto x) { return x.block % kTransposedColumns == 0; }));
+// The rounded tokens of one pass over ggml's blocks stay in the second-level cache, unless too few would share a pass.
+constexpr int kRoundedTokenBytes = 512 << 10, kMinRounded = 48;
+constexpr int kBandRows = 16;  // a multiple of every kernel's
 
 // Calls body(first, count) for stretches of rows, on one thread if there is little to do.
 template <class Body>
@@ -66,7 +70,7 @@ void multiply_panels(Team& team, const Matrix& matrix, const float* x, int token
       const int depth = std::min<int>(most_depth, columns - column);
       uint8_t* blocks = matrix.data + first * stride + weight_bytes(traits, column);
       for (int r = 0; r < rows; ++r) {
-        kernels().unpack({blocks + r * stride, 1, depth, matrix.format, matrix.grid}, weights + r * depth);
+        kernels().unpack({blocks + r * stride, 1, depth, matrix.format}, weights + r * depth);
       }
       for (int panel = 0; panel < panels; ++panel) {
         kernels().multiply_panel(weights, rows, depth, transposed + (panel * columns + column) * width,
@@ -80,22 +84,46 @@ void multiply_panels(Team& team, const Matrix& matrix, const float* x, int token
   });
 }
 
+// Calls body(first, count) for stretches of rows that shrink towards the end, as OpenMP's guided schedule has them.
+// Prefetching starts cold in each, so they are few, and yet the threads finish together.
+template <class Body>
+void for_long_stretches(Team& team, int rows, int64_t columns, Body body) {
+  const int least = round_up(ceil_div(kValuesPerItem / 2, columns), kBandRows);
+  const int threads = std::min<int>(team.size(), ceil_div(rows, least));
+  if (threads <= 1) return body(0, rows);
+  std::atomic<int> next{0};
+  team.for_each(threads, [&](int) {
+    while (true) {
+      const int count = round_up(std::max(least, (rows - next) / threads * 3 / 4), kBandRows);
+      const int first = next.fetch_add(count);
+      if (first >= rows) return;
+      body(first, std::min(count, rows - first));
+    }
+  });
+}
+
 void multiply_rounded(Team& team, const Matrix& matrix, const float* x, int tokens, float* out) {
-  const int64_t floats = rounded_bytes(matrix.columns) / sizeof(float);
-  thread_local std::vector<float> shared, own;
-  float* rounded = aligned_floats(shared, tokens * floats);
-  for_rows(team, tokens, matrix.columns, [&](int64_t first, int count) {
-    for (int64_t t = first; t < first + count; ++t) kernels().round_token(matrix, x + t * matrix.columns, t, rounded);
-  });
-  for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
-    kernels().multiply_bytes(part_of(matrix, first, count), rounded, tokens, out + first, matrix.rows,
-                             aligned_floats(own, kDecodedRows * floats));
-  });
+  const int64_t columns = matrix.columns, floats = rounded_bytes(columns) / sizeof(float);
+  const int most = std::clamp<int64_t>(kRoundedTokenBytes / rounded_bytes(columns), kMinRounded, kMaxRounded);
+  thread_local std::vector<float> buffer;
+  float* rounded = aligned_floats(buffer, std::min(most, tokens) * floats);
+  for (int count; tokens > 0; tokens -= count, x += count * columns, out += int64_t{count} * matrix.rows) {
+    count = ceil_div(tokens, ceil_div(tokens, most));
+    for_rows(team, count, columns, [&](int64_t first, int some) {
+      for (int64_t t = first; t < first + some; ++t) {
+        kernels().round_token(matrix.format, x + t * columns, columns, rounded + t * floats);
+      }
+    });
+    for_long_stretches(team, matrix.rows, columns, [&](int first, int rows) {
+      kernels().multiply_bytes(part_of(matrix, first, rows), rounded, count, out + first, matrix.rows);
+    });
+  }
 }
 
 }  // namespace
 
 void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, float* out) {
+  if (traits_of(matrix.format).ggml) return multiply_rounded(team, matrix, x, tokens, out);
   if (tokens >= kPanelsFrom) {
     for (int64_t t = 0; t < tokens; t += kPanelTokens) {
       multiply_panels(team, matrix, x + t * matrix.columns, std::min<int>(kPanelTokens, tokens - t),
@@ -103,7 +131,6 @@ void multiply(Team& team, const Matrix& matrix, const float* x, int tokens, floa
     }
     return;
   }
-  if (traits_of(matrix.format).ggml) return multiply_rounded(team, matrix, x, tokens, out);
   for_rows(team, matrix.rows, matrix.columns, [&](int64_t first, int count) {
     Matrix part = part_of(matrix, first, count);
     if (traits_of(part.format).group && tokens >= kDecodesFrom) {

@@ -106,22 +106,22 @@ SKV_INLINE void unzip(Ints* x) {
   x[0] = (Ints)_mm256_permute2x128_si256(a, b, 0x20), x[1] = (Ints)_mm256_permute2x128_si256(a, b, 0x31);
 }
 
-SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
-  __m256i x[4];
-  SKV_UNROLL for (int i = 0; i < 4; ++i) {
-    x[i] = _mm256_loadu2_m128i((const __m128i*)(rows[i + 4] + offset), (const __m128i*)(rows[i] + offset));
-  }
+SKV_INLINE void transpose_quads(const Words* from, Words* to) {
+  const __m256i x[4] = {(__m256i)from[0], (__m256i)from[1], (__m256i)from[2], (__m256i)from[3]};
   const __m256i low[2] = {_mm256_unpacklo_epi32(x[0], x[1]), _mm256_unpacklo_epi32(x[2], x[3])};
   const __m256i high[2] = {_mm256_unpackhi_epi32(x[0], x[1]), _mm256_unpackhi_epi32(x[2], x[3])};
-  columns[0] = (Words)_mm256_unpacklo_epi64(low[0], low[1]);
-  columns[1] = (Words)_mm256_unpackhi_epi64(low[0], low[1]);
-  columns[2] = (Words)_mm256_unpacklo_epi64(high[0], high[1]);
-  columns[3] = (Words)_mm256_unpackhi_epi64(high[0], high[1]);
+  to[0] = (Words)_mm256_unpacklo_epi64(low[0], low[1]);
+  to[1] = (Words)_mm256_unpackhi_epi64(low[0], low[1]);
+  to[2] = (Words)_mm256_unpacklo_epi64(high[0], high[1]);
+  to[3] = (Words)_mm256_unpackhi_epi64(high[0], high[1]);
 }
 
-SKV_INLINE void store_u8(uint8_t* to, Words x) {
-  const __m256i low = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
-  _mm_storel_epi64((__m128i*)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
+  Words x[4];
+  SKV_UNROLL for (int i = 0; i < 4; ++i) {
+    x[i] = (Words)_mm256_loadu2_m128i((const __m128i*)(rows[i + 4] + offset), (const __m128i*)(rows[i] + offset));
+  }
+  transpose_quads(x, columns);
 }
 
 template <int Bytes>

@@ -83,23 +83,26 @@ SKV_INLINE void unzip(Ints* x) {
   x[1] = (Ints)_mm512_permutex2var_epi32(a, (__m512i)(kFirst + 8), b);
 }
 
+SKV_INLINE void transpose_quads(const Words* from, Words* to) {
+  const __m512i x[4] = {(__m512i)from[0], (__m512i)from[1], (__m512i)from[2], (__m512i)from[3]};
+  const __m512i low[2] = {_mm512_unpacklo_epi32(x[0], x[1]), _mm512_unpacklo_epi32(x[2], x[3])};
+  const __m512i high[2] = {_mm512_unpackhi_epi32(x[0], x[1]), _mm512_unpackhi_epi32(x[2], x[3])};
+  to[0] = (Words)_mm512_unpacklo_epi64(low[0], low[1]);
+  to[1] = (Words)_mm512_unpackhi_epi64(low[0], low[1]);
+  to[2] = (Words)_mm512_unpacklo_epi64(high[0], high[1]);
+  to[3] = (Words)_mm512_unpackhi_epi64(high[0], high[1]);
+}
+
 SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
-  __m512i x[4];
+  Words x[4];
   SKV_UNROLL for (int i = 0; i < 4; ++i) {
     const __m256i half =
         _mm256_loadu2_m128i((const __m128i*)(rows[i + 4] + offset), (const __m128i*)(rows[i] + offset));
-    x[i] = _mm512_inserti32x4(_mm512_castsi256_si512(half), load<__m128i>(rows[i + 8] + offset), 2);
-    x[i] = _mm512_inserti32x4(x[i], load<__m128i>(rows[i + 12] + offset), 3);
+    const __m512i three = _mm512_inserti32x4(_mm512_castsi256_si512(half), load<__m128i>(rows[i + 8] + offset), 2);
+    x[i] = (Words)_mm512_inserti32x4(three, load<__m128i>(rows[i + 12] + offset), 3);
   }
-  const __m512i low[2] = {_mm512_unpacklo_epi32(x[0], x[1]), _mm512_unpacklo_epi32(x[2], x[3])};
-  const __m512i high[2] = {_mm512_unpackhi_epi32(x[0], x[1]), _mm512_unpackhi_epi32(x[2], x[3])};
-  columns[0] = (Words)_mm512_unpacklo_epi64(low[0], low[1]);
-  columns[1] = (Words)_mm512_unpackhi_epi64(low[0], low[1]);
-  columns[2] = (Words)_mm512_unpacklo_epi64(high[0], high[1]);
-  columns[3] = (Words)_mm512_unpackhi_epi64(high[0], high[1]);
+  transpose_quads(x, columns);
 }
-
-SKV_INLINE void store_u8(uint8_t* to, Words x) { store(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 
 template <int Bytes>
 SKV_INLINE Words repeat(const void* from) {

@@ -78,19 +78,18 @@ SKV_INLINE void zip_bytes(const uint8_t* a, const uint8_t* b, Shorts* pairs) {
 
 SKV_INLINE void unzip(Ints*) {}
 
-SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
-  Words x[4];
-  SKV_UNROLL for (int i = 0; i < 4; ++i) x[i] = load<Words>(rows[i] + offset);
-  const uint32x4x2_t even = vzipq_u32(x[0], x[2]), odd = vzipq_u32(x[1], x[3]);
+SKV_INLINE void transpose_quads(const Words* from, Words* to) {
+  const uint32x4x2_t even = vzipq_u32(from[0], from[2]), odd = vzipq_u32(from[1], from[3]);
   SKV_UNROLL for (int i = 0; i < 2; ++i) {
-    columns[2 * i] = vzip1q_u32(even.val[i], odd.val[i]);
-    columns[2 * i + 1] = vzip2q_u32(even.val[i], odd.val[i]);
+    to[2 * i] = vzip1q_u32(even.val[i], odd.val[i]);
+    to[2 * i + 1] = vzip2q_u32(even.val[i], odd.val[i]);
   }
 }
 
-SKV_INLINE void store_u8(uint8_t* to, Words x) {
-  const uint16x4_t halves = vmovn_u32(x);
-  store(to, vget_lane_u32((uint32x2_t)vmovn_u16(vcombine_u16(halves, halves)), 0));
+SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
+  Words x[4];
+  SKV_UNROLL for (int i = 0; i < 4; ++i) x[i] = load<Words>(rows[i] + offset);
+  transpose_quads(x, columns);
 }
 
 template <int Bytes>

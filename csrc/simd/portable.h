@@ -105,16 +105,16 @@ SKV_INLINE void zip_bytes(const uint8_t* a, const uint8_t* b, Shorts* pairs) {
 
 SKV_INLINE void unzip(Ints*) {}
 
+// Transposes four vectors within each four lanes: there, lane i of to[j] gets lane j of from[i].
+static inline void transpose_quads(const Words* from, Words* to) {
+  for (int j = 0; j < 4; ++j) to[j] = Words{from[0][j], from[1][j], from[2][j], from[3][j]};
+}
+
 // Lane i of columns[j] gets word j of the 16 bytes at rows[i] + offset.
 SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
   for (int j = 0; j < 4; ++j) {
     for (int i = 0; i < kLanes; ++i) columns[j][i] = load<uint32_t>(rows[i] + offset + 4 * j);
   }
-}
-
-// Stores the low byte of each lane.
-SKV_INLINE void store_u8(uint8_t* to, Words x) {
-  for (int i = 0; i < kLanes; ++i) to[i] = static_cast<uint8_t>(x[i]);
 }
 
 // Fills a vector with copies of Bytes bytes, which are 16 or more, or with as many of them as fit.
@@ -124,7 +124,7 @@ SKV_INLINE Words repeat(const void* from) {
 }
 
 // Each byte of `picks` takes that one of the table's 16 in the same four lanes, or 0 if it is 128.
-static inline Words pick_bytes(Words table, Words picks) {
+[[gnu::noinline]] static Words pick_bytes(Words table, Words picks) {
   uint8_t from[16], bytes[16];
   store(from, table), store(bytes, picks);
   for (uint8_t& byte : bytes) byte = byte < 16 ? from[byte] : 0;
@@ -133,7 +133,7 @@ static inline Words pick_bytes(Words table, Words picks) {
 
 SKV_INLINE Vec pick_lanes(Vec x, Words picks) { return Vec{x[picks[0]], x[picks[1]], x[picks[2]], x[picks[3]]}; }
 
-SKV_INLINE Words gather(const uint32_t* table, Words at) {
+[[gnu::noinline]] static Words gather(const uint32_t* table, Words at) {
   return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
 

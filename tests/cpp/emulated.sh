@@ -19,7 +19,7 @@ compile() { aarch64-linux-gnu-g++ -std=c++20 -ffp-contract=off -Icsrc -I$gtest -
 ) &
 kernels=$!
 for source in $gtest/src/gtest{-all,_main}.cc csrc/kernels/dispatch.cpp csrc/select/top_k.cpp csrc/runtime/{pool,topology}.cpp \
-  tests/cpp/{kernels,select}_test.cpp; do
+  csrc/model/layers.cpp tests/cpp/{kernels,select,weights}_test.cpp; do
   compile "$(basename "$source")" "$source"
 done
 wait $kernels

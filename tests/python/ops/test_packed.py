@@ -157,10 +157,10 @@ def ggml_weight(name, shape, dtype=torch.float32, device=CPU):
 
 
 def whole_bytes(tokens, columns):
-    """Tokens that rounding to bytes leaves as they are, with a scale of its own for every 32 columns."""
-    codes = torch.randint(-127, 128, (tokens, columns // 32, 32))
-    codes.scatter_(2, torch.randint(32, (tokens, columns // 32, 1)), 127)
-    return (codes * 2.0 ** torch.randint(-9, -6, (tokens, columns // 32, 1))).flatten(1)
+    """Tokens that rounding to bytes leaves as they are, with a scale of its own for every 16 columns."""
+    codes = torch.randint(-127, 128, (tokens, columns // 16, 16))
+    codes.scatter_(2, torch.randint(16, (tokens, columns // 16, 1)), 127)
+    return (codes * 2.0 ** torch.randint(-9, -6, (tokens, columns // 16, 1))).flatten(1)
 
 
 def check_unpacking(name, device):
@@ -189,18 +189,31 @@ def test_every_cpu_kernel_multiplies_ggmls_types_as_float64_does(isa):
 def test_a_drafts_tokens_get_the_products_that_they_would_alone_in_ggmls_types(isa):
     for name in GGML_TYPES:
         weight, values = ggml_weight(name, (7, 736))
-        x = torch.randn(64, values.shape[1])
+        x = torch.randn(70, values.shape[1])
         assert torch.equal(functional.linear(x, weight), torch.stack([weight.linear(row) for row in x])), name
 
 
-@pytest.mark.parametrize("tokens", [3, 70])
-def test_tokens_are_rounded_as_q8_0_rounds_and_a_nan_stays_in_its_token(isa, tokens):
+def test_tokens_lose_less_than_in_q8_0_and_a_nan_stays_in_its_token(isa):
     weight, values = ggml_weight("Q4_K", (50, 768))
-    x = torch.randn(tokens, 768) * torch.randn(768).exp()
-    x[1, :64], x[2, 700] = 0, torch.nan
-    out, exact = functional.linear(x, weight), x[:2].double() @ values.T
-    assert out[2].isnan().all()
-    assert (out[:2] - exact).norm() < 1.2 * (reference.stored(x[:2], "Q8_0").double() @ values.T - exact).norm()
+    x = torch.randn(20, 768) * torch.randn(768).exp()
+    x[1, :64], x[0, 700] = 0, torch.nan
+    out, exact = functional.linear(x, weight), x[1:].double() @ values.T
+    assert out[0].isnan().all()
+    assert (out[1:] - exact).norm() < 0.9 * (reference.stored(x[1:], "Q8_0").double() @ values.T - exact).norm()
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q5_1", "Q6_K"])
+def test_long_rows_and_many_tokens_in_ggmls_types_equal_float64_on_any_threads(isa, name):
+    before = torch.get_num_threads()
+    for rows, columns, tokens in ((1, 32, 2), (150, 4400, 5), (70, 256, 400), (5, 256, 0)):
+        weight, values = ggml_weight(name, (rows, columns))
+        x = whole_bytes(tokens, values.shape[1])
+        close(alone := functional.linear(x, weight), x.double() @ values.T, 3e-5)
+        try:
+            torch.set_num_threads(3)
+            assert torch.equal(functional.linear(x, weight), alone)
+        finally:
+            torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("name", GGML_TYPES)
