@@ -16,6 +16,7 @@ import tempfile
 import unicodedata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from sparse_kv.engine.model import Model, read_config
 from sparse_kv.models.gguf.file import GgufFile, UnsupportedError
 from sparse_kv.models.gguf.tokenizer import read_tokenizer
 from sparse_kv.models.loader import load_model
+from sparse_kv.ops.packed import PackedWeight
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
 import gguf_files
@@ -68,6 +70,7 @@ for folder in map(pathlib.Path, sys.argv[1:]):
     outer.write()
 """
 F32, F16 = 0, 1  # ggml's types
+WINDOW = 512
 SEPARATOR = "\n__ggml_vocab_test__\n"
 # Random runs of these make the texts that the tokenizers must agree on.
 PIECES = [
@@ -138,21 +141,28 @@ def differing_texts(ours: Any, original: Any, count: int) -> int:
     return sum(ours.encode(text) != ids or ours.decode(ids) != original.decode(ids) for text, ids in pairs)
 
 
+def divergence(reference: torch.Tensor, scores: torch.Tensor) -> float:
+    """Returns the mean KL divergence between the predictions of two sets of logits."""
+    return float((reference.softmax(-1) * (reference.log_softmax(-1) - scores.log_softmax(-1))).sum(-1).mean())
+
+
 def compare_files(report: harness.Report, args: argparse.Namespace, peer: Path) -> None:
-    """Reports each file's KL divergence from the full weights, under dense attention."""
+    """Reports KL divergences from the full weights, and from each file's own weights multiplied in float32."""
     tokenizer = Model(args.model, device="cpu").tokenizer
-    ids = tokenizer.encode(filler(), verbose=False)[: args.tokens]
-    full = logits(args.model, ids).log_softmax(-1)
-
-    def divergence(scores: torch.Tensor) -> float:
-        return float((full.exp() * (full - scores.log_softmax(-1))).sum(-1).mean())
-
+    prose = tokenizer.encode(filler(), verbose=False)
+    windows = [prose[i * WINDOW : (i + 1) * WINDOW] for i in range(args.windows)]
+    full = [logits(args.model, ids) for ids in windows]
     for file in args.files:
         own = read_tokenizer(GgufFile(str(file)))
-        row = {"texts": args.texts, "differing": differing_texts(own, tokenizer, args.texts)}
-        row["same_template"] = own.chat_template == tokenizer.chat_template
-        ours, theirs = divergence(logits(str(file), ids)), divergence(peer_logits(peer, file, ids, F16))
-        report.add(file=file.name, **row, kl=ours, peer_kl=theirs)
+        same = {"same_template": own.chat_template == tokenizer.chat_template}
+        report.add(file=file.name, texts=args.texts, differing=differing_texts(own, tokenizer, args.texts), **same)
+        for ids, reference in zip(windows, full, strict=True):
+            scores = {"ours": logits(str(file), ids), "peer": peer_logits(peer, file, ids, F16)}
+            with mock.patch.object(PackedWeight, "linear", lambda weight, x: x @ weight.unpack().T):
+                exact = logits(str(file), ids)
+            row = {name: divergence(reference, x) for name, x in (scores | {"exact": exact}).items()}
+            row |= {f"{name}_from_exact": divergence(exact, x) for name, x in scores.items()}
+            report.add(file=file.name, **row)
 
 
 def main() -> None:
@@ -161,7 +171,7 @@ def main() -> None:
     parser.add_argument("--build", type=Path, help="its build folder, if that is not build/ within it")
     parser.add_argument("--model", default=GRANITE, help="the model that the files were made from")
     parser.add_argument("--files", type=Path, nargs="+")
-    parser.add_argument("--tokens", type=int, default=512, help="of prose, for the KL divergence")
+    parser.add_argument("--windows", type=int, default=2, help=f"of {WINDOW} tokens of prose, for the KL divergence")
     parser.add_argument("--texts", type=int, default=2000, help="for the tokenizers")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
