@@ -10,6 +10,7 @@ import llguidance.hf
 import numpy as np
 
 from sparse_kv.chat.grammar import cause_of
+from sparse_kv.core.memory import trim_heap
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose errors quote the answer so far
 
@@ -50,7 +51,9 @@ class Vocabulary:
 
     @functools.cached_property
     def tokenizer(self) -> llguidance.LLTokenizer:
-        return llguidance.hf.from_tokenizer(self._source, max(self._size, len(self._source)), self._eos or None)
+        tokenizer = llguidance.hf.from_tokenizer(self._source, max(self._size, len(self._source)), self._eos or None)
+        trim_heap()  # building it leaves hundreds of megabytes behind
+        return tokenizer
 
     def constraint(self, grammar: str) -> GrammarConstraint:
         if not self._eos:

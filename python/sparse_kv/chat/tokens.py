@@ -1,7 +1,6 @@
 """Text to tokens: users' text stays text, and a long text is tokenized once."""
 
 import bisect
-import copy
 import itertools
 import re
 import secrets
@@ -12,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 from sparse_kv.engine.request import ContextLengthError
 
@@ -32,6 +31,17 @@ class _Chunk(NamedTuple):
     beyond: list[tuple[int, int]]
 
 
+def _copy(source: Tokenizer) -> Tokenizer:
+    """Copies a tokenizer without its padding, truncation and post-processor, which may trim offsets.
+
+    The two share their vocabulary, since a deep copy of a large one takes 200 MB.
+    """
+    other = Tokenizer(source.model)
+    other.normalizer, other.pre_tokenizer, other.decoder = source.normalizer, source.pre_tokenizer, source.decoder
+    other.add_tokens([token for _, token in sorted(source.get_added_tokens_decoder().items())])
+    return other
+
+
 class Encoder:
     """A thread-safe copy of a tokenizer that keeps escaped markers as text, and remembers chunks of long texts.
 
@@ -42,7 +52,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, cache_bytes: int = CACHE_BYTES) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ValueError("this needs a model with a tokenizer of the tokenizers library (a tokenizer.json)")
-        self._backend = backend = copy.deepcopy(tokenizer.backend_tokenizer)
+        self._backend = backend = _copy(tokenizer.backend_tokenizer)
         template = str(tokenizer.chat_template or "")
         added = {i: x for i, x in backend.get_added_tokens_decoder().items() if _is_marker(x, template)}
         self.markers = {token.content: i for i, token in added.items()}
@@ -52,9 +62,6 @@ class Encoder:
         first_characters = [f"{re.escape(first)}(?={_trie(x[1:] for x in group)})" for first, group in starts]
         self._marker_start = re.compile("|".join(first_characters) or "(?!)")
 
-        backend.no_padding()
-        backend.no_truncation()
-        backend.post_processor = None  # it may trim offsets
         for x in added.values():
             if x.normalized:
                 flags = {name: getattr(x, name) for name in ("single_word", "lstrip", "rstrip", "special")}

@@ -14,6 +14,7 @@ import transformers
 from sparse_kv.core import checks
 from sparse_kv.core.defaults import DTYPES
 from sparse_kv.core.devices import choose_device
+from sparse_kv.core.memory import trim_heap
 from sparse_kv.core.options import BY_LENGTH, FORMAT_OF, UNLIMITED, CacheOptions
 from sparse_kv.core.pool import new_pool
 from sparse_kv.engine.options import EngineOptions
@@ -87,7 +88,9 @@ class Model:
     def tokenizer(self) -> Any:
         """The tokenizer, or None for a folder or a file without one, which serves token ids only."""
         if is_gguf(self.name):
-            return read_tokenizer(GgufFile(self.name))
+            tokenizer = read_tokenizer(GgufFile(self.name))
+            trim_heap()  # building it leaves three times its size behind
+            return tokenizer
         folder = Path(self.name)
         present = not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
         return transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False) if present else None
