@@ -65,7 +65,14 @@ struct Matrix {
   uint8_t* data;
   int rows, columns;
   WeightFormat format;
+  const uint32_t* grid = nullptr;  // for the formats that have one
 };
+
+// A token that is rounded for ggml's blocks takes kRoundedBytes for every kRoundedColumns, or part of them.
+constexpr int kRoundedColumns = 256, kRoundedBytes = 384;
+static constexpr int64_t rounded_bytes(int64_t columns) { return ceil_div(columns, kRoundedColumns) * kRoundedBytes; }
+// The most rounded tokens that a kernel multiplies at a time.
+constexpr int kMaxRounded = 192;
 
 // A panel is [rows][Kernels::panel_width], with a token in each column. Its kernels take this many rows at a time.
 constexpr int kPanelRows = 6;
@@ -117,10 +124,13 @@ struct Kernels {
   // out[tile * width + token] (+)= the token's estimated weight, summed over heads, given each head's lse.
   void (*weigh)(const Estimates& estimates, int tiles, int heads, int width, const float* lse, bool add, float* out);
 
-  // Decodes `count` weights, which are whole blocks.
-  void (*unpack)(WeightFormat format, const uint8_t* blocks, int count, float* out);
-  // out[t * stride + r] = x[t] . the matrix's row r.
+  // Writes all of a matrix's values.
+  void (*unpack)(const Matrix& matrix, float* out);
+  // out[t * stride + r] = x[t] . the matrix's row r, for any format but ggml's.
   void (*multiply)(const Matrix& matrix, const float* x, int tokens, float* out, int64_t stride);
+  // The same for ggml's, with tokens that have been rounded for the format. Those lie end to end from a cache line.
+  void (*round_token)(WeightFormat format, const float* x, int columns, void* rounded);
+  void (*multiply_bytes)(const Matrix& matrix, const void* rounded, int tokens, float* out, int64_t stride);
 
   int panel_width;
   // The panel `out` += a[rows][depth] times a panel of `depth` rows.

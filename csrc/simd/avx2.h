@@ -106,17 +106,46 @@ SKV_INLINE void unzip(Ints* x) {
   x[0] = (Ints)_mm256_permute2x128_si256(a, b, 0x20), x[1] = (Ints)_mm256_permute2x128_si256(a, b, 0x31);
 }
 
-SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
-  __m256i x[4];
-  SKV_UNROLL for (int i = 0; i < 4; ++i) {
-    x[i] = _mm256_loadu2_m128i((const __m128i*)(rows[i + 4] + offset), (const __m128i*)(rows[i] + offset));
-  }
+SKV_INLINE void transpose_quads(const Words* from, Words* to) {
+  const __m256i x[4] = {(__m256i)from[0], (__m256i)from[1], (__m256i)from[2], (__m256i)from[3]};
   const __m256i low[2] = {_mm256_unpacklo_epi32(x[0], x[1]), _mm256_unpacklo_epi32(x[2], x[3])};
   const __m256i high[2] = {_mm256_unpackhi_epi32(x[0], x[1]), _mm256_unpackhi_epi32(x[2], x[3])};
-  columns[0] = (Words)_mm256_unpacklo_epi64(low[0], low[1]);
-  columns[1] = (Words)_mm256_unpackhi_epi64(low[0], low[1]);
-  columns[2] = (Words)_mm256_unpacklo_epi64(high[0], high[1]);
-  columns[3] = (Words)_mm256_unpackhi_epi64(high[0], high[1]);
+  to[0] = (Words)_mm256_unpacklo_epi64(low[0], low[1]);
+  to[1] = (Words)_mm256_unpackhi_epi64(low[0], low[1]);
+  to[2] = (Words)_mm256_unpacklo_epi64(high[0], high[1]);
+  to[3] = (Words)_mm256_unpackhi_epi64(high[0], high[1]);
+}
+
+SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
+  Words x[4];
+  SKV_UNROLL for (int i = 0; i < 4; ++i) {
+    x[i] = (Words)_mm256_loadu2_m128i((const __m128i*)(rows[i + 4] + offset), (const __m128i*)(rows[i] + offset));
+  }
+  transpose_quads(x, columns);
+}
+
+template <int Bytes>
+SKV_INLINE Words repeat(const void* from) {
+  if constexpr (Bytes == 16) return (Words)_mm256_broadcastsi128_si256(load<__m128i>(from));
+  return load<Words>(from);
+}
+
+SKV_INLINE Words pick_bytes(Words table, Words picks) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)picks);
+}
+SKV_INLINE Vec pick_lanes(Vec x, Words picks) { return _mm256_permutevar8x32_ps(x, (__m256i)picks); }
+
+SKV_INLINE Words gather(const uint32_t* table, Words at) {
+  return (Words)_mm256_i32gather_epi32((const int*)table, (__m256i)at, 4);
+}
+
+constexpr int kSignedRaise = 0;
+template <bool Signed>
+SKV_INLINE Ints byte_dot(Ints sum, Words codes, Words x) {
+  const __m256i a = (__m256i)codes, b = (__m256i)x;
+  const __m256i pairs =
+      Signed ? _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a)) : _mm256_maddubs_epi16(a, b);
+  return sum + dot_total((Ints)pairs);
 }
 
 }  // namespace skv::avx2

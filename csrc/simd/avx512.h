@@ -83,20 +83,40 @@ SKV_INLINE void unzip(Ints* x) {
   x[1] = (Ints)_mm512_permutex2var_epi32(a, (__m512i)(kFirst + 8), b);
 }
 
+SKV_INLINE void transpose_quads(const Words* from, Words* to) {
+  const __m512i x[4] = {(__m512i)from[0], (__m512i)from[1], (__m512i)from[2], (__m512i)from[3]};
+  const __m512i low[2] = {_mm512_unpacklo_epi32(x[0], x[1]), _mm512_unpacklo_epi32(x[2], x[3])};
+  const __m512i high[2] = {_mm512_unpackhi_epi32(x[0], x[1]), _mm512_unpackhi_epi32(x[2], x[3])};
+  to[0] = (Words)_mm512_unpacklo_epi64(low[0], low[1]);
+  to[1] = (Words)_mm512_unpackhi_epi64(low[0], low[1]);
+  to[2] = (Words)_mm512_unpacklo_epi64(high[0], high[1]);
+  to[3] = (Words)_mm512_unpackhi_epi64(high[0], high[1]);
+}
+
 SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
-  __m512i x[4];
+  Words x[4];
   SKV_UNROLL for (int i = 0; i < 4; ++i) {
     const __m256i half =
         _mm256_loadu2_m128i((const __m128i*)(rows[i + 4] + offset), (const __m128i*)(rows[i] + offset));
-    x[i] = _mm512_inserti32x4(_mm512_castsi256_si512(half), load<__m128i>(rows[i + 8] + offset), 2);
-    x[i] = _mm512_inserti32x4(x[i], load<__m128i>(rows[i + 12] + offset), 3);
+    const __m512i three = _mm512_inserti32x4(_mm512_castsi256_si512(half), load<__m128i>(rows[i + 8] + offset), 2);
+    x[i] = (Words)_mm512_inserti32x4(three, load<__m128i>(rows[i + 12] + offset), 3);
   }
-  const __m512i low[2] = {_mm512_unpacklo_epi32(x[0], x[1]), _mm512_unpacklo_epi32(x[2], x[3])};
-  const __m512i high[2] = {_mm512_unpackhi_epi32(x[0], x[1]), _mm512_unpackhi_epi32(x[2], x[3])};
-  columns[0] = (Words)_mm512_unpacklo_epi64(low[0], low[1]);
-  columns[1] = (Words)_mm512_unpackhi_epi64(low[0], low[1]);
-  columns[2] = (Words)_mm512_unpacklo_epi64(high[0], high[1]);
-  columns[3] = (Words)_mm512_unpackhi_epi64(high[0], high[1]);
+  transpose_quads(x, columns);
+}
+
+template <int Bytes>
+SKV_INLINE Words repeat(const void* from) {
+  if constexpr (Bytes == 16) return (Words)_mm512_broadcast_i32x4(load<__m128i>(from));
+  if constexpr (Bytes == 32) return (Words)_mm512_broadcast_i32x8(load<__m256i>(from));
+  return load<Words>(from);
+}
+
+SKV_INLINE Words pick_bytes(Words table, Words picks) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)picks);
+}
+SKV_INLINE Vec pick_lanes(Vec x, Words picks) { return _mm512_permutexvar_ps((__m512i)picks, x); }
+SKV_INLINE Words gather(const uint32_t* table, Words at) {
+  return (Words)_mm512_i32gather_epi32((__m512i)at, table, 4);
 }
 
 #ifdef __AVX512VNNI__
@@ -109,6 +129,12 @@ SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
 }
 
 SKV_INLINE Ints dot_total(Ints sum) { return sum; }
+
+constexpr int kSignedRaise = 128;
+template <bool Signed>
+SKV_INLINE Ints byte_dot(Ints sum, Words codes, Words x) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)(Signed ? codes ^ 0x80808080u : codes), (__m512i)x);
+}
 #else
 SKV_INLINE Ints pair_dot(Ints sum, Shorts a, Shorts b) { return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
@@ -117,6 +143,14 @@ SKV_INLINE Ints dot_add(Ints sum, Words codes, int32_t weights) {
 }
 
 SKV_INLINE Ints dot_total(Ints sum) { return (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+
+constexpr int kSignedRaise = 0;
+template <bool Signed>
+SKV_INLINE Ints byte_dot(Ints sum, Words codes, Words x) {
+  __m512i a = (__m512i)codes, b = (__m512i)x;
+  if constexpr (Signed) b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b), a = _mm512_abs_epi8(a);
+  return sum + dot_total((Ints)_mm512_maddubs_epi16(a, b));
+}
 #endif
 
 }  // namespace skv::SKV_ISA

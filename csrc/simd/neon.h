@@ -78,14 +78,39 @@ SKV_INLINE void zip_bytes(const uint8_t* a, const uint8_t* b, Shorts* pairs) {
 
 SKV_INLINE void unzip(Ints*) {}
 
+SKV_INLINE void transpose_quads(const Words* from, Words* to) {
+  const uint32x4x2_t even = vzipq_u32(from[0], from[2]), odd = vzipq_u32(from[1], from[3]);
+  SKV_UNROLL for (int i = 0; i < 2; ++i) {
+    to[2 * i] = vzip1q_u32(even.val[i], odd.val[i]);
+    to[2 * i + 1] = vzip2q_u32(even.val[i], odd.val[i]);
+  }
+}
+
 SKV_INLINE void load_columns(const uint8_t* const* rows, int64_t offset, Words* columns) {
   Words x[4];
   SKV_UNROLL for (int i = 0; i < 4; ++i) x[i] = load<Words>(rows[i] + offset);
-  const uint32x4x2_t even = vzipq_u32(x[0], x[2]), odd = vzipq_u32(x[1], x[3]);
-  SKV_UNROLL for (int i = 0; i < 2; ++i) {
-    columns[2 * i] = vzip1q_u32(even.val[i], odd.val[i]);
-    columns[2 * i + 1] = vzip2q_u32(even.val[i], odd.val[i]);
-  }
+  transpose_quads(x, columns);
+}
+
+template <int Bytes>
+SKV_INLINE Words repeat(const void* from) {
+  return load<Words>(from);
+}
+
+SKV_INLINE Words pick_bytes(Words table, Words picks) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)picks);
+}
+SKV_INLINE Vec pick_lanes(Vec x, Words picks) { return Vec{x[picks[0]], x[picks[1]], x[picks[2]], x[picks[3]]}; }
+
+SKV_INLINE Words gather(const uint32_t* table, Words at) {
+  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+}
+
+constexpr int kSignedRaise = 0;
+template <bool Signed>
+SKV_INLINE Ints byte_dot(Ints sum, Words codes, Words x) {
+  const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)x;
+  return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
 
 }  // namespace skv::neon

@@ -158,9 +158,10 @@ DAMAGE = {
     "too long": lambda x: after(x, b"token_type", 8, HUGE),
     "describes more": lambda x: after(x, b"ggml.tokens", 16, HUGE),
     "tensors for 2,000,000,000 layers": lambda x: after(x, b"block_count", 4, struct.pack("<I", 2 * 10**9)),
-    "does not match": lambda x: after(x, b"key_length", 4, struct.pack("<I", 2 * 10**9)),
+    "4 heads of 2,000,000,000": lambda x: after(x, b"key_length", 4, struct.pack("<I", 2 * 10**9)),
+    "does not match": lambda x: after(x, b"feed_forward_length", 4, struct.pack("<I", 2 * 10**9)),
     "lacks qwen3.embedding_length": lambda x: x.replace(b"embedding_length", b"embedding_lengtx"),
-    "type of tensor that is unknown (999": lambda x: after(x, b"output_norm.weight", 12, struct.pack("<I", 999)),
+    "in the unknown type 999": lambda x: after(x, b"output_norm.weight", 12, struct.pack("<I", 999)),
     "out of place": lambda x: after(x, b"output_norm.weight", 16, bytes(8)),
     "out of vocabulary": lambda x: x.replace(b"a b", b"a c"),
 }
@@ -173,6 +174,21 @@ def test_a_damaged_file_gets_one_line(cause, tmp_path, monkeypatch, capsys):
     text.write_text("Some text.")
     code, _, err = run_command(monkeypatch, capsys, "ask", text, "Why?", "--model", path, "--device", "cpu")
     assert (code, err.count("\n")) == (1, 1) and cause in err and str(path) in err, err
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("gpt_oss", "gpt-oss.attention.sliding_window", 10**7),
+        ("gpt_oss", "gpt-oss.expert_used_count", 5),
+        ("qwen3_5_text", "qwen35.rope.dimension_count", 10**9),
+        ("qwen3", "general.sampling.top_p", 7.0),
+        ("qwen3", "general.sampling.temp", float("nan")),
+    ],
+)
+def test_a_setting_that_no_tensor_confirms_has_bounds(family, key, value, tmp_path):
+    with pytest.raises(OSError, match=f"is damaged: its {key} is"):
+        _ = Model(write(tmp_path / "a.gguf", family, metadata={key: value}), device="cpu").generation_config
 
 
 def test_any_damage_to_a_header_takes_little_memory(tmp_path):
