@@ -1,67 +1,74 @@
-"""Telling a file's format, and taking the text out of PDF, docx and HTML."""
+"""Telling a file's format, and taking the text out of it."""
 
 import codecs
 import logging
+import os
 import zipfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from sparse_kv.cache.io.signature import starts_like_saved_cache
-from sparse_kv.documents.text import MAX_TEXT_BYTES, NotText, decode, normalized
+from sparse_kv.documents.notebook import notebook_text
+from sparse_kv.documents.text import EXTRA, MAX_TEXT_BYTES, NotText, decode, normalized
+from sparse_kv.documents.webpage import page_text
+from sparse_kv.documents.word import XML_PARTS, docx_text
 
 logger = logging.getLogger("sparse_kv")
 
 HEAD_BYTES = 8192  # that tell the format
-TEXT, HTML, PDF, DOCX = "text", "HTML", "a PDF", "a docx file"
-READABLE = (TEXT, HTML, PDF, DOCX)
-ZIP = b"PK\x03\x04"
+TEXT, HTML, NOTEBOOK, PDF, DOCX = "text", "HTML", "a notebook", "a PDF", "a docx file"
+READABLE = (TEXT, HTML, NOTEBOOK, PDF, DOCX)
+ZIP, PDF_START = b"PK\x03\x04", b"%PDF-"
 SIGNATURES = {
-    b"%PDF-": PDF,
-    ZIP: "a zip archive",
+    ZIP: "a zip archive, as xlsx, pptx, odt and epub files are",
     b"\x1f\x8b": "a gzip archive",
     b"\x89PNG": "a PNG image",
     b"\xff\xd8\xff": "a JPEG image",
     b"\xd0\xcf\x11\xe0": "an old or encrypted Office document",
     b"{\\rtf": "an RTF document",
 }
-EXTRA = "the 'documents' extra: pip install 'sparse-kv[documents]'"
+ENDINGS = {".ipynb": NOTEBOOK} | dict.fromkeys((".html", ".htm", ".xhtml"), HTML)
+ENDINGS |= dict.fromkeys((".mht", ".mhtml"), "a web archive")
 
 
 def format_of(name: str, head: bytes) -> str:
     """Tells a file's format from its name and first bytes: one of READABLE, or else a description for an error."""
+    ending = os.path.splitext(name)[1].lower()
     if starts_like_saved_cache(head):
         return "a safetensors file, such as a saved cache"
-    if head.startswith(ZIP) and name.lower().endswith(".docx"):
+    if head.startswith(ZIP) and ending in (".docx", ".docm", ".dotx"):
         return DOCX
     if kind := next((kind for start, kind in SIGNATURES.items() if head.startswith(start)), None):
         return kind
+    # Downloads and mail leave bytes before a PDF's header, and viewers pass over them.
+    if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(PDF_START) or (ending == ".pdf" and PDF_START in head):
+        return PDF
     if b"\0" in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "not text: it holds NUL bytes, as binary files and UTF-16 without a BOM do"
-    return HTML if name.lower().endswith((".html", ".htm", ".xhtml")) else TEXT
+    return ENDINGS.get(ending, TEXT)
 
 
 def extract(name: str, kind: str, file: BinaryIO) -> str:
     """Returns the text of a file of a READABLE format."""
-    if kind in (TEXT, HTML):
-        text = decode(name, file.read())
-        return normalized(_html(name, text) if kind == HTML else text)
     try:
-        return normalized("\n\n".join(_pdf_pages(name, file)) if kind == PDF else _docx(name, file))
+        return normalized(_read(name, kind, file))
     except ImportError as error:
         raise ValueError(f"{name} is {kind}, and reading that needs {EXTRA}") from error
-    except NotText:
+    except (NotText, MemoryError):
         raise
     except Exception as error:  # the readers raise nearly anything for a damaged file
         raise NotText(f"{name} is {kind} that cannot be read ({error}); save it again, or as text") from error
 
 
-def _html(name: str, markup: str) -> str:
-    try:
-        import inscriptis
-    except ImportError:
-        logger.warning("%s is read with its markup. Taking only the text needs %s", name, EXTRA)
-        return markup
-    return str(inscriptis.get_text(markup))
+def _read(name: str, kind: str, file: BinaryIO) -> str:
+    if kind == PDF:
+        return "\n\n".join(_pdf_pages(name, file))
+    if kind == DOCX:
+        return _docx(name, file)
+    text = decode(name, file.read())
+    if kind == TEXT or not text.strip():
+        return text
+    return page_text(name, text) if kind == HTML else notebook_text(name, text)
 
 
 def _pdf_pages(name: str, file: BinaryIO) -> Iterator[str]:
@@ -81,13 +88,12 @@ def _pdf_pages(name: str, file: BinaryIO) -> Iterator[str]:
         raise NotText(f"{name} is a PDF without any text, as a scan is; run OCR on it first")
     if blank:
         logger.warning("%s has no text on %d of its %d pages. Scans need OCR.", name, blank, len(reader.pages))
+    if filled := {field: x.value for field, x in (reader.get_fields() or {}).items() if x.value}:  # on no page's text
+        yield "\n".join(f"{field}: {value}" for field, value in filled.items() if isinstance(value, str | list))
 
 
 def _docx(name: str, file: BinaryIO) -> str:
-    import inscriptis
-    import mammoth
-
     with zipfile.ZipFile(file) as archive:
-        if sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml")) > MAX_TEXT_BYTES:
+        if sum(part.file_size for part in archive.infolist() if part.filename.endswith(XML_PARTS)) > MAX_TEXT_BYTES:
             raise NotText(f"{name} is a docx file with over {MAX_TEXT_BYTES >> 20} MiB of markup; split it")
-    return str(inscriptis.get_text(mammoth.convert_to_html(file, convert_image=lambda _: []).value))
+        return docx_text(archive)

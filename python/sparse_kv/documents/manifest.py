@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from sparse_kv.documents.sources import Entry, Selection, SourceFile, Sources, list_entries, read_entry
-from sparse_kv.documents.text import MAX_TEXT_BYTES
+from sparse_kv.documents.text import MAX_TEXT_BYTES, NotText
 
 
 class Manifest(NamedTuple):
@@ -67,5 +67,8 @@ def _folder_of(path: str) -> str:
 def _digest(entry: Entry) -> str | None:
     if entry.size > MAX_TEXT_BYTES:  # as the index itself may be
         return None
-    text = read_entry(entry._replace(named=False), Counter())
+    try:
+        text = read_entry(entry, Counter())
+    except NotText:
+        return None
     return SourceFile(entry, text).digest if text else None

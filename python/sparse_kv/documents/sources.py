@@ -5,6 +5,7 @@ import heapq
 import io
 import logging
 import os
+import re
 import stat
 import sys
 from collections import Counter
@@ -16,11 +17,14 @@ import xxhash
 
 from sparse_kv.documents import formats
 from sparse_kv.documents.folders import FolderWalk
-from sparse_kv.documents.text import MAX_TEXT_BYTES, NotText, composed
+from sparse_kv.documents.text import MAX_TEXT_BYTES, NotText, composed, fenced
 
 logger = logging.getLogger("sparse_kv")
 
 STANDARD_INPUT = "-"
+HEADING, FENCE_LENGTH = "File: ", 4
+# A line that would pass for the next file's heading, or a start that would pass for the fence around such a text.
+LIKE_OUR_WORDING = re.compile(rf"^{HEADING}|\A`{{{FENCE_LENGTH}}}", re.MULTILINE)
 
 
 class Selection(NamedTuple):
@@ -63,6 +67,11 @@ class SourceFile:
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.text.strip().encode())
 
+    def section(self) -> str:
+        """Returns the text under its name. It is fenced if a part of it could be taken for another file."""
+        text = self.text.rstrip().lstrip("\n")
+        return f"{HEADING}{self.entry.name}\n\n{fenced(text, FENCE_LENGTH) if LIKE_OUR_WORDING.search(text) else text}"
+
 
 @dataclass
 class Sources:
@@ -75,11 +84,11 @@ class Sources:
     skipped: Counter[str] = field(default_factory=Counter)  # by the reason
 
     def sections(self) -> list[str]:
-        """Returns the document in parts, each under its file's name. A file that was given alone has no heading."""
-        if len(self.selection.paths) == 1 and self.files[0].entry.named:
-            return [self.files[0].text.strip()]
-        texts = ((file.entry.name, file.text.rstrip().lstrip("\n")) for file in self.files)
-        return ["\n\n" * bool(i) + f"File: {name}\n\n{text}" for i, (name, text) in enumerate(texts)]
+        """Returns the document in parts, each under its file's name. A file that was given alone needs no heading."""
+        first = self.files[0].text.strip()
+        if len(self.selection.paths) == 1 and self.files[0].entry.named and not first.startswith(HEADING):
+            return [first]
+        return ["\n\n" * bool(i) + file.section() for i, file in enumerate(self.files)]
 
     def remedy(self) -> str:
         """Says how to make the document shorter."""
@@ -106,9 +115,12 @@ def list_entries(selection: Selection, base: str, skipped: Counter[str]) -> Iter
     skipped += walk.skipped
 
 
-def gather(selection: Selection) -> Sources:
-    """Reads a selection. A file without text is refused if it was named, and skipped if it lies in a folder."""
-    sources = Sources(selection, selection.base())
+def gather(selection: Selection, base: str | None = None) -> Sources:
+    """Reads a selection. A file without text is refused if it was named, and skipped if it lies in a folder.
+
+    Names start from `base`, if it is given.
+    """
+    sources = Sources(selection, base or selection.base())
     entries = list(list_entries(selection, sources.base, sources.skipped))
     if sum(entry.size for entry in entries) > MAX_TEXT_BYTES:
         _check_size([(x.name, x.size) for x in entries if x.stamp and _format_of(x) in (formats.TEXT, formats.HTML)])
@@ -136,6 +148,8 @@ def read_entry(entry: Entry, skipped: Counter[str]) -> str | None:
     """Returns a file's text. A file in a folder is counted as skipped if it has none ("") or is unreadable (None)."""
     with _open(entry) as file:
         kind, text = formats.format_of(entry.name, file.read(formats.HEAD_BYTES)), ""
+        if kind == formats.HTML and not entry.named:  # in a folder it is source code, with scripts and templates
+            kind = formats.TEXT
         file.seek(0)
         try:
             if kind in formats.READABLE:
@@ -151,7 +165,7 @@ def read_entry(entry: Entry, skipped: Counter[str]) -> str | None:
     if entry.named and kind in formats.READABLE:
         raise NotText(f"{entry.name} is empty")
     if entry.named:
-        raise NotText(f"{entry.name} is {kind}; give plain text, PDF, docx or HTML")
+        raise NotText(f"{entry.name} is {kind}; give plain text, PDF, docx, HTML or a notebook")
     skipped["empty" if kind in formats.READABLE else "binary"] += 1
     return ""
 

@@ -1,6 +1,7 @@
 """Text: from bytes, in one normal form, and prose for generated documents."""
 
 import logging
+import re
 import unicodedata
 
 import chardet
@@ -9,10 +10,11 @@ logger = logging.getLogger("sparse_kv")
 
 # About 30 million tokens. It bounds the memory that a refusal takes.
 MAX_TEXT_BYTES = 128 << 20
-# Other single-byte encodings are left out, since Windows-1252 is often mistaken for them.
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "koi8-r"]
+# Rarer ones are left out, since a text with few accents is often mistaken for them.
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "koi8-r", *(f"cp{page}" for page in range(1250, 1257))]
 ENCODINGS += ["gb18030", "big5hkscs", "cp932", "euc_jis_2004", "iso2022_jp_2", "cp949"]
-MIN_CONFIDENCE = 0.25  # below it, a lone "à" may pass for a Russian word
+SUPERSCRIPT, SUBSCRIPT = "^", "~"  # around such text, as in Pandoc's Markdown
+EXTRA = "the 'documents' extra: pip install 'sparse-kv[documents]'"
 
 
 class NotText(ValueError):
@@ -21,8 +23,7 @@ class NotText(ValueError):
 
 def decode(name: str, data: bytes) -> str:
     """Returns the text of bytes in one of the ENCODINGS. One that has to be guessed gets a warning."""
-    guess = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1)
-    encoding = (guess["encoding"] or "UTF-8") if guess["confidence"] >= MIN_CONFIDENCE else "Windows-1252"
+    encoding = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1)["encoding"] or "UTF-8"
     try:
         text = data.decode(encoding := encoding.removesuffix("-SIG"))  # which would count bytes from after the mark
     except UnicodeDecodeError as error:
@@ -43,6 +44,12 @@ def normalized(text: str) -> str:
 def composed(text: str) -> str:
     """Joins accents to their letters. macOS writes them apart, which would make other tokens of the same word."""
     return unicodedata.normalize("NFC", text)
+
+
+def fenced(text: str, least: int = 3) -> str:
+    """Returns text as a Markdown code block, between more backticks than the text has in a row."""
+    fence = "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
 
 
 def filler() -> str:
