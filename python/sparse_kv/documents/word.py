@@ -13,7 +13,7 @@ STYLES, XML_PARTS = "word/styles.xml", (".xml", ".rels")
 # Markdown's escape of a character, or else the code and equations in which a backslash is none.
 ESCAPE = re.compile(
     r"\\(?P<plain>[!-/:-@\[-`{}~])|&(?P<ampersand>amp;)"
-    r"|^ *(?P<fence>`{3,}|\$\$)\w*$(?s:.*?)^ *(?P=fence)$|(?P<mark>`+|\$(?![\s$]))(?:\\.|[^\\\n])+?(?P=mark)",
+    r"|^ *(?P<fence>`{3,}|\$\$)\w*$(?s:.*?)^ *(?P=fence)$|(?P<mark>`+|(?<!\\\$)\$(?![\s$]))(?:\\.|[^\\\n])+?(?P=mark)",
     re.MULTILINE,
 )
 
