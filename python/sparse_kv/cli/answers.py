@@ -5,17 +5,13 @@ import sys
 from collections.abc import Iterator
 
 from sparse_kv.cli import terminal
-from sparse_kv.cli.output import note
+from sparse_kv.cli.output import note, show
 from sparse_kv.cli.progress import reading
 from sparse_kv.documents.answering import Answer, Document, tokens_per_second
 from sparse_kv.documents.index import Index
 from sparse_kv.documents.model import DocumentModel
 from sparse_kv.documents.sources import Sources
 from sparse_kv.engine.sampling import SamplingParams
-
-
-def _show(text: str) -> None:
-    print(text, end="", flush=True)
 
 
 def _hide(text: str) -> None:
@@ -27,7 +23,7 @@ class Answers:
 
     def __init__(self, model: DocumentModel, params: SamplingParams, as_json: bool) -> None:
         self._model, self._params, self._as_json = model, params, as_json
-        self._limit, self._write = params.max_tokens or 0, _hide if as_json else _show
+        self._limit, self._write = params.max_tokens or 0, _hide if as_json else show
 
     def run(self, source: Index | Sources, questions: list[str]) -> None:
         """Answers each question on its own or, with none, holds a conversation."""

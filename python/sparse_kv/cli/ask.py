@@ -47,7 +47,7 @@ def ask(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
     **flags: Any,
 ) -> None:
-    """Read documents once, or load an index, then answer questions about them."""
+    """Answer questions about documents or an index."""
     paths, questions = _split(arguments)
     drawing: dict[str, Any] = {"top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
     if (drawing := {name: x for name, x in drawing.items() if x is not None}) and not temperature:

@@ -18,7 +18,7 @@ def bench(
     ),
     threads: Annotated[int | None, Option(min=1, help="CPU threads.", show_default="the physical cores")] = None,
 ) -> None:
-    """Time the CPU kernels beside this machine's read bandwidth, torch and llama.cpp."""
+    """Time the CPU kernels beside memory bandwidth, torch and llama.cpp."""
     names = [name.strip() for name in sections.split(",")]
     if not set(names) <= set(BENCH_SECTIONS):
         raise ValueError(f"sections is {sections!r}, and needs some of {', '.join(BENCH_SECTIONS)}")

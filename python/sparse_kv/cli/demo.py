@@ -3,16 +3,17 @@
 from typing import Any
 
 from sparse_kv.cli import options
-from sparse_kv.cli.output import quiet_libraries
+from sparse_kv.cli.output import quiet_libraries, show
 from sparse_kv.core.defaults import DEFAULT_MODEL
 
 LENGTH = 3500  # about a minute on two cores
 FACTS = 3
 
 
+@options.model_argument
 @options.engine_flags(*options.LOADING, "quantize")
 def demo(model_name: options.ModelName = DEFAULT_MODEL, **flags: Any) -> None:
-    """Plant facts in a long document, and ask for them with sparse_kv and with stock transformers."""
+    """Recall facts from a long document, beside stock transformers."""
     from sparse_kv.cli.progress import progress_bar
     from sparse_kv.documents.answering import Document
     from sparse_kv.documents.model import DocumentModel
@@ -29,7 +30,7 @@ def demo(model_name: options.ModelName = DEFAULT_MODEL, **flags: Any) -> None:
     for i, (question, value) in enumerate(quiz.questions.items()):
         print(f"\n{question} (planted: {value})")
         for name, outcome in outcomes.items():
-            print(f"  {name:<14}{' '.join(outcome.answers[i].text.split())}")
+            show(f"  {name:<14}{' '.join(outcome.answers[i].text.split())}\n")
     print(f"\n{'':<14}{'reading':>9}{'tokens/s':>10}{'attended':>10}{'recalled':>10}")
     for name, outcome in outcomes.items():
         figures = f"{outcome.reading_seconds:>7.1f} s{outcome.tokens_per_second:>10.1f}{outcome.attended_share:>10.0%}"

@@ -18,6 +18,7 @@ def _list(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
+@options.model_argument
 @options.engine_flags(*options.LOADING, "kv_type", "v_type")
 def evaluate(
     model_name: options.ModelName = DEFAULT_MODEL,
@@ -50,7 +51,7 @@ def evaluate(
     parallel: Annotated[int, Option(min=1, help="Questions at a time, as from a server's clients. 8 is quicker.")] = 1,
     **flags: Any,
 ) -> None:
-    """Compare the engine's answers with those of your unmodified model, under dense attention."""
+    """Compare sparse settings with your unmodified, dense model."""
     from sparse_kv.documents.sources import read_document
     from sparse_kv.documents.text import filler
 

@@ -9,12 +9,15 @@ from sparse_kv.cli.output import quiet_libraries
 from sparse_kv.engine.options import FLAGS
 
 
+@options.model_argument
 @options.engine_flags(*options.LOADING, "quantize", *options.STORAGE, *options.DECODING)
 def info(
-    model_name: Annotated[str | None, Option("--model", help="Load this model, and show its memory plan.")] = None,
+    model_name: Annotated[
+        str | None, Option("--model", "-m", help="Load this model, and show its memory plan.")
+    ] = None,
     **flags: Any,
 ) -> None:
-    """Show the CPU, the memory and the GPU as sparse_kv sees them, and with --model, how many tokens fit."""
+    """Describe this machine, and with a model say how many tokens fit."""
     if model_name is None and any(value != FLAGS[name].default for name, value in flags.items()):
         raise ValueError("info's options describe a model; name one with --model")
 

@@ -24,6 +24,8 @@ from sparse_kv.cli.serve import serve
 app = typer.Typer(
     help="Long-context decoding from a quantized KV cache in host RAM.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    rich_markup_mode=None,  # rich's table gives a switch a type, as if it took a value
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )

@@ -3,13 +3,28 @@
 import json
 import logging
 import os
+import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # what a terminal obeys, but for tabs and line breaks
+
+
+def show(text: str) -> None:
+    """Prints a model's text as it comes, without a line break of its own."""
+    _write(sys.stdout, text)
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    _write(sys.stderr, f"{text}\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """Writes text. At a terminal its control characters are spelled out, since a document can put them in an answer."""
+    if stream.isatty():
+        text = CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    print(text, end="", file=stream, flush=True)
 
 
 def quiet_libraries() -> None:

@@ -15,6 +15,7 @@ logger = logging.getLogger("sparse_kv")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+@options.model_argument
 @options.engine_flags(
     *options.LOADING,
     "quantize",

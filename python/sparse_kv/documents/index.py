@@ -1,6 +1,8 @@
 """Files from `sparse-kv index`: what their headers say."""
 
+import math
 import os
+import shlex
 from typing import Any, NamedTuple
 
 from sparse_kv.cache.io.model_file import ModelFile
@@ -57,7 +59,8 @@ class Index(NamedTuple):
             return f"Warning: the sources of {self.path} could not be checked for changes: {error}"
         named = ", ".join(f"{name} ({how})" for name, how in changes[:5])
         more = f" and {len(changes) - 5:,} more" if len(changes) > 5 else ""
-        return f"Warning: {self.path} is out of date: {named}{more}. Run sparse-kv index again." if changes else None
+        remedy = f"Run sparse-kv index {shlex.quote(self.path)}"
+        return f"Warning: {self.path} is out of date: {named}{more}. {remedy}" if changes else None
 
 
 def index_at(path: str) -> Index | None:
@@ -76,5 +79,16 @@ def with_saved_flags(index: Index | None, name: str | None, flags: dict[str, Any
         raise OSError(
             f"{index.path} was made with the model in {index.model}, which is gone; give its new place with --model"
         )
-    own = {"kv_type": index.kv_type, "v_type": index.v_type, "quantize": index.quantization}
-    return name or index.model, own | {each: index.settings.get(each) for each in ("context", "yarn_orig_ctx")} | flags
+    own = {"kv_type": index.kv_type, "quantize": index.quantization}
+    own["v_type"] = None if index.v_type == index.kv_type else index.v_type  # so that it follows another --kv-type
+    own |= {each: index.settings.get(each) for each in ("context", "yarn_orig_ctx")}
+    if flags.get("context", math.inf) <= (index.settings.get("yarn_orig_ctx") or 0):  # nothing is left to stretch
+        own["yarn_orig_ctx"] = None
+    return name or index.model, own | flags
+
+
+def with_indexing_flags(index: Index | None, name: str | None, flags: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """As `with_saved_flags`, and with those that only the reading of the document has to repeat."""
+    settings = index.settings if index else {}
+    own = {each: settings[each] for each in ("prefill", "dtype", "system") if each in settings}
+    return with_saved_flags(index, name, own | flags)

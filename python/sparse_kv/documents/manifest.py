@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from sparse_kv.documents.sources import Entry, Selection, SourceFile, Sources, list_entries, read_entry
@@ -35,11 +36,17 @@ class Manifest(NamedTuple):
         """Reads a record. The sources are looked for where they would be had they moved with the index."""
         base = os.path.normpath(os.path.join(_folder_of(index_path), record["base_from_index"]))
         stamps = {str(name): str(stamp) for name, stamp in record["stamps"].items()}
-        if not any(os.path.exists(os.path.join(base, name)) for name in stamps):
+        found = _count_in(base, stamps)
+        if 2 * found < len(stamps) and found < max(1, _count_in(record["base"], stamps)):  # the index moved alone
             base = os.path.abspath(record["base"])
         paths = [os.path.normpath(os.path.join(base, path)) for path in record["paths"]]
         selection = Selection(paths, *([*map(str, record[name])] for name in ("include", "exclude")))
         return cls(base, selection, {str(name): str(digest) for name, digest in record["digests"]}, stamps)
+
+    @property
+    def piped(self) -> list[str]:
+        """The names of the sources that came through a pipe, and cannot be read again."""
+        return [name for name in self.digests if name not in self.stamps]
 
     def order(self, files: list[SourceFile]) -> list[SourceFile]:
         """Puts the unchanged files first, as they were. The others come last, where the next edit costs the least."""
@@ -62,6 +69,10 @@ class Manifest(NamedTuple):
 
 def _folder_of(path: str) -> str:
     return os.path.dirname(os.path.abspath(path))
+
+
+def _count_in(folder: str, names: Iterable[str]) -> int:
+    return sum(os.path.exists(os.path.join(folder, name)) for name in names)
 
 
 def _digest(entry: Entry) -> str | None:

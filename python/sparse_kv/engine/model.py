@@ -18,6 +18,7 @@ from sparse_kv.core.options import BY_LENGTH, FORMAT_OF, UNLIMITED, CacheOptions
 from sparse_kv.core.pool import new_pool
 from sparse_kv.engine.options import EngineOptions
 from sparse_kv.engine.tokenizer import eos_token_ids
+from sparse_kv.models.adapters import refuse_bare_adapter
 from sparse_kv.models.context import context_length, extended
 from sparse_kv.models.spec import ModelSpec
 from sparse_kv.policies.factory import PREFILLS, create_sparse_policy
@@ -43,6 +44,7 @@ def read_config(name: str) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
+        refuse_bare_adapter(name)
         place = "folder" if os.path.isdir(name) else "name"
         raise OSError(f"model is '{name}', and no model could be loaded from that {place}: {error}") from error
 

@@ -152,7 +152,7 @@ def test_wrong_uses_get_one_line(command, place):
         (["ask", kept, "Why?"], "not one of a document"),
         (["ask", "-"], "a conversation needs standard input"),
         (["index", "-"], "give the file to write with -o"),
-        (["index", "doc.skv"], "doc.skv is a safetensors file"),
+        (["index", "doc.skv", "doc.txt", "-o", "both.skv"], "doc.skv is a safetensors file"),
         (["index", "doc.txt", "-o", "./doc.txt"], "is the document itself"),
         (["index", "doc.txt", "-o", "missing/doc.skv"], "missing: No such folder"),
     ]:

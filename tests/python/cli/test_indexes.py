@@ -144,6 +144,76 @@ def test_other_weights_or_settings_read_everything_again(index):
     assert index("src", "--kv-type", "Q4_0", "--quantize", "int8", family="gemma3_text") == whole
 
 
+def test_an_index_keeps_its_model_and_settings_until_a_flag_changes_them(command, models):
+    def state(*arguments):
+        code, _, err = command("index", *arguments, "--device", "cpu")
+        assert code == 0, err
+        made = Index.of("p.skv")
+        return made.settings | {name: getattr(made, name) for name in ("model", "kv_type", "v_type", "quantization")}
+
+    flags = ["--quantize", "int8", "--kv-type", "FP16", "--dtype", "float32", "--prefill", "sketch"]
+    flags += ["--context", 8192, "--yarn-orig-ctx", 2048, "--system", "Be brief.", "--exclude", "[bc].py"]
+    first = state("src", "-o", "p.skv", "-m", models / "llama", *flags)
+    Path("src/a.py").write_text("edited")
+    assert state("src", "-o", "p.skv") == first and first["quantization"] == "int8"
+    assert order_in("p.skv") == "da" and prompt_of("p.skv").endswith("edited") and "Be brief." in prompt_of("p.skv")
+
+    flags = ["--quantize", "none", "--kv-type", "Q8_0", "--context", 2048, "--system", "", "--exclude", ""]
+    changes = {"quantize": None, "quantization": None, "kv_type": "Q8_0", "v_type": "Q8_0", "context": None}
+    del first["yarn_orig_ctx"]
+    changes |= {"system": "", "model": str(models / "lfm2")}
+    assert state("p.skv", "-m", models / "lfm2", *flags) == first | changes and order_in("p.skv") == "dabc"
+
+
+def test_an_index_is_brought_up_to_date_from_any_folder(index, command, models, monkeypatch, tmp_path):
+    def update(path):
+        code, _, err = command("index", path, "--device", "cpu")
+        assert code == 0, err
+        return int(re.search(r"; (\d+) of them", err)[1]), err
+
+    Path("notes.txt").write_text("notes")
+    index("src", "notes.txt", "-o", "p.skv", "--exclude", "*.log")
+    Path("src/e.py").write_text("new"), Path("src/run.log").write_text("excluded"), os.unlink("notes.txt")
+    os.mkdir("other"), monkeypatch.chdir("other")
+    assert "Run sparse-kv index ../p.skv" in Index.of("../p.skv").staleness()
+    read, said = update("../p.skv")
+    assert read < 30 and f"no longer a part of ../p.skv: {tmp_path / 'notes.txt'}" in said and os.listdir() == []
+    assert order_in("../p.skv") == "abcde" and Index.of("../p.skv").staleness() is None
+    check_against_stock("../p.skv", models / "llama")
+
+    os.mkdir("src"), Path("src/a.py").write_text("another project's"), shutil.copy("../p.skv", "p.skv")
+    assert update("p.skv")[0] == 0 and order_in("p.skv") == "abcde"
+
+
+def test_an_index_that_cannot_be_updated_says_why_and_stays(index, command, models):
+    index("src/a.py", "-o", "gone.skv"), os.unlink("src/a.py")
+    assert command("index", "-", "-o", "piped.skv", "-m", models / "llama", *EXACT, stdin=b"Text.")[0] == 0
+    shutil.copy(Path(__file__).parents[2] / "data/release/index.skv", "first.skv")
+    Path("cut.skv").write_bytes(Path("gone.skv").read_bytes()[:-100])
+    for (name, *more), message in [
+        (["gone.skv"], "all that gone.skv was made from is gone"),
+        (["piped.skv"], "standard input, which cannot be read again"),
+        (["first.skv"], "does not record what it was made from; name the documents: sparse-kv index PATH... -o first"),
+        (["cut.skv"], "is cut short"),
+        (["gone.skv", "-o", "b.skv"], "updated in place"),
+    ]:
+        before = Path(name).read_bytes()
+        code, _, err = command("index", name, *more)
+        assert (code, err.count("\n")) == (1, 1) and message in err and Path(name).read_bytes() == before
+
+
+def test_an_unfinished_index_is_finished_by_its_name(index, command):
+    index("src/a.py", "-o", "a.skv"), os.rename("a.skv", "a.skv.partial")
+    code, _, err = command("index", "a.skv", "--device", "cpu")
+    assert code == 0 and "; 0 of them" in err and sorted(os.listdir()) == ["a.skv", "src"]
+
+
+def test_a_page_that_was_only_touched_is_not_out_of_date(index):
+    Path("a.html").write_text("<p>Text.</p>")
+    index("a.html"), os.utime("a.html", (0, 0))
+    assert Index.of("a.skv").staleness() is None
+
+
 def test_an_index_inside_its_folder_is_not_a_source(index, command):
     assert index(".", "-o", "all.skv") > 0 == index(".", "-o", "all.skv")
     assert "Warning" not in command("ask", "all.skv", "Why?", *SHORT)[2]

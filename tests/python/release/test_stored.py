@@ -10,6 +10,7 @@ from commands import run_command
 from engines import greedy, outputs
 from release import stored
 from sparse_kv import load
+from sparse_kv.documents.index import Index
 
 
 @pytest.fixture
@@ -36,6 +37,16 @@ def test_indexing_again_reads_nothing(name, folder, monkeypatch, capsys):
     monkeypatch.chdir(folder)
     code, _, err = run_command(monkeypatch, capsys, *stored.index_arguments(name))
     assert not code and "; 0 of them were read" in err, err
+
+
+@pytest.mark.parametrize("name", stored.CASES)
+def test_an_index_is_updated_from_what_it_records(name, folder, monkeypatch, capsys):
+    """Only the model is named, since the folder that the release recorded for it is gone."""
+    before = Index.of(path := str(folder / "document.skv"))
+    (folder / "document.txt").write_text(stored.DOCUMENT + " More.")
+    code, _, err = run_command(monkeypatch, capsys, "index", path, "-m", folder / "model", "--device", "cpu")
+    assert not code and "; 6 of them were read" in err, err
+    assert Index.of(path).settings == before.settings
 
 
 @pytest.mark.parametrize("name", ["hybrid", "hybrid_int8"])
