@@ -14,10 +14,13 @@ COLOR = re.compile(r"\x1b\[[\d;]*m")
 
 def notebook_text(name: str, source: str) -> str:
     """Returns the cells in order, with each output after the code that made it."""
-    notebook = json.loads(source)
-    if notebook["nbformat"] < 4:
-        raise NotText(f"{name} is a notebook of format {notebook['nbformat']}; open it in Jupyter, and save it again")
-    return "\n\n".join(part for cell in notebook["cells"] for part in _cell(name, cell))
+    notebook, remedy = json.loads(source), "open it in Jupyter, and save it again"
+    try:
+        if notebook["nbformat"] < 4:
+            raise NotText(f"{name} is a notebook of the old format {notebook['nbformat']}; {remedy}")
+        return "\n\n".join(part for cell in notebook["cells"] for part in _cell(name, cell))
+    except (KeyError, TypeError) as error:
+        raise NotText(f"{name} is JSON that does not follow the notebook format ({error!r}); {remedy}") from error
 
 
 def _cell(name: str, cell: dict[str, Any]) -> Iterator[str]:

@@ -162,6 +162,8 @@ def read_entry(entry: Entry, skipped: Counter[str]) -> str | None:
             return None
     if text.strip():
         return text
+    if entry.named and kind == formats.HTML and entry.size:
+        raise NotText(f"{entry.name} is HTML that shows no text; to read its source, give its folder")
     if entry.named and kind in formats.READABLE:
         raise NotText(f"{entry.name} is empty")
     if entry.named:

@@ -12,7 +12,7 @@ MARKS = {"superscript": SUPERSCRIPT, "subscript": SUBSCRIPT}
 STYLES, XML_PARTS = "word/styles.xml", (".xml", ".rels")
 # Markdown's escape of a character, or else the code and equations in which a backslash is none.
 ESCAPE = re.compile(
-    r"\\(?P<plain>[!-/:-@\[-`{}~])|&(?P<ampersand>amp;)"
+    r"\\(?P<plain>[!-/:-@\[-`{}~\n])|&(?P<ampersand>amp;)"
     r"|^ *(?P<fence>`{3,}|\$\$)\w*$(?s:.*?)^ *(?P=fence)$|(?P<mark>`+|(?<!\\\$)\$(?![\s$]))(?:\\.|[^\\\n])+?(?P=mark)",
     re.MULTILINE,
 )

@@ -73,8 +73,9 @@ def test_pdf_docx_and_html_become_text():
         ("a.docx", b"PK\x03\x04 cut", "cannot be read"),
         ("a.ipynb", b'{"cells": [', "a notebook that cannot be read"),
         ("a.ipynb", b'{"nbformat": 3, "worksheets": []}', "open it in Jupyter"),
+        ("a.ipynb", b'{"nbformat": 4}', "does not follow the notebook format"),
     ],
-    ids=["scanned", "encrypted", "cut pdf", "cut docx", "cut notebook", "old notebook"],
+    ids=["scanned", "encrypted", "cut pdf", "cut docx", "cut notebook", "old notebook", "no cells"],
 )
 def test_a_file_without_text_is_refused_by_itself_and_named_in_a_folder(name, content, cause, caplog):
     write({f"p/{name}": content, "p/b.txt": "b"})
@@ -153,6 +154,7 @@ def test_what_markdown_would_escape_in_a_docx_stays_as_it_was_typed():
     pieces = [*"\\`*_[]<>#$~|&!-+.1a", " a ", "&amp;", "&lt;", "```", "$$", "C:\\dir"]
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 8))).strip() for _ in range(300)]
     texts = [text for text in texts if text.strip("\\")]  # anydoc takes a paragraph of backslashes for an empty one
+    texts.append("two\nlines")
     for text in texts:
         document.add_paragraph(text)
     assert text_of(document).split("\n\n") == texts
@@ -185,6 +187,11 @@ def test_html_in_a_folder_is_source_code():
     write({"site/index.html": source, "site/app.py": "app"})
     assert gather(Selection(["site"])).sections()[1] == f"\n\nFile: site/index.html\n\n{source}"
     assert read_document("site/index.html").strip() == "# Hello"
+
+
+def test_a_page_that_its_script_fills_is_refused_with_the_cause():
+    with pytest.raises(ValueError, match="shows no text; to read its source, give its folder"):
+        page('<div id="app"></div><script>start()</script>')
 
 
 def test_a_page_saved_as_one_web_archive_is_refused():

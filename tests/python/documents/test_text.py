@@ -32,6 +32,7 @@ def test_short_and_odd_texts_decode_in_both_encodings(text):
         "# -*- coding: gbk -*-\n中文",
         "GIF89a é",
         "\x1b[31mé\x1b(B\x1b[m",
+        "The build step went well. " * 30 + "\x1b[31mok\x1b(B\x1b[m",
         "a" * 300_000 + "é",
     ],
     ids=lambda text: ascii(text[:12]),
@@ -79,3 +80,14 @@ def test_a_page_in_an_older_encoding_reads(encoding, line, caplog):
 def test_bytes_that_are_no_text_are_refused(data):
     with pytest.raises(ValueError, match="a is not text"):
         decode("a", data)
+
+
+@pytest.mark.parametrize("text", ["item,price\nTea,£5\nCafé latte,£3.20\n" * 9, "Area: 12 m², 3 m³, ±5 µm"])
+def test_too_few_bytes_to_tell_the_encoding_are_refused_not_garbled(text):
+    with pytest.raises(ValueError, match=r"not UTF-8 at byte \d+, and its encoding is unclear; save it as UTF-8"):
+        decode("a", text.encode("cp1252"))
+
+
+def test_a_page_that_names_latin_1_is_read_as_browsers_read_it():
+    text = "<meta charset=iso-8859-1><p>“Café” £5 ½"
+    assert decode("a", text.encode("cp1252")) == text
