@@ -14,7 +14,8 @@ MAX_TEXT_BYTES = 128 << 20
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "iso8859-1", "iso8859-2", "koi8-r"]
 ENCODINGS += ["cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"]
 ENCODINGS += ["gb18030", "big5hkscs", "cp932", "euc_jis_2004", "iso2022_jp_2", "cp949"]
-MIN_CONFIDENCE = 0.05  # below it, the guess rests on a few bytes, and "£5" may be read as the Polish "Ł5"
+# A guess from less evidence takes "£5" for Polish and "à" for Russian. Nearly every such file is in Windows-1252.
+MIN_CONFIDENCE, MIN_DISTINCT_BYTES = 0.05, 4
 SUPERSCRIPT, SUBSCRIPT = "^", "~"  # around such text, as in Pandoc's Markdown
 EXTRA = "the 'documents' extra: pip install 'sparse-kv[documents]'"
 
@@ -24,19 +25,20 @@ class NotText(ValueError):
 
 
 def decode(name: str, data: bytes) -> str:
-    """Returns the text of bytes in one of the ENCODINGS, and refuses those that could as well be another text."""
+    """Returns the text of bytes in one of the ENCODINGS."""
     guess = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1, prefer_superset=True)
     encoding = guess["encoding"] or "UTF-8"  # it names none for a text full of control characters
+    is_guessed = not data.isascii() and not encoding.lower().startswith("utf")
+    if is_guessed and (guess["confidence"] < MIN_CONFIDENCE or sum(x > 127 for x in set(data)) < MIN_DISTINCT_BYTES):
+        encoding = "Windows-1252"
     try:
         text = data.decode(encoding := encoding.removesuffix("-SIG"))  # which would count bytes from after the mark
     except UnicodeDecodeError as error:
         raise NotText(f"{name} is not text in {encoding}: byte {error.start} is invalid; save it as UTF-8") from None
     if "\0" in text:
         raise NotText(f"{name} is not text: it holds NUL bytes")
-    if not data.isascii() and not encoding.lower().startswith("utf"):
+    if is_guessed:
         offset = len(data.decode(errors="replace").partition("\ufffd")[0].encode())
-        if guess["confidence"] < MIN_CONFIDENCE and text != data.decode("cp1252", "replace"):
-            raise NotText(f"{name} is not UTF-8 at byte {offset}, and its encoding is unclear; save it as UTF-8")
         logger.warning("%s is not UTF-8 at byte %d, and is read as %s.", name, offset, encoding)
     return text.removeprefix("\ufeff")
 

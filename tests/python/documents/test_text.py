@@ -55,11 +55,7 @@ RUSSIAN = "Каждый вечер система копирует все фай
         ("euc_kr", "이 보고서는 데이터베이스를 백업하는 방법을 설명합니다.\n"),
         *((encoding, RUSSIAN) for encoding in ("koi8_r", "cp1251")),
         ("cp1252", "Chaque soir, le système copie les fichiers — même les plus gros — à côté, pour 5 €.\n"),
-        pytest.param(
-            "cp1252",
-            "Il va à Paris.\n",
-            marks=pytest.mark.xfail(strict=True, reason="with so little else, chardet takes the à for a Russian word"),
-        ),
+        ("cp1252", "Il va à Paris.\n"),
         ("cp1252", "Il va à Paris demain matin pour voir ses parents.\n"),
         ("cp1252", "It costs £5 today, and £1,200 a year.\n"),
         ("cp1250", "Każdego wieczoru system kopiuje wszystkie pliki na inną maszynę i sprawdza, czy są całe.\n"),
@@ -83,9 +79,8 @@ def test_bytes_that_are_no_text_are_refused(data):
 
 
 @pytest.mark.parametrize("text", ["item,price\nTea,£5\nCafé latte,£3.20\n" * 9, "Area: 12 m², 3 m³, ±5 µm"])
-def test_too_few_bytes_to_tell_the_encoding_are_refused_not_garbled(text):
-    with pytest.raises(ValueError, match=r"not UTF-8 at byte \d+, and its encoding is unclear; save it as UTF-8"):
-        decode("a", text.encode("cp1252"))
+def test_too_few_bytes_to_tell_the_encoding_are_windows_1252(text):
+    assert decode("a", text.encode("cp1252")) == text
 
 
 def test_a_page_that_names_latin_1_is_read_as_browsers_read_it():
