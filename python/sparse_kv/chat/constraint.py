@@ -10,8 +10,11 @@ import llguidance.hf
 import numpy as np
 
 from sparse_kv.chat.grammar import cause_of
+from sparse_kv.chat.schemas import MAX_VALUES
 
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose errors quote the answer so far
+# An optional property takes four items of a row, and a schema of nothing else must not run out of them in mid-answer.
+# Verbose errors quote the answer so far.
+LIMITS = llguidance.LLParserLimits(max_items_in_row=6 * MAX_VALUES, step_max_items=1 << 20, verbose_errors=False)
 
 
 class GrammarConstraint:

@@ -25,7 +25,7 @@ class DatePins:
     """Chooses each conversation's date, and keeps the choices in `folder` as hashes and dates, one a line.
 
     A conversation under way keeps its date. A new one gets today's, unless an earlier one began with the same text
-    recently: the cache then probably holds that text behind the earlier date.
+    recently: the cache then probably holds that text behind the earlier date, and today's follows that text.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
@@ -40,7 +40,8 @@ class DatePins:
                         key, date = line.split()
                         self._keep(key, datetime.strptime(date, "%Y-%m-%dT%H:%M:%S"))
 
-    def date(self, messages: list[Message], tools: Any) -> datetime:
+    def dated(self, messages: list[Message], tools: Any) -> tuple[datetime, list[Message]]:
+        """Returns the template's date and the messages, whose opening ends with the true date if that differs."""
         answer = next((i for i, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
         opening = json.dumps(tools) + "".join(message["content"] for message in messages[:answer])
         conversation, start = _key("conversation", opening), _key("start", opening[:LONG])
@@ -52,8 +53,16 @@ class DatePins:
                 if abs(now.date() - date.date()).days > (LONG_DAYS if len(opening) >= LONG else SHORT_DAYS):
                     date = now
                 self._pin(start, date)
+                if date.date() != now.date():
+                    self._pin(_key(date.isoformat(), conversation), now)
             self._pin(conversation, date)
-        return date
+            if (begun := self._pins.get(key := _key(date.isoformat(), conversation))) is not None:
+                self._keep(key, begun)
+        if begun is None or not answer:
+            return date, messages
+        last = messages[answer - 1]
+        told = last | {"content": f"{last['content']}\n\n(The date given earlier is wrong. Today is {begun:%Y-%m-%d}.)"}
+        return date, [*messages[: answer - 1], told, *messages[answer:]]
 
     def _keep(self, key: str, date: datetime) -> None:
         self._pins.pop(key, None)

@@ -2,26 +2,30 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from llguidance import LLMatcher
 
-from sparse_kv.chat.formats import GEMMA_QUOTE, CallSyntax, Format, Functions
-from sparse_kv.chat.schemas import MAX_VALUES, check_size, types_of
+from sparse_kv.chat.formats import CallSyntax, Format
+from sparse_kv.chat.literals import GEMMA_QUOTE
+from sparse_kv.chat.readers import Functions
+from sparse_kv.chat.schemas import MAX_VALUES, check_size, simplified, types_of
 
 # Unbounded white space lets a weak model pad for ever. Calls are spaced as templates write them back.
 ANSWER_SPACING = {"whitespace_pattern": r"[ \n\t]{1,32}"}
 CALL_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "$defs"}
 ANY_TEXT = "/(?s:.*)/"
+SINGLE_QUOTED = r"/'([^'\\]|\\.)*'/"
+PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
 
 
 def json_rule(schema: Any, spacing: Mapping[str, Any] = ANSWER_SPACING) -> str:
     """The expansion for JSON that follows `schema`."""
     text = json.dumps({**schema, "x-guidance": spacing}, allow_nan=False)
     check_size(text)
-    return f"%json {text}"
+    return f"%json {json.dumps(simplified(json.loads(text)))}"
 
 
 def cause_of(error: str) -> str:
@@ -39,7 +43,8 @@ class AnswerGrammar:
         self._has_any, self._values = False, 0
 
     def lark(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules])
+        lead = f"{self._literal(self._format.lead)}? " if self._format.lead else ""
+        return "\n".join([f"start: {lead}{start}", *self._rules])
 
     def reasoning(self, *, opened: bool) -> str:
         """Free reasoning: optional, unless the prompt has `opened` it."""
@@ -62,7 +67,8 @@ class AnswerGrammar:
         """Calls of any of `functions`. Arguments follow the schema if a tool is strict or a call is `forced`."""
         syntax = self._format.calls
         assert syntax is not None
-        opener = next((marker for marker in self._format.markers if syntax.before.startswith(marker)), "")
+        start, end = syntax.brackets
+        opener = next((marker for marker in self._format.markers if (start or syntax.before).startswith(marker)), "")
         options = []
         for name, function in functions.items():
             head = self._literal(syntax.before.removeprefix(opener).replace("NAME", name))
@@ -71,7 +77,9 @@ class AnswerGrammar:
         if syntax.separator is None:
             return f"{self._literal(opener)} {call}"
         first = self._text_until(opener) if after_text else self._literal(opener)
-        return f"{first} {call}" + (f" ({self._literal(syntax.separator + opener)} {call})*" if parallel else "")
+        others = f"({self._literal(syntax.separator + ('' if start else opener))} {call})*" if parallel else ""
+        ending = '"\\n"?' if syntax.separator == "\n" else self._literal(end)  # Nemotron ends every call with one
+        return f"{first} {self._literal(start.removeprefix(opener))} {call} {others} {ending}"
 
     def _arguments(self, syntax: CallSyntax, function: Mapping[str, Any], forced: bool) -> str:
         """Follows the tool's schema if that is asked for and possible. Only a strict tool insists."""
@@ -81,7 +89,7 @@ class AnswerGrammar:
                 self._checked_json(schema)
                 if schema["type"] != "object":
                     raise ValueError("its type needs to be object")
-                return self._object(syntax, schema)
+                return self._object(syntax, simplified(schema))
             except ValueError as cause:
                 if function.get("strict"):
                     raise ValueError(f"the strict tool {function['name']!r} has an unusable schema: {cause}") from None
@@ -99,12 +107,30 @@ class AnswerGrammar:
     def _object(self, syntax: CallSyntax, schema: Mapping[str, Any]) -> str:
         if syntax.arguments == "json":
             return self._rule(json_rule(schema, CALL_SPACING))
-        return self._gemma_value(schema) if syntax.arguments == "gemma" else self._xml_parameters(schema)
+        if syntax.arguments == "python":
+            return self._keywords(schema)
+        return self._gemma_value(schema) if syntax.arguments == "gemma" else self._tagged(*syntax.tags, schema)
 
-    def _xml_parameters(self, schema: Mapping[str, Any]) -> str:
-        end = "\n</parameter>\n"
+    def _keywords(self, schema: Mapping[str, Any]) -> str:
+        """A Python call's arguments. Their values are JSON, or Python's own words and plain strings."""
+
+        def member(key: str, value: Any) -> str:
+            options = []
+            for option in _options(value):
+                options.append(self._rule(self._checked_json({"$defs": schema.get("$defs", {}), **option})))
+                if option.keys() - ANNOTATIONS <= {"type"}:
+                    own = PYTHON_WORDS | {"string": SINGLE_QUOTED}
+                    options += [own[kind] for kind in own if option.get("type", kind) == kind]
+            return f"{key} ({' | '.join(options)})"
+
         if (properties := _properties(schema)) is None:
-            return rf'("<parameter=" /[^>\n]+/ ">\n" {self._text_until(end)})*'
+            return _any_number(self._rule(member(r"/[\w-]+=/", {})), ", ")
+        return self._members(schema, list(properties), lambda x: member(self._literal(f"{x}="), properties[x]), ", ")
+
+    def _tagged(self, start: str, end: str, schema: Mapping[str, Any]) -> str:
+        if (properties := _properties(schema)) is None:
+            before, after = map(self._literal, start.split("KEY"))
+            return rf"({before} /[^<>\n]+/ {after} {self._text_until(end)})*"
         parameters = []
         for key, value in properties.items():
             options = []
@@ -115,7 +141,7 @@ class AnswerGrammar:
                 else:
                     options.append(self._string(option, end))
             optional = "" if key in schema.get("required", ()) else "?"
-            parameters.append(f"({self._literal(f'<parameter={key}>' + chr(10))} ({' | '.join(options)})){optional}")
+            parameters.append(f"({self._literal(start.replace('KEY', key))} ({' | '.join(options)})){optional}")
         return " ".join(parameters)
 
     def _gemma_value(self, schema: Any) -> str:
@@ -130,7 +156,7 @@ class AnswerGrammar:
             elif "array" in types:
                 _only(option, "type", "items")
                 item = self._gemma_value(option.get("items", {}))
-                options.append(f'"[" ({item} ("," {item})*)? "]"')
+                options.append(f'"[" {_any_number(item, ",")} "]"')
             elif "object" in types:
                 options.append(f'"{{" {self._gemma_members(option)} "}}"')
             else:
@@ -139,17 +165,24 @@ class AnswerGrammar:
 
     def _gemma_members(self, schema: Mapping[str, Any]) -> str:
         if (properties := _properties(schema)) is None:
-            member = f'/[^\\s{{}}\\[\\],:<"]+:/ {self._any_gemma_value()}'
-            return f'({member} ("," {member})*)?'
+            return _any_number(f"/[^\\s{{}}\\[\\](),:=<\"']+:/ {self._any_gemma_value()}", ",")
         keys = sorted(properties, key=str.lower)  # as the template writes them
-        members = [self._rule(f"{self._literal(key + ':')} {self._gemma_value(properties[key])}") for key in keys]
-        required = [key in schema.get("required", ()) for key in keys]
-        if not any(required):
-            member = self._rule(" | ".join(members))
-            return f'({member} ("," {member})*)?' if members else ""
-        first = required.index(True)  # commas follow the members before it, and precede those after it
-        after = [f'("," {x}){"" if needed else "?"}' for x, needed in zip(members, required, strict=True)]
-        return " ".join([*(f'({x} ",")?' for x in members[:first]), members[first], *after[first + 1 :]])
+        return self._members(
+            schema, keys, lambda x: f"{self._literal(x + ':')} {self._gemma_value(properties[x])}", ","
+        )
+
+    def _members(self, schema: Mapping[str, Any], keys: list[str], member: Callable[[str], str], comma: str) -> str:
+        """The members of `keys`, in that order and each once at most, with all that the schema requires."""
+        first = rest = ""  # the members from a key on: at the start, and after another member
+        needed = False
+        for key in reversed(keys):
+            own = self._rule(member(key))
+            if key in schema.get("required", ()):
+                first, rest, needed = self._rule(f"{own} {rest}"), self._rule(f'"{comma}" {own} {rest}'), True
+            else:
+                first = self._rule(f"{own} {rest}" + (f" | {first}" if first else ""))
+                rest = self._rule(f'("{comma}" {own})? {rest}')
+        return first if needed or not first else f"{first}?"
 
     def _any_gemma_value(self) -> str:
         if not self._has_any:
@@ -169,7 +202,7 @@ class AnswerGrammar:
         return f"({' | '.join(literals)})"
 
     def _text_until(self, end: str) -> str:
-        if end in self._tokens:
+        if end.startswith(tuple(self._tokens)):
             return f"{ANY_TEXT} {self._literal(end)}"
         return self._rule(f"{ANY_TEXT} {json.dumps(end)}", "[lazy]")
 
@@ -182,6 +215,10 @@ class AnswerGrammar:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{options}: {expansion}")
         return name
+
+
+def _any_number(member: str, comma: str) -> str:
+    return f'({member} ("{comma}" {member})*)?'
 
 
 def _options(schema: Any) -> list[Mapping[str, Any]]:

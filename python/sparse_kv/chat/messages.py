@@ -1,49 +1,63 @@
 """Checks messages and tools in OpenAI's chat shapes, and brings them to one plain form."""
 
+import contextlib
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field, TypeAdapter
+from pydantic import AliasChoices, AliasPath, BeforeValidator, Field, TypeAdapter
 
-from sparse_kv.chat.validation import JsonObject, validated, without_nulls
+from sparse_kv.chat.content import TEXT_TYPES, medium_of, text_of
+from sparse_kv.chat.schemas import at
+from sparse_kv.chat.validation import JsonObject, about_field, validated, without_nulls
 
 Message = dict[str, Any]
 MAX_TOOLS = 2048
+CUSTOM_INPUT = "input"  # the one argument of a custom tool, which takes free text
+NO_RESULT = "[This call gave no result.]"
 LIST = Field(strict=False, fail_fast=True)  # a tuple will do
 STRING_AS_PARTS = BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value)
 
 
-def _text_type(kind: str) -> str:
-    if kind not in ("text", "input_text", "output_text", "refusal"):
-        raise ValueError(f"{kind[:40]!r} needs to be text: images, audio and files are not supported")
-    return kind
+class Part(JsonObject):
+    """A part of a message's content, of any type."""
 
-
-class TextPart(JsonObject):
-    """A part of a message's content."""
-
-    type: Annotated[str, AfterValidator(_text_type)]
+    type: str
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+    medium: str | None = None  # what it held, if that was no text
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _as_text(cls, part: Any) -> Any:
+        if not isinstance(part, Mapping) or part.get("type") in TEXT_TYPES:
+            return part
+        return {"type": part.get("type"), "text": text_of(part), "medium": medium_of(part)}
 
 
 class EarlierCall(JsonObject):
-    """A tool call in an assistant's message. Its arguments may be given as JSON text."""
+    """A tool call in an assistant's message. Its arguments may be given as JSON text, even if that is broken."""
 
     id: str = ""
     name: str = Field(validation_alias=AliasPath("function", "name"))
     arguments: Mapping[str, Any] = Field({}, validation_alias=AliasPath("function", "arguments"))
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, call: Any) -> Any:
+        if not isinstance(custom := at(call, "custom"), Mapping):
+            return call
+        return {**call, "function": {"name": custom.get("name"), "arguments": {CUSTOM_INPUT: custom.get("input")}}}
+
     @pydantic.field_validator("arguments", mode="before")
     @classmethod
     def _parse(cls, arguments: Any) -> Any:
-        try:
-            return json.loads(arguments) if arguments and isinstance(arguments, str) else arguments or {}
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"needs to be valid JSON: {error}") from None
+        parsed = arguments
+        with contextlib.suppress(ValueError, RecursionError):
+            parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        return {} if parsed is None else parsed if isinstance(parsed, Mapping) else {"invalid_arguments": arguments}
 
     def plain(self) -> dict[str, Any]:
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": dict(self.arguments)}}
@@ -52,8 +66,8 @@ class EarlierCall(JsonObject):
 class ChatMessage(JsonObject):
     """A message of any role."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], LIST, STRING_AS_PARTS]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[Part], LIST, STRING_AS_PARTS]
     name: str = ""
     tool_call_id: str = ""
     reasoning_content: str = ""
@@ -63,11 +77,11 @@ class ChatMessage(JsonObject):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _optional_content(cls, fields: Any) -> Any:
-        optional = isinstance(fields, Mapping) and fields.get("role") in ("assistant", "tool")
+        optional = isinstance(fields, Mapping) and fields.get("role") in ("assistant", "tool", "function")
         return {"content": ""} | without_nulls(fields) if optional else fields
 
     def plain(self) -> Message:
-        role = "system" if self.role == "developer" else self.role
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
         plain: Message = {"role": role, "content": "\n".join(part.text for part in self.content)}
         if role == "tool":
             plain["tool_call_id"] = self.tool_call_id
@@ -96,17 +110,19 @@ TOOLS: TypeAdapter = TypeAdapter(Annotated[list[FunctionTool], LIST, Field(max_l
 
 def plain_messages(messages: Any) -> list[Message]:
     """Checks messages, and returns them with string contents, one leading system message, and results in call order."""
-    if not (checked := [message.plain() for message in validated("messages", messages, MESSAGES)]):
+    if not (checked := validated("messages", messages, MESSAGES)):
         raise ValueError("messages is empty, and needs at least one message")
-    plain: list[Message] = []
-    for role, group in itertools.groupby(checked, lambda message: message["role"]):
-        run = list(group)
-        if role == "system" and not plain:
-            run = [joined("system", run)]
-        elif role == "tool" and plain:
-            run = _in_call_order(run, plain[-1].get("tool_calls", []))
-        plain += run
-    return plain
+    _refuse_new_media(checked)
+    plain = [message.plain() for message in checked]
+    if leading := list(itertools.takewhile(lambda message: message["role"] == "system", plain)):
+        plain[: len(leading)] = [joined("system", leading)]
+    return [message for step in steps(plain) for message in _in_call_order(step)]
+
+
+def steps(messages: list[Message]) -> Iterator[list[Message]]:
+    """Yields what comes before the first assistant's message, and then each of those with all up to the next."""
+    starts = [i for i, message in enumerate(messages) if message["role"] == "assistant" or not i]
+    return (messages[start:end] for start, end in itertools.pairwise([*starts, len(messages)]))
 
 
 def joined(role: str, messages: list[Message]) -> Message:
@@ -124,12 +140,38 @@ def plain_tools(tools: Any) -> dict[str, dict[str, Any]]:
     return functions
 
 
-def _in_call_order(results: list[Message], calls: list[dict[str, Any]]) -> list[Message]:
+def no_result(call: Mapping[str, Any]) -> Message:
+    """The result of a call that the conversation leaves unanswered."""
+    return {"role": "tool", "content": NO_RESULT, "tool_call_id": call["id"], "name": call["function"]["name"]}
+
+
+def _refuse_new_media(messages: list[ChatMessage]) -> None:
+    """Refuses a question about an image. An agent goes on, since some put their tools' images in users' messages."""
+    if messages[-1].role == "user" and not any(message.role == "tool" for message in messages):
+        for i, part in enumerate(messages[-1].content):
+            if part.type not in TEXT_TYPES and part.medium:
+                path = f"messages[{len(messages) - 1}].content[{i}]"
+                remedy = "images, audio and files are not supported; send their text instead"
+                raise about_field(path, ValueError(f"{path} is of type {part.type[:40]!r}, and {remedy}"))
+
+
+def _in_call_order(step: list[Message]) -> list[Message]:
     """Sorts results as their calls were, and names them. Most templates write no ids, so order is all a model sees."""
+    calls, results = step[0].get("tool_calls", []), [message for message in step if message["role"] == "tool"]
+    if not (calls and results):
+        return step
     places = {call["id"]: i for i, call in enumerate(calls)}
-    if len(places) == len(calls):
-        results = sorted(results, key=lambda result: places.get(result["tool_call_id"], len(calls)))
+    if len(places) < len(calls):
+        places = {}
+    elif (answered := {result["tool_call_id"] for result in results}) < places.keys():
+        results += [no_result(call) for call in calls if call["id"] not in answered]
+    results.sort(key=lambda result: places.get(result["tool_call_id"], len(calls)))
     for i, result in enumerate(results[: len(calls)]):
-        place = places.get(result["tool_call_id"], i) if len(places) == len(calls) else i
-        result["name"] = calls[place]["function"]["name"]
-    return results
+        result["name"] = calls[places.get(result["tool_call_id"], i)]["function"]["name"]
+    *slots, last = (i for i, message in enumerate(step) if message["role"] == "tool")
+    ordered = dict(zip(slots, results, strict=False))
+    return [
+        *(ordered.get(i, message) for i, message in enumerate(step[:last])),
+        *results[len(slots) :],
+        *step[last + 1 :],
+    ]

@@ -1,5 +1,6 @@
 """Turns a request's outputs into events."""
 
+import itertools
 import json
 import re
 from collections import deque
@@ -9,11 +10,13 @@ from typing import Any
 from transformers.utils import chat_parsing
 
 from sparse_kv.chat.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
-from sparse_kv.chat.formats import Format, Functions
+from sparse_kv.chat.formats import Format
+from sparse_kv.chat.readers import Functions
 from sparse_kv.chat.tokens import Encoder
 from sparse_kv.engine.outputs import RequestOutput
 
 RAW = {"content_args": {"strip": False}, "repeats": True}
+MAX_DRAFTS = 16  # of calls, that are passed over in reasoning that never ends
 
 
 class AnswerParser:
@@ -36,6 +39,13 @@ class AnswerParser:
         self._watched = encoder.special | {token: marker for marker, token in tokens.items()}
         self._awaited: deque[str] = deque()  # markers that were generated, and that the text has yet to reach
         self._unread, self._lead = "", lead
+        self._read: list[str] = []
+        self._in_reasoning = in_reasoning
+        calls = format.calls if functions else None
+        self._opens = calls and self._substitute("|".join(filter(None, (calls.opens, calls.unmarked))))
+        # Calls with no end of the reasoning after them, which are held back until that end comes or cannot.
+        closer = format.reasoning and self._stand_ins.get(format.reasoning[1])
+        self._unclosed = self._opens and closer and rf"(?:{self._opens})[^{closer}]*\Z"
         self._regions = chat_parsing.ResponseParser({"start_anchor": "\0", "fields": self._fields()}, prefix="")
         if in_reasoning and format.reasoning:
             self._regions.feed(self._substitute(format.reasoning[0], escape=False))
@@ -52,7 +62,11 @@ class AnswerParser:
             text += before + self._stand_ins.get(marker, "")
         if not self._awaited or output.finish_reason:
             text, self._unread = text + self._unread, ""
-        events = self._deltas(self._regions.feed(text))
+        self._read.append(text)
+        regions = self._regions.feed(text)
+        if regions:
+            self._in_reasoning = regions[-1]["field"] == "reasoning" and regions[-1]["type"] != "region_close"
+        events = self._deltas(regions)
         if output.finish_reason:
             events += self._finish(output.finish_reason, cut=output.finish_reason != "stop" or bool(output.stop_string))
         return events
@@ -64,11 +78,12 @@ class AnswerParser:
             fields["text"]["close_pattern"] = self._substitute(format.skips)
         if format.reasoning:
             start = r"\A\s*" if format.reasons_first else f"(?:{format.next_message})?"
-            opener, closer = rf"{start}{format.reasoning[0]}\n*", rf"\n{{0,4}}{format.reasoning[1]}\n*"
-            patterns = {"open_pattern": self._substitute(opener), "close_pattern": self._substitute(closer)}
-            fields["reasoning"] = RAW | patterns
-        if format.calls and self._functions:
-            opener = f"(?P<opener>{self._substitute(format.calls.opens)})"
+            opener = self._substitute(rf"{start}{format.reasoning[0]}\n*")
+            closer = self._substitute(rf"\n{{0,4}}{format.reasoning[1]}\n*")
+            closer = f"{closer}|{self._unclosed}" if self._unclosed else closer
+            fields["reasoning"] = RAW | {"open_pattern": opener, "close_pattern": closer}
+        if self._opens:
+            opener = f"(?P<opener>{self._opens})"
             fields["calls"] = RAW | {"open_pattern": opener, "transform": ["{opener}", "{content}"]}
         return fields
 
@@ -87,25 +102,55 @@ class AnswerParser:
         if cut:  # what was held back may be half a header
             regions = [x for x in regions if x["field"] == "reasoning" or x.get("text", "").isspace()]
         events = self._deltas(regions)
+        if self._in_reasoning and self._unclosed and (held := re.search(self._unclosed, self._after_reasoning())):
+            events += self._calls_in_reasoning(held[0], cut)
         for opener, rest in message.get("calls", ()):
-            events += self._calls((opener + rest).translate(self._as_markers), cut)
+            events += self._calls(opener + rest, cut)
+        if not self._parallel:
+            first = next((i for i, event in enumerate(events) if isinstance(event, ToolCall)), len(events))
+            del events[first + 1 :]
         called = reason == "stop" and any(isinstance(event, ToolCall) for event in events)
         return [*events, Finish("tool_calls" if called else reason)]
 
+    def _after_reasoning(self) -> str:
+        """The answer from the last end of reasoning on, or nothing if that is the end of the open reasoning."""
+        assert self._format.reasoning is not None
+        opener, closer = (self._substitute(x, escape=False) for x in self._format.reasoning)
+        _, closed, rest = "".join(self._read).rpartition(closer)
+        return rest if not closed or opener in rest else ""
+
+    def _calls_in_reasoning(self, text: str, cut: bool) -> list[Event]:
+        """The calls that end reasoning which was never closed. Any that the model went on from were only drafts."""
+        starts = () if cut else re.finditer(self._opens or "", text)
+        for start in itertools.islice(starts, MAX_DRAFTS):
+            calls = self._calls(text[start.start() :], cut)
+            if all(isinstance(event, ToolCall) for event in calls):
+                thought = text[: start.start()].translate(self._as_text)
+                return [ReasoningDelta(thought), *calls] if thought else calls
+        return [ReasoningDelta(text.translate(self._as_text))]
+
     def _calls(self, text: str, cut: bool) -> list[Event]:
-        """The calls in `text`, and the text between them. From a malformed call on, all is text, or dropped if cut."""
+        """The calls in `text`, and the text between them. From a malformed call on, all is text, or dropped if cut.
+
+        What has no marker and is no call is ordinary text, so calls may follow it.
+        """
         assert self._format.calls is not None
-        heads, position = re.compile(self._format.calls.head), 0
+        text, heads = text.translate(self._as_markers), re.compile(self._format.calls.head)
+        position = searched = 0
         events: list[Event] = []
-        while (head := heads.search(text, position)) and (read := self._call(text, head, cut)):
-            events += [*self._between(text[position : head.start()]), read[0]]
-            position = read[1]
-            if not self._parallel:
-                return events
+        while head := heads.search(text, searched):
+            marked = not self._format.calls.unmarked or head[0].startswith(self._format.markers)
+            if (read := self._call(text, head, cut)) and (marked or read[0].name in self._functions):
+                events += [*self._between(text[position : head.start()]), read[0]]
+                position = searched = read[1]
+            elif marked or not self._format.calls.closer:
+                break
+            else:
+                searched = max(head.end(), head.start() + 1)
         return events if cut else events + self._between(text[position:])
 
     def _call(self, text: str, head: re.Match[str], cut: bool) -> tuple[ToolCall, int] | None:
-        """A whole call and its end, or None."""
+        """A whole call and its end, or None. Its closer may be missing before another call or the answer's end."""
         syntax = self._format.calls
         assert syntax is not None
         try:
@@ -113,10 +158,9 @@ class AnswerParser:
             json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()
         except (ValueError, RecursionError):
             return None
-        rest = text[end:].lstrip()
-        if syntax.closer and rest.startswith(syntax.closer):
-            end, arguments = len(text) - len(rest) + len(syntax.closer), {} if arguments is None else arguments
-        elif cut or (syntax.closer and rest):
+        if closer := syntax.closer and re.compile(rf"\s*(?:{syntax.closer})").match(text, end):
+            end, arguments = closer.end(), {} if arguments is None else arguments
+        elif cut or (syntax.closer and not re.compile(rf"\s*(?:\Z|{syntax.head})").match(text, end)):
             return None
         return (ToolCall(name, arguments), end) if isinstance(name, str) and isinstance(arguments, dict) else None
 

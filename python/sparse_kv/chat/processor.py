@@ -10,22 +10,26 @@ from typing import Any
 
 import numpy as np
 
+from sparse_kv.chat.budget import ReasoningBudget
 from sparse_kv.chat.constraint import GrammarConstraint, Vocabulary
-from sparse_kv.chat.formats import FORMATS, Functions
+from sparse_kv.chat.formats import FORMATS
 from sparse_kv.chat.grammar import AnswerGrammar, json_rule
 from sparse_kv.chat.messages import Message, joined, plain_messages, plain_tools
 from sparse_kv.chat.parser import AnswerParser
+from sparse_kv.chat.readers import Functions
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.schemas import at
-from sparse_kv.chat.template import DOCUMENT, Template
+from sparse_kv.chat.template import DOCUMENT, REMEDY, Template, read_template
 from sparse_kv.chat.tokens import Encoder
-from sparse_kv.chat.validation import OBJECT, validated
+from sparse_kv.chat.validation import OBJECT, about_field, validated
 from sparse_kv.engine.engine import Engine
+from sparse_kv.engine.request import Constraint
 from sparse_kv.engine.sampling import SamplingParams
 
 logger = logging.getLogger("sparse_kv")
 
 MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class ChatPrompt:
 
     token_ids: np.ndarray  # int32
     boundaries: list[int]  # token positions where messages end
-    constraint: GrammarConstraint | None
+    constraint: Constraint | None
     parser: AnswerParser
 
 
@@ -50,8 +54,10 @@ class ChatProcessor:
         *,
         cache_dir: str | os.PathLike[str] | None = None,
         max_tokens: int | None = None,  # the context's length: far longer prompts are refused before they are tokenized
+        reasoning_budget: int | None = None,  # which no request can exceed
     ) -> None:
-        self._limit = max_tokens
+        self._limit, self._reasoning_budget = max_tokens, reasoning_budget
+        self._decode, self._vocab_size = tokenizer.decode, vocab_size
         self.document = np.empty(0, np.int32)  # the tokens of an index, which every prompt continues
         self._encoder = Encoder(tokenizer)
         self._template = Template(tokenizer, self._encoder, cache_dir) if tokenizer.chat_template else None
@@ -67,8 +73,13 @@ class ChatProcessor:
     @classmethod
     def of(cls, engine: Engine) -> "ChatProcessor":
         """The processor for an engine's model."""
-        model = engine.tokenizer, engine.model.generation_config, engine.eos_token_ids, engine.vocab_size
-        return cls(*model, cache_dir=engine.model.options.cache_dir, max_tokens=engine.plan.max_model_len)
+        tokenizer, own = engine.tokenizer, engine.model.options
+        if own.chat_template is not None:
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.chat_template = read_template(own.chat_template)
+        model = tokenizer, engine.model.generation_config, engine.eos_token_ids, engine.vocab_size
+        budget = None if own.reasoning_budget < 0 else own.reasoning_budget
+        return cls(*model, cache_dir=own.cache_dir, max_tokens=engine.plan.max_model_len, reasoning_budget=budget)
 
     def about(self, document: np.ndarray) -> "ChatProcessor":
         """The processor for chats on an index's tokens, which end inside the first user message."""
@@ -92,17 +103,17 @@ class ChatProcessor:
         template, tools = self._checked_template(), plain_tools(request.tools)
         functions, forced = _choose(request.tool_choice, tools)
         text, prefill = self._render(request, tools)
-        opener, closer = template.format.reasoning or (None, None)
-        if opener is None or closer is None:
-            in_reasoning = may_reason = False
-        elif prefill is not None:
-            in_reasoning, may_reason = prefill.lstrip().startswith(opener) and closer not in prefill, False
-        else:
-            ending = text[-100:].rstrip()
-            in_reasoning, may_reason = ending.endswith(opener), template.reasons and not ending.endswith(closer)
+        in_reasoning, may_reason = template.reasoning_after(text, prefill)
         ids, end = self._tokens(text), template.message_end
-        constraint = self._constraint(request, functions, forced, in_reasoning, may_reason)
-        parallel, lead = request.parallel_tool_calls, self._lead if prefill is None else ""
+        constraint: Constraint | None = self._constraint(request, functions, forced, in_reasoning, may_reason)
+        if (
+            (budget := self._budget(request)) is not None
+            and template.format.reasoning
+            and (in_reasoning or not prefill)
+        ):
+            model = template.format, self._encoder, self._decode, self._vocab_size
+            constraint = ReasoningBudget(budget, *model, in_reasoning=in_reasoning, inner=constraint)
+        parallel, lead = request.parallel_tool_calls, (template.format.lead or self._lead) if prefill is None else ""
         parser = AnswerParser(
             template.format, self._encoder, functions, parallel=parallel, in_reasoning=in_reasoning, lead=lead
         )
@@ -132,21 +143,29 @@ class ChatProcessor:
     def _tokens(self, text: str) -> np.ndarray:
         return np.concatenate([self.document, self._encoder.encode(text, self._limit)])
 
+    def _budget(self, request: ChatRequest) -> int | None:
+        return min((x for x in (request.reasoning_budget, self._reasoning_budget) if x is not None), default=None)
+
     def _checked_template(self) -> Template:
         if self._template is None:
-            raise ValueError("the model has no chat template; give it plain text to complete, or use an instruct model")
+            remedy = "give it plain text to complete, give one with --chat-template, or use an instruct model"
+            raise ValueError(f"the model has no chat template; {remedy}")
         return self._template
 
     def _render(self, request: ChatRequest, functions: Functions) -> tuple[str, str | None]:
         """The prompt's text, and the start of the answer if the request gives one."""
         template, messages = self._checked_template(), plain_messages(request.messages)
         if functions and template.format.calls is None:
-            known = ", ".join(format.name for format in FORMATS)
-            raise ValueError(f"tools cannot be used: the model's tool call format is unknown (known are {known})")
+            known = ", ".join(dict.fromkeys(format.name for format in FORMATS))
+            cause = f"the template's tool call format is unknown (known are {known})"
+            raise about_field("tools", ValueError(f"tools cannot be used: {cause}; {REMEDY}"))
         prefill = messages[-1]["content"] if request.continue_final_message else None
         if prefill is not None and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
             raise ValueError("the message to continue needs to be an assistant's, without tool calls")
-        thinking = request.thinking
+        thinking = False if self._budget(request) == 0 else request.thinking
+        if wish := VERBOSITY.get(request.verbosity or ""):
+            system = messages[:1] if messages[0]["role"] == "system" else []
+            messages[: len(system)] = [joined("system", [*system, {"content": wish}])]
         if len(self.document):
             if functions:
                 raise ValueError("tools cannot be used with a loaded index, since templates list them before its text")
@@ -166,7 +185,8 @@ class ChatProcessor:
         """None if the model may write what it likes. `functions` are those that it may call."""
         schema, parallel, begun = request.json_schema, request.parallel_tool_calls, request.continue_final_message
         strict = any(function.get("strict") for function in functions.values())
-        if schema is None and not (request.tools and (forced or strict or not functions or not parallel)):
+        limited = len(functions) < len(request.tools or ())
+        if schema is None and not (request.tools and (forced or strict or limited or not parallel)):
             return None
         if begun and (forced or schema is not None):
             raise ValueError("an assistant's message cannot be continued under a JSON schema or a forced tool call")
@@ -175,7 +195,7 @@ class ChatProcessor:
         grammar = AnswerGrammar(self._checked_template().format, self._encoder.markers)
         options = [] if forced else [grammar.answer(schema, begun=begun)]
         if functions:
-            several = parallel and isinstance(request.tool_choice, str)
+            several = parallel and at(request.tool_choice, "function") is None
             after_text = not forced and schema is None
             options.append(grammar.calls(functions, forced=forced, parallel=several, after_text=after_text))
         reasoning = grammar.reasoning(opened=in_reasoning) if in_reasoning or may_reason else ""
@@ -196,10 +216,12 @@ def _choose(choice: Any, functions: Functions) -> tuple[Functions, bool]:
         if not functions:
             raise ValueError("tool_choice is 'required', and needs tools")
         return functions, True
-    if not isinstance(name := at(choice, "function", "name"), str):
-        raise ValueError(
-            "tool_choice needs 'none', 'auto', 'required' or {'type': 'function', 'function': {'name': …}}"
-        )
-    if name not in functions:
-        raise ValueError(f"tool_choice names {name[:130]!r}, which is not among the tools")
-    return {name: functions[name]}, True
+    allowed = at(choice, "allowed_tools") or {"mode": "required", "tools": [choice]}
+    mode, tools = at(allowed, "mode"), at(allowed, "tools")
+    names: list[Any] = [at(tool, "function", "name") for tool in tools] if isinstance(tools, list | tuple) else [None]
+    if mode not in ("auto", "required") or not all(isinstance(name, str) for name in names):
+        one = "{'type': 'function', 'function': {'name': …}}"
+        raise ValueError(f"tool_choice needs 'none', 'auto', 'required', {one}, or allowed_tools with a mode and tools")
+    if unknown := [name for name in names if name not in functions]:
+        raise ValueError(f"tool_choice names {unknown[0][:130]!r}, which is not among the tools")
+    return _choose(mode, {name: functions[name] for name in names})

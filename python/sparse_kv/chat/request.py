@@ -16,5 +16,7 @@ class ChatRequest:
     json_schema: Mapping[str, Any] | None = None  # JSON mode is {"type": "object"}
     thinking: bool | None = None  # None leaves it to the template
     reasoning_effort: str | None = None
+    reasoning_budget: int | None = None  # the most tokens of reasoning
+    verbosity: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False  # the last message is the assistant's, and the answer goes on from it

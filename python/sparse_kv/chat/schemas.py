@@ -1,9 +1,12 @@
-"""Limits on the size of users' JSON schemas, and the types that a schema gives to a tool's arguments."""
+"""Users' JSON schemas: limits on their size, rewriting them, and the types that they give to a tool's arguments."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from sparse_kv.chat.literals import read_value
 
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 MAX_VISITS = 256  # references can loop
@@ -11,6 +14,8 @@ MAX_BYTES = 256 << 10
 MAX_VALUES = 6000  # llguidance's time grows as their square
 MAX_PATTERNS = 64  # of patternProperties, which llguidance compares in pairs
 MAX_DEPTH = 600  # llguidance recurses through references, and would overflow the stack
+SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}  # keywords that hold schemas by name
+SCHEMA_HOLDERS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
 
 
 def check_size(text: str) -> int:
@@ -31,6 +36,27 @@ def check_size(text: str) -> int:
     if sum(references.values()) > MAX_DEPTH:  # a path follows each reference once at most
         raise ValueError(f"the depths of the schema's distinct references need to add up to at most {MAX_DEPTH:,}")
     return len(values)
+
+
+def rewritten(schema: Any, rewrite: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """Returns a copy of a schema in which it and each schema inside it has gone through `rewrite`."""
+    if isinstance(schema, list):
+        return [rewritten(item, rewrite) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in SCHEMA_HOLDERS:
+            copy[key] = rewritten(value, rewrite)
+        elif key in SCHEMA_MAPS and isinstance(value, Mapping):
+            copy[key] = {name: rewritten(item, rewrite) for name, item in value.items()}
+    return rewrite(copy)
+
+
+def simplified(schema: Any) -> Any:
+    """Drops the keywords that llguidance lacks where they rule nothing out, as zod and pydantic write them."""
+    idle: dict[str, tuple[Any, ...]] = {"propertyNames": (True, {}, {"type": "string"}), "uniqueItems": (False,)}
+    return rewritten(schema, lambda each: {key: x for key, x in each.items() if x not in idle.get(key, ())})
 
 
 def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
@@ -61,10 +87,13 @@ def typed(text: str, types: set[str]) -> Any:
     word = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)  # as templates write them
     if "string" in types:
         return None if word == "null" and "null" in types else text
-    try:
+    with contextlib.suppress(ValueError):
         return json.loads(word)
-    except ValueError:
-        return text
+    if types & {"array", "object"}:  # some templates write these as Python does
+        with contextlib.suppress(ValueError):
+            value, end = read_value(text, 0)
+            return text if text[end:].strip() else value
+    return text
 
 
 def _listed(schema: Mapping[str, Any], key: str) -> list[Any]:

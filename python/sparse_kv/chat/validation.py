@@ -47,4 +47,10 @@ def validated(name: str, value: Any, kind: pydantic.TypeAdapter) -> Any:
     try:
         return kind.validate_python(value)
     except pydantic.ValidationError as error:
-        raise first_fault(error, name)[1] from None
+        raise about_field(*first_fault(error, name)) from None
+
+
+def about_field(path: str, error: Exception) -> Exception:
+    """Marks an error that names the field at `path` and quotes none of the user's text, so that it may be logged."""
+    error.param = path  # type: ignore[attr-defined]
+    return error

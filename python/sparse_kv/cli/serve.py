@@ -23,6 +23,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
     "cache_dir_gb",
     "prefill",
     *options.DECODING,
+    "chat_template",
+    "reasoning_budget",
     saved=True,
 )
 def serve(
@@ -41,6 +43,7 @@ def serve(
     if len(documents := {Path(path).stem: path for path in paths}) < len(paths):
         raise ValueError("--load has two files of one name, and clients choose by the name; rename one")
 
+    from sparse_kv.chat.template import read_template
     from sparse_kv.documents.index import Index, with_saved_flags
     from sparse_kv.engine.engine import Engine
     from sparse_kv.engine.model import Model
@@ -48,6 +51,8 @@ def serve(
     from sparse_kv.server.server import listen, serving
 
     quiet_libraries()
+    if "chat_template" in flags:
+        read_template(flags["chat_template"])  # before the model loads
     indexes = [Index.finished(path) for path in paths]
     name, flags = with_saved_flags(next(iter(indexes), None), model_name, flags)
     if api_key is not None and not api_key.strip():

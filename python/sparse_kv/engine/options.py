@@ -104,8 +104,18 @@ class SchedulerOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions(SchedulerOptions, SelectionOptions, StorageOptions, ModelOptions):
-    """All four groups, checked when they are made."""
+class ChatOptions:
+    """How conversations are worded and answered."""
+
+    chat_template: str | None = option(None, "path", help="A Jinja file with the chat template.", shown="the model's")
+    reasoning_budget: int = option(
+        -1, "integer", -1, help="The most tokens that a chat's answer reasons for; 0 for none, and -1 for no limit."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(ChatOptions, SchedulerOptions, SelectionOptions, StorageOptions, ModelOptions):
+    """All the groups, checked when they are made."""
 
     def __post_init__(self) -> None:
         from sparse_kv.core import checks

@@ -6,6 +6,7 @@ import itertools
 import tokenizers
 import transformers
 
+from chat.agent_templates import AGENT_FAMILIES
 from sparse_kv.chat.events import as_message
 from sparse_kv.chat.processor import ChatProcessor
 from sparse_kv.chat.request import ChatRequest
@@ -110,7 +111,7 @@ def call(id, name="write", arguments="{}"):
 
 @functools.cache
 def tokenizer_of(family):
-    template, special, added = FAMILIES[family]
+    template, special, added = (FAMILIES | AGENT_FAMILIES)[family]
     pre = tokenizers.pre_tokenizers
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     words = pre.Split(tokenizers.Regex(WORDS), "isolated")

@@ -125,8 +125,6 @@ def test_a_template_that_reads_only_parts_gets_parts_and_one_that_reads_nothing_
         ("hermes", {"messages": [say("robot", "")]}, ValueError, r"messages\[0\].role"),
         ("hermes", {"messages": [say("user", None)]}, TypeError, "content is missing"),
         ("hermes", {"messages": [say("user", [{"type": "image_url"}])]}, ValueError, "images"),
-        ("hermes", {"messages": [say("assistant", "", tool_calls=[call("a", arguments="{")])]}, ValueError, "JSON"),
-        ("hermes", {"messages": [say("assistant", "", tool_calls=[call("a", arguments="[1]")])]}, TypeError, "object"),
         ("hermes", {"messages": [say("user", [{"type": "text"}])]}, TypeError, r"content\[0\].text is missing"),
         ("hermes", {"messages": [say("assistant", None, tool_calls=[{}])]}, TypeError, r"\[0\].function.name is"),
         ("hermes", {"tools": [{"function": {"name": "a", "strict": 1}}]}, TypeError, "strict .* needs true or false"),
