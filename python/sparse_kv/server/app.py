@@ -55,8 +55,9 @@ class App:
             error = ApiError(405, f"{request.path} takes {' or '.join(sorted(caught.allowed_methods))}")
         except Exception as caught:
             error = as_api_error(caught)
-        if request.path != "/health":  # the message stays out of the log, since it may quote the prompt
-            logger.info("%s %.80r: %d %s", request.method, request.path, error.status, error.code or "")
+        if request.path != "/health":  # only a message about one field is sure not to quote the prompt
+            cause = repr(error.message[:300]) if error.param else error.code or ""
+            logger.info("%s %.80r: %d %s", request.method, request.path, error.status, cause)
         anthropic = request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
         body = error.anthropic() if anthropic else error.openai()
         headers = {"Retry-After": "1"} if error.status in (429, 503) else None

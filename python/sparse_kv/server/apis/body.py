@@ -2,13 +2,14 @@
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
 import pydantic_core
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from sparse_kv.chat.events import Event
 from sparse_kv.chat.processor import ChatProcessor
@@ -20,9 +21,31 @@ from sparse_kv.server.errors import ApiError
 
 logger = logging.getLogger("sparse_kv")
 MAX_NESTING = 200  # the limit of pydantic's JSON parser
+# An escaped backslash, a surrogate pair, or half of one: what JavaScript leaves when it cuts a string in an emoji.
+SURROGATES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][0-9a-f]{2})", re.I)
+REMEDIES = {
+    "repeat_penalty": "use repetition_penalty",
+    "functions": "use tools",
+    "function_call": "use tool_choice",
+    "n": "send a request for each answer",
+    "chat_template": "start the server with --chat-template",
+    "stop_token_ids": "use stop",
+    "guided_choice": "use response_format with an enum",
+    **dict.fromkeys(("json_schema", "guided_json", "structured_outputs"), "use response_format"),
+    **dict.fromkeys(("previous_response_id", "conversation", "thread"), "send the whole conversation each time"),
+    "compaction": "ask the model for a summary in a message",
+}
 
 Json = dict[str, Any]
-TokenLimit = Annotated[int, Field(ge=1)]
+_UNLIMITED = BeforeValidator(lambda value: None if value == -1 else value)  # as llama.cpp's clients ask
+TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, _UNLIMITED]
+TokenCount = Annotated[Annotated[int, Field(ge=0)] | None, _UNLIMITED]
+# The reasoning budget, under vLLM's name and llama.cpp's.
+ReasoningBudget = Annotated[
+    TokenCount,
+    Field(validation_alias=AliasChoices("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")),
+]
+Verbosity = Literal["low", "medium", "high"]
 TopCount = Annotated[int, Field(ge=0, le=20)]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
@@ -65,7 +88,7 @@ class Body(JsonObject):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         try:
-            fields = pydantic_core.from_json(data, allow_inf_nan=False)
+            fields = _from_json(data)
         except ValueError as error:
             raise ApiError(400, f"the body is not JSON of at most {MAX_NESTING} levels: {error}") from None
         try:
@@ -76,7 +99,7 @@ class Body(JsonObject):
         extra = body.model_extra or {}
         for name, neutral in cls.unsupported.items():
             if extra.get(name, neutral) not in (neutral, [], ""):
-                raise unsupported(name)
+                raise unsupported(name, REMEDIES.get(name, "leave it out"))
         if ignored := sorted(extra.keys() - cls.unsupported.keys()):
             log_once(f"fields without effect here: {ignored!r:.300}")
         return body
@@ -85,7 +108,12 @@ class Body(JsonObject):
         raise NotImplementedError
 
     def prepare(self, chat: ChatProcessor) -> Prompt:
-        prompt = chat.prepare(self.chat_request())
+        try:
+            prompt = chat.prepare(self.chat_request())
+        except (ValueError, TypeError) as error:
+            if param := getattr(error, "param", None):
+                raise ApiError(400, str(error), param=param) from None
+            raise
         return Prompt(prompt.token_ids, prompt.parser.feed, prompt.boundaries, prompt.constraint)
 
     def sampling(self) -> Json:
@@ -94,7 +122,16 @@ class Body(JsonObject):
         return fields | {"top_p": 1.0, "top_k": 1} if self.top_p == 0 else fields
 
 
-def unsupported(param: str, remedy: str = "leave it out") -> ApiError:
+def _from_json(data: bytes) -> Any:
+    """Parses JSON, in which half a surrogate pair becomes U+FFFD."""
+    try:
+        return pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError:
+        mended = SURROGATES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], data)
+        return pydantic_core.from_json(mended, allow_inf_nan=False)
+
+
+def unsupported(param: str, remedy: str) -> ApiError:
     message = f"{param} is not supported, and ignoring it would change the answer; {remedy}"
     return ApiError(400, message, param=param, code="unsupported_parameter")
 

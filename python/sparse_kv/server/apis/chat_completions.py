@@ -8,7 +8,7 @@ from pydantic import Field
 from sparse_kv.chat.events import Event, ReasoningDelta, TextDelta, ToolCall
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.validation import JsonObject
-from sparse_kv.server.apis.body import Json, TokenLimit, TopCount, output_schema
+from sparse_kv.server.apis.body import Json, ReasoningBudget, TokenLimit, TopCount, Verbosity, output_schema
 from sparse_kv.server.apis.choices import ChoicesBody, ChoicesReply
 from sparse_kv.server.apis.reply import json_text, new_id
 from sparse_kv.server.errors import ApiError
@@ -19,6 +19,7 @@ class ResponseFormat(JsonObject):
 
     type: str
     json_schema: Json = Field(default_factory=dict)
+    bare_schema: Json | None = Field(default=None, alias="schema")  # where llama.cpp's clients put it
 
 
 class ChatBody(ChoicesBody):
@@ -28,7 +29,6 @@ class ChatBody(ChoicesBody):
         **ChoicesBody.unsupported,
         **dict.fromkeys(("audio", "functions", "function_call", "moderation", "web_search_options", "documents")),
         "modalities": ["text"],
-        "verbosity": "medium",
         "add_generation_prompt": True,
         "continue_final_message": False,
     }
@@ -39,21 +39,26 @@ class ChatBody(ChoicesBody):
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: str | None = None
+    thinking_token_budget: ReasoningBudget = None
+    verbosity: Verbosity = "medium"
     chat_template_kwargs: Json = Field(default_factory=dict)
-    max_tokens: TokenLimit | None = None
-    max_completion_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
     def chat_request(self) -> ChatRequest:
+        output = self.response_format
         return ChatRequest(
             self.messages,
             self.tools,
             self.tool_choice,
             self.parallel_tool_calls,
-            output_schema("response_format", self.response_format.type, self.response_format.json_schema.get("schema")),
+            output_schema("response_format", output.type, output.json_schema.get("schema", output.bare_schema)),
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
+            reasoning_budget=self.thinking_token_budget,
+            verbosity=self.verbosity,
         )
 
     def sampling(self) -> Json:

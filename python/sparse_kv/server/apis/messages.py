@@ -1,19 +1,23 @@
 """Anthropic's /v1/messages."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from sparse_kv.chat.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
 from sparse_kv.chat.messages import STRING_AS_PARTS
 from sparse_kv.chat.request import ChatRequest
+from sparse_kv.chat.schemas import at
 from sparse_kv.chat.validation import JsonObject
-from sparse_kv.server.apis.body import Body, Json, Stops, TokenLimit, function_tool, output_schema
+from sparse_kv.engine.outputs import RequestOutput
+from sparse_kv.server.apis.body import Body, Json, Stops, TokenCount, function_tool, output_schema
 from sparse_kv.server.apis.reply import Reply, json_text, new_id
 from sparse_kv.server.errors import ApiError
 
 BILLING_HEADER = "x-anthropic-billing-header:"  # opens a system block that changes with every request
+REMINDER = "<system-reminder>"  # opens the text that Claude Code adds after tools' results
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
@@ -37,7 +41,7 @@ class ToolUse(JsonObject):
     type: Literal["tool_use"]
     id: str
     name: str
-    input: Json
+    input: Any = None
 
 
 class ToolResult(JsonObject):
@@ -45,10 +49,29 @@ class ToolResult(JsonObject):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Json] = ""
+    content: Annotated[list[Json], STRING_AS_PARTS] = Field(default_factory=list)
+    is_error: bool = False
+
+    def chat_message(self) -> Json:
+        failure = [{"type": "text", "text": "The call failed:"}] if self.is_error else []
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": failure + self.content}
 
 
-Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+class OtherBlock(JsonObject):
+    """A document, an image, or any block that another server's tools left in the conversation."""
+
+    type: str
+
+
+_KINDS = {kind: kind for kind in ("text", "thinking", "tool_use", "tool_result")} | {"redacted_thinking": "thinking"}
+Block = Annotated[
+    Annotated[Text, Tag("text")]
+    | Annotated[Thinking, Tag("thinking")]
+    | Annotated[ToolUse, Tag("tool_use")]
+    | Annotated[ToolResult, Tag("tool_result")]
+    | Annotated[OtherBlock, Tag("block")],
+    Discriminator(lambda block: _KINDS.get(str(at(block, "type")), "block")),
+]
 
 
 class Message(JsonObject):
@@ -61,16 +84,23 @@ class Message(JsonObject):
         message: Json = {}
         for block in self.content:
             if isinstance(block, ToolResult):
-                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.content}
+                yield block.chat_message()
             elif isinstance(block, ToolUse):
                 call = {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
                 message.setdefault("tool_calls", []).append(call)
             elif isinstance(block, Thinking):
                 message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
             else:
-                message.setdefault("content", []).append({"type": "text", "text": block.text})
+                message.setdefault("content", []).append(block.model_dump())
         if message:
-            yield message | {"role": self.role}
+            role = "system" if self._only_reminds() else self.role
+            yield ({} if role == "assistant" else {"content": ""}) | message | {"role": role}
+
+    def _only_reminds(self) -> bool:
+        """Whether all beside the results is reminders. As a user's message they would end the model's turn."""
+        others = [block for block in self.content if not isinstance(block, ToolResult)]
+        reminds = all(isinstance(block, Text) and block.text.lstrip().startswith(REMINDER) for block in others)
+        return reminds and len(others) < len(self.content)
 
 
 class Tool(JsonObject):
@@ -97,9 +127,10 @@ class ToolChoice(JsonObject):
 
 
 class ThinkingOptions(JsonObject):
-    """Whether the model reasons."""
+    """Whether the model reasons, and for how many tokens."""
 
     type: str
+    budget_tokens: TokenCount = None
 
 
 class OutputConfig(JsonObject):
@@ -112,7 +143,7 @@ class OutputConfig(JsonObject):
 class MessagesBody(Body):
     """A conversation of content blocks, to answer or to count."""
 
-    unsupported: ClassVar[Json] = dict.fromkeys(("container", "mcp_servers"))
+    unsupported: ClassVar[Json] = dict.fromkeys(("container", "mcp_servers", "thread", "compaction"))
 
     messages: list[Message]
     system: Annotated[list[Text], STRING_AS_PARTS] = Field(default_factory=list)
@@ -121,7 +152,7 @@ class MessagesBody(Body):
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Json | None = None  # the earlier name of output_config.format
-    max_tokens: TokenLimit | None = None
+    max_tokens: TokenCount = None  # 0 only caches the prompt
     stop_sequences: Stops | None = None
 
     def chat_request(self) -> ChatRequest:
@@ -137,11 +168,15 @@ class MessagesBody(Body):
             output_schema("output_config.format", output.get("type"), output.get("schema")),
             thinking=None if self.thinking is None else self.thinking.type != "disabled",
             reasoning_effort=self.output_config.effort,
+            reasoning_budget=None if self.thinking is None else self.thinking.budget_tokens,
             continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
         )
 
     def sampling(self) -> Json:
-        return super().sampling() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+        return super().sampling() | {
+            "max_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
+            "stop": self.stop_sequences,
+        }
 
 
 class MessagesReply(Reply[MessagesBody]):
@@ -154,6 +189,11 @@ class MessagesReply(Reply[MessagesBody]):
 
     def keep_alive(self) -> Json:
         return {"type": "ping"}
+
+    def feed(self, output: RequestOutput) -> Iterator[Json]:
+        if self.body.max_tokens == 0 and output.finish_reason:  # the one token is left out
+            output = dataclasses.replace(output, token_ids=[], text="", finish_reason="length", stop_string=None)
+        return super().feed(output)
 
     def translate(self, event: Event) -> Iterator[Json]:
         match event:
@@ -181,6 +221,8 @@ class MessagesReply(Reply[MessagesBody]):
     def _stop(self) -> Json:
         if self.finish_reason == "stop" and self.stop_string is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": self.stop_string}
+        if self.finish_reason == "length" and self.output_tokens != self.body.max_tokens:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": self.finish_reason and _STOP_REASONS[self.finish_reason], "stop_sequence": None}
 
     def _usage(self) -> Json:

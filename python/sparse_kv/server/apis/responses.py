@@ -2,96 +2,41 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from sparse_kv.chat.events import Event, Finish, ReasoningDelta, TextDelta, ToolCall
+from sparse_kv.chat.messages import CUSTOM_INPUT
 from sparse_kv.chat.request import ChatRequest
-from sparse_kv.chat.validation import JsonObject
 from sparse_kv.server.apis.body import (
     Body,
     Json,
+    ReasoningBudget,
     TokenLimit,
     TopCount,
-    function_tool,
-    log_once,
     output_schema,
     unsupported,
+)
+from sparse_kv.server.apis.items import (
+    Items,
+    ReasoningOptions,
+    TextOptions,
+    Tool,
+    Tools,
+    Update,
+    chat_messages,
+    names_of,
+    tools_after,
 )
 from sparse_kv.server.apis.reply import Reply, json_text, new_id
 from sparse_kv.server.errors import ApiError
 
-
-class Message(JsonObject):
-    """A message of any role."""
-
-    type: Literal["message"]
-    role: str
-    content: str | list[Json]
-
-
-class FunctionCall(JsonObject):
-    """A call that the model made."""
-
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    namespace: str | None = None
-    arguments: str
-
-
-class FunctionCallOutput(JsonObject):
-    """A call's result."""
-
-    type: Literal["function_call_output"]
-    call_id: str
-    output: str | list[Json]
-
-
-class Text(JsonObject):
-    """A part of the model's reasoning."""
-
-    text: str
-
-
-class Reasoning(JsonObject):
-    """The model's reasoning in an earlier reply."""
-
-    type: Literal["reasoning"]
-    content: list[Text] = Field(default_factory=list)
-    summary: list[Text] = Field(default_factory=list)
-
-
-class Tool(JsonObject):
-    """A function, a namespace of functions, or a kind of tool that is skipped."""
-
-    type: str
-    name: str = ""
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool = False
-    tools: list["Tool"] = Field(default_factory=list)
-
-
-class TextOptions(JsonObject):
-    """The answer's format."""
-
-    format: Json = Field(default_factory=lambda: {"type": "text"})
-    verbosity: Literal["medium"] = "medium"
-
-
-class ReasoningOptions(JsonObject):
-    """How much the model reasons."""
-
-    effort: str | None = None
-
-
-Item = Annotated[
-    Message | FunctionCall | FunctionCallOutput | Reasoning,
-    Field(discriminator="type"),
-    BeforeValidator(lambda item: {"type": "message"} | item if isinstance(item, dict) else item),
-]
+# For each kind of call: its ids' prefix, its events' name, and the field with what the model wrote.
+_CALLS = {
+    "function_call": ("fc_", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc_", "custom_tool_call_input", "input"),
+}
 
 
 class ResponsesBody(Body):
@@ -102,43 +47,33 @@ class ResponsesBody(Body):
         "background": False,
     }
 
-    input: Annotated[
-        list[Item], BeforeValidator(lambda value: [{"role": "user", "content": value}] if type(value) is str else value)
-    ]
+    input: Items
     instructions: str | None = None
     tools: list[Tool] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    max_output_tokens: TokenLimit | None = None
+    thinking_token_budget: ReasoningBudget = None
+    max_output_tokens: TokenLimit = None
     include: list[str] = Field(default_factory=list)
     top_logprobs: TopCount = 0
     metadata: dict[str, str] | None = None
 
-    def functions(self) -> Iterator[tuple[str | None, Tool]]:
-        """Yields each function with its namespace. Tools that only OpenAI can run are skipped, not refused."""
-        for outer in self.tools:
-            namespace, tools = (outer.name, outer.tools) if outer.type == "namespace" else (None, [outer])
-            for tool in tools:
-                if tool.type == "function":
-                    yield namespace, tool
-                else:
-                    log_once(f"skipping tools of the type {tool.type!r:.60}")
-
     def chat_request(self) -> ChatRequest:
-        tools = [
-            function_tool(_full_name(namespace, tool.name), tool.description, tool.parameters, tool.strict)
-            for namespace, tool in self.functions()
-        ]
-        choice = self.tool_choice
-        if isinstance(choice, dict):
-            if choice.get("type") != "function":
-                raise unsupported("tool_choice", "use none, auto, required or one function")
-            choice = {"type": "function", "function": {"name": choice.get("name")}}
-        schema = output_schema("text.format", self.text.format.get("type"), self.text.format.get("schema"))
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        tools, effort, output = tools_after(self.tools, self.input), self.reasoning.effort, self.text.format
+        for update in (item for item in self.input if isinstance(item, Update)):
+            effort, output = update.reasoning.effort or effort, update.text.format if update.text else output
         return ChatRequest(
-            self._messages(), tools, choice, self.parallel_tool_calls, schema, reasoning_effort=self.reasoning.effort
+            system + chat_messages(self.input),
+            [tool.chat_tool(name) for name, (_, tool) in tools.items()],
+            self._chat_choice(tools),
+            self.parallel_tool_calls,
+            output_schema("text.format", output.get("type"), output.get("schema")),
+            reasoning_effort=effort,
+            reasoning_budget=self.thinking_token_budget,
+            verbosity=self.text.verbosity,
         )
 
     def sampling(self) -> Json:
@@ -146,44 +81,25 @@ class ResponsesBody(Body):
         limits = {"max_tokens": self.max_output_tokens, "logprobs": self.top_logprobs if wanted else None}
         return super().sampling() | limits
 
-    def _messages(self) -> list[Json]:
-        """Joins the reasoning, text and calls of one reply, which are separate items here, into one message."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-
-        def assistant(unless_it_has: str = "") -> Json:
-            if not messages or messages[-1]["role"] != "assistant" or unless_it_has in messages[-1]:
-                messages.append({"role": "assistant"})
-            return messages[-1]
-
-        for item in self.input:
-            if isinstance(item, FunctionCallOutput):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-            elif isinstance(item, FunctionCall):
-                function = {"name": _full_name(item.namespace, item.name), "arguments": item.arguments}
-                assistant().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
-            elif isinstance(item, Reasoning):
-                text = "".join(part.text for part in item.content or item.summary)
-                assistant("reasoning_content")["reasoning_content"] = text
-            elif item.role == "assistant":
-                assistant("content")["content"] = item.content
-            else:
-                messages.append({"role": item.role, "content": item.content})
-        return messages
-
-
-def _full_name(namespace: str | None, name: str) -> str:
-    """Joins a namespace and a function's name, since chat templates know no namespaces."""
-    return f"{namespace}__{name}" if namespace else name
+    def _chat_choice(self, tools: Tools) -> str | Json:
+        if isinstance(choice := self.tool_choice, str):
+            return choice
+        is_one = choice.get("type") in ("function", "custom")
+        listed = [choice] if is_one else choice.get("tools")
+        if not (is_one or choice.get("type") == "allowed_tools") or not isinstance(listed, list):
+            raise unsupported("tool_choice", "use none, auto, required, one tool, or allowed_tools with its tools")
+        chosen = [{"type": "function", "function": {"name": name}} for x in listed for name in names_of(x, tools)]
+        return chosen[0] if is_one else {"allowed_tools": {"mode": choice.get("mode", "auto"), "tools": chosen}}
 
 
 class ResponsesReply(Reply[ResponsesBody]):
-    """A list of items: reasoning, messages and function calls."""
+    """A list of items: reasoning, messages and calls."""
 
     body_type, id_prefix = ResponsesBody, "resp_"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._functions = {_full_name(space, tool.name): (space, tool) for space, tool in self.body.functions()}
+        self._functions = tools_after(self.body.tools, self.body.input)
         self._sequence = itertools.count()
 
     def start(self) -> Iterator[Json]:
@@ -210,9 +126,11 @@ class ResponsesReply(Reply[ResponsesBody]):
             case ToolCall(name, arguments):
                 namespace, tool = self._functions.get(name, (None, None))
                 named = {"namespace": namespace, "name": tool.name} if namespace and tool else {"name": name}
-                yield from self._open("fc_", type="function_call", call_id=new_id("call_"), arguments="", **named)
-                self._text.append(json_text(arguments))
-                yield self._item_event("function_call_arguments.delta", delta=self._text[0])
+                is_custom = tool is not None and tool.type == "custom"
+                id_prefix, events, field = _CALLS[kind := "custom_tool_call" if is_custom else "function_call"]
+                yield from self._open(id_prefix, type=kind, call_id=new_id("call_"), **{field: ""}, **named)
+                self._text.append(_custom_input(arguments) if is_custom else json_text(arguments))
+                yield self._item_event(f"{events}.delta", delta=self._text[0])
                 yield from self._close("completed")
             case Finish():
                 yield from self._close(self._status())
@@ -267,8 +185,9 @@ class ResponsesReply(Reply[ResponsesBody]):
             yield self._content_event("content_part.done", part=part)
             item = self._block | {"status": status, "content": [part]}
         else:
-            yield self._item_event("function_call_arguments.done", name=self._block["name"], arguments=self._text[0])
-            item = self._block | {"status": status, "arguments": self._text[0]}
+            _, events, field = _CALLS[self._block["type"]]
+            yield self._item_event(f"{events}.done", name=self._block["name"], **{field: self._text[0]})
+            item = self._block | {"status": status, field: self._text[0]}
         yield self._event("output_item.done", output_index=len(self._done), item=item)
         self._done.append(item)
         self._block, self._text, self._tokens = {}, [], []
@@ -287,3 +206,9 @@ class ResponsesReply(Reply[ResponsesBody]):
 
     def _content_event(self, kind: str, **fields: Any) -> Json:
         return self._item_event(kind, content_index=0, **fields)
+
+
+def _custom_input(arguments: Json) -> str:
+    """A custom tool's text, under whatever name the model gave it. Anything else stays JSON, for the tool to refuse."""
+    text = next(iter(arguments.values())) if len(arguments) == 1 else arguments.get(CUSTOM_INPUT)
+    return text if isinstance(text, str) else json_text(arguments)
