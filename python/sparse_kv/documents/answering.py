@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparse_kv.cache.usage import AttentionUsage
+from sparse_kv.chat.events import TextDelta
 from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.outputs import RequestOutput
@@ -71,22 +72,28 @@ class Document:
         self.engine.save_prefix(path, self.ids, notes)
 
     def answer(self, question: str, params: SamplingParams, write: Write, history: list[int] | None = None) -> Answer:
-        """Answers a question. `history` has the tokens of the earlier turns, and gets this one's once it is whole."""
+        """Answers a question. `history` has the tokens of the earlier turns, and gets this one's once it is whole.
+
+        A model that reasons although it is asked not to gets half of the tokens for that, and only its answer is shown.
+        """
         earlier, prompt = history or [], self.model.chat
         asked = prompt.follow_up(question) if earlier else prompt.question(question)
+        parser, budget = prompt.answer_parser((params.max_tokens or self.model.context) // 2, self.engine.vocab_size)
         # Nothing of another question is reused, so that an answer does not depend on the ones before it.
         request = self.engine.new_request(
             self.ids + earlier + asked,
             params,
-            skip_special_tokens=True,
+            constraint=budget,
+            skip_special_tokens=parser is None,
             max_cached=len(self.ids) + len(earlier),
         )
         text, times = "", []
         for output in self.run(request):
             if output.token_ids:
                 times.append(time.perf_counter())
-                write(output.text)
-                text += output.text
+                events = [TextDelta(output.text)] if parser is None else parser.feed(output)
+                write(new := "".join(event.text for event in events if isinstance(event, TextDelta)))
+                text += new
         finished = output.finish_reason == "stop"
         tokens = request.output[:-1] if finished else request.output
         if history is not None:

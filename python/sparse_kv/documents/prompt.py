@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sparse_kv.chat.budget import ReasoningBudget
+from sparse_kv.chat.parser import AnswerParser
 from sparse_kv.chat.template import DOCUMENT, Template
 from sparse_kv.chat.tokens import SURROGATE, Encoder
 from sparse_kv.core.defaults import INSTRUCTION
@@ -58,6 +60,20 @@ class DocumentPrompt:
             return self.question(text)
         *_, between, after = self._around("user", "assistant", "user")
         return between + self.encode(self._worded(text)) + after
+
+    def answer_parser(
+        self, reasoning_tokens: int, vocab_size: int
+    ) -> tuple[AnswerParser | None, ReasoningBudget | None]:
+        """A parser for one answer, unless the model has no template, and a limit to its reasoning, if it can reason."""
+        if self._template is None or self._encoder is None:
+            return None, None
+        template, decode = self._template, self.tokenizer.decode
+        opened, may_open = template.reasoning_after(decode(self.after)) if template.ends_reasoning else (False, False)
+        model = template.format, self._encoder
+        parser = AnswerParser(*model, {}, parallel=False, in_reasoning=opened, lead=template.format.lead)
+        if not (opened or may_open):
+            return parser, None
+        return parser, ReasoningBudget(reasoning_tokens, *model, decode, vocab_size, in_reasoning=opened)
 
     def _worded(self, question: str) -> str:
         question = normalized(question).strip()
