@@ -206,7 +206,7 @@ FORMATS = (
         calls=CallSyntax(
             signature=r"<\|tool_call_start\|>\[\w+\(|<\|tool_list_start\|>",
             opens="<|tool_call_start|>",
-            head=rf"(?:<\|tool_call_start\|>\s*\[?|(?<=\),))\s*(?:{NAME}\()?",
+            head=rf"(?:<\|tool_call_start\|>\s*\[?|(?<=,))\s*(?:{NAME}\()?",
             read=read_python,
             closer=r"(?:,?\s*\])?\s*<\|tool_call_end\|>|\]|,",
             before="NAME(",

@@ -16,7 +16,7 @@ _WORD = re.compile(r"[\w.+-]+")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 # In a Python call, a string whose own quotes are not escaped: it goes on to the quote that ends the argument.
 _UNESCAPED = re.compile(
-    r"""\s*(["'])((?:\\.|(?!\w=\1)[^\\])*?)\1"""
+    r"""\s*(["'])((?:\\.|(?!\w=\1|\1\s*\)\s*[,\]])[^\\])*?)\1"""
     r"(?=\s*,\s*[\w-]+\s*=|\s*,?\s*\)\s*(?:\]\s*(?:<\|tool_call_end\|>|\Z)|,\s*[\w.:/-]+\((?:\)|[\w-]+=)))",
     re.S,
 )

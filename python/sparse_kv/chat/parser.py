@@ -134,19 +134,21 @@ class AnswerParser:
 
         What has no marker and is no call is ordinary text, so calls may follow it.
         """
-        assert self._format.calls is not None
-        text, heads = text.translate(self._as_markers), re.compile(self._format.calls.head)
+        syntax = self._format.calls
+        assert syntax is not None
+        text, heads = text.translate(self._as_markers), re.compile(syntax.head)
         position = searched = 0
         events: list[Event] = []
-        while head := heads.search(text, searched):
-            marked = not self._format.calls.unmarked or head[0].startswith(self._format.markers)
+        while searched <= len(text) and (head := heads.search(text, searched)):
+            searched, has_marker = max(head.end(), head.start() + 1), head[0].startswith(self._format.markers)
+            if syntax.brackets[0] and not has_marker and head.start() > position:  # the list of calls is over
+                continue
+            marked = has_marker or not syntax.unmarked
             if (read := self._call(text, head, cut)) and (marked or read[0].name in self._functions):
                 events += [*self._between(text[position : head.start()]), read[0]]
                 position = searched = read[1]
-            elif marked or not self._format.calls.closer:
+            elif marked or not syntax.closer:
                 break
-            else:
-                searched = max(head.end(), head.start() + 1)
         return events if cut else events + self._between(text[position:])
 
     def _call(self, text: str, head: re.Match[str], cut: bool) -> tuple[ToolCall, int] | None:

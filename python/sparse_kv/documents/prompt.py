@@ -1,5 +1,6 @@
 """A model's chat template as tokens, around users' own text."""
 
+import dataclasses
 from typing import Any
 
 from sparse_kv.chat.budget import ReasoningBudget
@@ -69,8 +70,9 @@ class DocumentPrompt:
             return None, None
         template, decode = self._template, self.tokenizer.decode
         opened, may_open = template.reasoning_after(decode(self.after)) if template.ends_reasoning else (False, False)
-        model = template.format, self._encoder
-        parser = AnswerParser(*model, {}, parallel=False, in_reasoning=opened, lead=template.format.lead)
+        format = template.format if template.ends_reasoning else dataclasses.replace(template.format, reasoning=None)
+        model = format, self._encoder
+        parser = AnswerParser(*model, {}, parallel=False, in_reasoning=opened, lead=format.lead)
         if not (opened or may_open):
             return parser, None
         return parser, ReasoningBudget(reasoning_tokens, *model, decode, vocab_size, in_reasoning=opened)

@@ -121,4 +121,5 @@ def test_ask_leaves_half_of_the_tokens_to_the_answer(ask):
     out = ask(
         lambda inner, size: Script(ids + ids_of("channels", "#" * 20), inner, size), "--max-new-tokens", "40", "--json"
     )
-    assert json.loads(out)["answers"][0]["answer"].strip("#")
+    answer = json.loads(out)["answers"][0]["answer"]
+    assert answer and "#" * 20 not in answer

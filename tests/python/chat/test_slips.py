@@ -85,6 +85,7 @@ def test_a_slip_gives_the_call_that_was_meant(family, answer, arguments):
         ("glm", f"<tool_call>write\n{GLM_TEXT}\n<arg_key>other</arg_key><arg_value>7</arg_value>\n</tool_call>"),
         ("mistral", '[TOOL_CALLS] [{"name": "write", "arguments": {"text": "a'),
         ("pythonic", python("write('a')")),
+        ("pythonic", python("write(text='f('a'), g('b')')")),
         ("pythonic", python("write(text=open('a').read())")),
         ("pythonic", python("write(text='a' other='b')")),
     ],
@@ -92,6 +93,14 @@ def test_a_slip_gives_the_call_that_was_meant(family, answer, arguments):
 def test_what_could_be_several_calls_or_none_stays_text(family, answer):
     text = tokenizer_of(family).decode(ids_of(family, answer), skip_special_tokens=True)
     assert parsed(family, answer, thinking=False) == ("", text, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("family", "text"), [("pythonic", "Then f(a), write(count=1),"), ("mistral", 'Or, {"name": "write"}, maybe,')]
+)
+def test_text_after_a_list_of_calls_holds_no_more_of_them(family, text):
+    calls = [("write", BOTH)]
+    assert parsed(family, answer_of(family, "", "", calls) + text) == ("", text, calls, "tool_calls")
 
 
 def test_a_call_may_follow_an_example_of_one_but_a_quoted_call_is_text():

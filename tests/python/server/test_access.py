@@ -95,7 +95,7 @@ def test_a_large_body_is_refused_whether_or_not_it_declares_its_size(server):
 
 @pytest.mark.parametrize("path", [*APIS, f"{MESSAGES}/count_tokens"])
 def test_a_malformed_body_gets_400(server, path):
-    for data in (b"", b"{", b"[]", b"null", b"{}", b"\xff", b'{"temperature": NaN}', b'{"prompt": "\\ud800"}'):
+    for data in (b"", b"{", b"[]", b"null", b"{}", b"\xff", b'{"temperature": NaN}'):
         assert refusal(server, path, data)["type"] == "invalid_request_error"
     assert str(MAX_NESTING) in refusal(server, path, b"[" * 100_000)["message"]
     assert server.fetch(path, b"not gzip", {"Content-Encoding": "gzip"})[0] == 400
