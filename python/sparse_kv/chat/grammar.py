@@ -173,16 +173,19 @@ class AnswerGrammar:
 
     def _members(self, schema: Mapping[str, Any], keys: list[str], member: Callable[[str], str], comma: str) -> str:
         """The members of `keys`, in that order and each once at most, with all that the schema requires."""
-        first = rest = ""  # the members from a key on: at the start, and after another member
-        needed = False
-        for key in reversed(keys):
-            own = self._rule(member(key))
-            if key in schema.get("required", ()):
-                first, rest, needed = self._rule(f"{own} {rest}"), self._rule(f'"{comma}" {own} {rest}'), True
-            else:
-                first = self._rule(f"{own} {rest}" + (f" | {first}" if first else ""))
-                rest = self._rule(f'("{comma}" {own})? {rest}')
-        return first if needed or not first else f"{first}?"
+        required = set(schema.get("required", ()))
+
+        def rules(keys: list[str]) -> tuple[str, str]:
+            """At least one of these members at the start, and any of them after another member."""
+            if len(keys) == 1:
+                own = self._rule(member(keys[0]))
+                return own, f'("{comma}" {own})' + ("" if keys[0] in required else "?")
+            half = len(keys) // 2  # a chain of rules would overflow llguidance's stack
+            (first, early), (second, late) = rules(keys[:half]), rules(keys[half:])
+            skipped = f" | {second}" if required.isdisjoint(keys[:half]) else ""
+            return self._rule(f"{first} {late}{skipped}"), self._rule(f"{early} {late}")
+
+        return rules(keys)[0] + ("" if required else "?") if keys else ""
 
     def _any_gemma_value(self) -> str:
         if not self._has_any:

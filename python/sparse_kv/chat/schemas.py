@@ -12,6 +12,7 @@ JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", l
 MAX_VISITS = 256  # references can loop
 MAX_BYTES = 256 << 10
 MAX_VALUES = 6000  # llguidance's time grows as their square
+MAX_OPTIONAL = 1024  # properties of one object, all of which llguidance weighs at each key
 MAX_PATTERNS = 64  # of patternProperties, which llguidance compares in pairs
 MAX_DEPTH = 600  # llguidance recurses through references, and would overflow the stack
 SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}  # keywords that hold schemas by name
@@ -30,6 +31,11 @@ def check_size(text: str) -> int:
             values += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
         if len(values) > MAX_VALUES:
             raise ValueError(f"the schema needs at most {MAX_VALUES:,} JSON values")
+    for value, _ in values:
+        if isinstance(properties := at(value, "properties"), dict):
+            required = {key for key in _listed(value, "required") if isinstance(key, str)}
+            if len(properties.keys() - required) > MAX_OPTIONAL:
+                raise ValueError(f"an object of the schema needs at most {MAX_OPTIONAL:,} optional properties")
     patterns = (at(value, "patternProperties") for value, _ in values)
     if sum(len(each) for each in patterns if isinstance(each, dict)) > MAX_PATTERNS:
         raise ValueError(f"the schema needs at most {MAX_PATTERNS} patternProperties")

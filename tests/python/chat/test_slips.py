@@ -184,3 +184,15 @@ def test_many_optional_properties_are_enforced_to_the_end(count):
     schema = {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(count)}}
     assert accepts("hermes", f'{{"p0": 1, "p1": 1, "p2": 1, "p{count - 1}": 1}}', json_schema=schema)
     assert not accepts("hermes", '{"p0": 1, "p399": "a"}', json_schema=schema)
+
+
+def test_more_optional_properties_are_refused_before_the_answer():
+    with pytest.raises(ValueError, match="at most 1,024 optional properties"):
+        prepare("hermes", json_schema={"properties": {f"p{i}": {} for i in range(1025)}})
+
+
+def test_a_tool_with_thousands_of_arguments_can_be_forced():
+    names = [f"p{i:04}" for i in range(2900)]
+    tools = [tool(parameters={"required": names}, strict=True)]
+    answer = answer_of("one turn", "", "", [("write", {names[0]: 1})])
+    assert not accepts("one turn", answer, tools=tools, tool_choice="required")
