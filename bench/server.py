@@ -64,11 +64,9 @@ def stream(url: str, data: bytes) -> dict[str, Any]:
 def bare(service: Service, data: bytes) -> list[float]:
     """When each token of the same request came from the engine alone."""
     engine, times = service.engine, []
-    engine.add(service.prepare(ChatReply, data)[0].request)
+    engine.add(service.prepare(ChatReply, data)[0][0])
     while engine.has_work:
-        engine.step()
-        times += [time.monotonic() for output in engine.outputs if output.token_ids]
-        engine.outputs.clear()
+        times += [time.monotonic() for output in engine.step() if output.token_ids]
     return times
 
 

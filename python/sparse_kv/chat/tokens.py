@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import AddedToken, normalizers
 
+from sparse_kv.core import interrupts
 from sparse_kv.engine.request import ContextLengthError
 
 CACHE_BYTES = 64 << 20
 CHUNK = 8192  # characters between cuts
 CONTEXT = 256  # characters on each side of a chunk that are tokenized with it
+UNBROKEN = 8  # characters with no word's end that a prompt may have in a row, for each token of the context
 ENTRY_BYTES = 700  # of Python's objects around a cached chunk
 WORD_END = re.compile(r"\w\W")
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -86,6 +88,11 @@ class Encoder:
         while True:
             chunks, count = [], 0
             for start, end in itertools.pairwise([0, *cuts, len(text)]):
+                interrupts.check()
+                if limit is not None and end - start > (most := UNBROKEN * max(limit, 4 * CHUNK)):  # tokenized at once
+                    raise ValueError(
+                        f"the prompt has over {most:,} characters in a row in which no word ends; cut them"
+                    )
                 chunks.append(self._chunk(text, start, end))
                 count += len(chunks[-1].ids)
                 if limit is not None and count > 2 * limit and end < len(text):

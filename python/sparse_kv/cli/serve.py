@@ -28,6 +28,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def serve(
     model_name: options.SavedModelName = None,
     load: Annotated[list[str] | None, Option(help="An index, which clients get as a model of its own name.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="The model's name in the APIs. It can be repeated.", show_default="--model")
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="SPARSE_KV_API_KEY", help="The key that clients must send.")] = None,
@@ -40,11 +43,15 @@ def serve(
         os.stat(path)
     if len(documents := {Path(path).stem: path for path in paths}) < len(paths):
         raise ValueError("--load has two files of one name, and clients choose by the name; rename one")
+    for served in (names := list(dict.fromkeys(served_model_name or ()))):
+        if not served.strip() or served in documents:
+            raise ValueError(f"--served-model-name is {served!r}, and needs a name that no index in --load has")
 
     from sparse_kv.documents.index import Index, with_saved_flags
     from sparse_kv.engine.engine import Engine
     from sparse_kv.engine.model import Model
     from sparse_kv.server.access import Access
+    from sparse_kv.server.connections import raise_file_limit
     from sparse_kv.server.server import listen, serving
 
     quiet_libraries()
@@ -61,7 +68,8 @@ def serve(
     def start() -> Engine:
         return Engine(Model(name, **flags))
 
-    with listen(host, port) as listener, serving(listener, access, start, documents) as service:
+    raise_file_limit()
+    with listen(host, port) as listener, serving(listener, access, start, documents, names) as service:
         for number in _SIGNALS:
             signal.signal(number, lambda *_: service.engine_loop.stop())
         service.engine_loop.run()

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back until a point where work can be undone."""
+"""Interrupting a step at the points where its work can be undone. Ctrl-C is held back until one."""
 
 import contextlib
 import signal
@@ -12,6 +12,7 @@ FORCE_AFTER_SECONDS = 3.0
 
 _pending: list[float] = []  # when each came
 _handlers: list[Callable[..., Any]] = []  # the one that has been replaced, while it is
+_thread = threading.local()
 
 
 @contextlib.contextmanager
@@ -30,16 +31,28 @@ def deferred() -> Iterator[None]:
         _deliver(handler)
 
 
+@contextlib.contextmanager
+def polling(poll: Callable[[], None]) -> Iterator[None]:
+    """Has `check` call a function on this thread, which interrupts by raising a BaseException."""
+    _thread.poll = poll
+    try:
+        yield
+    finally:
+        _thread.poll = None
+
+
 def check() -> None:
-    """Runs the handler of a delayed SIGINT, which by default raises KeyboardInterrupt."""
+    """Polls, and runs the handler of a delayed SIGINT, which by default raises KeyboardInterrupt."""
+    if poll := getattr(_thread, "poll", None):
+        poll()
     if _pending and _handlers and _on_main_thread():
         _deliver(_handlers[0])
 
 
 def _hold(*_: Any) -> None:
     _pending.append(time.monotonic())
-    if _pending[-1] - _pending[0] > FORCE_AFTER_SECONDS:
-        check()
+    if _pending[-1] - _pending[0] > FORCE_AFTER_SECONDS and _handlers:
+        _deliver(_handlers[0])
 
 
 def _deliver(handler: Callable[..., Any]) -> None:

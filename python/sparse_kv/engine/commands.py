@@ -102,7 +102,7 @@ class ScheduledChunk(NamedTuple):
     is_decode: bool
     blocks: list[int]  # names that sharers have in common, and that are never reused
     checkpoints: tuple[int, ...] = ()  # lengths in (past, end] at which to keep the recurrent state
-    sampling: tuple[SamplingMetadata, ...] = ()  # for the tokens that follow its last ones; none while a prompt goes on
+    sampling: tuple[SamplingMetadata, ...] = ()  # for the tokens that follow its last ones, if any are wanted
     is_whole: bool = False  # it is all that the cache lacked of a new prompt that wants an answer
 
     @property

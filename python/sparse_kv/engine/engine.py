@@ -17,16 +17,17 @@ from sparse_kv.core import checks, interrupts
 from sparse_kv.core.memory import GpuMemoryError, reported
 from sparse_kv.core.native import cpu
 from sparse_kv.engine import executors, tokenizer
+from sparse_kv.engine.checkpointing import prompt_boundaries
 from sparse_kv.engine.commands import Command, GetUsage, Reject, ReleasePages, ResetGraphs, ScheduledChunk
 from sparse_kv.engine.detokenizer import Detokenizer
 from sparse_kv.engine.disk_tier import SEGMENT_TOKENS
 from sparse_kv.engine.drafter import PromptLookup
 from sparse_kv.engine.model import Model
-from sparse_kv.engine.output_processor import error_output, progress_output, token_output
+from sparse_kv.engine.output_processor import error_output, progress_output, scored_output, token_output
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.persistence import Persistence
 from sparse_kv.engine.prefix_cache import PrefixCache
-from sparse_kv.engine.request import Constraint, ContextLengthError, Request
+from sparse_kv.engine.request import CacheSalt, Constraint, ContextLengthError, Request
 from sparse_kv.engine.sampler import Sample
 from sparse_kv.engine.sampling import SamplingParams
 from sparse_kv.engine.scheduler import Scheduler
@@ -93,11 +94,14 @@ class Engine:
         constraint: Constraint | None = None,
         skip_special_tokens: bool = False,
         max_cached: int | None = None,
+        salt: CacheSalt | None = None,
+        prompt_logprobs: bool = False,
     ) -> Request:
         """Checks a prompt of text or token ids, and makes a request of it.
 
         Without `reserve`, `max_tokens` is only a cap, and blocks are taken as the answer grows. A hybrid model takes
         checkpoints at the last `boundaries`, or else where the prompt ends. `max_cached` limits the reused prefix.
+        With `prompt_logprobs` the whole prompt is computed, and the outputs have its tokens' log-probabilities.
         """
         if not isinstance(params, SamplingParams | None):
             raise TypeError(f"sampling_params is a {type(params).__name__}, and needs a SamplingParams")
@@ -113,7 +117,9 @@ class Engine:
             params,
             min(room, params.max_tokens or room),
             reserve=reserve,
-            boundaries=[*(sorted(boundaries)[-3:] or [len(tokens)]), len(tokens) - 1],
+            boundaries=prompt_boundaries(len(tokens), boundaries),
+            salt=salt,
+            prompt_logprobs=prompt_logprobs,
             max_cached=max_cached,
             constraint=constraint,
             detokenizer=self.tokenizer and Detokenizer(self.tokenizer, params.stops, skip_special_tokens, tokens),
@@ -160,6 +166,12 @@ class Engine:
                 self.apply()
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def tidy(self) -> None:
+        """Keeps the host's memory and the disk tier's folder within their limits, while there are no steps to do it."""
+        self.follow_free_memory()
+        if self._persistence.disk is not None:
+            self._persistence.disk.collect()
 
     def follow_free_memory(self, chunks: Sequence[ScheduledChunk] = ()) -> None:
         """Gives idle prefixes back to the system while the host is short of memory, or would be after these chunks."""
@@ -240,6 +252,8 @@ class Engine:
     def _with_sampling(self, chunk: ScheduledChunk, drafts: bool) -> ScheduledChunk | None:
         """Adds to a chunk what decides the next token, and if the step has `drafts`, the tokens that may follow."""
         request = self.scheduler.running[chunk.request_id]
+        if request.unscored:
+            chunk = chunk._replace(sampling=(*request.scoring_metadata(chunk.end),))
         if chunk.end < len(request) or not request.max_tokens:
             return chunk
         drafter = request.drafter if drafts else None
@@ -250,7 +264,9 @@ class Engine:
             self._emit(request, error_output(request, error))
             return None
         draft = drafter.cut(draft[: len(sampling) - 1]) if drafter and draft else []
-        return chunk._replace(token_ids=chunk.token_ids + draft, sampling=(*sampling[: len(draft) + 1],))
+        return chunk._replace(
+            token_ids=chunk.token_ids + draft, sampling=(*chunk.sampling, *sampling[: len(draft) + 1])
+        )
 
     def _run(self, chunks: list[ScheduledChunk]) -> None:
         """Runs chunks together. If memory is short, it frees some, and leaves them to the next step."""
@@ -303,9 +319,13 @@ class Engine:
         for chunk in chunks:
             request = self.scheduler.running[chunk.request_id]
             self.scheduler.update(request, chunk.end - len(chunk.draft), chunk.checkpoints)
-            output = self._accept(request, chunk, samples[request.id]) if chunk.sampling else progress_output(request)
+            scored, drawn = (own := samples.get(request.id, []))[: request.unscored], own[request.unscored :]
+            output = scored_output(request, scored) if scored else progress_output(request)
+            if drawn and output.error is None:
+                scores, output = output.prompt_logprobs, self._accept(request, chunk, drawn)
+                output.prompt_logprobs = scores
             output.prefill_tokens = 0 if chunk.is_decode else len(chunk.token_ids)
-            if not chunk.sampling and chunk.past // SEGMENT_TOKENS < chunk.end // SEGMENT_TOKENS:
+            if not drawn and chunk.past // SEGMENT_TOKENS < chunk.end // SEGMENT_TOKENS:
                 self._persistence.save(request)  # so that a kill loses little
             self._emit(request, output)
 

@@ -1,11 +1,13 @@
 """Turning a request's new tokens into its outputs: their text, and whether the answer has ended."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.request import Request
 from sparse_kv.engine.sampler import FAILED, Sample
+
+NOT_FINITE = "the model's logits are not finite; try dtype 'bfloat16' or 'float32'"
 
 
 def progress_output(request: Request) -> RequestOutput:
@@ -26,12 +28,19 @@ def error_output(request: Request, error: Exception) -> RequestOutput:
     return dataclasses.replace(progress_output(request), error=error, finish_reason="error")
 
 
+def scored_output(request: Request, samples: Sequence[Sample]) -> RequestOutput:
+    """Reports the log-probabilities of a prompt's next tokens."""
+    if any(sample.token_id == FAILED for sample in samples):
+        return error_output(request, ValueError(NOT_FINITE))
+    request.unscored -= len(samples)
+    return dataclasses.replace(progress_output(request), prompt_logprobs=[x.logprobs for x in samples if x.logprobs])
+
+
 def token_output(request: Request, sample: Sample, eos_token_ids: Collection[int]) -> RequestOutput:
     """Appends a request's new token, and reports it."""
     token, output = sample.token_id, progress_output(request)
     if token == FAILED:
-        message = "the model's logits are not finite; try dtype 'bfloat16' or 'float32'"
-        return error_output(request, ValueError(message))
+        return error_output(request, ValueError(NOT_FINITE))
     request.append(token)
     output.token_ids, output.logprobs = [token], None if sample.logprobs is None else [sample.logprobs]
     ended = token in eos_token_ids and not request.params.ignore_eos

@@ -7,7 +7,7 @@ from sparse_kv.cache.usage import AttentionUsage
 
 
 class TokenLogprobs(NamedTuple):
-    """The log-probability of a generated token, and the likeliest tokens with theirs."""
+    """The log-probability of a token, and the likeliest tokens with theirs."""
 
     token_id: int
     logprob: float
@@ -22,6 +22,7 @@ class RequestOutput:
     token_ids: list[int] = field(default_factory=list)  # the new ones, with the one that ends the answer
     text: str = ""  # the new text: whole characters, and never an end token or any part of a stop string
     logprobs: list[TokenLogprobs] | None = None  # of the new tokens, if they were asked for
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # of the prompt's next tokens, from its second
     finish_reason: str | None = None  # "stop", "length" or "error"
     stop_string: str | None = None
     error: Exception | None = None

@@ -80,24 +80,25 @@ class Persistence:
         """Continues a request that has just started with what the disk tier has of its prompt."""
         while self.disk is not None and request.prefix is not None:
             match, matched = self.disk.match(request.reusable)
-            if not request.output:
+            if not request.resumed:
                 request.matched_tokens = max(request.matched_tokens, matched)
             if match.length < request.computed + MIN_SHARED:
                 return
             self.make_room(self._cache.plan.blocks_for(match.length - request.computed) + 1)
             try:
                 loaded = self._apply(Load(request.prefix.id, functools.partial(self.disk.load, match)))
-            except MemoryError as error:
+            except (MemoryError, OSError) as error:
                 return logger.warning("A cached prefix is not loaded, and its prompt is read again: %s", error)
             if loaded:
                 self._scheduler.update(request, match.length, (match.length,) if self._recurrent else ())
-                request.cached_tokens = request.cached_tokens if request.output else match.length
+                request.cached_tokens = request.cached_tokens if request.resumed else match.length
                 request.was_on_disk = True
 
     def save(self, request: Request) -> None:
         """Starts writing what the disk tier lacks of a running request."""
         if self.disk is not None and request.prefix is not None and request.prefix.savable:
-            self._apply(Save(request.prefix.id, functools.partial(self.disk.save, request.tokens(0, request.computed))))
+            tokens = request.cache_ids(0, request.computed)
+            self._apply(Save(request.prefix.id, functools.partial(self.disk.save, tokens)))
 
     def make_room(self, blocks: int) -> None:
         """Waits for the disk tier if its writes hold blocks that have been evicted, and that a step may need."""

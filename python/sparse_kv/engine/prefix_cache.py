@@ -60,6 +60,11 @@ class PrefixCache:
         self._heap: list[tuple[float, int]] = []  # priorities and ids, of which some are out of date
         self._clock = 0.0
 
+    @property
+    def spare_blocks(self) -> int:
+        """The blocks that no running sequence holds."""
+        return self.plan.host_blocks - len(self._running_blocks)
+
     def match(self, tokens: np.ndarray) -> tuple[Match, int]:
         """Finds the longest prefix that can be reused. Also returns how many tokens any sequence has in common."""
         longest, marked = self._tree.match(tokens)
@@ -73,7 +78,7 @@ class PrefixCache:
         shared = source.blocks[: match.length // self.plan.block_size] if source else []
         taken = sum(block not in self._running_blocks for block in shared)
         fresh = self.plan.blocks_for(tokens) - len(shared)
-        if len(self._running_blocks) + taken + fresh > self.plan.host_blocks or not self.gpu.fits(tokens):
+        if taken + fresh > self.spare_blocks or not self.gpu.fits(tokens):
             return None
         prefix = Prefix(next(self._ids), match.length, shared)
         self.prefixes[prefix.id] = prefix
@@ -93,7 +98,7 @@ class PrefixCache:
     def grow(self, prefix: Prefix, tokens: int) -> bool:
         """Gives a running sequence blocks for `tokens`, evicting as needed. False if running ones hold too many."""
         fresh = self.plan.blocks_for(tokens) - len(prefix.blocks)
-        if len(self._running_blocks) + fresh > self.plan.host_blocks:
+        if fresh > self.spare_blocks:
             return False
         if fresh > 0:
             names = list(itertools.islice(self._names, fresh))

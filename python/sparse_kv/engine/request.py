@@ -1,9 +1,10 @@
 """One prompt on its way through the engine."""
 
+import hashlib
 import random
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +15,26 @@ from sparse_kv.engine.sampling import SamplingMetadata, SamplingParams
 
 if TYPE_CHECKING:
     from sparse_kv.engine.prefix_cache import Prefix
+
+SALTED_TOKENS = 16  # enough to hold a hash that no two salts share
+
+
+class CacheSalt(NamedTuple):
+    """Keeps a request's prefixes apart from those under another salt, or none, after the first `shared` tokens."""
+
+    text: str
+    shared: int = 0
+
+    def applied(self, tokens: np.ndarray, begin: int) -> np.ndarray:
+        """Returns the tokens from `begin` on, with the salt's hash in those that follow the shared ones.
+
+        Those become negative, so they equal no plain token. Under one salt, different tokens stay different.
+        """
+        places = np.arange(max(begin, self.shared), min(begin + len(tokens), self.shared + SALTED_TOKENS))
+        digest = hashlib.shake_256(self.text.encode(errors="surrogatepass")).digest(4 * SALTED_TOKENS)
+        salted = tokens.copy()
+        salted[places - begin] ^= np.frombuffer(digest, "<i4")[places - self.shared] | np.int32(-(2**31))
+        return salted
 
 
 class ContextLengthError(ValueError):
@@ -50,6 +71,8 @@ class Request:
         reserve: bool = True,
         boundaries: Iterable[int] = (),
         max_cached: int | None = None,
+        salt: CacheSalt | None = None,
+        prompt_logprobs: bool = False,
         constraint: Constraint | None = None,
         detokenizer: Detokenizer | None = None,
         drafter: PromptLookup | None = None,
@@ -59,10 +82,14 @@ class Request:
         self.reserve = reserve  # it starts only with the blocks for all its tokens
         self.boundaries = set(boundaries)  # lengths at which a hybrid model takes a checkpoint
         self.max_cached = max_cached  # the most tokens to reuse
+        self.salt = salt
+        self.unscored = len(prompt) - 1 if prompt_logprobs else 0  # last tokens of the prompt that lack their logprobs
+        self.ticket = request_id  # its place in the queue
         self.constraint, self.detokenizer, self.drafter = constraint, detokenizer, drafter
         self.prefix: Prefix | None = None  # while it runs
         self.computed = 0  # tokens in its sequence
         self.cached_tokens = self.matched_tokens = 0
+        self.resumed = False  # it has been preempted, after a step of its own
         self.was_on_disk = False  # the cached tokens came from the disk tier
         seed = int(torch.randint(2**62, ())) if params.seed is None and params.temperature else params.seed
         self._random = random.Random((seed or 0) % 2**64)
@@ -85,14 +112,24 @@ class Request:
 
     @property
     def reusable(self) -> np.ndarray:
-        """The tokens that may come from a prefix. The last one goes through the model, if its logits are needed."""
-        end = len(self) - bool(self.max_tokens)
-        return self.tokens(0, end if self.max_cached is None or self.computed else min(end, self.max_cached))
+        """The `cache_ids` that may come from a prefix. A token goes through the model if its logits are needed."""
+        end = len(self) - bool(self.max_tokens) - self.unscored
+        return self.cache_ids(0, end if self.max_cached is None or self.computed else min(end, self.max_cached))
+
+    def cache_ids(self, begin: int, end: int) -> np.ndarray:
+        """Returns tokens as the prefix cache and the disk tier know them: salted, if the request has a salt."""
+        return self.salt.applied(self.tokens(begin, end), begin) if self.salt else self.tokens(begin, end)
 
     def tokens(self, begin: int, end: int) -> np.ndarray:
         if end <= (size := len(self.prompt)):
             return self.prompt[begin:end]
         return np.concatenate([self.prompt[begin:], np.array(self.output[max(0, begin - size) : end - size], np.int32)])
+
+    def scoring_metadata(self, end: int) -> list[SamplingMetadata]:
+        """Asks for the log-probability of each unscored token of the prompt that a chunk up to `end` predicts."""
+        tokens = self.prompt[len(self.prompt) - self.unscored : end + 1].tolist()
+        params = SamplingParams(temperature=0, logprobs=self.params.logprobs or 0)
+        return [SamplingMetadata(params, 0.0, given=token) for token in tokens]
 
     def sampling_metadata(self, draft: Sequence[int] = ()) -> list[SamplingMetadata]:
         """What decides the next token, and the one after each drafted token that the constraint allows."""

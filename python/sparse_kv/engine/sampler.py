@@ -36,6 +36,8 @@ def sample(logits: torch.Tensor, metadata: Sequence[SamplingMetadata]) -> list[S
     for first in range(0, len(drawn), step):
         rows = drawn[first : first + step]
         tokens[rows] = _draw(scores[rows].double() - peaks[rows, None], [metadata[row] for row in rows])
+    if given := {row: each.given for row, each in enumerate(metadata) if each.given is not None}:
+        tokens[list(given)] = tokens.new_tensor(list(given.values()))
     chosen = tokens.where(peaks.isfinite(), FAILED).tolist()
     return [
         Sample(

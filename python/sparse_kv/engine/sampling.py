@@ -72,3 +72,4 @@ class SamplingMetadata(NamedTuple):
     counts: Mapping[int, int] = {}  # of the generated tokens, for penalties
     prompt_set: np.ndarray | None = None  # the prompt's distinct tokens, for the repetition penalty
     allowed: np.ndarray | None = None  # bool [vocabulary]
+    given: int | None = None  # a token of the prompt, which is scored and not chosen

@@ -1,73 +1,92 @@
 """Which requests run, and which of their tokens go through the model in the next step."""
 
 import heapq
+import itertools
 import logging
 
+from sparse_kv.engine.checkpointing import chunk_checkpoints
 from sparse_kv.engine.commands import ScheduledChunk
 from sparse_kv.engine.prefix_cache import MIN_SHARED, PrefixCache
-from sparse_kv.engine.radix_tree import common_prefix
+from sparse_kv.engine.radix_tree import Match, common_prefix
 from sparse_kv.engine.request import Request
 
 logger = logging.getLogger("sparse_kv")
 
 # The fewest prompt tokens to which a shortage of GPU memory cuts a step, and the most steps until it doubles again.
 MIN_STEP_TOKENS, MAX_PATIENCE = 128, 256
-# A recurrent layer is called once more for each checkpoint inside a chunk, so a long chunk takes them more sparsely.
-MAX_GRID_CHECKPOINTS_PER_CHUNK = 8
+# The most prompt tokens of a step whose log-probabilities are wanted. Each takes a row of logits.
+MAX_SCORED_TOKENS = 128
 
 
 class Scheduler:
-    """Starts requests in the order that they came, and fills each step: decodes first, then chunks of prompts."""
+    """Starts requests in the order that they came, and fills each step: decodes first, then chunks of prompts.
+
+    A server shares the engine between clients, and sets two attributes. `prompt_tokens` limits the next step's chunks.
+    With `turn_steps`, a request that has run for so many steps gives its place in a full batch to one that waits, and
+    a request that waits for memory lets later ones pass.
+    """
 
     def __init__(self, cache: PrefixCache, max_tokens: int) -> None:
         self.cache, self.max_tokens, self._usual_tokens = cache, max_tokens, max_tokens
         self._patience, self._until_doubling = 2, 0  # in steps that have prompt tokens
         self.waiting: dict[int, Request] = {}
         self.running: dict[int, Request] = {}
-        self._queue: list[int] = []  # a heap of the waiting ids, apart from followers
+        self.prompt_tokens: int | None = None
+        self.turn_steps: int | None = None
+        self._steps, self._started = 0, dict[int, int]()  # the step at which each running request started
+        self._tickets = itertools.count()
+        self._queue: list[tuple[int, int]] = []  # a heap of tickets and ids, apart from followers and those passed
+        self._passed: list[tuple[int, int]] = []  # they try again when a running request ends
         self._full = False  # the first of those has to wait until a running request ends
         # A waiting request whose next tokens are about to be computed for a running one follows that, its leader.
-        self._followers: dict[int, list[tuple[int, int]]] = {}  # by leader, a heap of the shared lengths and ids
+        self._followers: dict[int, list[tuple[int, int, int]]] = {}  # by leader: shared lengths, tickets and ids
         self._leaders: dict[tuple[int, bytes], Request] = {}  # by where a prompt stands, and its next tokens
         self._leader_keys: dict[int, tuple[int, bytes]] = {}
         self._begun: set[int] = set()  # prompts of which some chunk has been computed
 
     def add(self, request: Request) -> None:
-        self.waiting[request.id] = request
-        heapq.heappush(self._queue, request.id)
+        self._enqueue(request, next(self._tickets))
 
     def remove(self, request_id: int) -> None:
         """Drops a request. What has been computed for it stays in the prefix cache."""
         self.waiting.pop(request_id, None)
         self._full = False
+        while self._passed:
+            heapq.heappush(self._queue, self._passed.pop())
         if (request := self.running.pop(request_id, None)) is not None and request.prefix is not None:
             prefix, request.prefix = request.prefix, None
+            request.resumed |= request.computed > request.cached_tokens  # should it start again
             self._begun.discard(request_id)
+            del self._started[request_id]
             self._lead(request, None)
             prefix.is_document = not request.max_tokens and request.computed == len(request)
-            self.cache.extend(prefix, request.tokens(prefix.length, request.computed))
+            self.cache.extend(prefix, request.cache_ids(prefix.length, request.computed))
             self.cache.retire(prefix)
 
     def admit(self) -> list[Request]:
         """Starts the waiting requests that fit, each from the longest prefix that is cached. Returns them."""
         started = []
-        while self._queue and not self._full and len(self.running) < self.cache.plan.sequences:
-            if (request := self.waiting.get(self._queue[0])) is not None:
-                tokens = request.reusable
-                match, matched = self.cache.match(tokens)
-                if not self._follow(request, matched):
-                    if (prefix := self.cache.open(match, request.reserved_tokens)) is None:
-                        self._full = True
-                        break
-                    if not request.output:
-                        request.cached_tokens, request.matched_tokens = match.length, matched
-                    if matched >= match.length + MIN_SHARED:  # others may part ways with a prefix here too
-                        request.boundaries.add(matched)
-                    request.prefix, request.computed = prefix, match.length
-                    self.running[request.id] = self.waiting.pop(request.id)
-                    self._lead(request, matched)
-                    started.append(request)
-            heapq.heappop(self._queue)
+        while self._queue and not self._full:
+            if (request := self.waiting.get(self._queue[0][1])) is None:
+                heapq.heappop(self._queue)
+                continue
+            crowded = len(self.running) >= self.cache.plan.sequences
+            if (overdue := self._overdue() if crowded else None) is None and crowded:
+                break
+            match, matched = self.cache.match(request.reusable)
+            if self._follow(request, matched):
+                heapq.heappop(self._queue)
+            elif overdue is not None:
+                if not self._holds_all(request, match):
+                    break
+                self._preempt(overdue, next(self._tickets))
+            elif self._start(request, match, matched):
+                heapq.heappop(self._queue)
+                started.append(request)
+            elif self.turn_steps and any(other.ticket < request.ticket for other in self.running.values()):
+                self._passed.append(heapq.heappop(self._queue))  # only while earlier ones run, so its turn comes
+            else:
+                self._full = True
         return started
 
     def schedule(self, decode_only: bool = False) -> list[ScheduledChunk]:
@@ -77,14 +96,17 @@ class Scheduler:
             if self._make_room(request):
                 chunks.append(self._chunk(request, 1))
         chunks = [chunk for chunk in chunks if chunk.request_id in self.running]
-        left -= len(chunks)
+        left = min(left - len(chunks), self.prompt_tokens or left)
+        self._steps, scored = self._steps + 1, MAX_SCORED_TOKENS
         prompts = [] if decode_only else [request for request in self.running.values() if not request.is_decoding]
         counts, share = dict.fromkeys(prompts, 0), left // 2 if self._begun else 0
         for order, room in ((sorted(prompts, key=lambda x: len(x) - x.computed), share), (prompts, left)):
             room = min(room, left)
             for request in order:
-                counts[request] += (count := min(room, len(request) - request.computed - counts[request]))
-                room, left = room - count, left - count
+                count = min(room, len(request) - request.computed - counts[request])
+                if request.unscored:
+                    scored -= (count := min(count, scored))
+                counts[request], room, left = counts[request] + count, room - count, left - count
         chunks += [self._chunk(request, count) for request, count in counts.items() if count]
         return chunks
 
@@ -119,7 +141,7 @@ class Scheduler:
         decoded, request.computed = request.is_decoding, computed
         if decoded and not checkpoints:  # the index hears of generated tokens in one go
             return
-        self.cache.extend(request.prefix, request.tokens(request.prefix.length, computed), checkpoints)
+        self.cache.extend(request.prefix, request.cache_ids(request.prefix.length, computed), checkpoints)
         if computed < len(request):
             self._begun.add(request.id)
         else:
@@ -128,12 +150,7 @@ class Scheduler:
 
     def _chunk(self, request: Request, count: int) -> ScheduledChunk:
         assert request.prefix is not None
-        past, end, checkpoints = request.computed, request.computed + count, set()
-        if step := self.cache.plan.checkpoint_interval:
-            while count > step * MAX_GRID_CHECKPOINTS_PER_CHUNK:
-                step *= 2
-            checkpoints = {*range(past - past % step + step, end + 1, step)}
-            checkpoints.update(at for at in request.boundaries if max(past, MIN_SHARED - 1) < at <= end)
+        past, end, interval = request.computed, request.computed + count, self.cache.plan.checkpoint_interval
         ids, prefix = request.tokens(past, end).tolist(), request.prefix
         whole = (past, end) == (request.cached_tokens, len(request)) and request.max_tokens > 0
         return ScheduledChunk(
@@ -144,30 +161,64 @@ class Scheduler:
             len(request.prompt),
             request.is_decoding,
             prefix.blocks,
-            (*sorted(checkpoints),),
+            chunk_checkpoints(request, past, end, interval) if interval else (),
             is_whole=whole and (count > 1 or not self._comes_again(request)),
         )
 
     def _comes_again(self, request: Request) -> bool:
         """Whether a prompt's last token is cached too. It then stays dense, to answer as it did the first time."""
-        return request.was_on_disk or self.cache.match(request.prompt)[1] == len(request.prompt)
+        return request.was_on_disk or self.cache.match(request.cache_ids(0, len(request)))[1] == len(request)
 
     def _make_room(self, request: Request) -> bool:
         """Gets a decode its block, preempting the latest requests that reserved none. The oldest always goes on."""
         while request.prefix is not None and not self.cache.grow(request.prefix, len(request)):
             victim = self.running[max(number for number, each in self.running.items() if not each.reserve)]
-            self.remove(victim.id)
-            self.add(victim)
+            self._preempt(victim, victim.ticket)
         return request.prefix is not None
+
+    def _enqueue(self, request: Request, ticket: int) -> None:
+        self.waiting[request.id], request.ticket = request, ticket
+        heapq.heappush(self._queue, (ticket, request.id))
+
+    def _preempt(self, request: Request, ticket: int) -> None:
+        """Sends a running request back to the queue. It goes on from what is then still cached."""
+        self.remove(request.id)
+        self._enqueue(request, ticket)
+
+    def _start(self, request: Request, match: Match, matched: int) -> bool:
+        """Starts a request from a match, unless running ones hold the memory that it needs."""
+        if (prefix := self.cache.open(match, request.reserved_tokens)) is None:
+            return False
+        if not request.resumed:
+            request.cached_tokens, request.matched_tokens = match.length, matched
+        if matched >= match.length + MIN_SHARED:  # others may part ways with a prefix here too
+            request.boundaries.add(matched)
+        request.prefix, request.computed = prefix, match.length
+        self.running[request.id], self._started[request.id] = self.waiting.pop(request.id), self._steps
+        self._lead(request, matched)
+        return True
+
+    def _overdue(self) -> Request | None:
+        """The request that has run for the longest, if it has had its turn."""
+        first = next(iter(self.running.values()))
+        return first if self.turn_steps and self._steps - self._started[first.id] >= self.turn_steps else None
+
+    def _holds_all(self, request: Request, match: Match) -> bool:
+        """Whether a request can start without evicting the preempted ones, which would then evict it in turn."""
+        paused = [len(x) - x.cached_tokens for x in self.waiting.values() if x.resumed and x is not request]
+        return sum(map(self.cache.plan.blocks_for, [*paused, len(request) - match.length])) <= self.cache.spare_blocks
 
     def _follow(self, request: Request, matched: int) -> bool:
         """Makes a request wait for a running prompt that is about to give it more to share."""
         tokens = request.reusable
         leader = self._leaders.get((matched, tokens[matched : matched + MIN_SHARED].tobytes()))
-        if leader is None or (shared := common_prefix(tokens, leader.prompt)) < matched + MIN_SHARED:
+        if leader is None:
+            return False
+        shared = common_prefix(tokens, leader.cache_ids(0, len(leader.prompt)))
+        if shared < matched + MIN_SHARED:
             return False
         leader.boundaries.add(shared)
-        heapq.heappush(self._followers.setdefault(leader.id, []), (shared, request.id))
+        heapq.heappush(self._followers.setdefault(leader.id, []), (shared, request.ticket, request.id))
         return True
 
     def _lead(self, request: Request, position: int | None) -> None:
@@ -175,11 +226,11 @@ class Scheduler:
         if self._leaders.get(key := self._leader_keys.pop(request.id, (0, b""))) is request:
             del self._leaders[key]
         if position is not None and position + MIN_SHARED <= len(request.prompt):
-            key = self._leader_keys[request.id] = (position, request.prompt[position : position + MIN_SHARED].tobytes())
+            key = self._leader_keys[request.id] = position, request.cache_ids(position, position + MIN_SHARED).tobytes()
             self._leaders[key] = request
         followers = self._followers.pop(request.id, [])
         while followers and (position is None or followers[0][0] <= request.computed):
-            heapq.heappush(self._queue, heapq.heappop(followers)[1])
+            heapq.heappush(self._queue, heapq.heappop(followers)[1:])
             self._full = False
         if followers:
             self._followers[request.id] = followers

@@ -12,11 +12,12 @@ from sparse_kv.server.apis.chat_completions import ChatReply
 from sparse_kv.server.apis.completions import CompletionReply
 from sparse_kv.server.apis.messages import MessagesReply
 from sparse_kv.server.apis.responses import ResponsesReply
+from sparse_kv.server.connections import MAX_BODY_BYTES, Connections
 from sparse_kv.server.errors import ApiError, as_api_error
-from sparse_kv.server.service import MAX_BODY_BYTES, Service
+from sparse_kv.server.service import Service
 
 logger = logging.getLogger("sparse_kv")
-Endpoint = Callable[..., Awaitable[web.StreamResponse]]  # a method of Service
+Endpoint = Callable[..., Awaitable[web.StreamResponse]]  # a method of Service, which for a POST also gets the body
 
 
 class App:
@@ -24,12 +25,15 @@ class App:
 
     def __init__(self, access: Access) -> None:
         self.service: Service | None = None  # set once the model is loaded
-        self._access = access
+        self._access, self.connections = access, Connections()
         self.web = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._word_errors, self._admit])
         self.web.on_response_prepare.append(access.add_cors_headers)
         self._add(web.get, "/health", Service.health)
         self._add(web.get, "/metrics", Service.metrics)
         self._add(web.get, "/v1/models", Service.models)
+        self._add(web.get, "/v1/models/{id:.+}", Service.model)
+        self._add(web.post, "/tokenize", Service.tokenize)
+        self._add(web.post, "/detokenize", Service.detokenize)
         self._add(web.post, "/v1/chat/completions", Service.generate, ChatReply)
         self._add(web.post, "/v1/completions", Service.generate, CompletionReply)
         self._add(web.post, "/v1/responses", Service.generate, ResponsesReply)
@@ -40,7 +44,9 @@ class App:
         async def handle(request: web.Request) -> web.StreamResponse:
             if self.service is None:
                 raise ApiError(503, "the model is loading; try again shortly")
-            return await endpoint(self.service, request, *args)
+            body = [await self.connections.read_body(request)] if request.method == "POST" else []
+            with self.connections.answering(request):
+                return await endpoint(self.service, request, *body, *args)
 
         self.web.add_routes([route(path, handle)])
 

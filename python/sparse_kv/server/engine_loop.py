@@ -7,19 +7,27 @@ import queue
 import time
 from collections.abc import Callable
 
+from sparse_kv.core import interrupts
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.outputs import RequestOutput
+from sparse_kv.engine.request import Request
+from sparse_kv.engine.sampling import SamplingParams
 from sparse_kv.engine.step_loop import StepLoop
 from sparse_kv.server.errors import ApiError
 from sparse_kv.server.generation import Generation
+from sparse_kv.server.pacing import CHUNK_SECONDS, Pacer
 
 logger = logging.getLogger("sparse_kv")
-DECODE_SHARE = 0.5  # of the time that a prompt's chunk took, given to running answers before the next chunk
+TURN_STEPS = 128  # after which a request gives its place in a full batch to one that waits
 # Tokens that come faster than this go to the event loop together: each time that it wakes, the engine loses the GIL.
 DELIVERY_SECONDS = 0.05
-IDLE_SECONDS = 1.0  # between looks at the host's free memory, while there is no request
+IDLE_SECONDS = 1.0  # between looks at the host's free memory and the disk, while there is no request
 
 Timed = tuple[RequestOutput, float, float]  # with the start and the end of its step
+
+
+class _StepAbandoned(BaseException):
+    """Undoes a long chunk, for a request that has arrived meanwhile. Like Ctrl-C, it fails no request."""
 
 
 class EngineLoop:
@@ -28,6 +36,8 @@ class EngineLoop:
     def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
         self._engine, self._loop = engine, loop
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.failed = False  # the engine can run nothing any more
+        self._wanted = False  # a request or a stop is among the commands
         # The event loop's:
         self._generations: dict[int, Generation] = {}
         self._closed = False
@@ -35,13 +45,16 @@ class EngineLoop:
         self._steps = StepLoop(engine)
         self._unsent: list[Timed] = []
         self._sent_at = 0.0
-        self._decode_seconds = 0.0  # what running answers are still owed
+        self._pacer = Pacer(engine.plan.step_tokens)
+        self._trial: Request | None = None  # the latest
+        engine.scheduler.turn_steps = TURN_STEPS
 
     def submit(self, generation: Generation) -> None:
         if self._closed:
             raise _shutting_down()
-        self._generations[generation.request.id] = generation
+        self._generations[generation.request.id], generation.queued_at = generation, time.monotonic()
         self._commands.put(functools.partial(self._steps.add, generation.request))
+        self._wanted = True
 
     def cancel(self, generation: Generation) -> None:
         """Ends a request before the next step, unless it has ended. What it has read stays cached."""
@@ -50,10 +63,12 @@ class EngineLoop:
             self._commands.put(functools.partial(self._steps.abort, generation.request.id))
 
     def stop(self) -> None:
-        """Makes `run` return after its current step. Any thread, or a signal handler, may call this."""
+        """Makes `run` return soon. Any thread, or a signal handler, may call this."""
         self._commands.put(None)
+        self._wanted = True
 
     def run(self) -> None:
+        """Steps the engine until `stop`. It raises RuntimeError if the engine has failed for good."""
         while self._run_once():
             pass
 
@@ -63,6 +78,7 @@ class EngineLoop:
 
     def _run_once(self) -> bool:
         try:
+            self._wanted = False
             if self._engine.has_work and self._commands.empty():
                 self._step()
                 return True
@@ -70,32 +86,54 @@ class EngineLoop:
             try:
                 command = self._commands.get(timeout=IDLE_SECONDS)
             except queue.Empty:
-                command = self._engine.follow_free_memory
+                command, self._pacer.contended = self._engine.tidy, False
             if command is None:
                 return False
             command()
         except Exception as error:  # no single request caused it, so the same step would fail again
-            failed = list(self._engine.scheduler.running or self._steps.receivers)  # those in the queue had no part
-            logger.exception("the engine failed; dropping %d requests", len(failed))
-            self._send()
-            self._loop.call_soon_threadsafe(self._fail, failed, ApiError(500, f"the engine failed: {error}"))
+            self._recover(error)
+        return True
+
+    def _recover(self, error: Exception) -> None:
+        """Drops the requests of a failed step, and tries one token. If that fails too, only a new process can help."""
+        failed, trial = list(self._engine.scheduler.running or self._steps.receivers), self._trial
+        logger.exception("the engine failed; dropping %d requests", len(failed))  # those in the queue had no part
+        self._send()
+        self._loop.call_soon_threadsafe(self._fail, failed, ApiError(500, f"the engine failed: {error}"))
+        try:
+            if trial is not None and trial.id in failed and not trial.output:
+                raise error
             for request_id in failed:
                 self._steps.abort(request_id)
-        return True
+            if trial is None or trial.id not in self._steps.receivers:
+                self._trial = self._engine.new_request([0], SamplingParams(temperature=0, max_tokens=1))
+                self._steps.add(self._trial)
+        except Exception:
+            self.failed = True
+            raise RuntimeError(f"the engine fails at every step, so the server needs a restart: {error}") from error
 
     def _step(self) -> None:
         decoding, start = sum(x.is_decoding for x in self._engine.scheduler.running.values()), time.monotonic()
-        prompts, decode_only = len(self._steps.receivers) > decoding, self._decode_seconds > 0 and decoding > 0
-        outputs, end = self._steps.step(decode_only=decode_only), time.monotonic()
+        pacer, prompts = self._pacer, len(self._steps.receivers) > decoding
+        pacer.contended |= len(self._steps.receivers) > 1
+        self._engine.scheduler.prompt_tokens, decode_only = pacer.prompt_tokens, pacer.owed_seconds > 0 and decoding > 0
+
+        def poll() -> None:
+            waits = self._wanted and not self._commands.empty()
+            if waits and prompts and not pacer.contended and time.monotonic() - start > CHUNK_SECONDS:
+                raise _StepAbandoned
+
+        try:
+            with interrupts.polling(poll):
+                outputs, end = self._steps.step(decode_only=decode_only), time.monotonic()
+        except _StepAbandoned:
+            pacer.contended = True  # so a prompt loses one chunk at most
+            return
         self._unsent += [(output, start, end) for output in outputs]
         # A prompt's next chunk may take long.
         if prompts or end - self._sent_at >= DELIVERY_SECONDS or any(output.finish_reason for output in outputs):
             self._send()
-        if decode_only:
-            self._decode_seconds -= end - start
-        else:
-            reading = any(not output.token_ids and not output.finish_reason for output in outputs)
-            self._decode_seconds = DECODE_SHARE * (end - start) if reading else 0.0
+        pacer.record(outputs, end - start, decode_only)
 
     def _send(self) -> None:
         if self._unsent:
@@ -108,6 +146,8 @@ class EngineLoop:
                 generation.put(output, start, end)
                 if generation.outcome:
                     self.cancel(generation)
+                if generation.successor is not None and generation.outcome in ("stop", "length"):
+                    self.submit(generation.successor)
 
     def _fail(self, request_ids: list[int], error: ApiError) -> None:
         for request_id in request_ids:

@@ -45,6 +45,13 @@ class PromptTooLong(ApiError):
         return ApiError(400, f"prompt is too long: {self.tokens} tokens > {self.limit} maximum").anthropic()
 
 
+class TooMuch(ApiError):
+    """A body past a limit other than its tokens. It has a long prompt's code and words, so that clients compact."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(400, f"prompt is too long: {cause}; send less", code="context_length_exceeded")
+
+
 def as_api_error(error: Exception) -> ApiError:
     """Returns an ApiError as it is. Any other error is a fault of ours, which is logged and becomes a 500."""
     if isinstance(error, ApiError):

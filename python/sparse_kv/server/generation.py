@@ -1,9 +1,8 @@
-"""One request in the engine, as the event loop sees it."""
+"""A request in the engine, as the event loop sees it."""
 
 import asyncio
 import contextlib
 import logging
-import time
 
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.request import Request
@@ -14,35 +13,24 @@ MAX_BACKLOG = 16384  # steps whose outputs a client has not read
 PROGRESS_SECONDS = 10.0
 
 
-class Generation:
-    """Holds a request's outputs until its handler takes them, and counts its tokens and times as they arrive."""
+class Backlog:
+    """Holds the outputs for one reply until its handler takes them."""
 
-    def __init__(self, request: Request, prompt_tokens: int) -> None:
-        self.request, self.prompt_tokens = request, prompt_tokens
-        self.cached_tokens = self.matched_tokens = self.read_tokens = self.output_tokens = 0
-        self.outcome: str | None = None  # the engine's finish reason, "error" or "cancelled"
-        self.queued_at = self._reported_at = time.monotonic()
-        self.started_at = self.read_at = self.updated_at = 0.0  # read_at: the latest step that read the prompt
-        self._backlog: list[RequestOutput] = []
+    def __init__(self) -> None:
+        self._outputs: list[RequestOutput] = []
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
 
-    def put(self, output: RequestOutput, step_start: float, step_end: float) -> None:
-        if output.error is not None:
-            self.fail(ApiError(500, f"the request failed: {output.error}"))
-            return
-        if len(self._backlog) >= MAX_BACKLOG:
-            self.fail(ApiError(408, f"the client fell {MAX_BACKLOG:,} tokens behind in reading its answer"))
-            return
-        if not self.output_tokens:
-            self._count_prompt(output, step_start, step_end)
-        self.output_tokens += len(output.token_ids)
-        self.updated_at, self.outcome = step_end, output.finish_reason
-        self._backlog.append(output)
-        self._changed.set()
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def put(self, output: RequestOutput) -> None:
+        if self._error is None:
+            self._outputs.append(output)
+            self._changed.set()
 
     def fail(self, error: ApiError) -> None:
-        self._error, self.outcome = error, "error"
+        self._error = self._error or error
         self._changed.set()
 
     async def take(self, timeout: float) -> list[RequestOutput]:
@@ -50,12 +38,41 @@ class Generation:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._changed.wait()
-        outputs, self._backlog = self._backlog, []
+        outputs, self._outputs = self._outputs, []
         if self._error is None:
             self._changed.clear()
         elif not outputs:
             raise self._error
         return outputs
+
+
+class Generation:
+    """Passes one prompt's outputs to its reply's backlog, and counts its tokens and times as they arrive."""
+
+    def __init__(self, request: Request, backlog: Backlog) -> None:
+        self.request, self.prompt_tokens, self.backlog = request, len(request.prompt), backlog
+        self.successor: Generation | None = None  # a later prompt of the same list, which joins the queue after it
+        self.cached_tokens = self.matched_tokens = self.read_tokens = self.output_tokens = 0
+        self.outcome: str | None = None  # the engine's finish reason, "error" or "cancelled"
+        self.queued_at = self.started_at = self.updated_at = self._reported_at = 0.0
+        self.read_at = 0.0  # the end of the latest step that read the prompt
+
+    def put(self, output: RequestOutput, step_start: float, step_end: float) -> None:
+        if output.error is not None:
+            self.fail(ApiError(500, f"the request failed: {output.error}"))
+            return
+        if len(self.backlog) >= MAX_BACKLOG:
+            self.fail(ApiError(408, f"the client fell {MAX_BACKLOG:,} tokens behind in reading its answer"))
+            return
+        if not self.output_tokens:
+            self._count_prompt(output, step_start, step_end)
+        self.output_tokens += len(output.token_ids)
+        self.updated_at, self.outcome = step_end, output.finish_reason
+        self.backlog.put(output)
+
+    def fail(self, error: ApiError) -> None:
+        self.outcome = "error"
+        self.backlog.fail(error)
 
     def summary(self) -> str:
         """The request's line in the log."""
@@ -74,7 +91,7 @@ class Generation:
         self.cached_tokens, self.matched_tokens = output.cached_tokens, output.matched_tokens
         done = min(output.computed_tokens, self.prompt_tokens)
         self.read_tokens = done - self.cached_tokens
-        if done < self.prompt_tokens and step_end - self._reported_at >= PROGRESS_SECONDS:
+        if done < self.prompt_tokens and step_end - (self._reported_at or self.queued_at) >= PROGRESS_SECONDS:
             self._reported_at = step_end
             progress = f"{done:,} of {self.prompt_tokens:,} prompt tokens{self._reading_speed()}"
             logger.info("request %d: reading, %s", self.request.id, progress)

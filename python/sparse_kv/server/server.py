@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -29,7 +29,8 @@ def _without_bytes(record: logging.LogRecord) -> bool:
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=1024)
     except OSError as error:
         raise OSError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port") from None
 
@@ -41,20 +42,24 @@ def warn_if_exposed(address: str, access: Access) -> None:
 
 @contextlib.contextmanager
 def serving(
-    listener: socket.socket, access: Access, load: Callable[[], Engine], indexes: Mapping[str, str] | None = None
+    listener: socket.socket,
+    access: Access,
+    load: Callable[[], Engine],
+    indexes: Mapping[str, str] | None = None,
+    names: Sequence[str] = (),
 ) -> Iterator[Service]:
     """Answers HTTP in a second thread, with 503 until `load` returns. The caller then runs `service.engine_loop`.
 
     So one thread loads the model, steps it and closes it. Leaving the block saves what the disk tier lacks. `indexes`
-    has the files to offer as models, by name.
+    has the files to offer as models, by name, and `names` replace the model's own.
     """
     address, port = listener.getsockname()[:2]
     warn_if_exposed(address, access)
     app = App(access)
-    with contextlib.ExitStack() as closed_last, _http_thread(app.web, listener) as loop:
+    with contextlib.ExitStack() as closed_last, _http_thread(app, listener) as loop:
         engine = load()
         closed_last.callback(engine.close)
-        app.service = Service(engine, loop, {name: engine.load_prefix(x) for name, x in (indexes or {}).items()})
+        app.service = Service(engine, loop, {name: engine.load_prefix(x) for name, x in (indexes or {}).items()}, names)
         logger.info(
             "Serving %s at http://%s:%d. A request may have %s tokens, and %s tokens fit in the cache.",
             engine.model.name,
@@ -68,18 +73,26 @@ def serving(
 
 
 @contextlib.contextmanager
-def _http_thread(app: web.Application, listener: socket.socket) -> Iterator[asyncio.AbstractEventLoop]:
+def _http_thread(app: App, listener: socket.socket) -> Iterator[asyncio.AbstractEventLoop]:
     logging.getLogger("aiohttp.server").addFilter(_without_bytes)
     loop = asyncio.new_event_loop()
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
+    runner = web.AppRunner(app.web, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
     loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.SockSite(runner, listener, backlog=1024).start())
+    assert runner.server is not None
+    accepting = loop.create_task(app.connections.accept(listener, runner.server))
+
+    async def shut_down() -> None:
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        listener.close()
+        await runner.cleanup()
+
     thread = threading.Thread(target=loop.run_forever, name="sparse-kv-http", daemon=True)
     thread.start()
     try:
         yield loop
     finally:
-        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        asyncio.run_coroutine_threadsafe(shut_down(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()

@@ -2,41 +2,46 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 import prometheus_client
+import pydantic_core
 from aiohttp import web
 
 from sparse_kv.chat.processor import ChatProcessor
 from sparse_kv.engine.engine import Engine
-from sparse_kv.engine.request import ContextLengthError
+from sparse_kv.engine.request import CacheSalt, Request
 from sparse_kv.engine.tokenizer import require_tokenizer
+from sparse_kv.server.apis import tokenization
+from sparse_kv.server.apis.body import Json, Prompt
+from sparse_kv.server.apis.completions import CompletionBody, CompletionReply
 from sparse_kv.server.apis.messages import MessagesBody
 from sparse_kv.server.apis.reply import Reply
 from sparse_kv.server.engine_loop import EngineLoop
-from sparse_kv.server.errors import ApiError, PromptTooLong
-from sparse_kv.server.generation import Generation
+from sparse_kv.server.errors import ApiError
+from sparse_kv.server.generation import Backlog, Generation
 from sparse_kv.server.metrics import Metrics
+from sparse_kv.server.preparing import prepared
 from sparse_kv.server.sending import send_stream, send_whole
 
 logger = logging.getLogger("sparse_kv")
-MAX_REQUESTS = 256  # being read, queued or answered
-MAX_BODY_BYTES = 32 << 20
-T = TypeVar("T")
+MAX_REQUESTS = 256  # whose bodies have arrived, and that are being prepared, queued or answered
 
 
 class Service:
     """Takes a request from its body to its reply: prepared in a worker thread, and generated in the engine's."""
 
-    def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop, documents: Mapping[str, np.ndarray]) -> None:
-        """`documents` has the tokens of loaded indexes, by the model name that each answers to."""
+    def __init__(
+        self, engine: Engine, loop: asyncio.AbstractEventLoop, documents: Mapping[str, np.ndarray], names: Sequence[str]
+    ) -> None:
+        """`documents` has the tokens of loaded indexes, by name. `names` replace the model's own."""
         require_tokenizer(engine.tokenizer, "the server takes text")
-        self.engine, self.engine_loop = engine, EngineLoop(engine, loop)
+        self.engine, self.engine_loop, self._names = engine, EngineLoop(engine, loop), names
         self.chat = ChatProcessor.of(engine)
         self.chat.warm_up()
         self._documents = {name: self.chat.about(tokens) for name, tokens in documents.items()}
@@ -47,6 +52,8 @@ class Service:
         self._workers = ThreadPoolExecutor(MAX_REQUESTS, "sparse-kv-prepare")
 
     async def health(self, request: web.Request) -> web.Response:
+        if self.engine_loop.failed:
+            raise ApiError(503, "the engine fails at every step, so the server needs a restart")
         return web.json_response({"status": "ok"})
 
     async def metrics(self, request: web.Request) -> web.Response:
@@ -54,50 +61,86 @@ class Service:
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def models(self, request: web.Request) -> web.Response:
-        shared = {"object": "model", "created": self._created, "owned_by": "sparse-kv"}
-        models = [
-            {"id": name, **shared, "max_model_len": self.engine.plan.max_model_len - len(chat.document)}
-            for name, chat in ({self.engine.model.name: self.chat} | self._documents).items()
-        ]
-        return web.json_response({"object": "list", "data": models})
+        return web.json_response({"object": "list", "data": list(self._cards().values())})
 
-    async def count_tokens(self, request: web.Request) -> web.Response:
-        with self._slot():
-            count = await self._read(request, self._count)
-        return web.json_response({"input_tokens": count})
+    async def model(self, request: web.Request) -> web.Response:
+        if (name := request.match_info["id"]) not in (cards := self._cards()):
+            message = f"there is no model {name!r:.200}; this server has {', '.join(cards)}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return web.json_response(cards[name])
 
-    async def generate(self, request: web.Request, reply_type: type[Reply]) -> web.StreamResponse:
+    async def count_tokens(self, request: web.Request, data: bytes) -> web.Response:
+        return await self._reply(self._count, data)
+
+    async def tokenize(self, request: web.Request, data: bytes) -> web.Response:
+        return await self._reply(functools.partial(tokenization.tokenize, self.engine, self._chat_for), data)
+
+    async def detokenize(self, request: web.Request, data: bytes) -> web.Response:
+        return await self._reply(functools.partial(tokenization.detokenize, self.engine), data)
+
+    async def generate(self, request: web.Request, data: bytes, reply_type: type[Reply]) -> web.StreamResponse:
         with self._slot():
-            generation, reply = await self._read(request, lambda data: self.prepare(reply_type, data))
-            self.engine_loop.submit(generation)
+            requests, reply = await prepared(self._workers, functools.partial(self.prepare, reply_type), data)
+            backlog, at_once = Backlog(), max(1, self.engine.plan.sequences // 2)  # a list leaves room for others
+            generations = [Generation(each, backlog) for each in requests]
+            for earlier, later in zip(generations, generations[at_once:], strict=False):
+                earlier.successor = later
+            for generation in generations[:at_once]:
+                self.engine_loop.submit(generation)
             try:
-                return await (send_stream if reply.body.stream else send_whole)(request, generation, reply)
+                return await (send_stream if reply.body.stream else send_whole)(request, backlog, reply)
             finally:  # a disconnect cancels the handler
-                self.engine_loop.cancel(generation)
-                self._metrics.record(generation)
-                logger.info("request %d, %s: %s", generation.request.id, request.path, generation.summary())
+                for generation in (each for each in generations if each.queued_at):
+                    self.engine_loop.cancel(generation)
+                    self._metrics.record(generation)
+                    logger.info("request %d, %s: %s", generation.request.id, request.path, generation.summary())
 
-    def prepare(self, reply_type: type[Reply], data: bytes) -> tuple[Generation, Reply]:
+    def prepare(self, reply_type: type[Reply], data: bytes) -> tuple[list[Request], Reply]:
         """Parses, templates, tokenizes and checks a body: all that can refuse a request, before any header is sent."""
         body = reply_type.body_type.parse(data)
-        params = self.chat.sampling_params(**body.sampling())
-        prompt = body.prepare(self._documents.get(body.model, self.chat))
-        request = self.engine.new_request(
-            prompt.token_ids,
-            params,
-            reserve=False,
-            boundaries=prompt.boundaries,
-            constraint=prompt.constraint,
-            skip_special_tokens=prompt.skip_special_tokens,
-        )
-        reply = reply_type(
-            body, prompt, self.chat, body.model if body.model in self._documents else self.engine.model.name
-        )
-        return Generation(request, len(prompt.token_ids)), reply
+        params, chat = self.chat.sampling_params(**body.sampling()), self._chat_for(body.model)
+        name = body.model if body.model in self._cards() else next(iter(self._cards()))
 
-    def _count(self, data: bytes) -> int:
+        def new_request(prompt: Prompt, prompt_logprobs: bool = False) -> Request:
+            return self.engine.new_request(
+                prompt.token_ids,
+                params,
+                reserve=False,
+                boundaries=prompt.boundaries,
+                constraint=prompt.constraint,
+                skip_special_tokens=prompt.skip_special_tokens,
+                salt=CacheSalt(body.cache_salt, len(chat.document)) if body.cache_salt else None,
+                prompt_logprobs=prompt_logprobs,
+            )
+
+        if isinstance(body, CompletionBody):
+            requests = [new_request(each, body.scores_prompts) for each in body.prompts(chat)]
+            return requests, CompletionReply(body, requests, chat, name, self.engine.tokenizer)
+        prompt = body.prepare(chat)
+        return [new_request(prompt)], reply_type(body, prompt, self.chat, name)
+
+    def _chat_for(self, model: str) -> ChatProcessor:
+        return self._documents.get(model, self.chat)
+
+    def _cards(self) -> dict[str, Json]:
+        """Describes the model under each of its names, and then the indexes."""
+        shared = {"object": "model", "created": self._created, "owned_by": "sparse-kv"}
+        return {
+            name: {"id": name, **shared, "max_model_len": self.engine.plan.max_model_len - len(chat.document)}
+            for name, chat in (
+                dict.fromkeys(self._names or [self.engine.model.name], self.chat) | self._documents
+            ).items()
+        }
+
+    def _count(self, data: bytes) -> Json:
         body = MessagesBody.parse(data)
-        return self._documents.get(body.model, self.chat).count_tokens(body.chat_request())
+        return {"input_tokens": self._chat_for(body.model).count_tokens(body.chat_request())}
+
+    async def _reply(self, handle: Callable[[bytes], Json], data: bytes) -> web.Response:
+        """Answers a request that does not need the engine's thread."""
+        with self._slot():
+            text = await prepared(self._workers, lambda x: pydantic_core.to_json(handle(x)), data)
+        return web.Response(body=text, content_type="application/json")
 
     @contextlib.contextmanager
     def _slot(self) -> Iterator[None]:
@@ -109,20 +152,3 @@ class Service:
             yield
         finally:
             self._requests -= 1
-
-    async def _read(self, request: web.Request, handle: Callable[[bytes], T]) -> T:
-        """Reads the body, and passes it to `handle` in a worker thread."""
-        try:
-            if (request.content_length or 0) > MAX_BODY_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-            data = await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB; send less") from None
-        except (web.RequestPayloadError, ConnectionError):
-            raise ApiError(400, "the body is cut short, or does not match its Content-Encoding") from None
-        try:
-            return await asyncio.wrap_future(self._workers.submit(handle, data))
-        except ContextLengthError as error:
-            raise PromptTooLong(error.prompt_tokens, error.limit) from None
-        except (ValueError, TypeError) as error:
-            raise ApiError(400, str(error)) from None

@@ -145,6 +145,13 @@ class Server(Client):
     def says(self, text, end="<|im_end|>"):
         self.engine.script = text + end
 
+    def fail_next_step(self):
+        def fail():
+            self.engine.before_step = None
+            raise ZeroDivisionError("division by zero")
+
+        self.engine.before_step = fail
+
     def ended(self, outcome):
         return self.metric(f'requests_total{{outcome="{outcome}"}}')
 
@@ -161,7 +168,7 @@ class Server(Client):
 
 
 @contextlib.contextmanager
-def running(template="hermes", family="llama", access=None, while_loading=None, **fields):
+def running(template="hermes", family="llama", access=None, while_loading=None, indexes=None, **fields):
     fields = {"max_model_len": 4096, "max_num_batched_tokens": 256} | fields
     model, ready = Model(model_folder(template, family), device="cpu", num_kvcache_blocks=128, **fields), Future()
 
@@ -171,7 +178,7 @@ def running(template="hermes", family="llama", access=None, while_loading=None, 
         return ScriptedEngine(model)
 
     def run():
-        with serving(listener, access or Access(), load) as service:
+        with serving(listener, access or Access(), load, indexes) as service:
             ready.set_result(service)
             service.engine_loop.run()
 

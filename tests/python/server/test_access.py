@@ -13,8 +13,8 @@ from server.rig import Client, running
 from server.shapes import APIS, CHAT, CHATS, MESSAGES, RESPONSES, TOOLS, ask, body, refusal
 from sparse_kv.server.access import Access
 from sparse_kv.server.apis.body import MAX_NESTING
+from sparse_kv.server.connections import MAX_BODY_BYTES
 from sparse_kv.server.server import warn_if_exposed
-from sparse_kv.server.service import MAX_BODY_BYTES
 
 PAGE = "https://page.example"
 

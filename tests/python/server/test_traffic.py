@@ -68,7 +68,7 @@ def test_a_slow_reply_that_is_not_streamed_sends_spaces_and_breaks_off_if_it_fai
     assert json.load(response)["usage"]["completion_tokens"] == 2
     with server.held() as allow:
         response = server.send(CHAT, body(CHAT)).getresponse()
-        server.engine.before_step = lambda: 1 / 0
+        server.fail_next_step()
         allow()
         with pytest.raises(http.client.IncompleteRead):
             response.read()
@@ -172,11 +172,12 @@ def test_a_full_queue_gets_429_at_once(server, monkeypatch):
 @pytest.mark.parametrize("path", APIS)
 def test_a_failed_step_fails_its_requests_and_the_server_goes_on(server, path):
     expected = ask(server, path, limit=4).text
-    server.engine.before_step = lambda: 1 / 0
+    server.fail_next_step()
     assert refusal(server, path, body(path), 500)["message"] == "the engine failed: division by zero"
+    assert ask(server, path, limit=4).text == expected
+    server.fail_next_step()
     last = streamed(server, path, body(path))[-1]
     assert last.get("response", last)["error"]["message"] == "the engine failed: division by zero"
-    server.engine.before_step = None
     assert ask(server, path, limit=4).text == expected
 
 

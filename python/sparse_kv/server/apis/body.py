@@ -16,6 +16,7 @@ from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.validation import JsonObject, first_fault, without_nulls
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.request import Constraint
+from sparse_kv.engine.sampling import SamplingParams
 from sparse_kv.server.errors import ApiError
 
 logger = logging.getLogger("sparse_kv")
@@ -52,6 +53,7 @@ class Body(JsonObject):
 
     model: str = ""  # any name but an index's is answered by the one model, since agents ask for several by fixed names
     stream: bool = False
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -90,7 +92,7 @@ class Body(JsonObject):
 
     def sampling(self) -> Json:
         """Returns the fields of SamplingParams that the body sets."""
-        fields = self.model_dump(include=Body.model_fields.keys() - {"model", "stream"}, exclude_none=True)
+        fields = self.model_dump(include=Body.model_fields.keys() & SamplingParams.__annotations__, exclude_none=True)
         return fields | {"top_p": 1.0, "top_k": 1} if self.top_p == 0 else fields
 
 
