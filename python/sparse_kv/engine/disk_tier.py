@@ -280,7 +280,7 @@ class DiskTier:
 
     def _make_room(self, size: int, parent: _Segment | None) -> bool:
         """Deletes the segments that nothing continues, least recently used first, until a child of `parent` fits."""
-        capacity = max(0, self._capacity())
+        capacity = self._capacity() if size else self._max_bytes  # a full disk alone deletes nothing
         if size + sum(each.size for each in self._chain(parent)) > capacity:
             return False
         while self.bytes + size > capacity:

@@ -96,17 +96,19 @@ class Scheduler:
             if self._make_room(request):
                 chunks.append(self._chunk(request, 1))
         chunks = [chunk for chunk in chunks if chunk.request_id in self.running]
-        left = min(left - len(chunks), self.prompt_tokens or left)
+        left = whole = min(left - len(chunks), self.prompt_tokens or left)
         self._steps, scored = self._steps + 1, MAX_SCORED_TOKENS
         prompts = [] if decode_only else [request for request in self.running.values() if not request.is_decoding]
         counts, share = dict.fromkeys(prompts, 0), left // 2 if self._begun else 0
         for order, room in ((sorted(prompts, key=lambda x: len(x) - x.computed), share), (prompts, left)):
             room = min(room, left)
             for request in order:
-                count = min(room, len(request) - request.computed - counts[request])
-                if request.unscored:
-                    scored -= (count := min(count, scored))
+                rest = len(request) - request.computed - counts[request]
+                count = min(room, rest, scored if request.unscored else rest)
+                if count < rest <= whole and left < whole and self.turn_steps and not self._begun:
+                    continue  # a later step holds it uncut, so its answer does not depend on the others
                 counts[request], room, left = counts[request] + count, room - count, left - count
+                scored -= count if request.unscored else 0
         chunks += [self._chunk(request, count) for request, count in counts.items() if count]
         return chunks
 

@@ -36,7 +36,7 @@ class EngineLoop:
     def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
         self._engine, self._loop = engine, loop
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self.failed = False  # the engine can run nothing any more
+        self.failed = False  # not even one token can be computed
         self._wanted = False  # a request or a stop is among the commands
         # The event loop's:
         self._generations: dict[int, Generation] = {}
@@ -86,7 +86,7 @@ class EngineLoop:
             try:
                 command = self._commands.get(timeout=IDLE_SECONDS)
             except queue.Empty:
-                command, self._pacer.contended = self._engine.tidy, False
+                command = self._idle
             if command is None:
                 return False
             command()
@@ -105,12 +105,28 @@ class EngineLoop:
                 raise error
             for request_id in failed:
                 self._steps.abort(request_id)
-            if trial is None or trial.id not in self._steps.receivers:
-                self._trial = self._engine.new_request([0], SamplingParams(temperature=0, max_tokens=1))
-                self._steps.add(self._trial)
+            self._start_trial()
         except Exception:
             self.failed = True
             raise RuntimeError(f"the engine fails at every step, so the server needs a restart: {error}") from error
+
+    def _start_trial(self) -> None:
+        """Asks for one token, which shows whether a failure came from its requests or from the engine."""
+        if self._trial is None or self._trial.id not in self._steps.receivers:
+            self._trial = self._engine.new_request([0], SamplingParams(temperature=0, max_tokens=1))
+            self._steps.add(self._trial, self._end_trial)
+
+    def _end_trial(self, output: RequestOutput) -> None:
+        """Takes the trial's result. An error that fails requests one by one, such as a lack of memory, may pass."""
+        if output.error is not None and not self.failed:
+            logger.error("every request fails: %s", output.error)
+        self.failed = output.error is not None
+
+    def _idle(self) -> None:
+        self._pacer.contended = False
+        self._engine.tidy()
+        if self.failed:
+            self._start_trial()
 
     def _step(self) -> None:
         decoding, start = sum(x.is_decoding for x in self._engine.scheduler.running.values()), time.monotonic()
@@ -134,6 +150,9 @@ class EngineLoop:
         if prompts or end - self._sent_at >= DELIVERY_SECONDS or any(output.finish_reason for output in outputs):
             self._send()
         pacer.record(outputs, end - start, decode_only)
+        clients = [output for output in outputs if self._trial is None or output.request_id != self._trial.id]
+        if any(output.error or (self.failed and output.token_ids) for output in clients):
+            self._start_trial()
 
     def _send(self) -> None:
         if self._unsent:

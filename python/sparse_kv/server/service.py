@@ -53,7 +53,7 @@ class Service:
 
     async def health(self, request: web.Request) -> web.Response:
         if self.engine_loop.failed:
-            raise ApiError(503, "the engine fails at every step, so the server needs a restart")
+            raise ApiError(503, "the engine fails at every step; the server's log has the cause")
         return web.json_response({"status": "ok"})
 
     async def metrics(self, request: web.Request) -> web.Response:

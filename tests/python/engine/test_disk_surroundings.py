@@ -76,6 +76,8 @@ def test_on_a_small_disk_old_prefixes_go_and_a_tenth_stays_free(tmp_path, one_fi
         assert [cached(llm, prompt(200, seed)) for seed in (5, 4, 3, 0)] == [199, 199, 199, 0]
         others = total
         assert [cached(llm, prompt(200, 9)) for _ in range(2)] == [0, 0] and "the disk holds no more" in caplog.text
+    with engine(cache_dir=tmp_path) as llm:
+        assert cached(llm, prompt(200)) == 199
 
 
 @pytest.mark.parametrize("listed", [True, False])

@@ -52,6 +52,14 @@ def test_short_requests_pass_one_that_waits_for_memory_but_only_while_earlier_on
         assert not late.computed and simulation.step()
 
 
+def test_a_prompt_that_fits_a_step_is_not_cut_to_fill_one():
+    simulation = taking_turns(256, 100, 4)
+    simulation.scheduler.prompt_tokens = 100
+    for length in (60, 61, 62):
+        simulation.add(prompt(length))
+    assert [[len(chunk.token_ids) for chunk in simulation.step()] for _ in range(3)] == [[60], [61], [62]]
+
+
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 1), st.integers(1, 150), st.sampled_from("-ab")), max_size=7), st.booleans())
 def test_with_turns_and_salts_every_answer_finishes_from_its_own_tokens(jobs, hybrid):

@@ -74,7 +74,18 @@ def test_health_is_503_once_every_step_fails():
             status = thread.submit(client.fetch, CHAT, body(CHAT))
             with pytest.raises(RuntimeError, match="fails at every step"):
                 running.engine_loop.run()
-        assert status.result()[0] == 500 and "restart" in refusal(client, "/health", None, 503)["message"]
+        assert status.result()[0] == 500 and "every step" in refusal(client, "/health", None, 503)["message"]
+
+
+def test_health_is_503_for_as_long_as_no_request_gets_memory(server, monkeypatch):
+    def short(*_):
+        raise MemoryError("none left")
+
+    monkeypatch.setattr(engine_loop, "IDLE_SECONDS", 0.01)
+    with server.engine.info.weights.register_forward_hook(short):
+        assert "none left" in refusal(server, CHAT, body(CHAT), 500)["message"]
+        until(lambda: server.fetch("/health")[0] == 503)
+    until(lambda: server.fetch("/health")[0] == 200)
 
 
 def test_a_short_request_is_served_beside_a_full_batch_of_endless_answers():
