@@ -108,6 +108,8 @@ class Speculator:
         states = self._main_states.take(tokens)
         for chunk, end in zip(chunks, ends, strict=True):
             track = self.tracks[chunk.sequence_id]
+            if track.end + len(track.hidden) - 1 != chunk.past:  # the step is being taken again
+                track.truncate(chunk.past)
             if len(track.tokens) >= MAX_PENDING:  # only now, when no draft is among them
                 self._store(track)
             track.tokens = track.tokens + chunk.token_ids[track.end + len(track.tokens) - chunk.past :]
@@ -121,6 +123,7 @@ class Speculator:
         if len(track.tokens) > HEAD_DRAFT:  # a GPU keeps a graph for each number of tokens
             self._store(track)
         token_ids, hidden, drafted = torch.tensor([*track.tokens, token_id], device="cpu"), track.hidden, []
+        kept = track.rows.length
         try:
             if hidden.is_cuda:
                 self.backend.catch_up(track.rows, hidden)
@@ -132,6 +135,10 @@ class Speculator:
         except (ValueError, MemoryError) as error:
             self._restart(track, length, error)
             return []
+        except BaseException:
+            self.backend.synchronize()
+            track.rows.truncate(kept)
+            raise
         track.rows.truncate(length + 1 - track.begin)  # the later rows were made from guesses
         track.tokens, track.hidden = [], self._zeros[:0]
         return torch.cat(drafted).tolist()

@@ -208,6 +208,8 @@ class Worker:
                         self.prepare_for_decoding(self.sequences[chunk.sequence_id])
                     if chunk.end in chunk.checkpoints:
                         self.sequences[chunk.sequence_id].save_checkpoint(rows=False)
+                if self.speculator is not None:
+                    self.speculator.observe(chunks, ends, sum(entry.query_len for entry in result.batch.entries))
         except BaseException:
             with contextlib.suppress(Exception):
                 self.backend.synchronize()
@@ -215,9 +217,6 @@ class Worker:
                 self.sequences[chunk.sequence_id].truncate(chunk.past)
                 self._unprepared.add(chunk.sequence_id)
             raise
-        if self.speculator is not None:
-            with self._placed(chunks):
-                self.speculator.observe(chunks, ends, sum(entry.query_len for entry in result.batch.entries))
         for index, states in result.drafted.items():  # any padding comes before the drafts
             chunk = chunks[index - len(result.batch.entries)]
             self._drafted[chunk.sequence_id] = dict(enumerate(states, chunk.past + 1))

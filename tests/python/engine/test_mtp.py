@@ -176,6 +176,21 @@ def test_the_disk_tier_serves_whether_or_not_its_writer_had_a_head(first, drafts
     drafts.assert_oracle(engines.stock_model(DENSE), _saved(DENSE)[1], ids + want, seen[-1].cached_tokens)
 
 
+def test_a_draft_that_is_interrupted_halfway_leaves_no_trace(drafts):
+    llm, ids, calls = headed(**EXACT), prompt(30), itertools.count()
+
+    def interrupt(*_):
+        if next(calls) == 2:  # after the prompt, and one drafted token
+            raise KeyboardInterrupt
+
+    worker(llm).speculator._runner.model.model.norm.register_forward_hook(interrupt)
+    number = llm.add_request(ids, greedy(6))
+    with pytest.raises(KeyboardInterrupt):
+        engines.drain(llm)
+    answer = engines.drain(llm)[number]
+    drafts.assert_oracle(engines.stock_model(DENSE), _saved(DENSE)[1], ids + answer)
+
+
 def test_dropped_prefixes_free_the_heads_rows_too():
     store = worker(llm := headed()).speculator.cache.store.native
     free = store.free_blocks()
