@@ -37,5 +37,5 @@ fi
 nvidia-smi -L >/dev/null 2>&1 || export CUDAARCHS=${CUDAARCHS:-80-real}
 CMAKE_ARGS="-DSPARSE_KV_TESTS=ON -DCMAKE_RUNTIME_OUTPUT_DIRECTORY='$PWD/build/tests' ${CMAKE_ARGS:-}" pip install -q ".[dev]"
 build/tests/core_tests --gtest_brief=1
-# The tests that download a model, and the sweep over every model type, take minutes more and are left to .ci/run.
-OMP_NUM_THREADS=1 pytest -q --numprocesses 2 --dist worksteal -m "not hub and not sweep"
+# The tests that need a download or a browser, and the sweep over every model type, are left to .ci/run.
+OMP_NUM_THREADS=1 pytest -q --numprocesses 2 --dist worksteal -m "not hub and not sweep and not browser"

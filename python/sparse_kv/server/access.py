@@ -20,10 +20,11 @@ class Access:
     origins: Sequence[str] = ()
 
     def check_site(self, request: web.Request) -> None:
-        """Refuses web pages: those that name their origin, and those whose host name was pointed at this machine."""
-        if not self._knows_host(request.headers.get("Host", "localhost")):
+        """Refuses other sites' pages: those that name their origin, and those whose host name was pointed here."""
+        if not self._knows_host(host := request.headers.get("Host", "localhost")):
             raise ApiError(403, "the Host header is not a name of this server; permit it with --allow-host")
-        if "Origin" in request.headers and not self._knows_origin(request):
+        is_own = request.headers.get("Origin") in (None, f"http://{host}", f"https://{host}")
+        if not (is_own or self._knows_origin(request)):
             raise ApiError(403, "web pages may not use this server; permit this one with --allow-origin")
 
     def check_key(self, request: web.Request) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from sparse_kv.server import page
 from sparse_kv.server.access import Access
 from sparse_kv.server.apis.chat_completions import ChatReply
 from sparse_kv.server.apis.completions import CompletionReply
@@ -28,6 +29,7 @@ class App:
         self._access, self.connections = access, Connections()
         self.web = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._word_errors, self._admit])
         self.web.on_response_prepare.append(access.add_cors_headers)
+        self.web.add_routes(page.routes())
         self._add(web.get, "/health", Service.health)
         self._add(web.get, "/metrics", Service.metrics)
         self._add(web.get, "/v1/models", Service.models)
@@ -55,7 +57,9 @@ class App:
         try:
             return await handler(request)
         except web.HTTPNotFound:
-            paths = ", ".join(resource.canonical for resource in self.web.router.resources())
+            paths = ", ".join(
+                resource.canonical for resource in self.web.router.resources() if "static" not in resource.canonical
+            )
             error = ApiError(404, f"there is no such path; this server has {paths}")
         except web.HTTPMethodNotAllowed as caught:
             error = ApiError(405, f"{request.path} takes {' or '.join(sorted(caught.allowed_methods))}")
@@ -74,6 +78,6 @@ class App:
         self._access.check_site(request)
         if request.method == "OPTIONS":  # a browser's preflight, which carries no key
             return web.Response(status=204)
-        if request.path != "/health":
+        if request.path != "/health" and request.path not in page.FILES:  # the page asks its user for the key
             self._access.check_key(request)
         return await handler(request)

@@ -55,6 +55,7 @@ class Generation:
         self.cached_tokens = self.matched_tokens = self.read_tokens = self.output_tokens = 0
         self.outcome: str | None = None  # the engine's finish reason, "error" or "cancelled"
         self.queued_at = self.started_at = self.updated_at = self._reported_at = 0.0
+        self.attended_share = 1.0  # of the tokens that its decode steps could have attended, once it has ended
         self.read_at = 0.0  # the end of the latest step that read the prompt
 
     def put(self, output: RequestOutput, step_start: float, step_end: float) -> None:
@@ -68,11 +69,32 @@ class Generation:
             self._count_prompt(output, step_start, step_end)
         self.output_tokens += len(output.token_ids)
         self.updated_at, self.outcome = step_end, output.finish_reason
+        if output.usage is not None:
+            self.attended_share = output.usage.attended_share
         self.backlog.put(output)
 
     def fail(self, error: ApiError) -> None:
         self.outcome = "error"
         self.backlog.fail(error)
+
+    def progress(self) -> dict[str, float]:
+        """How far the prompt has been read, as llama.cpp's server words it."""
+        counts = {"total": self.prompt_tokens, "cache": self.cached_tokens}
+        processed, seconds = self.cached_tokens + self.read_tokens, self.read_at - self.started_at
+        return counts | {"processed": processed, "time_ms": 1e3 * seconds}
+
+    def timings(self) -> dict[str, float]:
+        """The counts and times of a whole answer, likewise. The first token counts as a part of the reading."""
+        seconds = self.updated_at - self.read_at
+        return {
+            "cache_n": self.cached_tokens,
+            "prompt_n": self.read_tokens,
+            "prompt_ms": self.progress()["time_ms"],
+            "predicted_n": self.output_tokens,
+            "predicted_ms": 1e3 * seconds,
+            "predicted_per_second": (self.output_tokens - 1) / seconds if seconds > 0 else 0.0,
+            "attended_share": self.attended_share,
+        }
 
     def summary(self) -> str:
         """The request's line in the log."""

@@ -83,6 +83,7 @@ class Service:
             requests, reply = await prepared(self._workers, functools.partial(self.prepare, reply_type), data)
             backlog, at_once = Backlog(), max(1, self.engine.plan.sequences // 2)  # a list leaves room for others
             generations = [Generation(each, backlog) for each in requests]
+            reply.generation = generations[0]
             for earlier, later in zip(generations, generations[at_once:], strict=False):
                 earlier.successor = later
             for generation in generations[:at_once]:

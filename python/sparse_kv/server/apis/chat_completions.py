@@ -46,6 +46,7 @@ class ChatBody(ChoicesBody):
     max_completion_tokens: TokenLimit = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    return_progress: bool = False
 
     def chat_request(self) -> ChatRequest:
         output = self.response_format
@@ -82,10 +83,10 @@ class ChatReply(ChoicesReply[ChatBody]):
         self._calls: list[Json] = []
 
     def start(self) -> Iterator[Json]:
-        yield self.chunk(delta={"role": "assistant", "content": ""})
+        yield self.chunk(delta={"role": "assistant", "content": ""}) | self._progress()
 
     def keep_alive(self) -> Json:
-        return self.chunk(delta={})
+        return self.chunk(delta={}) | self._progress()
 
     def translate(self, event: Event) -> Iterator[Json]:
         delta: Json = {}
@@ -102,7 +103,9 @@ class ChatReply(ChoicesReply[ChatBody]):
                 delta = {"tool_calls": [self._calls[-1] | {"index": len(self._calls) - 1}]}
         tokens = self.take_logprobs()
         self._tokens += tokens
-        yield self.chunk(delta=delta, logprobs=self._content(tokens), finish_reason=self.finish_reason)
+        yield (
+            self.chunk(delta=delta, logprobs=self._content(tokens), finish_reason=self.finish_reason) | self._timings()
+        )
         yield from self.usage_chunk()
 
     def result(self) -> Json:
@@ -111,7 +114,14 @@ class ChatReply(ChoicesReply[ChatBody]):
             message["reasoning_content"] = "".join(self._reasoning)
         if self._calls:
             message |= {"content": message["content"] or None, "tool_calls": self._calls}
-        return self.whole("chat.completion", message=message, logprobs=self._content(self._tokens))
+        return self.whole("chat.completion", message=message, logprobs=self._content(self._tokens)) | self._timings()
+
+    def _progress(self) -> Json:
+        reading = self.body.return_progress and not self.output_tokens
+        return {"prompt_progress": self.generation.progress()} if reading else {}
+
+    def _timings(self) -> Json:
+        return {"timings": self.generation.timings()} if self.body.return_progress and self.finish_reason else {}
 
     def _content(self, tokens: list[Json]) -> Json | None:
         return {"content": tokens, "refusal": None} if self.body.logprobs else None

@@ -13,6 +13,7 @@ from sparse_kv.chat.processor import ChatProcessor
 from sparse_kv.engine.outputs import RequestOutput, TokenLogprobs
 from sparse_kv.server.apis.body import Body, Json, Prompt
 from sparse_kv.server.errors import ApiError
+from sparse_kv.server.generation import Generation
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 B = TypeVar("B", bound=Body)
@@ -24,6 +25,7 @@ class Reply(ABC, Generic[B]):
     body_type: ClassVar[type[Body]]
     id_prefix: ClassVar[str]
     terminator: ClassVar[bytes] = b""
+    generation: Generation  # of its first prompt, from when that is queued
 
     def __init__(self, body: B, prompt: Prompt, chat: ChatProcessor, model: str) -> None:
         self.body, self.model, self._parse, self._chat = body, model, prompt.parse, chat
