@@ -227,7 +227,7 @@ def test_the_log_and_the_metrics_count_tokens_and_hold_no_prompt(server, monkeyp
 def test_many_clients_with_disconnects_and_malformed_bodies_get_their_answers_alone():
     stress = runpy.run_path(str(Path(__file__).parents[3] / "bench" / "server_stress.py"))
     asked, answers = stress["questions"](12, words=150, seed=0), []
-    with running() as server:
+    with running(kv_type="FP32") as server:  # in Q8_0 a near tie depends on which prompt came first, and was shared
         for question in asked:
             answers.append(stress["alone"](server.url, question))
             server.engine.reset_prefix_cache()
