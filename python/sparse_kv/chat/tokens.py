@@ -31,7 +31,7 @@ class _Chunk(NamedTuple):
     beyond: list[tuple[int, int]]
 
 
-def _copy(source: Tokenizer) -> Tokenizer:
+def _copy(source: Tokenizer) -> Any:
     """Copies a tokenizer without its padding, truncation and post-processor, which may trim offsets.
 
     The two share their vocabulary, since a deep copy of a large one takes 200 MB.
