@@ -23,7 +23,7 @@ from sparse_kv.chat.template import DOCUMENT, REMEDY, Template, read_template
 from sparse_kv.chat.tokens import Encoder
 from sparse_kv.chat.validation import OBJECT, about_field, validated
 from sparse_kv.engine.engine import Engine
-from sparse_kv.engine.request import Constraint
+from sparse_kv.engine.request import Constraint, SavedPrefix
 from sparse_kv.engine.sampling import SamplingParams
 
 logger = logging.getLogger("sparse_kv")
@@ -59,6 +59,7 @@ class ChatProcessor:
         self._limit, self._reasoning_budget = max_tokens, reasoning_budget
         self._decode, self._vocab_size = tokenizer.decode, vocab_size
         self.document = np.empty(0, np.int32)  # the tokens of an index, which every prompt continues
+        self.saved: SavedPrefix | None = None  # that index's file
         self._encoder = Encoder(tokenizer)
         self._template = Template(tokenizer, self._encoder, cache_dir) if tokenizer.chat_template else None
         self._vocabulary = Vocabulary(tokenizer, eos_token_ids, vocab_size)
@@ -81,10 +82,10 @@ class ChatProcessor:
         budget = None if own.reasoning_budget < 0 else own.reasoning_budget
         return cls(*model, cache_dir=own.cache_dir, max_tokens=engine.plan.max_model_len, reasoning_budget=budget)
 
-    def about(self, document: np.ndarray) -> "ChatProcessor":
+    def about(self, document: np.ndarray, path: str) -> "ChatProcessor":
         """The processor for chats on an index's tokens, which end inside the first user message."""
         other = copy.copy(self)
-        other.document = document
+        other.document, other.saved = document, SavedPrefix(path, len(document))
         return other
 
     def warm_up(self) -> None:
@@ -167,9 +168,7 @@ class ChatProcessor:
             system = messages[:1] if messages[0]["role"] == "system" else []
             messages[: len(system)] = [joined("system", [*system, {"content": wish}])]
         if len(self.document):
-            if functions:
-                raise ValueError("tools cannot be used with a loaded index, since templates list them before its text")
-            messages = _after_document(messages)
+            messages = messages if functions else _after_document(messages)
             thinking = False if thinking is None and request.reasoning_effort is None else thinking  # as it was read
         options = template.thinking_options(thinking, request.reasoning_effort)
         options |= validated("template_kwargs", request.template_kwargs, OBJECT)
@@ -177,7 +176,9 @@ class ChatProcessor:
             text = template.render(messages, functions, options, prefill is not None)
         except RecursionError:
             raise ValueError("the tools or the calls' arguments are nested too deeply") from None
-        return text.partition(DOCUMENT)[2] if len(self.document) else text, prefill
+        if len(self.document):  # templates list tools at the start, so with tools a whole prompt follows the document
+            text = template.after_document(text) if functions else text.partition(DOCUMENT)[2]
+        return text, prefill
 
     def _constraint(
         self, request: ChatRequest, functions: Functions, forced: bool, in_reasoning: bool, may_reason: bool

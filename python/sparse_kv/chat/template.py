@@ -23,6 +23,7 @@ from sparse_kv.chat.tokens import Encoder
 
 DATE_CALL = re.compile(r"""strftime_now\(\s*((["'])(.*?)\2)\s*\)""")
 DOCUMENT = "DOCUMENT-GOES-HERE"  # stands for a text whose tokens are known already
+ACKNOWLEDGEMENT = "I have read it."  # the answer to a document that tools follow, which keeps the roles taking turns
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 REMEDY = "--chat-template gives the model another"
 
@@ -63,7 +64,9 @@ class Template:
         efforts = [effort for effort in EFFORTS if probe("user", reasoning_effort=effort)]
         self._efforts = efforts if 0 < len(efforts) < len(EFFORTS) else ["low", "medium", "high"]
 
-        ending = encoder.encode(probe("user").rpartition("probe0x")[2]).tolist()
+        user_end = probe("user").rpartition("probe0x")[2]
+        self._start, self._acknowledgement = self._start_of_text(), self._acknowledging_turn(user_end)
+        ending = encoder.encode(user_end).tolist()
         # The tokens that end a message, from the first marker on.
         self.message_end = list(itertools.dropwhile(lambda token: token not in encoder.markers.values(), ending))
 
@@ -116,6 +119,26 @@ class Template:
                 return text
             fault = f"leaves the tool {missing[0]!r} out of the prompt"
         raise ValueError(f"the model's chat template {fault}; {REMEDY}")
+
+    def after_document(self, prompt: str) -> str:
+        """Rewords a whole prompt, with its system turn, to follow a document that ends inside a user's message."""
+        return self._acknowledgement + prompt.removeprefix(self._start)
+
+    def _acknowledging_turn(self, user_end: str) -> str:
+        """The end of a user's message, and then a whole turn in which the assistant says ACKNOWLEDGEMENT."""
+        head, found, rest = self._renderer.probe("user assistant user").partition("probe0x")[2].partition("probe1x")
+        end = self._renderer.probe("user assistant").partition("probe1x")[2]
+        # gpt-oss ends a conversation's last message with another marker than the earlier ones.
+        return head + ACKNOWLEDGEMENT + (end if rest.startswith(end) else user_end) if found else user_end
+
+    def _start_of_text(self) -> str:
+        """The markers that open a prompt and belong to no turn: the BOS token, or GLM's [gMASK]<sop>."""
+        text, markers, start = self._renderer.probe("user assistant user"), tuple(self._encoder.markers), ""
+        while marker := next((x for x in markers if text.startswith(x, len(start)) and text.count(x) == 1), ""):
+            if marker != self._tokenizer.bos_token and not text.startswith(markers, len(start + marker)):
+                break  # it heads a default system message
+            start += marker
+        return start
 
     def _with_tools(self, messages: list[Message], functions: Functions, **options: Any) -> str:
         """Renders messages with the tools as they are or, if the template fails on one, mended."""

@@ -68,8 +68,6 @@ def serve(
     access = Access(api_key, [host, *(allow_host or ())], [origin.rstrip("/") for origin in allow_origin or ()])
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logger.setLevel(logging.INFO)
-    for warning in filter(None, map(Index.staleness, indexes)):
-        logger.warning("%s", warning)
 
     def start() -> Engine:
         return Engine(Model(name, **flags))

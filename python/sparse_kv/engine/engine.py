@@ -27,7 +27,7 @@ from sparse_kv.engine.output_processor import error_output, progress_output, sco
 from sparse_kv.engine.outputs import RequestOutput
 from sparse_kv.engine.persistence import Persistence
 from sparse_kv.engine.prefix_cache import PrefixCache
-from sparse_kv.engine.request import CacheSalt, Constraint, ContextLengthError, Request
+from sparse_kv.engine.request import CacheSalt, Constraint, ContextLengthError, Request, SavedPrefix
 from sparse_kv.engine.sampler import Sample
 from sparse_kv.engine.sampling import SamplingParams
 from sparse_kv.engine.scheduler import Scheduler
@@ -95,6 +95,7 @@ class Engine:
         skip_special_tokens: bool = False,
         max_cached: int | None = None,
         salt: CacheSalt | None = None,
+        saved: SavedPrefix | None = None,
         prompt_logprobs: bool = False,
     ) -> Request:
         """Checks a prompt of text or token ids, and makes a request of it.
@@ -119,6 +120,7 @@ class Engine:
             reserve=reserve,
             boundaries=prompt_boundaries(len(tokens), boundaries),
             salt=salt,
+            saved=saved,
             prompt_logprobs=prompt_logprobs,
             max_cached=max_cached,
             constraint=constraint,
@@ -247,11 +249,24 @@ class Engine:
     def _admit(self) -> None:
         if self._check_weights or self._stamp.written():
             self._notice_new_weights()
-        for request in self.scheduler.admit():
+        for request in self.scheduler.admit(self._reload):
             self._persistence.restore(request)
             if request.computed == len(request):  # a document that is cached whole
                 self._emit(request, progress_output(request))
         self.apply()
+
+    def _reload(self, request: Request) -> None:
+        """Loads the saved cache that a request starts from, if that has been evicted."""
+        if (saved := request.saved) is None or self.scheduler.cache.match(request.reusable)[0].length >= saved.length:
+            return
+        try:
+            if len(self.load_prefix(saved.path, request.prompt)) < saved.length:  # the file has changed
+                request.saved = None
+        except MemoryError:
+            pass  # the request needs at least as much, so it waits, and this is tried again
+        except (OSError, ValueError) as error:
+            logger.warning("An evicted index is not loaded, and its document is read again: %s", error)
+            request.saved = None
 
     def _with_sampling(self, chunk: ScheduledChunk, drafts: bool) -> ScheduledChunk | None:
         """Adds to a chunk what decides the next token, and if the step has `drafts`, the tokens that may follow."""

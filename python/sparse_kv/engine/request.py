@@ -37,6 +37,13 @@ class CacheSalt(NamedTuple):
         return salted
 
 
+class SavedPrefix(NamedTuple):
+    """A saved cache that has a prompt's first tokens."""
+
+    path: str
+    length: int
+
+
 class ContextLengthError(ValueError):
     """A prompt that does not fit in the context, with the answer that it asks for."""
 
@@ -72,6 +79,7 @@ class Request:
         boundaries: Iterable[int] = (),
         max_cached: int | None = None,
         salt: CacheSalt | None = None,
+        saved: SavedPrefix | None = None,
         prompt_logprobs: bool = False,
         constraint: Constraint | None = None,
         detokenizer: Detokenizer | None = None,
@@ -83,6 +91,7 @@ class Request:
         self.boundaries = set(boundaries)  # lengths at which a hybrid model takes a checkpoint
         self.max_cached = max_cached  # the most tokens to reuse
         self.salt = salt
+        self.saved = saved  # loaded when the request starts, if its tokens have been evicted
         self.unscored = len(prompt) - 1 if prompt_logprobs else 0  # last tokens of the prompt that lack their logprobs
         self.ticket = request_id  # its place in the queue
         self.constraint, self.detokenizer, self.drafter = constraint, detokenizer, drafter

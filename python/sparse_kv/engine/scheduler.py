@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import logging
+from collections.abc import Callable
 
 from sparse_kv.engine.checkpointing import chunk_checkpoints
 from sparse_kv.engine.commands import ScheduledChunk
@@ -63,8 +64,11 @@ class Scheduler:
             self.cache.extend(prefix, request.cache_ids(prefix.length, request.computed))
             self.cache.retire(prefix)
 
-    def admit(self) -> list[Request]:
-        """Starts the waiting requests that fit, each from the longest prefix that is cached. Returns them."""
+    def admit(self, before_match: Callable[[Request], None] = lambda _: None) -> list[Request]:
+        """Starts the waiting requests that fit, each from the longest prefix that is cached. Returns them.
+
+        `before_match` may add to the prefix cache what a request is about to look for.
+        """
         started = []
         while self._queue and not self._full:
             if (request := self.waiting.get(self._queue[0][1])) is None:
@@ -73,6 +77,7 @@ class Scheduler:
             crowded = len(self.running) >= self.cache.plan.sequences
             if (overdue := self._overdue() if crowded else None) is None and crowded:
                 break
+            before_match(request)
             match, matched = self.cache.match(request.reusable)
             if self._follow(request, matched):
                 heapq.heappop(self._queue)

@@ -1,6 +1,7 @@
 """The loop that steps the engine, and the hand-over between its thread and the event loop."""
 
 import asyncio
+import concurrent.futures
 import functools
 import logging
 import queue
@@ -22,6 +23,7 @@ TURN_STEPS = 128  # after which a request gives its place in a full batch to one
 # Tokens that come faster than this go to the event loop together: each time that it wakes, the engine loses the GIL.
 DELIVERY_SECONDS = 0.05
 IDLE_SECONDS = 1.0  # between looks at the host's free memory and the disk, while there is no request
+POLL_SECONDS = 0.1  # between looks at whether the client of a waiting `call` has left
 
 Timed = tuple[RequestOutput, float, float]  # with the start and the end of its step
 
@@ -61,6 +63,22 @@ class EngineLoop:
         if self._generations.pop(generation.request.id, None) is not None:
             generation.outcome = generation.outcome or "cancelled"
             self._commands.put(functools.partial(self._steps.abort, generation.request.id))
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Runs a function on the engine's thread, between steps. A worker thread calls this, and waits for the end."""
+        done = concurrent.futures.Future[None]()
+
+        def run() -> None:
+            try:
+                done.set_result(function())
+            except Exception as error:
+                done.set_exception(error)
+
+        self._commands.put(run)
+        self._wanted = True
+        while concurrent.futures.wait([done], POLL_SECONDS).not_done:
+            interrupts.check()
+        done.result()
 
     def stop(self) -> None:
         """Makes `run` return soon. Any thread, or a signal handler, may call this."""

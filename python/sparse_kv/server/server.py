@@ -59,7 +59,7 @@ def serving(
     with contextlib.ExitStack() as closed_last, _http_thread(app, listener) as loop:
         engine = load()
         closed_last.callback(engine.close)
-        app.service = Service(engine, loop, {name: engine.load_prefix(x) for name, x in (indexes or {}).items()}, names)
+        app.service = Service(engine, loop, indexes or {}, names)
         logger.info(
             "Serving %s at http://%s:%d. A request may have %s tokens, and %s tokens fit in the cache.",
             engine.model.name,

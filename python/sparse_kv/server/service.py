@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import prometheus_client
 import pydantic_core
 from aiohttp import web
@@ -22,6 +20,7 @@ from sparse_kv.server.apis.body import Json, Prompt
 from sparse_kv.server.apis.completions import CompletionBody, CompletionReply
 from sparse_kv.server.apis.messages import MessagesBody
 from sparse_kv.server.apis.reply import Reply
+from sparse_kv.server.catalog import Catalog
 from sparse_kv.server.engine_loop import EngineLoop
 from sparse_kv.server.errors import ApiError
 from sparse_kv.server.generation import Backlog, Generation
@@ -37,17 +36,15 @@ class Service:
     """Takes a request from its body to its reply: prepared in a worker thread, and generated in the engine's."""
 
     def __init__(
-        self, engine: Engine, loop: asyncio.AbstractEventLoop, documents: Mapping[str, np.ndarray], names: Sequence[str]
+        self, engine: Engine, loop: asyncio.AbstractEventLoop, indexes: Mapping[str, str], names: Sequence[str]
     ) -> None:
-        """`documents` has the tokens of loaded indexes, by name. `names` replace the model's own."""
+        """`indexes` has the files to offer as models, by name. `names` replace the model's own."""
         require_tokenizer(engine.tokenizer, "the server takes text")
-        self.engine, self.engine_loop, self._names = engine, EngineLoop(engine, loop), names
+        self.engine, self.engine_loop = engine, EngineLoop(engine, loop)
         self.chat = ChatProcessor.of(engine)
         self.chat.warm_up()
-        self._documents = {name: self.chat.about(tokens) for name, tokens in documents.items()}
-        for name, tokens in documents.items():
-            logger.info("The model %r answers about a document of %s tokens.", name, f"{len(tokens):,}")
-        self._metrics, self._created, self._requests = Metrics(engine), int(time.time()), 0
+        self._catalog = Catalog(engine, self.chat, indexes, names, self.engine_loop.call)
+        self._metrics, self._requests = Metrics(engine), 0
         # A thread for each request, started on demand, so that a long tokenization never holds up a short one.
         self._workers = ThreadPoolExecutor(MAX_REQUESTS, "sparse-kv-prepare")
 
@@ -61,11 +58,12 @@ class Service:
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def models(self, request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": list(self._cards().values())})
+        return web.json_response({"object": "list", "data": list(self._catalog.cards().values())})
 
     async def model(self, request: web.Request) -> web.Response:
-        if (name := request.match_info["id"]) not in (cards := self._cards()):
-            message = f"there is no model {name!r:.200}; this server has {', '.join(cards)}"
+        asked, cards = request.match_info["id"], self._catalog.cards()
+        if (name := self._catalog.name_of(asked)) is None:
+            message = f"there is no model {asked!r:.200}; this server has {', '.join(cards)}"
             raise ApiError(404, message, param="model", code="model_not_found")
         return web.json_response(cards[name])
 
@@ -93,13 +91,13 @@ class Service:
                 for generation in (each for each in generations if each.queued_at):
                     self.engine_loop.cancel(generation)
                     self._metrics.record(generation)
-                    logger.info("request %d, %s: %s", generation.request.id, request.path, generation.summary())
+                    number, summary = generation.request.id, generation.summary()
+                    logger.info("request %d, %s, model %s: %s", number, request.path, reply.model, summary)
 
     def prepare(self, reply_type: type[Reply], data: bytes) -> tuple[list[Request], Reply]:
         """Parses, templates, tokenizes and checks a body: all that can refuse a request, before any header is sent."""
         body = reply_type.body_type.parse(data)
-        params, chat = self.chat.sampling_params(**body.sampling()), self._chat_for(body.model)
-        name = body.model if body.model in self._cards() else next(iter(self._cards()))
+        params, (name, chat) = self.chat.sampling_params(**body.sampling()), self._catalog.resolve(body.model)
 
         def new_request(prompt: Prompt, prompt_logprobs: bool = False) -> Request:
             return self.engine.new_request(
@@ -110,6 +108,7 @@ class Service:
                 constraint=prompt.constraint,
                 skip_special_tokens=prompt.skip_special_tokens,
                 salt=CacheSalt(body.cache_salt, len(chat.document)) if body.cache_salt else None,
+                saved=chat.saved,
                 prompt_logprobs=prompt_logprobs,
             )
 
@@ -120,17 +119,7 @@ class Service:
         return [new_request(prompt)], reply_type(body, prompt, self.chat, name)
 
     def _chat_for(self, model: str) -> ChatProcessor:
-        return self._documents.get(model, self.chat)
-
-    def _cards(self) -> dict[str, Json]:
-        """Describes the model under each of its names, and then the indexes."""
-        shared = {"object": "model", "created": self._created, "owned_by": "sparse-kv"}
-        return {
-            name: {"id": name, **shared, "max_model_len": self.engine.plan.max_model_len - len(chat.document)}
-            for name, chat in (
-                dict.fromkeys(self._names or [self.engine.model.name], self.chat) | self._documents
-            ).items()
-        }
+        return self._catalog.resolve(model)[1]
 
     def _count(self, data: bytes) -> Json:
         body = MessagesBody.parse(data)

@@ -103,5 +103,6 @@ def test_a_loaded_index_is_a_model_of_its_own(monkeypatch, capsys, tmp_path):
         count = server.anthropic.messages.count_tokens(model="project", system="Be brief.", messages=question)
         assert count.input_tokens == about.usage.prompt_tokens
         tools = [{"type": "function", "function": {"name": "f"}}]
-        assert "tools" in str(server.json(CHAT, {"model": "project", "messages": question, "tools": tools}, 400))
+        with_tools = chat.create(model="project", messages=question, tools=tools, **limits)
+        assert with_tools.usage.prompt_tokens_details.cached_tokens > 1500
         assert "only chats" in str(server.json("/v1/completions", {"model": "project", "prompt": "a"}, 400))
