@@ -1,11 +1,12 @@
 """LLM and `load`: the engine's front end for programs."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,9 @@ from tqdm.auto import tqdm
 from sparse_kv.adapters.config import SHARED, Config
 from sparse_kv.adapters.eviction import eviction_class
 from sparse_kv.adapters.worker import OffloadWorker
-from sparse_kv.chat.events import as_message
+from sparse_kv.chat.events import Event, ReasoningDelta, TextDelta, as_message
 from sparse_kv.chat.request import ChatRequest
+from sparse_kv.core import checks
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.model import Model
 from sparse_kv.engine.options import FLAGS, EngineOptions
@@ -27,7 +29,9 @@ from sparse_kv.engine.step_loop import StepLoop
 from sparse_kv.engine.tokenizer import require_tokenizer
 
 if TYPE_CHECKING:
+    from sparse_kv.chat.parser import AnswerParser
     from sparse_kv.chat.processor import ChatProcessor
+    from sparse_kv.documents.loaded import LoadedIndex
 
 Prompt = str | Sequence[int]
 
@@ -67,6 +71,7 @@ class LLM:
         self._close = weakref.finalize(self, engine.close)
         self._finished: list[tuple[int, list[int]]] = []  # that `step` has yet to return
         self._errors: deque[Exception] = deque()  # and to raise
+        self._indexes: dict[str, LoadedIndex] = {}  # by absolute path
 
     @functools.cached_property
     def config(self) -> Config:
@@ -116,28 +121,49 @@ class LLM:
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        index: str | os.PathLike[str] | None = None,
         use_tqdm: bool = True,
     ) -> list[dict[str, Any]]:
         """Answers one conversation, or each of a list, through the chat template. docs/chat.md has the shapes.
 
-        An output is as `generate`'s, with "reasoning", "tool_calls", "finish_reason" and "cached_tokens" too.
+        An output is as `generate`'s, with "reasoning", "tool_calls", "finish_reason" and "cached_tokens" too. With
+        `index`, a file from `sparse-kv index`, each conversation starts from that file's document.
         """
         self._engine.check_open()
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        conversations, requests, parsers = messages if several else [messages], [], []
-        for conversation, params in zip(conversations, _for_each(sampling_params, len(conversations)), strict=True):
-            params = self._chat.sampling_params() if params is None else params
-            schema, options = getattr(params, "json_schema", None), chat_template_kwargs or {}
-            chat = ChatRequest(conversation, tools, tool_choice, parallel_tool_calls, schema, template_kwargs=options)
-            prompt = self._chat.prepare(chat)
-            ids, ends, constraint = prompt.token_ids, prompt.boundaries, prompt.constraint
-            requests.append(self._engine.new_request(ids, params, boundaries=ends, constraint=constraint))
-            parsers.append(prompt.parser)
-        results = []
-        for outputs, parser in zip(self._run(requests, use_tqdm), parsers, strict=True):
-            message = as_message([event for output in outputs for event in parser.feed(output)])
-            results.append(_joined(outputs) | message | {"cached_tokens": outputs[-1].cached_tokens})
-        return results
+        conversations, chat = messages if _are_several(messages) else [messages], self._chat_on(index)
+        options = tools, tool_choice, parallel_tool_calls
+        prepared = [
+            self._new_chat(chat, ChatRequest(each, *options, template_kwargs=chat_template_kwargs or {}), params)
+            for each, params in zip(conversations, _for_each(sampling_params, len(conversations)), strict=True)
+        ]
+        finished = self._run([request for request, _ in prepared], use_tqdm)
+        return [
+            _chat_result(outputs, [event for output in outputs for event in parser.feed(output)])
+            for outputs, (_, parser) in zip(finished, prepared, strict=True)
+        ]
+
+    def stream_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        index: str | os.PathLike[str] | None = None,
+    ) -> Generator[dict[str, Any], None, None]:
+        """Answers one conversation as `chat` does, and yields events as they come. Leaving early aborts the request.
+
+        An event's "type" is "reasoning" or "text", with the new "text"; "tool_call", with the "tool_call"; or, last,
+        "finish", with all of `chat`'s output. Bad arguments raise here, before the first event is asked for.
+        """
+        self._engine.check_open()
+        if _are_several(messages):
+            raise ValueError("messages has several conversations, and stream_chat needs one; chat takes a list")
+        options = tools, tool_choice, parallel_tool_calls
+        request = ChatRequest(messages, *options, template_kwargs=chat_template_kwargs or {})
+        return self._stream(*self._new_chat(self._chat_on(index), request, sampling_params))
 
     def add_request(
         self,
@@ -201,6 +227,39 @@ class LLM:
         require_tokenizer(self.tokenizer, "a chat or a json_schema is given")
         return ChatProcessor.of(self._engine)
 
+    def _chat_on(self, index: str | os.PathLike[str] | None) -> "ChatProcessor":
+        """The processor for chats on an index, whose file is loaded if it is new or has changed."""
+        if index is None:
+            return self._chat
+        from sparse_kv.documents.loaded import LoadedIndex
+
+        if (path := os.path.abspath(checks.path("index", index))) not in self._indexes:
+            self._indexes[path] = LoadedIndex(self._engine, self._chat, path)
+        elif self._indexes[path].changed:
+            self._indexes[path].reload()
+        return self._indexes[path].chat
+
+    def _new_chat(
+        self, chat: "ChatProcessor", request: ChatRequest, params: SamplingParams | None
+    ) -> tuple[Request, "AnswerParser"]:
+        params = chat.sampling_params() if params is None else params
+        prompt = chat.prepare(dataclasses.replace(request, json_schema=getattr(params, "json_schema", None)))
+        ids, ends, rule = prompt.token_ids, prompt.boundaries, prompt.constraint
+        return self._engine.new_request(ids, params, boundaries=ends, constraint=rule, saved=chat.saved), prompt.parser
+
+    def _stream(self, request: Request, parser: "AnswerParser") -> Generator[dict[str, Any], None, None]:
+        outputs, events = list[RequestOutput](), list[Event]()
+        with contextlib.closing(self._loop.run(request)) as arriving:
+            for output in arriving:
+                outputs.append(output)
+                for event in parser.feed(output):
+                    events.append(event)
+                    if isinstance(event, TextDelta | ReasoningDelta):
+                        yield {"type": "text" if isinstance(event, TextDelta) else "reasoning", "text": event.text}
+        result = _chat_result(outputs, events)
+        yield from ({"type": "tool_call", "tool_call": call} for call in result["tool_calls"])
+        yield {"type": "finish", **result}
+
     def _new_request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
         schema = getattr(params, "json_schema", None)
         constraint = None if schema is None else self._chat.json_constraint(schema)
@@ -241,6 +300,14 @@ def _for_each(sampling_params: Any, count: int) -> list[Any]:
     if len(each) != count:
         raise ValueError(f"sampling_params has {len(each)} entries, and needs one for each of {count} prompts")
     return list(each)
+
+
+def _are_several(messages: Any) -> bool:
+    return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+
+
+def _chat_result(outputs: list[RequestOutput], events: list[Event]) -> dict[str, Any]:
+    return _joined(outputs) | as_message(events) | {"cached_tokens": outputs[-1].cached_tokens}
 
 
 def _joined(outputs: list[RequestOutput]) -> dict[str, Any]:
