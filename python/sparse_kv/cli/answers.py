@@ -1,10 +1,10 @@
 """Answering questions on a document, and printing the answers."""
 
+import functools
 import json
-import sys
 from collections.abc import Iterator
 
-from sparse_kv.cli import terminal
+from sparse_kv.cli.conversation import converse
 from sparse_kv.cli.output import note, show
 from sparse_kv.cli.progress import reading
 from sparse_kv.documents.answering import Answer, Document, tokens_per_second
@@ -77,24 +77,12 @@ class Answers:
             yield self._answer(document, question)
 
     def _converse(self, document: Document) -> Iterator[Answer]:
-        model, history, tokens = self._model, list[int](), len(document.ids)
-        for question in terminal.questions():
-            try:
-                self._check_fits(self._needed(tokens, [question]))
-            except ValueError as error:
-                if not sys.stdin.isatty():
-                    raise
-                note(f"Not answered: {error}.")
-                continue
-            if history and tokens + len(history) + len(model.chat.follow_up(question)) + self._limit > model.context:
-                note("The context is full, so the earlier questions and answers are forgotten. The document is kept.")
-                history.clear()
-            try:
-                yield self._answer(document, question, history)
-            except KeyboardInterrupt:
-                if not sys.stdin.isatty():
-                    raise
-                note("\nInterrupted. That question is forgotten.")
+        def check(question: str, history: list[int]) -> None:
+            prompt = self._model.chat
+            asked = prompt.follow_up(question) if history else prompt.question(question)
+            self._check_fits(len(document.ids) + len(history) + len(asked) + self._limit)
+
+        return converse(check, functools.partial(self._answer, document), has_document=True)
 
     def _report(self, document: Document, answers: list[Answer]) -> None:
         usage, size, speed = document.usage, document.engine.cache_bytes(), tokens_per_second(answers)

@@ -39,19 +39,17 @@ def ask(
     instruction: Annotated[str, Option(help='What follows each question; "" for nothing.')] = INSTRUCTION,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens that add up to this.")] = None,
-    top_k: Annotated[int | None, Option(min=1, help="Sample from this many tokens.")] = None,
-    min_p: Annotated[float | None, Option(help="Sample from tokens with this share of the top probability.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampled answers repeatable.")] = None,
-    repetition_penalty: Annotated[float, Option(help="Above 1, it discourages tokens of the context.")] = 1.0,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    min_p: options.MinP = None,
+    seed: options.Seed = None,
+    repetition_penalty: Annotated[float, Option(help=options.PENALTY_HELP)] = 1.0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of streaming.")] = False,
     **flags: Any,
 ) -> None:
     """Answer questions about documents or an index."""
     paths, questions = _split(arguments)
-    drawing: dict[str, Any] = {"top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
-    if (drawing := {name: x for name, x in drawing.items() if x is not None}) and not temperature:
-        raise ValueError(f"--{next(iter(drawing)).replace('_', '-')} needs a --temperature above 0")
+    drawing = options.drawing_flags(temperature, top_p=top_p, top_k=top_k, min_p=min_p, seed=seed)
     if [*paths, *(question_file or ())].count("-") > 1:
         raise ValueError("standard input can be read only once; give the others as files")
     saved = next((path for path in paths if path != "-" and is_saved_cache(path)), None)

@@ -14,6 +14,7 @@ import typer
 from sparse_kv import __version__
 from sparse_kv.cli.ask import ask
 from sparse_kv.cli.bench import bench
+from sparse_kv.cli.chat import chat
 from sparse_kv.cli.demo import demo
 from sparse_kv.cli.evaluate import evaluate
 from sparse_kv.cli.index import index
@@ -29,6 +30,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.command()(chat)
 app.command()(ask)
 app.command()(index)
 app.command()(serve)

@@ -21,6 +21,11 @@ SavedModelName = Annotated[
 Include = Annotated[list[str] | None, Option(help="In folders, read only the files that match, as in .gitignore.")]
 Exclude = Annotated[list[str] | None, Option(help="In folders, skip what matches. Both can be repeated.")]
 System = Annotated[str | None, Option(help="A system message, which comes before the document.")]
+TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that add up to this.")]
+TopK = Annotated[int | None, Option(min=1, help="Sample from this many tokens.")]
+MinP = Annotated[float | None, Option(help="Sample from tokens with this share of the top probability.")]
+Seed = Annotated[int | None, Option(help="Makes sampled answers repeatable.")]
+PENALTY_HELP = "Above 1, it discourages tokens of the context."
 
 # Groups of the engine's flags.
 LOADING = ("context", "yarn_orig_ctx", "dtype", "device", "threads")
@@ -70,6 +75,13 @@ def model_argument(command: Command) -> Command:
     added = [_keyword("invocation", Context), _keyword("model", argument)]
     run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
     return run
+
+
+def drawing_flags(temperature: float, **flags: Any) -> dict[str, Any]:
+    """Returns the sampling flags that were given, and refuses them if decoding is greedy."""
+    if (given := {name: x for name, x in flags.items() if x is not None}) and not temperature:
+        raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs a --temperature above 0")
+    return given
 
 
 def _refuse_others_context(value: str | None) -> None:

@@ -16,6 +16,11 @@ def show(text: str) -> None:
     _write(sys.stdout, text)
 
 
+def show_aside(text: str) -> None:
+    """Prints a model's reasoning as it comes, apart from its answer."""
+    _write(sys.stderr, text)
+
+
 def note(text: str) -> None:
     _write(sys.stderr, f"{text}\n")
 

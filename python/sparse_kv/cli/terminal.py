@@ -15,10 +15,10 @@ from sparse_kv.documents.text import normalized
 PASTE_SECONDS = 0.05  # text that follows a line within this time was not typed
 
 
-def questions() -> Iterator[str]:
-    """Yields questions until the input ends."""
+def questions(invitation: str = "Ask a question.") -> Iterator[str]:
+    """Yields questions until the input ends. At a terminal, `invitation` and the keys are shown first."""
     if typing := sys.stdin.isatty():
-        note("Ask about the document. End a line with \\ to go on. Ctrl-C stops an answer, and Ctrl-D leaves.")
+        note(f"{invitation} End a line with \\ to go on. Ctrl-C stops an answer, and Ctrl-D leaves.")
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() editing and history)
     while True:
