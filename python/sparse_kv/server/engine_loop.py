@@ -70,7 +70,8 @@ class EngineLoop:
 
         def run() -> None:
             try:
-                done.set_result(function())
+                function()
+                done.set_result(None)
             except Exception as error:
                 done.set_exception(error)
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -75,6 +76,9 @@ def test_the_server_follows_the_file_and_outlasts_a_bad_one(write_index, caplog)
             assert all(ask(server)[1] >= first + 200 for _ in range(2))
             assert caplog.text.count("the earlier index still answers") == count
         write_index(150)
+        with mock.patch.object(server.engine, "load_prefix", side_effect=MemoryError("running requests hold it all")):
+            assert all(ask(server)[1] >= first + 200 for _ in range(2))
+        assert caplog.text.count("running requests hold it all") == 1
         assert ask(server)[1] >= first + 50 == length_of(server) and prose(150, 150) in server.engine.prompt
 
 
