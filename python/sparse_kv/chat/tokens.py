@@ -133,7 +133,9 @@ class Encoder:
         ids = encoding.ids
 
         def offset(index: int) -> int:
-            return encoding.token_to_chars(index)[0]
+            span = encoding.token_to_chars(index)
+            assert span is not None  # only a post-processor's tokens have none
+            return span[0]
 
         def seam(index: int, cut: int) -> list[tuple[int, int]]:
             return [(ids[i], offset(i) - cut) for i in range(index, min(index + 2, len(ids)))]
