@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +18,9 @@ aten = torch.ops.aten
 # Ways to read a tensor's values that torch's dispatcher does not see.
 READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+# NumPy gives these the same bits as torch, with far less code to fetch after the weights have flushed the caches.
+UFUNCS = {aten.add.Tensor: np.add, aten.mul.Tensor: np.multiply}
+MAX_UFUNC_VALUES = 32768  # torch would share more among its threads
 
 
 class Recording(TorchDispatchMode):
@@ -43,8 +47,9 @@ class Recording(TorchDispatchMode):
         return out
 
     def replay(self) -> None:
-        for step in self._steps:
-            step()
+        with np.errstate(all="ignore"):  # as torch does
+            for step in self._steps:
+                step()
 
     @contextlib.contextmanager
     def _pausing(self) -> Iterator[None]:
@@ -76,6 +81,10 @@ class Recording(TorchDispatchMode):
             self._steps.append(call)
         elif operation.overloadpacket in ALLOCATORS or all(x.untyped_storage().data_ptr() in given for x in outputs):
             pass
+        elif operation in UFUNCS and not kwargs and _suits_numpy(args, result):
+            with self._pausing():
+                arrays = [x.detach().numpy() if isinstance(x, Tensor) else np.float32(x) for x in (*args, result)]
+            self._steps.append(functools.partial(UFUNCS[operation], *arrays))
         elif isinstance(result, Tensor):
             self._steps.append(lambda: result.copy_(call()))
         else:
@@ -91,6 +100,12 @@ def _repeatable(operation: Any, inputs: list[Tensor], outputs: list[Any]) -> boo
     if operation is aten.index.Tensor:
         return all(x.dtype in (torch.int32, torch.int64) for x in inputs[1:])
     return torch.Tag.dynamic_output_shape not in operation.tags
+
+
+def _suits_numpy(operands: Any, result: Tensor) -> bool:
+    """Returns whether an operation has a small result, and all its tensors are float32."""
+    tensors = [x for x in (*operands, result) if isinstance(x, Tensor)]
+    return result.numel() <= MAX_UFUNC_VALUES and all(x.dtype == torch.float32 for x in tensors)
 
 
 class _Readers(TorchFunctionMode):

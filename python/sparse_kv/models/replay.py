@@ -11,7 +11,7 @@ from sparse_kv.attention.batch import ForwardBatch
 from sparse_kv.models.hook import AttentionCall
 from sparse_kv.models.recording import Recording
 from sparse_kv.models.recurrent import StateBuffers
-from sparse_kv.models.runner import ModelRunner, PackedStates, attend_call, replay_obstacle
+from sparse_kv.models.runner import ModelRunner, PackedStates, bind_call, replay_obstacle
 from sparse_kv.ops.packed import PackedWeight
 
 logger = logging.getLogger("sparse_kv")
@@ -103,6 +103,6 @@ class ReplayRunner(ModelRunner):
 
     def _attend(self, batch: ForwardBatch, call: AttentionCall) -> torch.Tensor:
         if self._recording is None:
-            return attend_call(self.backend, batch, call)
-        backend, running = self.backend, self._batch  # and not self, which would make a cycle
-        return self._recording.live(lambda: attend_call(backend, running[0], call))
+            return super()._attend(batch, call)
+        attend, running = bind_call(self.backend, call), self._batch  # and not self, which would make a cycle
+        return self._recording.live(lambda: attend(running[0])).unflatten(0, call.q.shape[:2])

@@ -143,11 +143,15 @@ def _packed_forward(forward: Callable[..., torch.Tensor], layer: int, *args: Any
     )
 
 
-def attend_call(backend: AttentionBackend, batch: ForwardBatch, call: AttentionCall) -> torch.Tensor:
-    """Has a backend attend one layer's call, of a planned batch."""
-    interrupts.check()
+def bind_call(backend: AttentionBackend, call: AttentionCall) -> Callable[[ForwardBatch], torch.Tensor]:
+    """Returns a function that has a backend attend one layer's call, of a planned batch: [tokens, heads, head_dim]."""
     q, k, v = (x.flatten(0, 1) for x in (call.q, call.k, call.v))
-    return backend.forward(call.layer, q, k, v, call.params, batch).unflatten(0, call.q.shape[:2])
+
+    def attend(batch: ForwardBatch) -> torch.Tensor:
+        interrupts.check()
+        return backend.forward(call.layer, q, k, v, call.params, batch)
+
+    return attend
 
 
 def replay_obstacle(
@@ -246,4 +250,4 @@ class ModelRunner:
             cache.target.packed = None  # which refers back to the cache
 
     def _attend(self, batch: ForwardBatch, call: AttentionCall) -> torch.Tensor:
-        return attend_call(self.backend, batch, call)
+        return bind_call(self.backend, call)(batch).unflatten(0, call.q.shape[:2])

@@ -142,6 +142,9 @@ def recorded(function, x):
         lambda x: x.topk(2).values * x.sort().indices[1:],
         lambda x: torch.cat(x.expand(2, 3).reshape(6).chunk(2)[::-1]).double().exp_(),
         lambda x: torch.mul(x, 2, out=torch.empty(3))[x.argmax()[None]],
+        lambda x: (x[:, None] * 0.263 + x) * x + 7,
+        lambda x: torch.add(x, x, alpha=0.3) * x.sum().double() + x.half(),
+        lambda x: x * 3e38 * 3e38,
     ],
 )
 def test_a_replay_follows_its_input(function):
