@@ -61,6 +61,6 @@ if(SPARSE_KV_TESTS)
   find_package(GTest REQUIRED)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(core_tests ${test_sources})
-  target_compile_options(core_tests PRIVATE -O1)
+  target_compile_options(core_tests PRIVATE -O1 -Wno-unknown-pragmas) # they compile a CUDA header too
   target_link_libraries(core_tests PRIVATE core GTest::gtest_main)
 endif()

@@ -178,9 +178,12 @@ __device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens
   const int r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   constexpr int kColumns = Span<F>::kColumns, kHalves = F::kTraits.group / (kStep / 2);
   constexpr uint32_t kOnes = X == Format::FP16 ? 0x3c003c00u : 0x3f803f80u;
+  // Unrolling makes a decoder's places constants, and takes long to compile. Several tiles share the cost of finding
+  // them.
+  constexpr int kGroups = kColumns / F::kTraits.group, kUnrolled = F::kTraits.ggml && Tiles > 1 ? 2 / kHalves : kGroups;
   rows[0].await();
-#pragma unroll
-  for (int group = 0; group < kColumns / F::kTraits.group; ++group) {
+#pragma unroll kUnrolled
+  for (int group = 0; group < kGroups; ++group) {
     const int step = group * kHalves / 2, first_half = group * kHalves % 2;
     // Blocks that stay as they are have no padding.
     if (F::kTraits.ggml && F::kTraits.block < kColumns && span * kColumns + step * kStep >= columns) break;
@@ -264,7 +267,8 @@ __global__ void unpack_kernel(const PackedMatrix matrix, T* values) {
   Span<F> own;
   own.load(matrix, row, index % spans, t, 0);
   own.await();
-#pragma unroll
+  constexpr int kUnrolled = F::kTraits.ggml ? 2 : 2 * kColumns / kStep;
+#pragma unroll kUnrolled
   for (int i = 0; i < 2 * kColumns / kStep; ++i) {
     const int column = index % spans * kColumns + i * kStep / 2 + 4 * t;
     Four four;

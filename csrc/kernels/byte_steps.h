@@ -32,39 +32,51 @@ template <class F>
 constexpr int kRaise = F::kTraits.zero == kSignedCodes ? kSignedRaise : 0;
 template <class F>
 constexpr int kZero = F::kTraits.zero % kSignedCodes + kRaise<F>;
-
-// Decodes a stretch of columns in each of a matrix's rows, to steps that are `stride` apart. Meanwhile it prefetches
-// the bytes that lie `ahead` of those. A step that passes the end of its row goes on into the next row, or into zeros.
 template <class F>
-static void decode_steps(const Matrix& matrix, int first, int columns, ByteStep* out, int stride, int64_t ahead) {
+constexpr bool kIsSigned = F::kTraits.zero == kSignedCodes && !kRaise<F>;
+
+// Decodes `columns` of a row from `blocks` on, and calls body(index, step) for each step. Meanwhile it prefetches the
+// bytes that lie `ahead` of those. A step that passes the end of its row goes on into the next, or from `end` into
+// zeros.
+template <class F, Level L, class Body>
+SKV_INLINE void for_steps(const uint8_t* blocks, int columns, const uint8_t* end, const uint32_t* grid, int64_t ahead,
+                          Body body) {
   constexpr int kColumns = F::kTraits.block > kStepColumns ? F::kTraits.block : kStepColumns;
   constexpr int kBytes = weight_bytes(F::kTraits, kColumns), kSteps = kColumns / kStepColumns;
+  uint8_t padded[kBytes];
+  for (int64_t index = 0; index * kStepColumns < columns; index += kSteps, blocks += kBytes) {
+    if (F::kTraits.block < kColumns && __builtin_expect(end - blocks < kBytes, 0)) {
+      __builtin_memset(padded, 0, kBytes);
+      blocks = static_cast<uint8_t*>(__builtin_memcpy(padded, blocks, end - blocks));
+    }
+    SKV_UNROLL for (int line = 0; line < kBytes; line += kLine) prefetch<L>(blocks + ahead + line);
+    for_constants<kSteps>([&]<int S>() SKV_READ {
+      Words codes[kStepVecs];
+      for_constants<kStepVecs>([&]<int J>() SKV_READ {
+        codes[J] = F::codes(BlockReader<F, S * kStepColumns + J * 4 * kLanes, in_vector>{blocks, grid});
+        codes[J] ^= kRaise<F> * weights::kEachByte;
+      });
+      const BlockReader<F, S * kStepColumns, in_step> groups{blocks, grid};
+      ByteStep step;
+      transpose_quads(codes, step.codes);
+      step.scales = F::scale(groups);
+      if constexpr (kHasOffsets<F>) step.extras = F::offset(groups);
+      body(index + S, step);
+    });
+  }
+}
+
+// Decodes a stretch of columns in each of a matrix's rows, to steps that are `stride` apart.
+template <class F>
+static void decode_steps(const Matrix& matrix, int first, int columns, ByteStep* out, int stride, int64_t ahead) {
   const int64_t row_bytes = weight_bytes(F::kTraits, matrix.columns);
   const uint8_t *row = matrix.data + weight_bytes(F::kTraits, first), *end = matrix.data + matrix.rows * row_bytes;
-  const uint32_t* grid = matrix.grid;
-  uint8_t padded[kBytes];
-  for (; row < end; row += row_bytes, out += stride) {
-    const uint8_t* blocks = row;
-    ByteStep* steps = out;
-    for (int column = 0; column < columns; column += kColumns, blocks += kBytes, steps += kSteps) {
-      if (F::kTraits.block < kColumns && __builtin_expect(end - blocks < kBytes, 0)) {
-        __builtin_memset(padded, 0, kBytes);
-        blocks = static_cast<uint8_t*>(__builtin_memcpy(padded, blocks, end - blocks));
-      }
-      SKV_UNROLL for (int line = 0; line < kBytes; line += kLine) prefetch(blocks + ahead + line);
-      for_constants<kSteps>([&]<int S>() SKV_READ {
-        Words codes[kStepVecs];
-        for_constants<kStepVecs>([&]<int J>() SKV_READ {
-          codes[J] = F::codes(BlockReader<F, S * kStepColumns + J * 4 * kLanes, in_vector>{blocks, grid});
-          codes[J] ^= kRaise<F> * weights::kEachByte;
-        });
-        const BlockReader<F, S * kStepColumns, in_step> groups{blocks, grid};
-        const Vec scales = F::scale(groups);
-        if constexpr (kHasOffsets<F>) steps[S].extras = F::offset(groups);
-        steps[S].scales = scales;
-        transpose_quads(codes, steps[S].codes);
-      });
-    }
+  for (const uint32_t* grid = matrix.grid; row < end; row += row_bytes, out += stride) {
+    for_steps<F, Level::kSecond>(row, columns, end, grid, ahead, [&](int64_t i, const ByteStep& step) SKV_READ {
+      SKV_UNROLL for (int j = 0; j < kStepVecs; ++j) out[i].codes[j] = step.codes[j];
+      out[i].scales = step.scales;
+      if constexpr (kHasOffsets<F>) out[i].extras = step.extras;
+    });
   }
 }
 
@@ -79,7 +91,7 @@ static StepDecoder decoder_of(WeightFormat format) {
   StepDecoder decoder{};
   WeightFormats::visit(format, [&]<class F>(F) {
     if constexpr (F::kTraits.ggml) {
-      decoder = {decode_steps<F>, kRaise<F>, kZero<F>, kHasOffsets<F>, F::kTraits.zero == kSignedCodes && !kRaise<F>};
+      decoder = {decode_steps<F>, kRaise<F>, kZero<F>, kHasOffsets<F>, kIsSigned<F>};
     }
   });
   return decoder;

@@ -16,6 +16,46 @@ constexpr int kByteTileRows = 4, kByteTileTokens = 3;
 constexpr int kByteTileRows = 2, kByteTileTokens = 2;
 #endif
 
+// The sum of the products of a step's codes starts from this.
+template <bool Offsets, bool Signed>
+SKV_INLINE Ints first_dots(const ByteStep& x) {
+  return Offsets || Signed ? Ints{} : (Ints)x.extras;
+}
+
+// Adds a step's product to a sum, given that of its codes.
+template <bool Offsets>
+SKV_INLINE Vec add_scaled(Vec sum, Ints dots, const ByteStep& row, const ByteStep& x) {
+  sum = fma(to_float(dots) * row.scales, x.scales, sum);
+  if constexpr (Offsets) sum = fma(row.extras, x.extras, sum);
+  return sum;
+}
+
+// A lone token is bound by the weights' bytes, so they are read in order, and multiplied while the next are on their
+// way.
+template <class F>
+__attribute__((noinline)) static void multiply_lone(const Matrix& matrix, const ByteStep* x, float* out) {
+  constexpr int kAhead = 4096;
+  const int64_t row_bytes = weight_bytes(F::kTraits, matrix.columns);
+  const uint8_t *row = matrix.data, *end = row + matrix.rows * row_bytes;
+  Vec sums[kLanes];
+  clear(sums);
+  for (int first = 0; first < matrix.rows; first += kLanes) {
+    const int count = lesser(kLanes, matrix.rows - first);
+    for (int r = 0; r < count; ++r, row += row_bytes) {
+      Vec sum{};
+      for_steps<F, Level::kFirst>(row, matrix.columns, end, matrix.grid, kAhead,
+                                  [&](int64_t i, const ByteStep& step) SKV_READ {
+                                    Ints dots = first_dots<kHasOffsets<F>, kIsSigned<F>>(x[i]);
+                                    SKV_UNROLL for (int j = 0; j < kStepVecs; ++j) dots =
+                                        byte_dot<kIsSigned<F>>(dots, step.codes[j], x[i].codes[j]);
+                                    sum = add_scaled<kHasOffsets<F>>(sum, dots, step, x[i]);
+                                  });
+      sums[r] = sum;
+    }
+    store_first(out + first, count, sum_each(sums));
+  }
+}
+
 // Some steps of a band's decoded rows and of the tokens, and the sums of their products.
 struct BandPart {
   const ByteStep* rows;  // [kLanes][kBandSteps]
@@ -43,7 +83,7 @@ __attribute__((noinline)) static void add_tiles(const BandPart& part, int token)
     const ByteStep *rows = part.rows + first * kBandSteps, *x = part.x + token * apart;
     for (const ByteStep* end = x + part.steps; x < end; ++x, ++rows) {
       Ints dots[Tokens * kRows];
-      for_pairs([&](int i, int t, int) SKV_READ { dots[i] = Offsets || Signed ? Ints{} : (Ints)x[t * apart].extras; });
+      for_pairs([&](int i, int t, int) SKV_READ { dots[i] = first_dots<Offsets, Signed>(x[t * apart]); });
       SKV_UNROLL for (int j = 0; j < kStepVecs; ++j) {
         Words codes[kRows];
         SKV_UNROLL for (int r = 0; r < kRows; ++r) codes[r] = (Words)pinned((Ints)rows[r * kBandSteps].codes[j]);
@@ -54,10 +94,8 @@ __attribute__((noinline)) static void add_tiles(const BandPart& part, int token)
           }
         }
       }
-      for_pairs([&](int i, int t, int r) SKV_READ {
-        sums[i] = fma(to_float(dots[i]) * rows[r * kBandSteps].scales, x[t * apart].scales, sums[i]);
-        if constexpr (Offsets) sums[i] = fma(rows[r * kBandSteps].extras, x[t * apart].extras, sums[i]);
-      });
+      for_pairs([&](int i, int t, int r)
+                    SKV_READ { sums[i] = add_scaled<Offsets>(sums[i], dots[i], rows[r * kBandSteps], x[t * apart]); });
     }
     for_pairs([&](int i, int t, int r) SKV_READ { kept[t * kLanes + r] = sums[i]; });
   }
@@ -70,6 +108,11 @@ static void add_part(const BandPart& part, int token, int end) {
 }
 
 static void multiply_bytes(const Matrix& matrix, const void* rounded, int tokens, float* out, int64_t stride) {
+  if (tokens == 1) {
+    return WeightFormats::visit(matrix.format, [&]<class F>(F) {
+      if constexpr (F::kTraits.ggml) multiply_lone<F>(matrix, static_cast<const ByteStep*>(rounded), out);
+    });
+  }
   constexpr int kColumns = kBandSteps * kStepColumns;
   const StepDecoder decoder = decoder_of(matrix.format);
   const auto add = decoder.has_offsets ? add_part<true, false>

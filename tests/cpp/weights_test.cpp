@@ -19,7 +19,7 @@ std::vector<float> read_row(const cuda::PackedMatrix& matrix, int row) {
   using Staged = cuda::StagedBlocks<F>;
   std::vector<float> values(matrix.columns);
   std::vector<uint4> chunks(Staged::kChunks);
-  Staged staged;
+  Staged staged{};
   for (int column = 0; column < matrix.columns; column += 4) {
     const int span = column / Staged::kColumns, within = column % Staged::kColumns;
     for (int t = 0; within == 0 && t < 4; ++t) staged.fetch(matrix, row, span, t, chunks.data());
