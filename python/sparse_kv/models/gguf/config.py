@@ -16,7 +16,7 @@ logger = logging.getLogger("sparse_kv")
 
 Fields = dict[str, Any]
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 EMBEDDINGS, ROPE_FACTORS = "token_embd.weight", "rope_freqs.weight"
 # Settings that the tensors' shapes repeat, that only images need, or that converters write for layers that are absent.
 HARMLESS = re.compile(
@@ -49,6 +49,13 @@ class Settings:
         value = self.file.get(self._prefix + key, kind, default)
         if isinstance(value, int | float) and not 0 <= value < math.inf:
             raise self.file.damage(f"its {self._prefix}{key} is {value}")
+        return value
+
+    def count(self, key: str, most: int, default: Any = REQUIRED) -> int:
+        """Returns a setting that no tensor's shape confirms, and that another one bounds."""
+        value: int = self(key, default, int)
+        if value != default and not 0 < value <= most:
+            raise self.file.damage(f"its {self._prefix}{key} is {value:,}, and not 1 to {most:,}")
         return value
 
     def each(self, key: str, default: Any = REQUIRED) -> list[Any]:
@@ -141,7 +148,7 @@ def _check_llama3(file: GgufFile, config: Any) -> None:
 
 
 def _experts(get: Settings, count: str = "num_experts") -> Fields:
-    return {count: get("expert_count"), "num_experts_per_tok": get("expert_used_count")}
+    return {count: get("expert_count"), "num_experts_per_tok": get.count("expert_used_count", get("expert_count"))}
 
 
 def _expert_sizes(get: Settings, shared: bool = False) -> Fields:
@@ -152,7 +159,8 @@ def _expert_sizes(get: Settings, shared: bool = False) -> Fields:
 
 
 def _windows(get: Settings, period: int) -> Fields:
-    window, pattern = get("attention.sliding_window", 0), get("attention.sliding_window_pattern", period, int | list)
+    window = get.count("attention.sliding_window", get("context_length"), 0)
+    pattern = get("attention.sliding_window_pattern", period, int | list)
     slides = pattern if isinstance(pattern, list) else get.periodic(pattern)
     kinds = [SLIDING if window and each else FULL for each in slides]
     return {"layer_types": kinds} | ({"sliding_window": window} if window else {})
@@ -168,24 +176,45 @@ def _llama(get: Settings, common: Fields) -> Fields:
 def _mistral3(get: Settings, common: Fields) -> Fields:
     if (beta := get("attention.temperature_scale", None)) is None:
         return _llama(get, common)
+    if common["rope_parameters"]["rope_type"] != "yarn":
+        raise get.file.refusal("scales its queries by their position without YaRN")
     scales = {"mscale": 1.0, "mscale_all_dim": get("rope.scaling.yarn_log_multiplier"), "llama_4_scaling_beta": beta}
     return common | {"model_type": "ministral3", "rope_parameters": common["rope_parameters"] | scales}
 
 
-def _granite(get: Settings, common: Fields) -> Fields:
-    if not get("rope.scaling.finetuned", True):
-        raise get.file.refusal("is a granite model with no rotary embedding")
-    fields = _llama(get, common) | {
-        "model_type": "granitemoe" if get("expert_count", 0) else "granite",
+def _granite_scales(get: Settings, common: Fields) -> Fields:
+    return _llama(get, common) | {
         "attention_multiplier": get("attention.scale", 0) or common["head_dim"] ** -0.5,
         "embedding_multiplier": get("embedding_scale", 0) or 1.0,
         "residual_multiplier": get("residual_scale", 0) or 1.0,
         "logits_scaling": get("logit_scale", 0) or 1.0,
     }
+
+
+def _granite(get: Settings, common: Fields) -> Fields:
+    if not get("rope.scaling.finetuned", True):
+        raise get.file.refusal("is a granite model with neither a rotary embedding nor Mamba layers")
+    fields = _granite_scales(get, common) | {"model_type": "granitemoe" if get("expert_count", 0) else "granite"}
     if get.has("ffn_down_shexp.weight"):
         width = get("expert_shared_feed_forward_length")
         return fields | {"model_type": "granitemoeshared", "shared_intermediate_size": width}
     return fields
+
+
+def _granite_hybrid(get: Settings, common: Fields) -> Fields:
+    return _granite_scales(get, common) | {
+        "model_type": "granitemoehybrid",
+        "layer_types": [FULL if heads else RECURRENT for heads in get.each("attention.head_count_kv")],
+        "position_embedding_type": "rope" if get("rope.scaling.finetuned", True) else "nope",
+        "num_local_experts": get("expert_count", 0),
+        "shared_intermediate_size": get("expert_shared_feed_forward_length"),
+        "mamba_d_conv": get("ssm.conv_kernel"),
+        "mamba_d_state": get("ssm.state_size"),
+        "mamba_n_groups": get("ssm.group_count"),
+        "mamba_n_heads": get("ssm.time_step_rank"),
+        "mamba_expand": get("ssm.inner_size") // common["hidden_size"],
+        "mamba_conv_bias": get.has("ssm_conv1d.bias"),
+    }
 
 
 def _smollm3(get: Settings, common: Fields) -> Fields:
@@ -203,10 +232,10 @@ def _qwen3_moe(get: Settings, common: Fields) -> Fields:
 
 def _qwen35(get: Settings, common: Fields) -> Fields:
     recurrent = get.each("attention.recurrent_layers", get.periodic(get("full_attention_interval", 4)))
-    rope = {"partial_rotary_factor": get("rope.dimension_count") / common["head_dim"]}
+    rope = {"partial_rotary_factor": get.count("rope.dimension_count", common["head_dim"]) / common["head_dim"]}
     return common | {
         "model_type": "qwen3_5_text",
-        "layer_types": ["linear_attention" if each else FULL for each in recurrent],
+        "layer_types": [RECURRENT if each else FULL for each in recurrent],
         "rope_parameters": common["rope_parameters"] | rope,
         "linear_conv_kernel_dim": get("ssm.conv_kernel"),
         "linear_key_head_dim": get("ssm.state_size"),
@@ -244,7 +273,7 @@ def _gemma4(get: Settings, common: Fields) -> Fields:
     kv_heads = dict(zip(fields["layer_types"], get.each("attention.head_count_kv"), strict=True))
     if get("expert_count", 0):
         fields |= {"enable_moe_block": True, "num_experts": get("expert_count")} | _expert_sizes(get)
-        fields["top_k_experts"] = get("expert_used_count")
+        fields["top_k_experts"] = get.count("expert_used_count", get("expert_count"))
     per_layer = get.file.tensors.get("per_layer_token_embd.weight")
     return fields | {
         "model_type": "gemma4_text",
@@ -294,6 +323,7 @@ ARCHITECTURES: dict[str, Callable[[Settings, Fields], Fields]] = {
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
     "granite": _granite,
+    "granitehybrid": _granite_hybrid,
     "granitemoe": _granite,
     "lfm2": _lfm2,
     "lfm2moe": _lfm2_moe,
