@@ -35,9 +35,10 @@ struct BlockReader {
   static constexpr int block_of(int lane) { return Order(lane) / kBlock; }
   SKV_READ const uint8_t* block(int index) const { return blocks + kStart + index * kBytes; }
 
+  // Unless they are pinned, GCC 12 may merge a broadcast into the blend, and crash.
   SKV_READ static Words halves(Words lower, Words upper) {
     constexpr Words kLane = lanes_of([](int lane) { return lane; });
-    return kLane < kUpper ? lower : upper;
+    return (Words)(kLane < kUpper ? pinned((Ints)lower) : pinned((Ints)upper));
   }
 
   // Gives each lane its block's value, from a vector that starts with one for each block.

@@ -135,8 +135,10 @@ SKV_INLINE Words pick_bytes(Words table, Words picks) {
 }
 SKV_INLINE Vec pick_lanes(Vec x, Words picks) { return _mm256_permutevar8x32_ps(x, (__m256i)picks); }
 
+// The gather instruction is slow on many of these CPUs, and qemu 7 gets it wrong for one register.
 SKV_INLINE Words gather(const uint32_t* table, Words at) {
-  return (Words)_mm256_i32gather_epi32((const int*)table, (__m256i)at, 4);
+  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]],
+               table[at[4]], table[at[5]], table[at[6]], table[at[7]]};
 }
 
 constexpr int kSignedRaise = 0;
