@@ -89,12 +89,22 @@ class AttentionBackend:
                 device.plan_replay(self._gpu_states(sequences, where), first.query_len)
 
     def forward(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, batch: ForwardBatch
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        params: AttentionParams,
+        batch: ForwardBatch,
+        out: Tensor | None = None,
     ) -> Tensor:
-        """Stores the batch's new keys and values in a layer, and returns the attention of its queries."""
+        """Stores the batch's new keys and values in a layer, and returns the attention of its queries.
+
+        A decode step on the CPU may write to `out`, a tensor like `q`, and return it.
+        """
         self.cache.params[layer] = params
         if not batch.others:
-            return self.decode(layer, batch.decodes, (q, k, v), batch)
+            return self.decode(layer, batch.decodes, (q, k, v), batch, out=out)
         count = len(batch.decodes)
         parts = [self.decode(layer, batch.decodes, (q[:count], k[:count], v[:count]), batch)] if count else []
         for entry, span in batch.others:
@@ -252,9 +262,15 @@ class AttentionBackend:
         extend = functools.partial(self.cache.store.native.extend, rows, layer, k, v, selection, q)
         return self._on_cpu(q, params, lambda out, lse: extend(out, params.scale, params.softcap, lse))
 
-    def _on_cpu(self, q: Tensor, params: AttentionParams, step: Callable[[Tensor, Tensor | None], cpu.Task]) -> Tensor:
+    def _on_cpu(
+        self,
+        q: Tensor,
+        params: AttentionParams,
+        step: Callable[[Tensor, Tensor | None], cpu.Task],
+        out: Tensor | None = None,
+    ) -> Tensor:
         """Runs a native step, which fills an output and, for a layer with learned sinks, its lse."""
-        out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+        out = torch.empty(q.shape, dtype=q.dtype, device=q.device) if out is None else out
         lse = None if params.sinks is None else q.new_empty(q.shape[:2], dtype=torch.float32)
         self.cache.run(step(out, lse))
         return out if lse is None else finish((out, lse), params).to(q.dtype)
@@ -274,7 +290,14 @@ class AttentionBackend:
         return history.attend(q, entry.past_len, self.cache.params[layer], len(q))
 
     def decode(
-        self, layer: int, sequences: list[Sequence], qkv: QKV, batch: ForwardBatch, past: Length = -1, index: int = -1
+        self,
+        layer: int,
+        sequences: list[Sequence],
+        qkv: QKV,
+        batch: ForwardBatch,
+        past: Length = -1,
+        index: int = -1,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Stores one token of each sequence, selects, and attends.
 
@@ -294,7 +317,7 @@ class AttentionBackend:
             )
         else:
             step = (rows._replace(lengths=int(past)), layer, q, selection, params.scale, params.softcap, index, k, v)
-            out = self._on_cpu(q, params, lambda out, lse: self.cache.store.native.decode(*step, out, lse, mass))
+            out = self._on_cpu(q, params, lambda out, lse: self.cache.store.native.decode(*step, out, lse, mass), out)
         for sequence, length in zip(sequences, pasts, strict=False):
             if (length + 1) % self.options.block_size == 0:
                 self.synchronize()

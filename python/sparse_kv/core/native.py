@@ -15,7 +15,7 @@ import torch
 from sparse_kv import _cpu as cpu
 
 _PROCESS = os.getpid()
-Listener = Callable[[Callable[[], None]], None]
+Listener = Callable[[Callable[..., None], tuple[Any, ...]], None]
 _listener = ContextVar[Listener | None]("listener", default=None)
 
 if forced := os.environ.get("SPARSE_KV_ISA"):
@@ -48,7 +48,7 @@ def launch(name: str, like: torch.Tensor, *args: Any) -> None:
     if not like.is_cuda:
         function = getattr(cpu, name)
         if listener := _listener.get():
-            listener(lambda: function(torch_threads(), *args))
+            listener(function, args)
         return function(torch_threads(), *args)
     with torch.cuda.device(like.device):
         getattr(cuda(), name)(torch.cuda.current_stream().cuda_stream, *args)
@@ -56,7 +56,7 @@ def launch(name: str, like: torch.Tensor, *args: Any) -> None:
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """For each of this thread's launches on the CPU, gives the listener a function that repeats it."""
+    """Gives the listener each of this thread's launches on the CPU: a function, and its arguments after the threads."""
     token = _listener.set(listener)
     try:
         yield

@@ -31,6 +31,7 @@ class Recording(TorchDispatchMode):
         self.obstacle: str | None = None  # what a replay would get wrong
         self._steps: list[Callable[[], Any]] = []
         self._held: list[Any] = []  # native calls know tensors only by address
+        self._threads = [0, 0]  # what every native call is given, and a replay sets
         self._paused = False
 
     @contextlib.contextmanager
@@ -39,14 +40,18 @@ class Recording(TorchDispatchMode):
         with self, _Readers(self), native.listening(self._add_native):
             yield
 
-    def live(self, function: Callable[[], Tensor]) -> Tensor:
-        """Calls a function whose Python must run in every replay. Its results must keep their shape."""
+    def live(self, function: Callable[[Tensor | None], Tensor]) -> Tensor:
+        """Calls a function whose Python must run in every replay. Its results must keep their shape.
+
+        A replay gives it the tensor that its result belongs in. It may fill and return that one, or return another.
+        """
         with self._pausing():
-            out = function().clone()
-        self._steps.append(lambda: out.copy_(function()))
+            out = function(None).clone(memory_format=torch.contiguous_format)
+        self._steps.append(lambda: (result := function(out)) is out or out.copy_(result))
         return out
 
     def replay(self) -> None:
+        self._threads[:] = native.torch_threads()
         with np.errstate(all="ignore"):  # as torch does
             for step in self._steps:
                 step()
@@ -59,9 +64,9 @@ class Recording(TorchDispatchMode):
         finally:
             self._paused = before
 
-    def _add_native(self, call: Callable[[], None]) -> None:
+    def _add_native(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
         if not self._paused:
-            self._steps.append(call)
+            self._steps.append(functools.partial(function, self._threads, *args))
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -105,4 +105,4 @@ class ReplayRunner(ModelRunner):
         if self._recording is None:
             return super()._attend(batch, call)
         attend, running = bind_call(self.backend, call), self._batch  # and not self, which would make a cycle
-        return self._recording.live(lambda: attend(running[0])).unflatten(0, call.q.shape[:2])
+        return self._recording.live(lambda out: attend(running[0], out)).unflatten(0, call.q.shape[:2])

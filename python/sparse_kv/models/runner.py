@@ -143,13 +143,13 @@ def _packed_forward(forward: Callable[..., torch.Tensor], layer: int, *args: Any
     )
 
 
-def bind_call(backend: AttentionBackend, call: AttentionCall) -> Callable[[ForwardBatch], torch.Tensor]:
-    """Returns a function that has a backend attend one layer's call, of a planned batch: [tokens, heads, head_dim]."""
+def bind_call(backend: AttentionBackend, call: AttentionCall) -> Callable[..., torch.Tensor]:
+    """Returns a backend's `forward` for one layer's call. It lacks only a planned batch, and any `out`."""
     q, k, v = (x.flatten(0, 1) for x in (call.q, call.k, call.v))
 
-    def attend(batch: ForwardBatch) -> torch.Tensor:
+    def attend(batch: ForwardBatch, out: torch.Tensor | None = None) -> torch.Tensor:
         interrupts.check()
-        return backend.forward(call.layer, q, k, v, call.params, batch)
+        return backend.forward(call.layer, q, k, v, call.params, batch, out)
 
     return attend
 
