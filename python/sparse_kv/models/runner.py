@@ -158,11 +158,15 @@ def _packed_forward(mixer: Any, forward: Callable[..., torch.Tensor], layer: int
     return mixer.out_proj(packed.run(layer, torch.cat([hidden, *projected], -1), mix))
 
 
-def attend_call(backend: AttentionBackend, batch: ForwardBatch, call: AttentionCall) -> torch.Tensor:
-    """Has a backend attend one layer's call, of a planned batch."""
-    interrupts.check()
+def bind_call(backend: AttentionBackend, call: AttentionCall) -> Callable[..., torch.Tensor]:
+    """Returns a backend's `forward` for one layer's call. It lacks only a planned batch, and any `out`."""
     q, k, v = (x.flatten(0, 1) for x in (call.q, call.k, call.v))
-    return backend.forward(call.layer, q, k, v, call.params, batch).unflatten(0, call.q.shape[:2])
+
+    def attend(batch: ForwardBatch, out: torch.Tensor | None = None) -> torch.Tensor:
+        interrupts.check()
+        return backend.forward(call.layer, q, k, v, call.params, batch, out)
+
+    return attend
 
 
 def replay_obstacle(
@@ -261,4 +265,4 @@ class ModelRunner:
             cache.target.packed = None  # which refers back to the cache
 
     def _attend(self, batch: ForwardBatch, call: AttentionCall) -> torch.Tensor:
-        return attend_call(self.backend, batch, call)
+        return bind_call(self.backend, call)(batch).unflatten(0, call.q.shape[:2])
