@@ -218,7 +218,7 @@ def test_undoing_the_engines_passes_leaves_no_forward_behind(monkeypatch):
     replaced = []
     monkeypatch.setattr("sparse_kv.models.passes.probe", refuse)
     with pytest.raises(ValueError, match="refused"):
-        engines.engine("lfm2", quantization="int8", device="cpu")
+        engines.engine("lfm2", quantize="int8", device="cpu")
     assert {type(x).__name__ for x in replaced} == {"Linear", "Lfm2ShortConv"}
     assert not any("forward" in vars(x) for x in replaced)
 

@@ -15,6 +15,7 @@ from server.shapes import CHAT, CHATS, COMPLETIONS, ask, body, refusal
 from sparse_kv.engine.model import Model
 from sparse_kv.server import connections, engine_loop, preparing, sending, service
 from sparse_kv.server.access import Access
+from sparse_kv.server.catalog import Catalog
 from sparse_kv.server.server import listen, serving
 
 HALF_SENT = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100000\r\n\r\n{{".encode()
@@ -149,7 +150,7 @@ def test_idle_sockets_never_displace_an_answer(server, monkeypatch):
 
 def test_a_client_that_never_reads_is_hung_up_on(server, monkeypatch):
     monkeypatch.setattr(sending, "WRITE_SECONDS", 0)
-    monkeypatch.setattr(server.engine.model, "name", "m" * 2_000_000)  # in every chunk, to fill the socket's buffers
+    monkeypatch.setattr(Catalog, "name_of", lambda *_: "m" * 2_000_000)  # in every chunk, to fill the socket's buffers
     before = server.ended("cancelled")
     with server.send(CHAT, body(CHAT, limit=4000, ignore_eos=True, stream=True)).getresponse():
         until(lambda: server.ended("cancelled") > before and not server.engine.has_work)
