@@ -1,5 +1,6 @@
 """sparse-kv info."""
 
+import contextlib
 from typing import Annotated, Any
 
 from typer import Option
@@ -7,6 +8,8 @@ from typer import Option
 from sparse_kv.cli import options
 from sparse_kv.cli.output import quiet_libraries
 from sparse_kv.engine.options import FLAGS
+
+SHORT_CONTEXT = 1024
 
 
 @options.model_argument
@@ -17,11 +20,11 @@ def info(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Describe this machine, and with a model say how many tokens fit."""
+    """Describe this machine, and with a model say how many tokens fit, and how fast it can be."""
     if model_name is None and any(value != FLAGS[name].default for name, value in flags.items()):
         raise ValueError("info's options describe a model; name one with --model")
 
-    from sparse_kv.bench import machine
+    from sparse_kv.bench import machine, traffic
     from sparse_kv.engine.engine import Engine
     from sparse_kv.engine.model import Model
 
@@ -30,8 +33,12 @@ def info(
     if model_name is None:
         return
     quiet_libraries()
-    (engine := Engine(model := Model(model_name, **flags))).close()
-    plan, longest = engine.plan, engine.plan.blocks_for(engine.plan.max_model_len) * engine.plan.block_bytes
+    with contextlib.closing(Engine(model := Model(model_name, **flags))) as engine:
+        plan, cache = engine.plan, engine.info.cache
+        lengths = sorted({min(SHORT_CONTEXT, plan.max_model_len), plan.max_model_len})
+        reads = {length: traffic.traffic_of(engine.info.weights, cache, length) for length in lengths}
+        threads = cache.workers.threads
+    longest = plan.blocks_for(plan.max_model_len) * plan.block_bytes
     print(f"model: {model_name} on {model.device}, with a context of {model.context:,} tokens")
     print(f"tokens that fit: {plan.max_model_len:,}, in {longest / 1e9:.2f} GB of host memory")
     print(f"KV cache: up to {plan.host_tokens:,} tokens, in {plan.host_blocks * plan.block_bytes / 1e9:.2f} GB")
@@ -43,3 +50,10 @@ def info(
         print("GPU memory, GiB:", ", ".join(f"{name} {size / 2**30:.2f}" for name, size in parts.items()))
     if plan.max_model_len < model.context:
         print("for more: --quantize frees the weights' memory, and --kv-type Q4_0 halves the cache")
+    rates = traffic.measure_bandwidths(model.device, threads)
+    print(f"bandwidth, GB/s: memory {rates.memory / 1e9:.0f}" + (f", bus {rates.bus / 1e9:.1f}" if rates.bus else ""))
+    for length, read in reads.items():
+        step = f"a step reads {read.weights / 1e9:.2f} GB of weights and {read.attention / 1e9:.2f} of the KV cache"
+        question = f"; a question waits at least {read.cache / rates.bus:.2f} s for the bus" if rates.bus else ""
+        speed = rates.tokens_per_second(read)
+        print(f"estimate at {length:,} tokens: at most {speed:.0f} tokens/s, as {step}{question}")

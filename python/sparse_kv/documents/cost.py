@@ -5,6 +5,7 @@ import time
 import torch
 
 from sparse_kv.engine.engine import Engine
+from sparse_kv.models.packing import active_weights
 from sparse_kv.policies.sketch_prefill import SketchPrefillPolicy
 
 # The side of the matrices that measure a device, and the share of that speed that a model reaches.
@@ -18,14 +19,8 @@ class ReadingCost:
 
     def __init__(self, engine: Engine, sketch: bool = False) -> None:
         """With `sketch`, it counts as if the engine had SKETCH_PREFILL."""
-        model, cache, text = engine.info.weights, engine.info.cache, engine.model.text_config
-        ends = (model.get_input_embeddings(), model.get_output_embeddings())
-        tables, chosen = {id(x.weight) for x in ends if x is not None}, getattr(text, "num_experts_per_tok", None)
-        self._per_token = 2 * sum(
-            x.numel() * (min(1, chosen / len(x)) if chosen and x.dim() == 3 else 1)
-            for x in model.parameters()
-            if id(x) not in tables
-        )
+        model, cache = engine.info.weights, engine.info.cache
+        self._per_token = 2 * sum(weight.numel() * share for weight, share in active_weights(model))
         self._per_pair = 4 * cache.shape.q_heads * cache.shape.head_dim
         self._windows = [params.sliding for params in cache.params.values()]
         sketch |= cache.policy is not None and isinstance(cache.policy.prefill, SketchPrefillPolicy)

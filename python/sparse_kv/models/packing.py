@@ -156,6 +156,18 @@ def is_transposed(module: torch.nn.Module) -> bool:
     return getattr(module, "is_transposed", False) is True
 
 
+def active_weights(model: Any) -> list[tuple[torch.Tensor, float]]:
+    """Returns the decoder's weights, less its embedding tables and head, each with the share that a token uses."""
+    text, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
+    chosen = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
+    return [
+        (weight, chosen / len(weight) if chosen and name in EXPERT_WEIGHTS and weight.dim() == 3 else 1)
+        for module in model.get_decoder().modules()
+        if module is not head and not isinstance(module, torch.nn.Embedding)
+        for name, weight in module.named_parameters(recurse=False)
+    ]
+
+
 def head_saving(model: Any) -> int:
     """Returns the bytes that `shrink_head` would free."""
     head, table = (getattr(x, "weight", None) for x in (model.get_output_embeddings(), model.get_input_embeddings()))

@@ -53,6 +53,7 @@ def test_info_says_how_many_tokens_fit(device, monkeypatch, capsys):
     arguments = ["info", "--model", folder(), "--device", device.type]
     code, out, _ = run_command(monkeypatch, capsys, *arguments)
     assert code == 0 and "tokens that fit: 8,192," in out and "driver: " in out and "for more" not in out
+    assert "estimate at 1,024 tokens: at most " in out and ("for the bus" in out) == (device.type == "cuda")
     assert "steps: " in out and (device.type == "cpu" or ("no watchdog" in out and "GPU memory, GiB: " in out))
     monkeypatch.setattr(memory.cpu, "available_memory", lambda: 2_500_000)
     out = run_command(monkeypatch, capsys, *arguments)[1]
