@@ -1,5 +1,7 @@
 // Receives the missed rows from the CPU, one gather chunk at a time. Other thread blocks attend the window and score
 // the hot rows meanwhile.
+#include <algorithm>
+
 #include "cuda/receive.cuh"
 #include "cuda/score.cuh"
 #include "cuda/window.cuh"
@@ -8,7 +10,8 @@ namespace skv::cuda {
 namespace {
 
 // With a thread block per gather chunk, all have found their rows' places before the CPU has filled the first.
-constexpr int kBlocks = 256, kThreads = kReceiveThreads;
+constexpr int kMaxChunkBlocks = 256, kThreads = kReceiveThreads;
+constexpr int kResidentBlocks = 3;                           // that a multiprocessor runs at once
 constexpr int kWindowBlocks = kRowParts * kWarp / kThreads;  // per query head
 
 // Chooses where a missed row goes: among the hot rows, or else in the overflow buffer.
@@ -43,12 +46,12 @@ __device__ void score_hot(const StepContext& c, const HeadTile& heads, int part)
 
 // Copies this thread block's gather chunks to the device. If the CPU fails, the rows hold anything: the kernels that
 // follow stay in bounds, and the merge gives NaN.
-__device__ void receive_chunks(const StepContext& c, int block) {
+__device__ void receive_chunks(const StepContext& c, int block, int blocks) {
   __shared__ uint4* places[kGatherChunk];
   const Scratch scratch = *c.step.scratch;
   const int misses = c.work.counters->misses, vectors = hot_row(c.config.layout).bytes / sizeof(uint4);
-  if (misses > 0) prefetch_weights(c, block, kBlocks);
-  for (int first = block * kGatherChunk; first < misses; first += kBlocks * kGatherChunk) {
+  if (misses > 0) prefetch_weights(c, block, blocks);
+  for (int first = block * kGatherChunk; first < misses; first += blocks * kGatherChunk) {
     const int rows = min(kGatherChunk, misses - first);
     const uint4* chunk = reinterpret_cast<const uint4*>(scratch.staging.rows) + int64_t{first} * vectors;
     if (threadIdx.x < rows) places[threadIdx.x] = reinterpret_cast<uint4*>(find_place(c, scratch, first + threadIdx.x));
@@ -67,11 +70,12 @@ struct Jobs {
   int answer, chunks, window, scoring;
 };
 
-__global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constant__ StepContext c, Jobs jobs) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    fetch_kernel(const __grid_constant__ StepContext c, Jobs jobs) {
   await_earlier_kernels();
   int block = static_cast<int>(blockIdx.x) - jobs.answer;
   if (block < 0) return receive_answer(c);
-  if (block < jobs.chunks) return receive_chunks(c, block);
+  if (block < jobs.chunks) return receive_chunks(c, block, jobs.chunks);
   if ((block -= jobs.chunks) < jobs.window) {
     const int head = block / kWindowBlocks, q_heads = c.config.layout.q_heads;
     return attend_window(c, head / q_heads, head % q_heads, (block % kWindowBlocks * kThreads + threadIdx.x) / kWarp);
@@ -81,18 +85,27 @@ __global__ void __launch_bounds__(kThreads, 3) fetch_kernel(const __grid_constan
   score_hot(c, HeadTile(c, tile / tiles, tile % tiles), block % kParts);
 }
 
+// The thread blocks that wait for chunks. They leave each multiprocessor a place for the work that they overlap.
+int chunk_blocks() {
+  int device = 0, multiprocessors = 0;
+  check(cudaGetDevice(&device), "finding the GPU");
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "asking for the GPU's size");
+  return std::min(kMaxChunkBlocks, (kResidentBlocks - 1) * multiprocessors);
+}
+
 }  // namespace
 
 void fetch(cudaStream_t stream, const StepContext& c) {
   const dim3 scoring = head_tile_grid(c.config, c.step.gpu_selects ? kParts : 0);
-  const Jobs jobs{!c.step.gpu_selects, c.step.gpu_selects ? kBlocks : 0,
+  const Jobs jobs{!c.step.gpu_selects, c.step.gpu_selects ? chunk_blocks() : 0,
                   c.config.batch * c.config.layout.q_heads * kWindowBlocks,
                   static_cast<int>(scoring.x * scoring.y * scoring.z)};
   launch(fetch_kernel, jobs.answer + jobs.chunks + jobs.window + jobs.scoring, kThreads, 0, stream, c, jobs);
 }
 
 void fetch_misses(cudaStream_t stream, const StepContext& c) {
-  launch(fetch_kernel, 1 + kBlocks, kThreads, 0, stream, c, Jobs{1, kBlocks, 0, 0});
+  const Jobs jobs{1, chunk_blocks(), 0, 0};
+  launch(fetch_kernel, jobs.answer + jobs.chunks, kThreads, 0, stream, c, jobs);
 }
 
 }  // namespace skv::cuda
