@@ -86,7 +86,7 @@ class MemoryPlan:
 
 def plan_memory(options: EngineOptions, profile: MemoryProfile) -> MemoryPlan:
     """Divides the free memory. Without offload, there are no more blocks than the GPU holds."""
-    size, state, block = options.kvcache_block_size, profile.state_bytes, profile.block_bytes
+    size, state, block = options.block_size, profile.state_bytes, profile.block_bytes
     plan = MemoryPlan(
         size,
         options.num_kvcache_blocks or _host_blocks(options, profile),
@@ -124,7 +124,7 @@ def plan_memory(options: EngineOptions, profile: MemoryProfile) -> MemoryPlan:
 
 
 def _host_blocks(options: EngineOptions, profile: MemoryProfile) -> int:
-    size, state, free = options.kvcache_block_size, profile.state_bytes, profile.host_free
+    size, state, free = options.block_size, profile.state_bytes, profile.host_free
     total = HOST_SHARE * free if options.cache_gb is None else min(options.cache_gb * 1e9, free)
     rows = min(total / (1 + CHECKPOINT_SHARE * bool(state)), total - MIN_CHECKPOINTS * state)
     if rows < profile.block_bytes:

@@ -156,7 +156,7 @@ class Model:
         if own.prefill != "dense":  # a policy for prefill alone leaves the decoding to the budget
             policy = HybridPolicy(create_sparse_policy(PREFILLS[own.prefill.upper()]), None)
         options = CacheOptions(
-            block_size=own.kvcache_block_size,
+            block_size=own.block_size,
             kv_type=own.kv_type or FORMAT_OF[dtype],
             v_type=own.v_type,
             anchor_type="SKETCH",

@@ -143,6 +143,11 @@ class EngineOptions(ChatOptions, SchedulerOptions, SelectionOptions, StorageOpti
             object.__setattr__(self, "cache_dir", os.path.expanduser(self.cache_dir))
 
     @property
+    def block_size(self) -> int:
+        """The tokens of a block, in the KV cache and so in the memory plan. A selector may have its own."""
+        return self.selector.get("block_size", self.kvcache_block_size)
+
+    @property
     def draft_tokens(self) -> int:
         return 0 if self.draft == "none" else self.speculative_tokens
 

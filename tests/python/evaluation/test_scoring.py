@@ -10,7 +10,7 @@ from saved_files import save_byte_models
 from sparse_kv.documents.model import DocumentModel
 from sparse_kv.evaluation import reference, report, run, tasks
 from sparse_kv.evaluation.readings import Readings
-from sparse_kv.evaluation.settings import settings_for
+from sparse_kv.evaluation.settings import SELECTORS, settings_for
 from sparse_kv.evaluation.subject import Subject
 from sparse_kv.evaluation.trials import Predictions, Trial
 
@@ -117,3 +117,10 @@ def test_kl_over_the_likeliest_tokens_is_a_close_lower_bound():
     p, q = (x.double().log_softmax(-1) for x in (dense, ours))
     exact, got = (p.exp() * (p - q)).sum(1), Predictions.of(dense).kl_to(Predictions.of(ours))
     assert (got < exact + 1e-6).all() and got.sum() > 0.9 * exact.sum()
+
+
+@pytest.mark.parametrize("selector", SELECTORS)
+def test_every_selector_has_room_for_the_document_and_a_whole_budget_is_dense(selector, model_of):
+    model = model_of("llama")
+    (setting,) = settings_for(LENGTH, [selector], ["1000"], "FP32", [])
+    assert abs(scores(model, trial_for(model), setting)["kl"]["all"]) < 1e-5
