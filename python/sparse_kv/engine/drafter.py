@@ -113,9 +113,9 @@ class PromptLookup:
 class Drafter:
     """Drafts for one request, at each step from the source that promises the most accepted tokens."""
 
-    def __init__(self, prompt: np.ndarray, most: int, *, lookup: bool, head: bool) -> None:
+    def __init__(self, prompt: np.ndarray, most: int, *, head: bool) -> None:
         self.most, self._has_head = most, head
-        self._lookup = PromptLookup(prompt, most) if lookup else None
+        self._lookup = PromptLookup(prompt, most)
         self._looked_up, self._predicted = Acceptance(LOOKUP_CHANCE), Acceptance(HEAD_CHANCE)
         self._head_backoff, self._from_head = Backoff(), False
         self._passed_over: tuple[int, list[int]] = (0, [])  # where in the output the lookup had a draft, and that
@@ -125,7 +125,7 @@ class Drafter:
         at, unused = self._passed_over
         if seen := min(len(unused), len(output) - at):  # so that a lookup can win again without being verified
             self._looked_up.record(seen, common_prefix(np.array(unused), np.array(output[at:])))
-        found = self._lookup.draft(output, room) if self._lookup else []
+        found = self._lookup.draft(output, room)
         ready = self._has_head and len(output) >= self._head_backoff.resume_at
         count = len(cut([0] * min(room, HEAD_DRAFT), self.most)) if ready else 0
         self._from_head = self._predicted.expected(count) > self._looked_up.expected(len(found))
@@ -140,6 +140,6 @@ class Drafter:
             self._predicted.record(drafted, accepted)
             paid = max(accepted, self._predicted.expected(drafted)) >= WORTHWHILE * drafted
             self._head_backoff.record(paid, output_length)
-        elif self._lookup is not None:
+        else:
             self._looked_up.record(drafted, accepted)
             self._lookup.record(drafted, accepted, output_length)

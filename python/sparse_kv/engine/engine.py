@@ -218,8 +218,7 @@ class Engine:
             self.executor.close()
 
     def _drafter(self, prompt: np.ndarray) -> Drafter | None:
-        most, lookup = self.plan.draft_tokens, self.model.options.draft != "mtp"
-        return Drafter(prompt, most, lookup=lookup, head=self._has_head) if most else None
+        return Drafter(prompt, most, head=self._has_head) if (most := self.plan.draft_tokens) else None
 
     def _room(self, prompt_tokens: int, wanted: int | None) -> int:
         """Returns how many tokens can follow a prompt, and refuses it if the `wanted` ones, or any, cannot."""

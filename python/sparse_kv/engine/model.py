@@ -113,16 +113,14 @@ class Model:
 
     @property
     def uses_mtp(self) -> bool:
-        """Whether drafts come from the model's MTP head. `auto` leaves it out on a GPU, where it is unmeasured."""
+        """Whether drafts also come from the model's MTP head. `auto` leaves it out: see docs/speed.md."""
         own = self.options
-        suits = own.draft == "auto" and self.device.type == "cpu" and own.tensor_parallel_size == 1
-        if not (own.draft_tokens and (suits or own.draft == "mtp")):
-            return False
-        if not (found := has_head(self.name, self.config, dummy=own.load_format == "dummy")) and own.draft == "mtp":
+        wanted = own.draft == "mtp" and own.draft_tokens > 0
+        if wanted and not has_head(self.name, self.config, dummy=own.load_format == "dummy"):
             raise ValueError(
                 f"draft is 'mtp', and {self.name} has no MTP head of the Qwen3.5 family; use auto or lookup"
             )
-        return found
+        return wanted
 
     @property
     def text_config(self) -> Any:

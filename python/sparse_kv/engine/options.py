@@ -100,7 +100,7 @@ class SchedulerOptions:
         "auto",
         "lower_choice",
         ("auto", "lookup", "mtp", "none"),
-        help="The source of drafts: lookup (in the context), mtp (the model's own head), auto or none.",
+        help="The source of drafts: auto or lookup (in the context), mtp (also the model's own head), or none.",
     )
     max_model_len: int | None = option(None, "integer", 1)  # None: as much of the context as fits in memory
     max_num_seqs: int = option(32, "integer", 1)

@@ -28,7 +28,6 @@ from sparse_kv.engine.warm_up import warm_up
 from sparse_kv.models.build import build_head, build_model, choose_runner
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.packing import shrink_head
-from sparse_kv.models.probe import ModelProfile
 from sparse_kv.models.runner import StepResult
 
 logger = logging.getLogger("sparse_kv")
@@ -74,7 +73,8 @@ class Worker:
         )
         self.device, self.spec, self._state_dtypes = device, found.spec, found.state_dtypes
         short = max(padded_size(own.max_num_seqs), max(own.draft_tokens, HEAD_DRAFT) + 1)  # the most tokens of a graph
-        head = _load_head(model, self.model, short) if wants_head else None
+        how = {"eager": own.enforce_eager, "dummy": own.load_format == "dummy"}
+        head = build_head(model.name, model.config, self.model, own.quantize, short, **how) if wants_head else None
         shape = dataclasses.replace(found.spec.shape, layers=found.spec.shape.layers + bool(head))
         with_head = found._replace(spec=dataclasses.replace(found.spec, shape=shape))
         plan = plan_memory(own, profile_memory(model, self.model, with_head, local_ranks, 1 + bool(head)))
@@ -283,19 +283,6 @@ class Worker:
         for sequence in self._padding[:count]:
             sequence.truncate(0)
         return [BatchEntry(sequence, 0, 1, Mode.DECODE) for sequence in self._padding[:count]]
-
-
-def _load_head(model: Model, main: Any, short: int) -> tuple[Any, ModelProfile] | None:
-    """Loads the model's MTP head. One that cannot be read is an error only if it was asked for by name."""
-    own = model.options
-    how = {"eager": own.enforce_eager, "dummy": own.load_format == "dummy"}
-    try:
-        return build_head(model.name, model.config, main, own.quantize, short, **how)
-    except ValueError as error:
-        if own.draft == "mtp":
-            raise
-        logger.warning("Drafts come only from the context, since %s", error)
-        return None
 
 
 def _least_of_ranks(plan: MemoryPlan, device: torch.device) -> MemoryPlan:

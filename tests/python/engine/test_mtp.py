@@ -148,7 +148,8 @@ def test_the_head_keeps_up_with_sequences_that_did_not_draft(drafts):
 @pytest.mark.parametrize("family", [DENSE, EXPERTS])
 def test_a_gguf_files_head_is_the_same(family, drafts, tmp_path):
     head = new_head(model := gguf_files.stock(family))
-    llm = load(gguf_files.write_with_head(tmp_path / "a.gguf", family, head), device="cpu", context=512, **EXACT)
+    path = gguf_files.write_with_head(tmp_path / "a.gguf", family, head)
+    llm = load(path, device="cpu", context=512, draft="mtp", **EXACT)
     (answer,) = run(llm, [ids := prompt(30)], 5)
     drafts.assert_oracle(model, head, ids + answer)
 
@@ -212,7 +213,7 @@ def test_the_head_takes_the_models_format(options, drafts):
 def test_a_head_that_fails_costs_only_its_drafts(tmp_path, caplog):
     weights = stored_weights(_saved(DENSE)[1])
     folder = save_with(tmp_path, DENSE, weights | {"mtp.fc.weight": weights["mtp.fc.weight"] * torch.nan})
-    assert run(load(folder, device="cpu"), [prompt(30)]) == run(engines.engine(DENSE), [prompt(30)])
+    assert run(load(folder, device="cpu", draft="mtp"), [prompt(30)]) == run(engines.engine(DENSE), [prompt(30)])
     assert caplog.text.count("The MTP head failed") == 1
 
 
@@ -233,14 +234,14 @@ def test_a_faulty_head_is_refused_if_asked_for_and_else_left_out(change, cause, 
     assert worker(load(folder, device="cpu")).speculator is None
 
 
-@pytest.mark.parametrize("off", [{"draft": "none"}, {"draft": "lookup"}, {"speculative_tokens": 0}])
+@pytest.mark.parametrize("off", [{"draft": "none"}, {"draft": "lookup"}, {"draft": "auto"}, {"speculative_tokens": 0}])
 def test_a_head_that_is_not_wanted_is_not_loaded(off):
     assert worker(headed(**off)).speculator is None
 
 
 def simulate(text, known, chance):
     """Drafts along a text, with a head that gets each token right by this chance. Returns each step's source."""
-    rng, drafter = random.Random(0), Drafter(np.array(text[:known], np.int32), 15, lookup=True, head=True)
+    rng, drafter = random.Random(0), Drafter(np.array(text[:known], np.int32), 15, head=True)
     at, sources = known + 1, []
 
     def predict(count):
