@@ -1,19 +1,16 @@
 """Telling a file's format, and taking the text out of it."""
 
 import codecs
-import logging
 import os
 import zipfile
-from collections.abc import Iterator
 from typing import BinaryIO
 
 from sparse_kv.cache.io.signature import starts_like_saved_cache
 from sparse_kv.documents.notebook import notebook_text
+from sparse_kv.documents.pdf import pdf_text
 from sparse_kv.documents.text import EXTRA, MAX_TEXT_BYTES, NotText, decode, normalized
 from sparse_kv.documents.webpage import page_text
 from sparse_kv.documents.word import XML_PARTS, docx_text
-
-logger = logging.getLogger("sparse_kv")
 
 HEAD_BYTES = 8192  # that tell the format
 TEXT, HTML, NOTEBOOK, PDF, DOCX = "text", "HTML", "a notebook", "a PDF", "a docx file"
@@ -62,34 +59,13 @@ def extract(name: str, kind: str, file: BinaryIO) -> str:
 
 def _read(name: str, kind: str, file: BinaryIO) -> str:
     if kind == PDF:
-        return "\n\n".join(_pdf_pages(name, file))
+        return pdf_text(name, file)
     if kind == DOCX:
         return _docx(name, file)
     text = decode(name, file.read())
     if kind == TEXT or not text.strip():
         return text
     return page_text(name, text) if kind == HTML else notebook_text(name, text)
-
-
-def _pdf_pages(name: str, file: BinaryIO) -> Iterator[str]:
-    import pypdf
-
-    reader, size, blank = pypdf.PdfReader(file), 0, 0
-    if reader.is_encrypted and not reader.decrypt(""):  # one that only forbids editing has an empty password
-        raise NotText(f"{name} is a PDF that is encrypted; save a copy without the password")
-    for page in reader.pages:
-        if not (text := page.extract_text().strip()):
-            blank += 1
-        elif (size := size + len(text)) > MAX_TEXT_BYTES:
-            raise NotText(f"{name} is a PDF with over {MAX_TEXT_BYTES >> 20} MiB of text; split it")
-        else:
-            yield text
-    if not size:
-        raise NotText(f"{name} is a PDF without any text, as a scan is; run OCR on it first")
-    if blank:
-        logger.warning("%s has no text on %d of its %d pages. Scans need OCR.", name, blank, len(reader.pages))
-    if filled := {field: x.value for field, x in (reader.get_fields() or {}).items() if x.value}:  # on no page's text
-        yield "\n".join(f"{field}: {value}" for field, value in filled.items() if isinstance(value, str | list))
 
 
 def _docx(name: str, file: BinaryIO) -> str:

@@ -208,6 +208,27 @@ def test_a_pdf_may_have_bytes_before_its_header(name, start):
     assert read_document(name) == "Text." and read_document("a.txt") == "A PDF starts with %PDF-1.7."
 
 
+@pytest.mark.parametrize("by_rise", [False, True])
+@pytest.mark.parametrize("angle", [0, 90])
+def test_raised_and_lowered_text_in_a_pdf_keeps_its_meaning(by_rise, angle):
+    (canvas := Canvas("a.pdf")).translate(300, 300), canvas.rotate(angle), canvas.scale(0.5, 0.5)
+    text, x = canvas.beginText(), 0
+    parts = [("10", 0), ("6", 8), (" or 2", 0), ("n", 8), ("+1", 8), (" of H", 0), ("2", -2), ("O ", 0), ("small", 0.1)]
+    for part, shift in parts:
+        text.setFont("Helvetica", size := 14 if shift else 20)
+        text.setRise(shift) if by_rise else text.setTextOrigin(x, shift)
+        text.textOut(part)
+        x += canvas.stringWidth(part, "Helvetica", size)
+    canvas.drawText(text), canvas.setFont("Helvetica", 9), canvas.drawString(0, -30, "A note."), canvas.save()
+    assert read_document("a.pdf") == "10^6^ or 2^n+1^ of H~2~O small\nA note."
+
+
+def test_a_pdfs_embedded_text_comes_once():
+    (canvas := Canvas("a.pdf")).beginForm("stamp"), canvas.drawString(72, 700, "Stamp."), canvas.endForm()
+    canvas.drawString(72, 720, "Before."), canvas.doForm("stamp"), canvas.drawString(72, 680, "After."), canvas.save()
+    assert read_document("a.pdf").split() == ["Before.", "Stamp.", "After."]
+
+
 def test_a_pdf_form_gives_what_was_filled_in():
     (canvas := Canvas("a.pdf")).drawString(72, 720, "Application")
     canvas.acroForm.textfield(name="Surname", value="Quill"), canvas.acroForm.textfield(name="Title")
