@@ -1,51 +1,68 @@
-"""The manual's examples run."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
+import typer
 
 import reference
+from sparse_kv.cli.main import app
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-EXAMPLES, README = examples("api.md"), examples("../README.md")
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+EXAMPLES = examples("api.md")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for target in re.findall(r"\]\((?!http)(.+?)\)", page.read_text()):
+        path, _, anchor = target.partition("#")
+        file = page.parent / (path or page.name)
+        assert file.exists() and (not anchor or anchor in anchors(file)), target
+
+
+def test_the_manuals_commands_parse():
+    lines = [x for page in PAGES for x in re.findall(r"^(?:\.venv/bin/)?sparse-kv (.*)", page.read_text(), re.M)]
+    group = typer.main.get_command(app)
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        assert group.commands[name].make_context(name, arguments).params
+    assert len(lines) > 5
 
 
 @pytest.mark.hub
-def test_the_readme_pipeline_answers(capsys):
-    exec(README[0], {})
+@pytest.mark.parametrize("example", examples("start.md"), ids=["load", "prepare"])
+def test_the_first_examples_answer(example, capsys):
+    exec(example, {})
     assert "Paris" in capsys.readouterr().out
-
-
-def test_the_readme_operator_attends():
-    exec(README[1], names := {})
-    assert names["out"].shape == (1, 4, 1, 64) and names["out"].isfinite().all()
-
-
-@pytest.mark.hub
-def test_the_prepare_example_answers():
-    exec(EXAMPLES[0], names := {})
-    assert "Paris" in names["AutoTokenizer"].from_pretrained(names["name"]).decode(names["ids"][0])
 
 
 @pytest.mark.hub
 def test_the_cache_example_generates_and_rewinds():
-    exec(EXAMPLES[1], names := {})
+    exec(EXAMPLES[0], names := {})
     assert (names["ids"].shape[1], names["cache"].get_seq_length()) == (9, 5)
 
 
 def test_the_operator_example_attends():
-    exec(EXAMPLES[2], names := {})
+    exec(EXAMPLES[1], names := {})
     assert (names["prompt"].shape, names["token"].shape) == ((1, 4, 1000, 64), (1, 4, 1, 64))
 
 
 def test_the_block_example_stores_one_token():
-    exec(EXAMPLES[3], names := {})
+    exec(EXAMPLES[2], names := {})
     assert names["lengths"].item() == 1
     assert (names["out"][:, :, ::4] - names["v"]).abs().max() < 0.02
 

@@ -295,7 +295,7 @@ def test_models_lists_the_one_model_and_its_context(server):
 
 
 def test_the_manuals_example_gets_both_answers(server, capsys):
-    manual = (Path(__file__).parents[3] / "docs" / "server.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "clients.md").read_text()
     server.says("Paris.")
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1].replace("http://127.0.0.1:8000", server.url), {})
     assert capsys.readouterr().out == "Paris.\nParis.\n"
