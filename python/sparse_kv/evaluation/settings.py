@@ -63,7 +63,9 @@ def parse_budget(text: str, length: int) -> int:
         amount = Fraction(text)
     except (ValueError, ZeroDivisionError):
         raise ValueError(f"budget is {text!r}, and needs a number of tokens, a share such as 1/64, or auto") from None
-    return checks.integer("budget", round(amount * length if amount < 1 else amount), 1)
+    if 0 < amount < 1:  # a short document's share still holds every selector's sink and window
+        return max(round(amount * length), cpu.smallest_budget(ANCHOR_BLOCK, 0))
+    return checks.integer("budget", round(amount), 1)
 
 
 def load_policy(text: str) -> SparsePolicy:

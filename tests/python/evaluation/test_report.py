@@ -12,6 +12,7 @@ from sparse_kv.evaluation.settings import parse_budget
 
 def test_budgets_and_intervals():
     assert [parse_budget(text, 6400) for text in ("auto", "1/64", "0.5", "300")] == [512, 100, 3200, 300]
+    assert parse_budget("1/64", 2000) == 32  # eval's defaults, where QUEST's two blocks need more than 31
     assert report.interval(5, 10) == pytest.approx((0.2366, 0.7634), abs=1e-4)
 
 
