@@ -84,6 +84,10 @@ def test_experts_in_two_types_are_rounded_to_q8_0(family, tmp_path, caplog):
     assert torch.equal(*(x.model.layers[0].mlp.experts.gate_up_proj.stored for x in (model, expected)))
 
 
+def test_a_file_needs_no_ending(tmp_path):
+    assert_logits(unpacked(loaded(write(tmp_path / "sha256-0f3a"))), stock("qwen3"))
+
+
 def test_a_split_file_loads_by_any_part_and_needs_them_all(tmp_path):
     write(tmp_path / "a.gguf", split_max_tensors=10)
     first, second, third = sorted(tmp_path.glob("a-0000?-of-00003.gguf"))

@@ -16,7 +16,10 @@ COMPANIONS = re.compile(r"mmproj|(^|/)(mtp-|imatrix)", re.IGNORECASE)
 
 
 def is_gguf(name: str) -> bool:
-    """Returns whether a model's name is a .gguf file or REPOSITORY:TYPE."""
+    """Returns whether a model's name is a GGUF file or REPOSITORY:TYPE. Ollama's files have no ending."""
+    if os.path.isfile(name) and not ENDING.search(name):
+        with open(name, "rb") as file:
+            return file.read(4) == b"GGUF"
     return not os.path.isdir(name) and bool(ENDING.search(name) or ON_HUB.fullmatch(name))
 
 
