@@ -53,7 +53,7 @@ class Engine:
         _check_before_loading(model)
         self.model, self.tokenizer, self.eos_token_ids = model, model.tokenizer, model.eos_token_ids
         self.executor, self.closed = executors.start(model, make_worker), False
-        self.plan, self.vocab_size, self._has_head = self.info.plan, self.info.vocab_size, self.info.has_head
+        self.plan, self.vocab_size = self.info.plan, self.info.vocab_size
         self.scheduler = Scheduler(PrefixCache(self.plan, self.info.gpu_state_bytes), self.plan.step_tokens)
         self.apply = functools.partial(_apply, self.executor, self.scheduler.cache.commands)
         self._persistence = Persistence(model, self.info, self.scheduler, self.apply)
@@ -218,7 +218,7 @@ class Engine:
             self.executor.close()
 
     def _drafter(self, prompt: np.ndarray) -> Drafter | None:
-        return Drafter(prompt, most, head=self._has_head) if (most := self.plan.draft_tokens) else None
+        return Drafter(prompt, most, head=self.model.options.uses_mtp) if (most := self.plan.draft_tokens) else None
 
     def _room(self, prompt_tokens: int, wanted: int | None) -> int:
         """Returns how many tokens can follow a prompt, and refuses it if the `wanted` ones, or any, cannot."""

@@ -111,16 +111,12 @@ class Model:
     def eos_token_ids(self) -> list[int]:
         return [self.options.eos] if self.options.eos >= 0 else eos_token_ids(self.tokenizer, self.generation_config)
 
-    @property
-    def uses_mtp(self) -> bool:
-        """Whether drafts also come from the model's MTP head. `auto` leaves it out: see docs/speed.md."""
-        own = self.options
-        wanted = own.draft == "mtp" and own.draft_tokens > 0
-        if wanted and not has_head(self.name, self.config, dummy=own.load_format == "dummy"):
+    def require_mtp_head(self) -> None:
+        """Refuses a model whose files have no MTP head."""
+        if not has_head(self.name, self.config, dummy=self.options.load_format == "dummy"):
             raise ValueError(
                 f"draft is 'mtp', and {self.name} has no MTP head of the Qwen3.5 family; use auto or lookup"
             )
-        return wanted
 
     @property
     def text_config(self) -> Any:

@@ -151,5 +151,10 @@ class EngineOptions(ChatOptions, SchedulerOptions, SelectionOptions, StorageOpti
     def draft_tokens(self) -> int:
         return 0 if self.draft == "none" else self.speculative_tokens
 
+    @property
+    def uses_mtp(self) -> bool:
+        """Whether drafts also come from the model's MTP head. `auto` leaves it out: see docs/speed.md."""
+        return self.draft == "mtp" and self.draft_tokens > 0
+
 
 FLAGS = {each.name: each for each in fields(EngineOptions) if each.metadata.get("help")}

@@ -51,7 +51,6 @@ class WorkerInfo(NamedTuple):
     plan: MemoryPlan
     vocab_size: int
     gpu_state_bytes: abc.Callable[[int], int]  # of a sequence this long
-    has_head: bool  # it can draft with the model's MTP head
 
 
 class Worker:
@@ -59,7 +58,9 @@ class Worker:
 
     def __init__(self, model: Model, device: torch.device, local_ranks: int = 1) -> None:
         own, on_gpu = model.options, device.type == "cuda"
-        eager, wants_head = own.enforce_eager or own.tensor_parallel_size > 1, model.uses_mtp
+        eager = own.enforce_eager or own.tensor_parallel_size > 1
+        if own.uses_mtp:
+            model.require_mtp_head()  # before the weights load
         self.model, found = build_model(
             model.name,
             model.config,
@@ -74,7 +75,7 @@ class Worker:
         self.device, self.spec, self._state_dtypes = device, found.spec, found.state_dtypes
         short = max(padded_size(own.max_num_seqs), max(own.draft_tokens, HEAD_DRAFT) + 1)  # the most tokens of a graph
         how = {"eager": own.enforce_eager, "dummy": own.load_format == "dummy"}
-        head = build_head(model.name, model.config, self.model, own.quantize, short, **how) if wants_head else None
+        head = build_head(model.name, model.config, self.model, own.quantize, short, **how) if own.uses_mtp else None
         shape = dataclasses.replace(found.spec.shape, layers=found.spec.shape.layers + bool(head))
         with_head = found._replace(spec=dataclasses.replace(found.spec, shape=shape))
         plan = plan_memory(own, profile_memory(model, self.model, with_head, local_ranks, 1 + bool(head)))
@@ -94,7 +95,7 @@ class Worker:
         state_bytes = functools.partial(sequence_bytes, sizing, self.model.dtype, found.state_bytes)
         self.speculator = head and Speculator(*head, self.model, self.cache, short, eager=eager)
         gpu_bytes = state_bytes if on_gpu else lambda _: 0
-        self.info = WorkerInfo(self.model, self.cache, plan, found.vocab_size, gpu_bytes, bool(head))
+        self.info = WorkerInfo(self.model, self.cache, plan, found.vocab_size, gpu_bytes)
         self.sequences: dict[int, Sequence] = {}
         self._on_mass: abc.Callable[[int, torch.Tensor], None] | None = None
         self._padding: list[Sequence] = []
