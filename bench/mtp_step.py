@@ -17,13 +17,11 @@ import torch
 
 import harness
 from asking import Asker
-from gpu_models import config_of, random_packed
+from gpu_models import config_of, packing_at_random
 from harness import K
 from sparse_kv.engine.drafter import Backoff
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.model import Model
-from sparse_kv.models import packing
-from sparse_kv.ops.packed import PackedWeight
 
 TOKENS, TURNS = 16, 3
 
@@ -32,11 +30,7 @@ def start(args: argparse.Namespace) -> Engine:
     config = config_of(args.shape)
     config.mtp_num_hidden_layers, config.dtype = 1, torch.bfloat16
     options = {"quantize": "int4", "draft": "mtp", "max_model_len": (args.length + 1) * K}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(PackedWeight, "of", random_packed),
-        mock.patch.object(packing, "source_sums", lambda _: {}),
-    ):
+    with tempfile.TemporaryDirectory() as folder, packing_at_random():
         if args.device == "cuda":
             return harness.random_engine(config, args.gib, **options)
         return Engine(Model(folder, config, device="cpu", load_format="dummy", **options))
