@@ -42,8 +42,9 @@ class Catalog:
 
     def resolve(self, model: str) -> tuple[str, ChatProcessor]:
         """The name and the processor that answer for `model`. It waits while an index whose file has changed loads."""
-        name = self.name_of(model) or self._names[0]
-        if (index := self._indexes.get(self.name_of(model) or "")) is None:
+        if (name := self.name_of(model)) is None:
+            return self._names[0], self._chat
+        if (index := self._indexes.get(name)) is None:
             return name, self._chat
         if index.changed:
             self._on_engine_thread(index.follow)

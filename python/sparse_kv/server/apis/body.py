@@ -42,7 +42,7 @@ _UNLIMITED = BeforeValidator(lambda value: None if value == -1 else value)  # as
 TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, _UNLIMITED]
 TokenCount = Annotated[Annotated[int, Field(ge=0)] | None, _UNLIMITED]
 # The reasoning budget, under vLLM's name and llama.cpp's.
-ReasoningBudget = Annotated[
+ThinkingBudget = Annotated[
     TokenCount,
     Field(validation_alias=AliasChoices("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")),
 ]

@@ -8,7 +8,7 @@ from pydantic import Field
 from sparse_kv.chat.events import Event, ReasoningDelta, TextDelta, ToolCall
 from sparse_kv.chat.request import ChatRequest
 from sparse_kv.chat.validation import JsonObject
-from sparse_kv.server.apis.body import Json, ReasoningBudget, TokenLimit, TopCount, Verbosity, output_schema
+from sparse_kv.server.apis.body import Json, ThinkingBudget, TokenLimit, TopCount, Verbosity, output_schema
 from sparse_kv.server.apis.choices import ChoicesBody, ChoicesReply
 from sparse_kv.server.apis.reply import json_text, new_id
 from sparse_kv.server.errors import ApiError
@@ -39,7 +39,7 @@ class ChatBody(ChoicesBody):
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: str | None = None
-    thinking_token_budget: ReasoningBudget = None
+    thinking_token_budget: ThinkingBudget = None
     verbosity: Verbosity = "medium"
     chat_template_kwargs: Json = Field(default_factory=dict)
     max_tokens: TokenLimit = None

@@ -12,7 +12,7 @@ from sparse_kv.chat.request import ChatRequest
 from sparse_kv.server.apis.body import (
     Body,
     Json,
-    ReasoningBudget,
+    ThinkingBudget,
     TokenLimit,
     TopCount,
     output_schema,
@@ -54,7 +54,7 @@ class ResponsesBody(Body):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    thinking_token_budget: ReasoningBudget = None
+    thinking_token_budget: ThinkingBudget = None
     max_output_tokens: TokenLimit = None
     include: list[str] = Field(default_factory=list)
     top_logprobs: TopCount = 0
