@@ -133,7 +133,7 @@ def fetched(backend: AttentionBackend) -> float:
     """Returns the share of the candidates that were not hot, in the latest layer to decode one sequence."""
     (device,) = backend.devices.values()
     device.synchronize()
-    mailbox = device._decoders[1]
+    mailbox = device._decoders[1, 1]
     candidates = int(mailbox._step_info[0, cpu.STEP_INFO_FIELDS.index("rescored")])
     return int(mailbox._bell.view(torch.int32)[3]) / (backend.cache.shape.kv_heads * candidates)
 

@@ -45,15 +45,6 @@ void attend_tokens(const HeadRows& rows, const Selection& selection, Scored some
   }
 }
 
-// Has each token of [first, end) attend the others from `first` on, up to itself. It is the second of its step.
-void attend_causally(const HeadRows& rows, const Layout& layout, int first, int end, const SoftmaxState& state) {
-  for (int position = first, g = layout.group(); position < end; ++position, g += layout.group()) {
-    const Run run{first, position + 1};
-    attend_runs(rows.member(g, layout.group()), {&run, 1}, 0, run.end - run.begin,
-                {state.weighted + g * layout.dim(), state.peak + g, state.total + g});
-  }
-}
-
 float factor_of(float weight, const float (&sums)[3][kMaxDim], const float (&totals)[3], int channels) {
   const float shares[2] = {totals[0] / totals[2], totals[1] / totals[2]};
   float a_dot_b = 0, joint_squared = 0;
@@ -91,7 +82,6 @@ void Attender::split(const std::vector<Selection>& selections, int threads) {
         items_.push_back({head, part, first, size});
       }
     }
-    if (group_ > layout_.group()) items_.push_back({.head = head, .causal = true});
     first_item_[head + 1] = static_cast<int>(items_.size());
     unfinished_[head].store(first_item_[head + 1] - first_item_[head], std::memory_order_relaxed);
   }
@@ -127,14 +117,13 @@ void Attender::merge(int head, const Selection& selection, bool same_factors, co
     total += factors_[query] * sampled;
     for (int c = 0; first < end && c < dim; ++c) sum[c] /= total;
     lse_[query] = peak + std::log(total);
-    if (out) store_row(sum, out[g / layout_.group()][head * layout_.group() + g % layout_.group()]);
+    if (out) store_row(sum, out[query]);
   }
 }
 
 void Attender::attend(Team& team, const Sequence& sequence, int layer, const Query& query,
                       const std::vector<Selection>& selections, const View& out, bool same_factors) {
-  const int group = group_ = query.group(), length = sequence.layers[layer].length;
-  for (std::vector<float>* each : {&lse_, &plain_lse_, &factors_}) each->resize(layout_.kv_heads * group);
+  for (std::vector<float>* each : {&lse_, &plain_lse_, &factors_}) each->resize(layout_.q_heads);
   split(selections, team.size());
   for (int head = 0; head < layout_.kv_heads; ++head) {
     if (first_item_[head] == first_item_[head + 1]) merge(head, selections[head], false, out);
@@ -143,13 +132,11 @@ void Attender::attend(Team& team, const Sequence& sequence, int layer, const Que
     const Item& item = items_[i];
     const SoftmaxState state = state_of(i);
     std::fill_n(state.weighted, state_floats(), 0.f);
-    std::fill_n(state.peak, group, -INFINITY);
+    std::fill_n(state.peak, group_, -INFINITY);
     const HeadRows rows(sequence, layer, item.head, query);
     const Selection& selection = selections[item.head];
-    if (item.causal) {
-      attend_causally(rows, layout_, length - query.tokens() + 1, length, state);
-    } else if (item.part) {
-      attend_tokens(rows, selection, *item.part, group, item.first, item.first + item.count, state);
+    if (item.part) {
+      attend_tokens(rows, selection, *item.part, group_, item.first, item.first + item.count, state);
     } else {
       attend_runs(rows, selection.runs, item.first, item.count, state);
     }

@@ -15,13 +15,12 @@ class Attender {
  public:
   explicit Attender(const Layout& layout);
 
-  // `out` is [tokens, q_heads, head_dim] and may be null. Several tokens are the sequence's latest, and each of them
-  // also attends those after the first, up to itself. An empty selection gives zeros, and an lse of minus infinity.
+  // `out` is [q_heads, head_dim] and may be null. An empty selection gives zeros, and an lse of minus infinity.
   // With `same_factors`, samples count as they did in the call before.
   void attend(Team& team, const Sequence& sequence, int layer, const Query& query,
               const std::vector<Selection>& selections, const View& out, bool same_factors = false);
 
-  // The latest call's log-sum-exp per query, in the order of Query.
+  // The latest call's log-sum-exp per query head.
   const std::vector<float>& lse() const { return lse_; }
   // The same, with each sampled token counted once.
   const std::vector<float>& plain_lse() const { return plain_lse_; }
@@ -31,12 +30,10 @@ class Attender {
 
  private:
   // A work item: `count` entries of one KV head's picked tokens or sample half, or with a null `part`, of its runs.
-  // With `causal`, it is the step's own tokens after the first.
   struct Item {
     int head;
     const Scored* part;
     int64_t first, count;
-    bool causal = false;
   };
 
   void split(const std::vector<Selection>& selections, int threads);
@@ -45,7 +42,7 @@ class Attender {
   void merge(int head, const Selection& selection, bool same_factors, const View& out);
 
   const Layout layout_;
-  int group_ = 0;  // queries per KV head in the latest call
+  const int group_ = layout_.group();
   std::vector<Item> items_;
   std::vector<int> first_item_;  // per head, and one past the last
   std::vector<std::atomic<int>> unfinished_;

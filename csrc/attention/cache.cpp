@@ -31,17 +31,23 @@ std::shared_ptr<Sequence> Cache::new_sequence(bool own_blocks) {
       store_, own_blocks ? std::make_shared<Importance>(layout(), anchor_num_) : table_importance_, own_blocks);
 }
 
-void Cache::store_token(Team& team, const Batch& batch, const DecodeArguments& step) {
+// Checks all the step's tokens and makes room for them, and only then stores each sequence's first.
+void Cache::store_first_tokens(Team& team, const Batch& batch, const DecodeArguments& step) {
+  const int tokens = step.tokens(batch);
   pasts_.resize(batch.size());
   for (int b = 0; b < batch.size(); ++b) {
-    pasts_[b] = batch.locate(b, step.layer, 1);
-    check_rows(team, layout(), step.k.slice(b, b + 1), step.v.slice(b, b + 1));
-    batch.sequences[b]->reserve(step.layer, pasts_[b], pasts_[b] + 1);
+    pasts_[b] = batch.locate(b, step.layer, tokens);
+    check_rows(team, layout(), step.k.slice(b, b + tokens), step.v.slice(b, b + tokens));
+    batch.sequences[b]->reserve(step.layer, pasts_[b], pasts_[b] + tokens);
   }
   for (int b = 0; b < batch.size(); ++b) {
-    write_rows(team, *batch.sequences[b], step.layer, pasts_[b], step.k.slice(b, b + 1), step.v.slice(b, b + 1));
-    if (batch.lengths && batch.trusted) batch.lengths.at<int32_t>(b) = pasts_[b] + 1;
+    store_token(team, *batch.sequences[b], step, b, pasts_[b]);
+    if (batch.lengths && batch.trusted) batch.lengths.at<int32_t>(b) = pasts_[b] + tokens;
   }
+}
+
+void Cache::store_token(Team& team, Sequence& sequence, const DecodeArguments& step, int b, int past) {
+  write_rows(team, sequence, step.layer, past, step.k.slice(b, b + 1), step.v.slice(b, b + 1));
 }
 
 void Cache::attend(Team& team, Sequence& sequence, const DecodeArguments& step, int b) {
@@ -53,7 +59,7 @@ void Cache::attend(Team& team, Sequence& sequence, const DecodeArguments& step, 
   }
   gpu_candidates.attended = info && info->chosen > 0;
   if (step.index >= 0) state.steps = step.index;
-  query_.load(layout(), step.q.slice(b, b + 1), step.scale, step.softcap);
+  query_.load(layout(), step.q[b], step.scale, step.softcap);
   std::vector<Selection>& selections =
       planner_.select(team, sequence, step.layer, query_, step.params, state.steps, gpu_candidates);
   state.steps += static_cast<bool>(step.k);
@@ -74,7 +80,7 @@ void Cache::attend(Team& team, Sequence& sequence, const DecodeArguments& step, 
   if (info) {
     for (Selection& selection : selections) selection.clip_runs(info->sink_end, info->recent_begin);
   }
-  pass(step.out ? step.out.slice(b, b + 1) : View{}, twice);
+  pass(step.out ? step.out[b] : View{}, twice);
   for (int head = 0; step.lse && head < layout().q_heads; ++head) step.lse.at<float>(b, head) = attender_.lse()[head];
 }
 
@@ -92,53 +98,30 @@ void Cache::measure_mass(Team& team, const Sequence& dense, const DecodeArgument
   }
 }
 
-// Sketches the tiles that a layer's latest `tokens` have completed, into bytes [tiles, kv_heads, tile].
-void Cache::export_sketch(Team& team, const Sequence& sequence, int layer, int tokens, const View& out) {
-  const int length = sequence.layers[layer].length, first = layout().tile_index(length - tokens);
-  const int tiles = layout().tile_index(length) - first, heads = layout().kv_heads;
-  if (tiles == 0) return;
-  team.for_each(tiles * heads, [&](int i) {
-    sketch_tile(sequence, layer, i % heads, layout().tile_position(first + i / heads),
-                out.address(i / heads, i % heads));
-  });
+// Sketches the tile that a layer's latest token has completed, if any, into bytes [kv_heads, tile].
+void Cache::export_sketch(Team& team, const Sequence& sequence, int layer, const View& out) {
+  const int length = sequence.layers[layer].length, begin = layout().tile_begin(length - 1);
+  if (layout().tile_end(begin) != length) return;
+  team.for_each(layout().kv_heads, [&](int head) { sketch_tile(sequence, layer, head, begin, out.address(head)); });
 }
 
 void Cache::decode(Team& team, const Batch& batch, const DecodeArguments& step, const Batch* origin) {
-  if (step.k) store_token(team, batch, step);
-  for (int b = 0; b < batch.size(); ++b) {
+  const int tokens = step.tokens(batch), rows = tokens * batch.size();
+  if (step.k) store_first_tokens(team, batch, step);
+  for (int row = 0; row < rows; ++row) {
+    const int b = row / tokens, token = row % tokens;
     Sequence& sequence = step.k ? *batch.sequences[b] : batch.seek(b, step.layer);
-    attend(team, sequence, step, b);
-    if (step.mass) measure_mass(team, origin ? origin->seek(b, step.layer) : sequence, step, b);
-    if (step.new_sketch) export_sketch(team, sequence, step.layer, 1, step.new_sketch.slice(b, b + 1));
+    if (step.k && token > 0) store_token(team, sequence, step, row, pasts_[b] + token);
+    attend(team, sequence, step, row);
+    if (step.mass) measure_mass(team, origin ? origin->seek(b, step.layer) : sequence, step, row);
+    if (step.new_sketch) export_sketch(team, sequence, step.layer, step.new_sketch[row]);
   }
-  if (step.infos &&
-      std::any_of(step.infos, step.infos + batch.size(), [](const StepInfo& info) { return info.chosen; })) {
+  if (!step.infos) return;
+  if (spans_tiles(layout(), pasts_[0], tokens)) {
+    std::atomic_ref(step.doorbell->sketched.ready).store(1, std::memory_order_release);
+  }
+  if (std::any_of(step.infos, step.infos + rows, [](const StepInfo& info) { return info.chosen; })) {
     gather_misses(team, batch, step.layer, *step.doorbell, step.timeout);
-  }
-}
-
-void Cache::extend(Team& team, const Batch& batch, const DecodeArguments& step) {
-  const int tokens = step.infos ? step.infos->tokens : static_cast<int>(step.k.shape[0]);
-  if (tokens < 1 || tokens > step.k.shape[0]) fail<RuntimeError>("the GPU has no room for this extend step");
-  const View k = step.k.slice(0, tokens), v = step.v.slice(0, tokens);
-  const int past = batch.locate(0, step.layer, tokens);
-  Sequence& sequence = *batch.sequences[0];
-  check_rows(team, layout(), k, v);
-  sequence.reserve(step.layer, past, past + tokens);
-  write_rows(team, sequence, step.layer, past, k, v);
-  sequence.start_prompt(step.layer);
-  if (step.infos) {
-    export_sketch(team, sequence, step.layer, tokens, step.new_sketch);
-    return gather_misses(team, batch, step.layer, *step.doorbell, step.timeout);
-  }
-  query_.load(layout(), step.q, step.scale, step.softcap);
-  attender_.attend(team, sequence, step.layer, query_,
-                   planner_.select_pooled(team, sequence, step.layer, query_, step.params), step.out);
-  const int group = layout().group();
-  for (int token = 0; step.lse && token < tokens; ++token) {
-    for (int head = 0; head < layout().q_heads; ++head) {
-      step.lse.at<float>(token, head) = attender_.lse()[(head / group * tokens + token) * group + head % group];
-    }
   }
 }
 

@@ -9,7 +9,8 @@
 
 namespace skv {
 
-// The arguments of one layer's decode step. Tensors have the batch first, and no token axis.
+// The arguments of one layer's decode step. The tensors' first axis has a token of each sequence, or several
+// consecutive tokens of the only one.
 struct DecodeArguments {
   int layer = 0;
   View q;     // [batch, q_heads, head_dim]
@@ -27,6 +28,8 @@ struct DecodeArguments {
   View new_sketch;                  // bytes [batch, kv_heads, tile]: filled when the token completes a tile
   Doorbell* doorbell = nullptr;     // through which the GPU posts its misses
   Clock::duration timeout{};
+
+  int tokens(const Batch& batch) const { return batch.size() == 1 ? static_cast<int>(q.shape[0]) : 1; }
 };
 
 // Owns a block store, a selector and the attention core, and runs every operation on them. Callers hold
@@ -40,12 +43,9 @@ class Cache {
   const Selector& selector() const { return planner_.selector(); }
   std::shared_ptr<Sequence> new_sequence(bool own_blocks);
 
-  // Stores the new token, selects, and attends. `step.mass` is a share of dense attention over `origin`, if given.
+  // Stores each new token, selects for it, and attends. `step.mass` is a share of dense attention over `origin`, if
+  // given.
   void decode(Team& team, const Batch& batch, const DecodeArguments& step, const Batch* origin = nullptr);
-
-  // Stores several tokens of one sequence, and attends them over one selection. The step's first axis is the tokens'.
-  // With a GPU, which selects and attends by itself, it only stores them and gathers the misses.
-  void extend(Team& team, const Batch& batch, const DecodeArguments& step);
 
   // Appends `count` rows of [batch, tokens, kv_heads, head_dim] tensors at each sequence's length. With
   // `in_place` the tensors span whole sequences: the new rows lie at their positions, and earlier rows are filled in.
@@ -71,9 +71,10 @@ class Cache {
   int max_threads = INT32_MAX;  // that one task may use
 
  private:
-  void store_token(Team& team, const Batch& batch, const DecodeArguments& step);
+  void store_first_tokens(Team& team, const Batch& batch, const DecodeArguments& step);
+  void store_token(Team& team, Sequence& sequence, const DecodeArguments& step, int b, int past);
   void attend(Team& team, Sequence& sequence, const DecodeArguments& step, int b);
-  void export_sketch(Team& team, const Sequence& sequence, int layer, int tokens, const View& out);
+  void export_sketch(Team& team, const Sequence& sequence, int layer, const View& out);
   void measure_mass(Team& team, const Sequence& dense, const DecodeArguments& step, int b);
 
   // Calls body(sequence, length) for each sequence, once all have been checked.

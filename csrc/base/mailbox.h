@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 
+#include "base/layout.h"
+
 namespace skv {
 
 // Rows per gather chunk, the unit in which the CPU delivers missed rows. The GPU copies each as soon as it is ready.
@@ -15,7 +17,7 @@ struct MissedRow {
   int32_t position;
 };
 
-// Says that one gather chunk has been filled. Each flag has a cache line to itself.
+// Says that a gather chunk or a tile's sketch has been filled. Each flag has a cache line to itself.
 struct ReadyFlag {
   alignas(64) uint32_t ready;  // the CPU sets it, and the GPU clears it
 };
@@ -35,10 +37,16 @@ struct Doorbell {
   uint64_t posted;   // set once the misses are listed: `rung` in the low half, and their number in the high
   StagingBuffer staging;
   alignas(128) uint32_t answered;
-  uint32_t failed;  // the latest answer is void
+  uint32_t failed;     // the latest answer is void
+  ReadyFlag sketched;  // only for a step that `spans_tiles`
 };
 
-// What the GPU tells the CPU about one sequence's step, chiefly which tokens each of them attends.
+// Whether some of a sequence's new tokens select from a tile that an earlier one of them completes.
+SKV_SHARED bool spans_tiles(const Layout& layout, int past, int tokens) {
+  return layout.tile_index(past) != layout.tile_index(past + tokens - 1);
+}
+
+// What the GPU tells the CPU about one new token, chiefly which tokens each of them attends.
 struct StepInfo {
   int32_t past;                    // tokens before the new one
   int32_t sink_end, recent_begin;  // the GPU attends positions below the first, and from the second on
@@ -46,12 +54,11 @@ struct StepInfo {
   int32_t candidates;              // how many, per ranking
   int32_t chosen;                  // tokens per KV head that the GPU chooses and attends itself, or 0
   int32_t rescored;                // its candidates then: the nominated, and those that have no sketch yet
-  int32_t tokens;                  // of an extend step, without padding; 0 if it cannot run
 };
 
 // The names of those words, in order, by which Python reads them.
 constexpr std::array kStepInfoFields{"past",       "sink_end", "recent_begin", "sketched",
-                                     "candidates", "chosen",   "rescored",     "tokens"};
+                                     "candidates", "chosen",   "rescored"};
 static_assert(kStepInfoFields.size() * sizeof(int32_t) == sizeof(StepInfo));
 
 }  // namespace skv

@@ -5,7 +5,6 @@
 
 #include "attention/sequence_slots.h"
 #include "base/errors.h"
-#include "base/extend_params.h"
 #include "bindings/structs.h"
 #include "bindings/task.h"
 
@@ -71,13 +70,12 @@ Task locked(TaskBuilder& builder, const CachePtr& cache, Body body) {
 // The doorbell, the step infos, the candidates, the new sketch, and the timeout in seconds.
 using GpuArguments = std::tuple<py::object, py::object, py::object, py::object, double>;
 
-// Adds a GPU's mailbox to a step over `size` sequences, which may complete so many `tiles`.
-void add_gpu(TaskBuilder& builder, const Layout& layout, int size, int tiles, const GpuArguments& gpu,
-             DecodeArguments& step) {
+// Adds a GPU's mailbox to a step of `size` tokens.
+void add_gpu(TaskBuilder& builder, const Layout& layout, int size, const GpuArguments& gpu, DecodeArguments& step) {
   const auto& [doorbell, infos, candidates, new_sketch, seconds] = gpu;
   step.infos = reinterpret_cast<const StepInfo*>(builder.view(infos, Kind::kInt32, {size, sizeof(StepInfo) / 4}).data);
   step.candidates = builder.view(candidates, Kind::kInt32, {size, kAny, kAny});
-  step.new_sketch = builder.view(new_sketch, Kind::kBytes, {tiles, layout.kv_heads, kAny});
+  step.new_sketch = builder.view(new_sketch, Kind::kBytes, {size, layout.kv_heads, kAny});
   step.doorbell = reinterpret_cast<Doorbell*>(builder.view(doorbell, Kind::kBytes, {sizeof(Doorbell)}).data);
   step.timeout = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
 }
@@ -106,10 +104,12 @@ Task decode(const CachePtr& cache, const py::object& native_batch, int layer, co
   const Batch batch = to_batch(builder, *cache, native_batch, &slots);
   const std::optional<Batch> origin =
       native_origin ? std::optional(to_batch(builder, *cache, *native_origin)) : std::nullopt;
-  const int size = batch.size();
+  const View queries =
+      builder.view(q, Kind::kFloat, {batch.size() == 1 ? kAny : batch.size(), layout.q_heads, layout.head_dim});
+  const int size = static_cast<int>(queries.shape[0]);
   DecodeArguments step{
       .layer = checked_layer(layout, layer),
-      .q = builder.view(q, Kind::kFloat, {size, layout.q_heads, layout.head_dim}),
+      .q = queries,
       .k = builder.view(k, Kind::kFloat, {size, layout.kv_heads, layout.head_dim}),
       .v = builder.view(v, Kind::kFloat, {size, layout.kv_heads, layout.head_dim}),
       .out = builder.view(out, Kind::kFloat, {size, layout.q_heads, layout.head_dim}),
@@ -120,35 +120,10 @@ Task decode(const CachePtr& cache, const py::object& native_batch, int layer, co
       .scale = scale,
       .softcap = softcap,
   };
-  if (gpu) add_gpu(builder, layout, size, size, *gpu, step);
+  if (gpu) add_gpu(builder, layout, size, *gpu, step);
   return step_task(builder, cache, batch, slots, step, [=](Team& team, Cache& self, const Batch& bound) {
     self.decode(team, bound, step, origin ? &*origin : nullptr);
   });
-}
-
-Task extend(const CachePtr& cache, const py::object& native_batch, int layer, const py::object& k, const py::object& v,
-            const SelectionParams& params, const py::object& q, const py::object& out, float scale, float softcap,
-            const py::object& lse, const std::optional<GpuArguments>& gpu) {
-  TaskBuilder builder;
-  const Layout& layout = cache->layout();
-  std::shared_ptr<SequenceSlots> slots;
-  const Batch batch = to_batch(builder, *cache, native_batch, &slots);
-  if (batch.size() != 1) fail<ValueError>("an extend step takes one sequence, and got ", batch.size());
-  const View keys = builder.view(k, Kind::kFloat, {kAny, layout.kv_heads, layout.head_dim});
-  DecodeArguments step{
-      .layer = checked_layer(layout, layer),
-      .q = builder.view(q, Kind::kFloat, {keys.shape[0], layout.q_heads, layout.head_dim}),
-      .k = keys,
-      .v = builder.view(v, Kind::kFloat, {keys.shape[0], layout.kv_heads, layout.head_dim}),
-      .out = builder.view(out, Kind::kFloat, {keys.shape[0], layout.q_heads, layout.head_dim}),
-      .lse = builder.view(lse, Kind::kFloat32, {keys.shape[0], layout.q_heads}),
-      .params = params,
-      .scale = scale,
-      .softcap = softcap,
-  };
-  if (gpu) add_gpu(builder, layout, 1, most_tiles_completed(layout, keys.shape[0]), *gpu, step);
-  return step_task(builder, cache, batch, slots, step,
-                   [=](Team& team, Cache& self, const Batch& bound) { self.extend(team, bound, step); });
 }
 
 // The arguments that reading and writing share.
@@ -290,8 +265,6 @@ void bind_cache(py::module_& module) {
       .def("decode", &decode, "batch"_a, "layer"_a, "q"_a, "params"_a, "scale"_a, "softcap"_a = 0, "index"_a = -1,
            "k"_a = py::none(), "v"_a = py::none(), "out"_a = py::none(), "lse"_a = py::none(), "mass"_a = py::none(),
            "origin"_a = py::none(), "gpu"_a = py::none())
-      .def("extend", &extend, "batch"_a, "layer"_a, "k"_a, "v"_a, "params"_a, "q"_a = py::none(), "out"_a = py::none(),
-           "scale"_a = 1, "softcap"_a = 0, "lse"_a = py::none(), "gpu"_a = py::none())
       .def("write", &write, "batch"_a, "layer"_a, "k"_a, "v"_a, "in_place_count"_a = py::none())
       .def("read", &read)
       .def("claim",

@@ -2,7 +2,6 @@
 #include <pybind11/stl.h>
 
 #include "base/errors.h"
-#include "base/extend_params.h"
 #include "base/mailbox.h"
 #include "base/sketch_layout.h"
 #include "bindings/structs.h"
@@ -48,14 +47,11 @@ PYBIND11_MODULE(_cpu, module) {
       .def_property_readonly("candidates", &candidates_for);
   module.def("attend_range", &attend_range, py::arg("params"), py::arg("block_len"), py::arg("unit"),
              py::arg("length"));
-  module.def("extend_range", &extend_range);
-  module.def("most_tiles_completed", &most_tiles_completed);
   module.def("block_bytes", [](const Layout& layout) { return layout.block_bytes(); });
   module.def("check_magnitudes", &check_magnitudes);
   module.def("sketch_bytes",
              [](const Layout& layout) { return sketch_bytes(layout.dim(), sketch_width(layout.block_len)); });
   module.attr("STEP_INFO_FIELDS") = py::tuple(py::cast(kStepInfoFields));
-  module.attr("PASS_TOKENS") = kPassTokens;
   module.attr("TILE") = kTile;
   module.attr("SINK_TOKENS") = kSinkTokens;
   module.attr("MAX_DIM") = kMaxDim;

@@ -10,7 +10,6 @@
 #include "bindings/structs.h"
 #include "cuda/blocks.h"
 #include "cuda/decoder.h"
-#include "cuda/extender.h"
 #include "cuda/hooks.h"
 #include "cuda/layers.h"
 #include "cuda/machine.h"
@@ -36,13 +35,6 @@ PackedMatrix to_matrix(const MatrixTuple& fields) {
   const auto [data, rows, columns, format, grid] = fields;
   return {at(data), rows, columns, WeightFormat{format}, at<uint32_t>(grid)};
 }
-
-// A decode step, or if `max_tokens` is not 0, an extend step.
-struct LayerStep {
-  StepArguments arguments;
-  int max_tokens, tokens;
-  const int32_t* real;
-};
 
 }  // namespace
 }  // namespace skv::cuda
@@ -75,8 +67,8 @@ struct type_caster<skv::cuda::GraphSlot> {
 
 // Reads a sparse_kv.gpu.decoder.StepArguments.
 template <>
-struct type_caster<skv::cuda::LayerStep> {
-  PYBIND11_TYPE_CASTER(skv::cuda::LayerStep, const_name("StepArguments"));
+struct type_caster<skv::cuda::StepArguments> {
+  PYBIND11_TYPE_CASTER(skv::cuda::StepArguments, const_name("StepArguments"));
 
   bool load(handle source, bool) {
     using namespace skv::cuda;
@@ -84,12 +76,12 @@ struct type_caster<skv::cuda::LayerStep> {
     static const skv::Field workspace("workspace"), slots("slots"), scratch("scratch"), q("q"), k("k"), v("v"),
         out("out"), sinks("sinks"), past("past"), selection("selection"), params("params"), scale("scale"),
         softcap("softcap"), timeout("timeout"), gpu_selects("gpu_selects"), next_weights("next_weights"),
-        paged("paged"), max_tokens("max_tokens"), tokens("tokens"), real("real");
+        paged("paged"), tokens("tokens");
     const object attention = params.read(source);
     const bool past_is_known = !isinstance<tuple>(past.read(source));
     const Span past_tensor = past_is_known ? Span{} : past.read<Span>(source);
     const Span weights = next_weights.read<Span>(source);
-    value.arguments = {
+    value = {
         .workspace = at(workspace.read<uintptr_t>(source)),
         .slots = at<GraphSlot>(slots.read<uintptr_t>(source)),
         .scratch = at<Scratch>(scratch.read<uintptr_t>(source)),
@@ -109,10 +101,8 @@ struct type_caster<skv::cuda::LayerStep> {
         .next_weights = at(weights.first),
         .next_bytes = weights.second,
         .paged = paged.read<bool>(source),
+        .tokens = tokens.read<int>(source),
     };
-    value.max_tokens = max_tokens.read<int>(source);
-    value.tokens = tokens.read<int>(source);
-    value.real = at<int32_t>(real.read<uintptr_t>(source));
     return true;
   }
 };
@@ -136,19 +126,17 @@ DecoderConfig make_config(const Layout& layout, int unit, int batch, int ranking
 }
 
 // Queues the CPU's listener, if there is one, and then a step's kernels.
-void launch_step(const DecoderConfig& config, Stream stream, uintptr_t listener, const LayerStep& step) {
+void launch_step(const DecoderConfig& config, Stream stream, uintptr_t listener, const StepArguments& step) {
   if (listener) launch_host(stream, at<HostCall>(listener));
-  if (!step.max_tokens) return decode_step(stream, config, step.arguments);
-  extend_step(stream, config, step.max_tokens, step.arguments, step.tokens, step.real);
+  decode_step(stream, config, step);
 }
 
 // Lays out the scratch memory. Returns the Scratch's bytes, then the sizes of its device memory, of its host memory,
 // and of the ready flags with which the host memory starts.
 std::tuple<py::bytes, int64_t, int64_t, int64_t> scratch(const Layout& layout, int batch, int rankings, int64_t tiles,
-                                                         int64_t capacity, bool extend, uintptr_t device_base,
-                                                         uintptr_t host_base) {
+                                                         int64_t capacity, uintptr_t device_base, uintptr_t host_base) {
   BumpAllocator device{device_base}, host{host_base};
-  const Scratch views = allocate_scratch(layout, batch, rankings, tiles, capacity, extend, device, host);
+  const Scratch views = allocate_scratch(layout, batch, rankings, tiles, capacity, device, host);
   return {py::bytes(reinterpret_cast<const char*>(&views), sizeof views), device.bytes, host.bytes,
           reinterpret_cast<uintptr_t>(views.staging.missed) - host_base};
 }
@@ -190,6 +178,14 @@ PYBIND11_MODULE(_cuda, module) {
                                   int length, uintptr_t hot, int sets) {
     preload_blocks(stream, layout, at(image), blocks, first, length, at<int32_t>(hot), sets);
   });
+  module.def("find_hot_blocks",
+             [](Stream stream, const Layout& layout, uintptr_t hot, int sets, int blocks, uintptr_t flags) {
+               find_hot_blocks(stream, layout, at<int32_t>(hot), sets, blocks, at(flags));
+             });
+  module.def("copy_hot_blocks",
+             [](Stream stream, const Layout& layout, uintptr_t hot, int sets, int first, int blocks, uintptr_t image) {
+               copy_hot_blocks(stream, layout, at<int32_t>(hot), sets, first, blocks, at(image));
+             });
   module.def("sketch_tiles",
              [](Stream stream, const Layout& layout, const TensorTuple& k, int first, int count, uintptr_t sketch) {
                sketch_tiles(stream, layout, to_tensor(k), first, count, at(sketch));
@@ -203,7 +199,7 @@ PYBIND11_MODULE(_cuda, module) {
     unpack(stream, to_matrix(matrix), at(values), Format{format});
   });
   module.attr("MAX_MULTIPLIED") = kMaxMultiplied;
-  bind_glue<Stream>(module, &rms_norm, &rotary);
+  bind_glue<Stream>(module, &rms_norm, &rotary, &delta_rule);
 
   module.def("scratch", &scratch);
   module.def("hot_row_bytes", [](const Layout& layout) { return hot_row(layout).bytes; });
@@ -216,7 +212,6 @@ PYBIND11_MODULE(_cuda, module) {
   py::class_<DecoderConfig>(module, "Decoder")
       .def(py::init(&make_config))
       .def("workspace_bytes", &workspace_bytes)
-      .def("extend_workspace_bytes", &extend_workspace_bytes)
       .def("expired", [](const DecoderConfig& config) { return config.mailbox.doorbell->expired != 0; })
       .def("step", &launch_step);
 }

@@ -5,13 +5,14 @@
 
 #include <array>
 
+#include "base/delta_rule.h"
 #include "base/glue.h"
 
 namespace skv {
 
-// `norm` and `rope` take a `where`, which is a CUDA stream or the CPU's threads, and their arguments.
-template <class Where, class Norm, class Rope>
-void bind_glue(pybind11::module_& module, Norm norm, Rope rope) {
+// The functions take a `where`, which is a CUDA stream or the CPU's threads, and their arguments.
+template <class Where, class Norm, class Rope, class Delta>
+void bind_glue(pybind11::module_& module, Norm norm, Rope rope, Delta delta) {
   using Strided = std::pair<uintptr_t, std::array<int64_t, 3>>;
   static const auto at = [](uintptr_t address) { return reinterpret_cast<void*>(address); };
   module.def("rms_norm", [norm](Where where, uintptr_t x, uintptr_t weight, uintptr_t out, int format, int64_t rows,
@@ -34,6 +35,19 @@ void bind_glue(pybind11::module_& module, Norm norm, Rope rope) {
                                 {q_heads, kv_heads},
                                 head_dim,
                                 rotary});
+  });
+  module.def("delta_rule", [delta](Where where, std::pair<int, int> formats, const std::array<int, 7>& sizes,
+                                   float epsilon, const std::array<std::pair<uintptr_t, int64_t>, 4>& inputs,
+                                   const std::array<uintptr_t, 10>& addresses) {
+    const auto [batch, tokens, key_heads, value_heads, key_dim, value_dim, conv_width] = sizes;
+    const auto rows = [&](int i) { return TokenRows{at(inputs[i].first), inputs[i].second}; };
+    const auto data = [&](int i) { return at(addresses[i]); };
+    // clang-format off
+    delta(where, DeltaRuleArguments{Format{formats.first}, Format{formats.second},
+                                    batch, tokens, key_heads, value_heads, key_dim, value_dim, conv_width, epsilon,
+                                    rows(0), rows(1), rows(2), rows(3), data(0), data(1), data(2), data(3),
+                                    data(4), data(5), data(6), data(7), data(8), data(9)});
+    // clang-format on
   });
 }
 

@@ -76,9 +76,12 @@ void bind_layers(py::module_& module) {
                                 {reinterpret_cast<const int16_t*>(chances), tile_tokens}});
   });
   module.attr("CERTAIN") = kCertain;
+  module.attr("MAX_DELTA_DIM") = kMaxDeltaDim;
+  module.attr("MAX_CONV_WIDTH") = kMaxConvWidth;
   bind_glue<Threads>(
       module, [](Threads threads, const NormArguments& norm) { on_threads(threads, rms_norm, norm); },
-      [](Threads threads, const RotaryArguments& rope) { on_threads(threads, rotary, rope); });
+      [](Threads threads, const RotaryArguments& rope) { on_threads(threads, rotary, rope); },
+      [](Threads threads, const DeltaRuleArguments& arguments) { on_threads(threads, delta_rule, arguments); });
 }
 
 }  // namespace skv

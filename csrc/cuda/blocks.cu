@@ -85,17 +85,19 @@ __global__ void __launch_bounds__(kThreads) encode_kernel(Layout layout, Tensor 
   }
 }
 
+// A warp copies some bytes of a row.
+__device__ void copy(uint8_t* to, const uint8_t* from, int bytes) {
+  for (int i = threadIdx.x % kWarp; i < bytes / 2; i += kWarp) {
+    reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(from)[i];
+  }
+}
+
 // Copies stored rows to their homes among the hot rows. The image starts at position `first`.
 __global__ void __launch_bounds__(kThreads)
     preload_kernel(Layout layout, const uint8_t* __restrict__ image, int first, int length, int32_t* buffer, int sets) {
   const TilePlace tile = place_of(layout);
   const HotRows hot(layout, buffer, sets);
   const HotRow parts = hot_row(layout);
-  const auto copy = [&](uint8_t* to, const uint8_t* from, int bytes) {
-    for (int i = threadIdx.x % kWarp; i < bytes / 2; i += kWarp) {
-      reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(from)[i];
-    }
-  };
   for (int i = threadIdx.x / kWarp; i < tile.count; i += kWarps) {
     const uint8_t* pair = image + tile.rows + i * layout.pair_bytes();
     uint8_t* row = hot.move_in(tile.head, first + tile.first + i);
@@ -104,6 +106,32 @@ __global__ void __launch_bounds__(kThreads)
     copy(row + parts.mean, image + tile.mean, parts.bytes - parts.mean);
   }
   if (blockIdx.x + blockIdx.y + threadIdx.x == 0) hot.cover(length);
+}
+
+// Clears the flag of each block that has a row which is not hot.
+__global__ void __launch_bounds__(kTile) find_hot_kernel(Layout layout, int32_t* buffer, int sets, uint8_t* flags) {
+  const TilePlace tile = place_of(layout);
+  if (threadIdx.x < tile.count && !HotRows(layout, buffer, sets).peek(tile.head, tile.first + threadIdx.x)) {
+    flags[tile.first / layout.block_len] = 0;
+  }
+}
+
+// The reverse of preload_kernel. A tile's mean comes with its last row, since those of the sink may have none.
+__global__ void __launch_bounds__(kThreads)
+    copy_hot_kernel(Layout layout, int32_t* buffer, int sets, int first, uint8_t* __restrict__ image) {
+  __shared__ const uint8_t* rows[kTile];
+  const TilePlace tile = place_of(layout);
+  const HotRow parts = hot_row(layout);
+  if (threadIdx.x < tile.count)
+    rows[threadIdx.x] = HotRows(layout, buffer, sets).peek(tile.head, first + tile.first + threadIdx.x);
+  __syncthreads();
+  for (int i = threadIdx.x / kWarp; i < tile.count; i += kWarps) {
+    if (!rows[i]) continue;
+    uint8_t* pair = image + tile.rows + i * layout.pair_bytes();
+    copy(pair, rows[i], layout.k_bytes());
+    copy(pair + layout.k_bytes(), rows[i] + parts.value, layout.pair_bytes() - layout.k_bytes());
+    if (i == tile.count - 1) copy(image + tile.mean, rows[i] + parts.mean, parts.bytes - parts.mean);
+  }
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -230,6 +258,19 @@ void preload_blocks(Stream stream, const Layout& layout, const uint8_t* image, i
   preload_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(
       layout, image, first, length, hot, sets);
   check(cudaGetLastError(), "preloading hot rows");
+}
+
+void find_hot_blocks(Stream stream, const Layout& layout, int32_t* hot, int sets, int blocks, uint8_t* flags) {
+  find_hot_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kTile, 0, stream_of(stream)>>>(layout, hot, sets,
+                                                                                                   flags);
+  check(cudaGetLastError(), "looking for hot blocks");
+}
+
+void copy_hot_blocks(Stream stream, const Layout& layout, int32_t* hot, int sets, int first, int blocks,
+                     uint8_t* image) {
+  copy_hot_kernel<<<dim3(blocks * layout.tiles(), layout.kv_heads), kThreads, 0, stream_of(stream)>>>(layout, hot, sets,
+                                                                                                      first, image);
+  check(cudaGetLastError(), "copying hot blocks");
 }
 
 void sketch_tiles(Stream stream, const Layout& layout, const Tensor& k, int first, int count, uint8_t* sketch) {

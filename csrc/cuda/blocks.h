@@ -16,6 +16,12 @@ void decode_blocks(Stream stream, const Layout& layout, const uint8_t* image, in
 void preload_blocks(Stream stream, const Layout& layout, const uint8_t* image, int blocks, int first, int length,
                     int32_t* hot, int sets);
 
+// Clears the flags of those among a sequence's first blocks that are not wholly hot.
+void find_hot_blocks(Stream stream, const Layout& layout, int32_t* hot, int sets, int blocks, uint8_t* flags);
+// Fills in the hot rows of an image that starts at position `first`.
+void copy_hot_blocks(Stream stream, const Layout& layout, int32_t* hot, int sets, int first, int blocks,
+                     uint8_t* image);
+
 // `k` starts where tile `first` of the sequence does. `sketch` is the sequence's [tiles][kv_heads][bytes].
 void sketch_tiles(Stream stream, const Layout& layout, const Tensor& k, int first, int count, uint8_t* sketch);
 

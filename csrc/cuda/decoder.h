@@ -46,6 +46,9 @@ struct StepArguments {
   const uint8_t* next_weights;  // what the model reads after attention, to prefetch during the wait for rows
   int64_t next_bytes;
   bool paged;  // a dense step attends the blocks that its slots name
+  // Above 1, the tensors hold so many tokens of one sequence, which all the slots name. They take the places of a
+  // batch's sequences, `batch` at a time, and each selects as it would alone. A row that several lack is fetched once.
+  int tokens;
 };
 
 int64_t workspace_bytes(const DecoderConfig& config);

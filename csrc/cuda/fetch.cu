@@ -18,11 +18,10 @@ constexpr int kWindowBlocks = kRowParts * kWarp / kThreads;  // per query head
 __device__ uint8_t* find_place(const StepContext& c, const Scratch& scratch, int index) {
   const Layout& layout = c.config.layout;
   const auto [row, candidate] = scratch.misses[index];
-  const int b = row.head / layout.kv_heads;
+  const int b = row.head / layout.kv_heads, head = row.head % layout.kv_heads;
   const StepPlan& plan = c.work.plans[b];
-  uint8_t* place = row.position < plan.hot_end
-                       ? HotRows(c, b).claim(row.head % layout.kv_heads, row.position, plan.info.past + 1)
-                       : nullptr;
+  if (int32_t* asker = c.step.tokens > 1 ? scratch.asker(head, row.position) : nullptr) *asker = 0;
+  uint8_t* place = row.position < plan.hot_end ? HotRows(c, b).claim(head, row.position, plan.now) : nullptr;
   if (!place) place = scratch.overflow + int64_t{index} * hot_row(layout).bytes;
   scratch.places[row.head * scratch.capacity + candidate] = place;
   return place;
@@ -85,6 +84,18 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   score_hot(c, HeadTile(c, tile / tiles, tile % tiles), block % kParts);
 }
 
+// Gives the shared candidates the places where their rows have arrived. The grid is: parts, KV heads, tokens.
+__global__ void __launch_bounds__(kThreads) share_kernel(const __grid_constant__ StepContext c) {
+  await_earlier_kernels();
+  const Scratch scratch = *c.step.scratch;
+  const int64_t first = (blockIdx.z * gridDim.y + blockIdx.y) * scratch.capacity;
+  const int count = c.work.plans[blockIdx.z].info.rescored;
+  for (int i = blockIdx.x * kThreads + threadIdx.x; i < count; i += kParts * kThreads) {
+    const uint8_t*& place = scratch.places[first + i];
+    if (scratch.sources[first + i] == Source::kShared) place = *reinterpret_cast<const uint8_t* const*>(place);
+  }
+}
+
 // The thread blocks that wait for chunks. They leave each multiprocessor a place for the work that they overlap.
 int chunk_blocks() {
   int device = 0, multiprocessors = 0;
@@ -101,11 +112,9 @@ void fetch(cudaStream_t stream, const StepContext& c) {
                   c.config.batch * c.config.layout.q_heads * kWindowBlocks,
                   static_cast<int>(scoring.x * scoring.y * scoring.z)};
   launch(fetch_kernel, jobs.answer + jobs.chunks + jobs.window + jobs.scoring, kThreads, 0, stream, c, jobs);
-}
-
-void fetch_misses(cudaStream_t stream, const StepContext& c) {
-  const Jobs jobs{1, chunk_blocks(), 0, 0};
-  launch(fetch_kernel, jobs.answer + jobs.chunks, kThreads, 0, stream, c, jobs);
+  if (c.step.gpu_selects && c.step.tokens > 1) {
+    launch(share_kernel, dim3(kParts, c.config.layout.kv_heads, c.config.batch), kThreads, 0, stream, c);
+  }
 }
 
 }  // namespace skv::cuda

@@ -36,18 +36,16 @@ class HotRows {
 
   // Returns a row and marks it as used, or null on a miss. `now` is the sequence's length.
   __device__ const uint8_t* find(int head, int position, int now) const {
-    if (sets_ == 0) return nullptr;
-    const int64_t first = set_of(head, position);
-    int way = -1;
-#pragma unroll
-    for (int i = 0; i < kHotWays; i += 4) {
-      const int4 four = *reinterpret_cast<const int4*>(tags_ + first + i);
-      const int tag = position + 1;
-      way = four.x == tag ? i : four.y == tag ? i + 1 : four.z == tag ? i + 2 : four.w == tag ? i + 3 : way;
-    }
-    if (way < 0) return nullptr;
-    stamps()[first + way] = now;
-    return row(first + way);
+    const int64_t place = place_of(head, position);
+    if (place < 0) return nullptr;
+    stamps()[place] = now;
+    return row(place);
+  }
+
+  // The same between steps, with no mark.
+  __device__ const uint8_t* peek(int head, int position) const {
+    const int64_t place = *header_ == kInvalid ? -1 : place_of(head, position);
+    return place < 0 ? nullptr : row(place);
   }
 
   // Returns the place for a new row, or null if this step uses the whole set. Call it only once every `find` is done.
@@ -73,12 +71,10 @@ class HotRows {
     }
   }
 
-  // A whole thread block calls this as a step begins. It drops the rows that a rewind or a failure has made stale.
-  __device__ void begin_step(const Layout& layout, int past) const {
+  // Drops the rows that a rewind or a failure has made stale. So many `threads` call it as a step begins.
+  __device__ void begin_step(const Layout& layout, int past, int thread, int threads) const {
     if (sets_ == 0) return;
     const int last = *header_, kept = last == kInvalid ? 0 : layout.tile_begin(past);
-    __syncthreads();
-    if (threadIdx.x == 0) *header_ = past + 1;
     if (last <= past) return;
     // Every rejected draft comes here, so several loads are in flight at once.
     constexpr int kAtOnce = 4;
@@ -87,21 +83,25 @@ class HotRows {
       if (tag > kept) tag = 0;
       stamp = tag > 0 ? min(stamp, past) : 0;
     };
-    for (int64_t first = threadIdx.x; first < places_ / 4; first += kAtOnce * blockDim.x) {
+    for (int64_t first = thread; first < places_ / 4; first += kAtOnce * threads) {
       int4 tags[kAtOnce], used[kAtOnce];
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
-        if (const int64_t i = first + j * blockDim.x; i < places_ / 4) tags[j] = all_tags[i], used[j] = all_stamps[i];
+        if (const int64_t i = first + j * threads; i < places_ / 4) tags[j] = all_tags[i], used[j] = all_stamps[i];
       }
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
-        const int64_t i = first + j * blockDim.x;
+        const int64_t i = first + j * threads;
         if (i >= places_ / 4) break;
         rewind(tags[j].x, used[j].x), rewind(tags[j].y, used[j].y);
         rewind(tags[j].z, used[j].z), rewind(tags[j].w, used[j].w);
         all_tags[i] = tags[j], all_stamps[i] = used[j];
       }
     }
+  }
+
+  __device__ void end_step(int length) const {
+    if (sets_ > 0) *header_ = length;
   }
 
   // Makes the next step drop every row. A failed step has claimed places for rows that never came.
@@ -118,6 +118,18 @@ class HotRows {
   __device__ int64_t set_of(int head, uint32_t position) const {
     const uint32_t sets = sets_, set = position % sets + __umulhi(position / sets % kHotWays * 0x9e3779b9u, sets);
     return (int64_t{head} * sets + (set < sets ? set : set - sets)) * kHotWays;
+  }
+  __device__ int64_t place_of(int head, int position) const {
+    if (sets_ == 0) return -1;
+    const int64_t first = set_of(head, position);
+    int way = -1;
+#pragma unroll
+    for (int i = 0; i < kHotWays; i += 4) {
+      const int4 four = *reinterpret_cast<const int4*>(tags_ + first + i);
+      const int tag = position + 1;
+      way = four.x == tag ? i : four.y == tag ? i + 1 : four.z == tag ? i + 2 : four.w == tag ? i + 3 : way;
+    }
+    return way < 0 ? -1 : first + way;
   }
   __device__ int32_t* stamps() const { return tags_ + places_; }
   __device__ uint8_t* row(int64_t place) const {

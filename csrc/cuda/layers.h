@@ -1,6 +1,7 @@
 // A model's own layers on the GPU: products with quantized weights, and the glue between its matrices.
 #pragma once
 
+#include "base/delta_rule.h"
 #include "base/glue.h"
 #include "base/weight_formats.h"
 #include "cuda/tensor.h"
@@ -28,5 +29,6 @@ void unpack(Stream stream, const PackedMatrix& matrix, void* values, Format form
 
 void rms_norm(Stream stream, const NormArguments& norm);
 void rotary(Stream stream, const RotaryArguments& rope);
+void delta_rule(Stream stream, const DeltaRuleArguments& arguments);
 
 }  // namespace skv::cuda

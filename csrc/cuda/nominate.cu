@@ -1,5 +1,4 @@
 // From the scan's estimates to each ranking's candidates (cuda/threshold.cuh), and where their rows lie.
-#include "base/extend_params.h"
 #include "cuda/hot.cuh"
 #include "cuda/mass.cuh"
 #include "cuda/threshold.cuh"
@@ -14,9 +13,6 @@ constexpr float kBaseScale = 0x1p96f;
 static_assert(kLevelBase == 96u << 23);
 
 // Gives each token a key from its estimated softmax weight, summed over the heads. The sample is always nominated.
-// With `Pooled` this is a pass of an extend step: a weight is the mean over its tokens, and the last pass gives the
-// keys.
-template <bool Pooled>
 __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_constant__ StepContext c) {
   await_earlier_kernels();
   extern __shared__ float lse[];
@@ -25,11 +21,6 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
   const int ranking = own_ranking(), members = layout.kv_heads / c.config.rankings, lane = threadIdx.x % kWarp;
   const int group = layout.group(), passes = head_tiles(group);
   const StepPlan plan = c.work.plans[blockIdx.z];
-  if (Pooled && plan.tiles == 0) return;
-  const int left = plan.info.tokens - plan.first_token,
-            real = Pooled ? min(left, kPassTokens) * group / kPassTokens : group;
-  const bool last = !Pooled || left <= kPassTokens;
-  const float scale = Pooled ? kBaseScale / plan.info.tokens : kBaseScale;
   const Scratch scratch = *c.step.scratch;
   const Histogram histogram(bins);
   const int2 mine = share(plan.tiles, blockIdx.x, kParts);
@@ -49,7 +40,7 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
         levels[j] =
             __ldcs(reinterpret_cast<const uint4*>(scratch.levels + (row + min(first + j, mine.y - 1)) * kTile) + lane);
       }
-      const float factors = head < real ? exp2f(peak - lse[member * group + head]) * scale : 0;
+      const float factors = head < group ? exp2f(peak - lse[member * group + head]) * kBaseScale : 0;
       if ((skipped += kHeadTile) >= group) skipped = 0, ++member;
 #pragma unroll
       for (int j = 0; j < kTilesAtOnce; ++j) {
@@ -69,13 +60,6 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
 #pragma unroll
     for (int j = 0; j < kTilesAtOnce; ++j) {
       if (first + j >= mine.y) break;
-      if constexpr (Pooled) {
-        float4& pooled =
-            reinterpret_cast<float4*>(scratch.pooled + (ranking * scratch.tiles + first + j) * kTile)[lane];
-        const float4 before = plan.first_token > 0 ? pooled : float4{};
-        pooled = {sums[j][0] += before.x, sums[j][1] += before.y, sums[j][2] += before.z, sums[j][3] += before.w};
-        if (!last) continue;
-      }
       const int begin = layout.tiles() == 1 ? (first + j) * layout.block_len : layout.tile_position(first + j);
       const int end = min(plan.high, layout.tiles() == 1 ? begin + layout.block_len : layout.tile_end(begin));
       uint32_t keys[kPerLane];
@@ -92,11 +76,9 @@ __global__ void __launch_bounds__(kSelectThreads, 2) weigh_kernel(const __grid_c
           make_ushort4(keys[0], keys[1], keys[2], keys[3]);
     }
   }
-  if (!last) return;
   __syncthreads();
-  // An extend step also nominates the sink's tokens that the device lacks.
-  for (int i = threadIdx.x; i < plan.remainder.count + Pooled * kSinkTokens; i += kSelectThreads) {
-    const int sink = i - plan.remainder.count, token = sink < 0 ? plan.remainder.token(i) : sink;
+  for (int i = threadIdx.x; i < plan.remainder.count; i += kSelectThreads) {
+    const int token = plan.remainder.token(i);
     if (token < plan.low || token >= plan.high) continue;
     if (const int tile = layout.tile_index(token); tile >= mine.x && tile < mine.y) {
       histogram.raise(scratch.keys[(ranking * scratch.tiles + tile) * kTile + token - layout.tile_begin(token)]);
@@ -171,6 +153,22 @@ __device__ int2 list_winners(const StepContext& c, const StepPlan& plan, const S
   return {threshold.above_before + min(threshold.tied_before, threshold.ties), above + min(tied, threshold.ties)};
 }
 
+// Notes where a candidate's row comes from.
+__device__ Source find_row(const StepContext& c, const StepPlan& plan, const Scratch& scratch, const HotRows& hot,
+                           MissedRow row, int candidate) {
+  const int head = row.head % c.config.layout.kv_heads;
+  const int64_t index = row.head * scratch.capacity + candidate;
+  const uint8_t* place = row.position < plan.hot_end ? hot.find(head, row.position, plan.now) : nullptr;
+  Source source = place ? Source::kHot : Source::kFetched;
+  if (int32_t* asker = !place && c.step.tokens > 1 ? scratch.asker(head, row.position) : nullptr) {
+    if (const int earlier = atomicCAS(asker, 0, static_cast<int>(index) + 1)) {
+      place = reinterpret_cast<const uint8_t*>(scratch.places + earlier - 1), source = Source::kShared;
+    }
+  }
+  scratch.places[index] = place;
+  return scratch.sources[index] = source;
+}
+
 // Finds the hot rows of some candidates, and lists the others as misses. Returns whether there were any.
 __device__ bool look_up(const StepContext& c, const StepPlan& plan, const Scratch& scratch, const int32_t* nominated,
                         int2 range) {
@@ -178,17 +176,14 @@ __device__ bool look_up(const StepContext& c, const StepPlan& plan, const Scratc
   __shared__ int first_miss;
   const int members = c.config.layout.kv_heads / c.config.rankings, count = range.y - range.x;
   const HotRows hot(c, blockIdx.z);
+  const int skipped_heads = blockIdx.z % c.step.tokens * c.config.layout.kv_heads;  // the CPU counts by sequence
   bool any = false;
   for (int done = 0; done < count * members; done += kSelectThreads) {
     const int item = done + threadIdx.x, candidate = range.x + item % count;
     MissedRow row{own_ranking() * members + item / count, -1};
     if (item < count * members) {
       row.position = nominated[candidate];
-      const int head = row.head % c.config.layout.kv_heads;
-      const uint8_t* place = row.position < plan.hot_end ? hot.find(head, row.position, plan.info.past + 1) : nullptr;
-      scratch.places[row.head * scratch.capacity + candidate] = place;
-      scratch.missing[row.head * scratch.capacity + candidate] = !place;
-      if (place) row.position = -1;
+      if (find_row(c, plan, scratch, hot, row, candidate) != Source::kFetched) row.position = -1;
     }
     const uint32_t missing = __ballot_sync(kAllLanes, row.position >= 0);
     const int2 misses = over_warps<kSelectWarps>(__popc(missing));
@@ -196,7 +191,7 @@ __device__ bool look_up(const StepContext& c, const StepPlan& plan, const Scratc
     if (misses.y == 0) continue;
     any = true;
     if (threadIdx.x == 0) first_miss = atomicAdd(&c.work.counters->misses, misses.y);
-    if (row.position >= 0) missed[index] = row;
+    if (row.position >= 0) missed[index] = {row.head - skipped_heads, row.position};
     __syncthreads();
     if (row.position >= 0) scratch.misses[first_miss + index] = {row, candidate};
     if (threadIdx.x < misses.y) scratch.staging.missed[first_miss + threadIdx.x] = missed[threadIdx.x];
@@ -232,15 +227,7 @@ __global__ void __launch_bounds__(kSelectThreads, 2) emit_kernel(const __grid_co
 }  // namespace
 
 void nominate(cudaStream_t stream, const StepContext& c) {
-  launch(weigh_kernel<false>, ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream, c);
-  emit_heaviest(stream, c);
-}
-
-void pool_weights(cudaStream_t stream, const StepContext& c) {
-  launch(weigh_kernel<true>, ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream, c);
-}
-
-void emit_heaviest(cudaStream_t stream, const StepContext& c) {
+  launch(weigh_kernel, ranking_grid(c.config), kSelectThreads, lse_bytes(c.config), stream, c);
   launch(refine_kernel, ranking_grid(c.config), kSelectThreads, 0, stream, c);
   launch(emit_kernel, ranking_grid(c.config), kSelectThreads, 0, stream, c);
 }

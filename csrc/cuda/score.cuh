@@ -13,7 +13,7 @@ class Scorer {
   __device__ Scorer(const StepContext& c, const HeadTile& heads) : c_(c), heads_(heads) {
     const Scratch& scratch = *c.step.scratch;
     const int64_t first = (heads.b * c.config.layout.kv_heads + heads.kv_head) * scratch.capacity;
-    places_ = scratch.places + first, missing_ = scratch.missing + first;
+    places_ = scratch.places + first, sources_ = scratch.sources + first;
     scores_ = scratch.scores + heads.index * scratch.capacity;
     total_ = c.work.plans[heads.b].info.rescored;
   }
@@ -25,7 +25,7 @@ class Scorer {
     const int stretch = min(kWarp, (total_ + kWarps - 1) / kWarps), lane = threadIdx.x % kWarp;
     for (int first = (part * kScanWarps + threadIdx.x / kWarp) * stretch; first < total_; first += kWarps * stretch) {
       const int i = min(first + lane, total_ - 1);
-      body(lane < stretch && first + lane < total_ ? i : -1, places_[i], missing_[i] != 0);
+      body(lane < stretch && first + lane < total_ ? i : -1, places_[i], sources_[i] != Source::kHot);
     }
   }
 
@@ -103,7 +103,7 @@ class Scorer {
   const StepContext& c_;
   const HeadTile heads_;
   const uint8_t* const* places_;
-  const uint8_t* missing_;
+  const Source* sources_;
   Scores* scores_;
   int total_;
 };

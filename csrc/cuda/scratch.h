@@ -2,7 +2,6 @@
 // the device, so that a captured graph survives the growth. python/sparse_kv/gpu/scratch.py owns the memory.
 #pragma once
 
-#include "base/extend_params.h"
 #include "base/hot_row.h"
 #include "base/mailbox.h"
 #include "base/sketch_layout.h"
@@ -27,6 +26,10 @@ struct Miss {
   int32_t candidate;
 };
 
+// Where a candidate's row comes from. A shared row is fetched for another token of the same sequence, and until it has
+// come, its entry in `places` points at that one's entry.
+enum class Source : uint8_t { kHot, kFetched, kShared };
+
 // One candidate's scores for the heads of a head tile, in base 2.
 struct alignas(16) Scores {
   float of[kHeadTile];
@@ -37,39 +40,42 @@ struct Scratch {
   int64_t tiles, capacity;  // of the sketch; candidates per ranking, a multiple of 4
   uint32_t* levels;         // [kv_heads][head tiles][tiles][kTile / 2][2]: two tokens of two heads in a word
   float* peaks;             // [kv_heads][head tiles][tiles][kHeadTile], in base 2
-  float* pooled;            // [rankings][tiles][kTile]: an extend step's weights
   uint16_t* keys;           // [rankings][tiles][kTile]; 0 for a token that may not be chosen
   int32_t* nominated;       // [rankings][capacity]: ascending positions
   uint16_t* exact_keys;     // [rankings][capacity]
   int32_t* chosen;          // [rankings][capacity]: each candidate's position if it is attended, or else -1
   int32_t* sampled;         // [rankings][capacity]: per stratum, the candidate that is its token
   const uint8_t** places;   // [kv_heads][capacity]: where its row lies
-  uint8_t* missing;         // [kv_heads][capacity]: whether that had to be fetched
+  Source* sources;          // [kv_heads][capacity]
   Scores* scores;           // [kv_heads][head tiles][capacity]
+  // [kv_heads][tiles * kTile], once for the batch: 1 + the index in `places` of the first token's candidate that missed
+  // a row. It is zero between steps.
+  int32_t* askers;
   Miss* misses;
   uint8_t* overflow;  // for each miss, in case it finds no place among the hot rows
   StagingBuffer staging;
+
+  SKV_METHOD int32_t* asker(int kv_head, int position) const {
+    return position < tiles * kTile ? askers + kv_head * tiles * kTile + position : nullptr;
+  }
 };
 
-// For a `batch` of decode steps, or with `extend` for one extend step, which scans for more queries and rescores
-// nothing.
 inline Scratch allocate_scratch(const Layout& layout, int64_t batch, int64_t rankings, int64_t tiles, int64_t capacity,
-                                bool extend, BumpAllocator& device, BumpAllocator& host) {
+                                BumpAllocator& device, BumpAllocator& host) {
   Scratch scratch{tiles, capacity};
   const int64_t candidates = batch * rankings * capacity, rows = batch * layout.kv_heads * capacity;
-  const int64_t rescored = extend ? 0 : candidates;
-  device.take(scratch.chosen, rescored);  // first, where Python looks for it, or else for the next
+  device.take(scratch.chosen, candidates);  // first, where Python looks for it
   device.take(scratch.nominated, candidates);
-  const int64_t scans = batch * layout.kv_heads * head_tiles(layout.group() * (extend ? kPassTokens : 1)) * tiles;
+  const int64_t scans = batch * layout.kv_heads * head_tiles(layout.group()) * tiles;
   device.take(scratch.levels, scans * kTile);
   device.take(scratch.peaks, scans * kHeadTile);
-  device.take(scratch.pooled, extend ? rankings * tiles * kTile : 0);
   device.take(scratch.keys, batch * rankings * tiles * kTile);
-  device.take(scratch.exact_keys, rescored);
-  device.take(scratch.sampled, rescored);
+  device.take(scratch.exact_keys, candidates);
+  device.take(scratch.sampled, candidates);
   device.take(scratch.places, rows);
-  device.take(scratch.missing, rows);
-  device.take(scratch.scores, extend ? 0 : rows * head_tiles(layout.group()));
+  device.take(scratch.sources, rows);
+  device.take(scratch.scores, rows * head_tiles(layout.group()));
+  device.take(scratch.askers, batch > 1 ? layout.kv_heads * tiles * kTile : 0);
   device.take(scratch.misses, rows);
   device.take(scratch.overflow, rows * hot_row(layout).bytes);
   host.take(scratch.staging.ready_flags, ceil_div(rows, kGatherChunk));

@@ -27,7 +27,7 @@ SKV_SHARED int scan_parts(const Layout& layout) {
   return layout.kv_heads * head_tiles(layout.group()) >= 8 ? kParts : kMaxScanParts;
 }
 
-// What the kernels do for one sequence in this step, worked out once from its length.
+// What the kernels do for one token, worked out once from its length.
 struct StepPlan {
   StepInfo info;
   int low, high;  // the sketch nominates in [low, high)
@@ -38,7 +38,7 @@ struct StepPlan {
   bool shared_budget;  // one top-k spans all rankings
   bool gpu_only;       // the CPU has nothing to attend
   int blocks;          // that a dense step attends where they lie. They stand in for the sink.
-  int first_token;     // of one pass of an extend step
+  int now;             // the sequence's length after all its tokens, with which they stamp the hot rows
 };
 
 // The device's side of the exchange with the CPU.
@@ -136,16 +136,14 @@ inline dim3 head_tile_grid(const DecoderConfig& config, int parts) {
 __device__ inline int own_ranking() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
 // These launch a step's kernels, in this order.
+void post(cudaStream_t stream, const StepContext& context,
+          bool rings);  // always rings for several tokens of one sequence
 void scan(cudaStream_t stream, const StepContext& context, bool rings);
 void nominate(cudaStream_t stream, const StepContext& context);  // ends by ringing, or by posting the misses
 void fetch(cudaStream_t stream, const StepContext& context);     // waits for the missed rows, and scores the hot rows
 void rescore(cudaStream_t stream, const StepContext& context);
 void attend_chosen(cudaStream_t stream, const StepContext& context);
 void attend_blocks(cudaStream_t stream, const StepContext& context);  // for a dense step, in place of the last two
-
-// An extend step has these in place of all but the scan. The first follows each pass's scan.
-void pool_weights(cudaStream_t stream, const StepContext& context);
-void emit_heaviest(cudaStream_t stream, const StepContext& context);
-void fetch_misses(cudaStream_t stream, const StepContext& context);
+void merge(cudaStream_t stream, const StepContext& context);
 
 }  // namespace skv::cuda

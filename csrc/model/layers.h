@@ -1,6 +1,7 @@
 // A model's own layers on the CPU, in float32: products with packed weights, and the glue between them.
 #pragma once
 
+#include "base/delta_rule.h"
 #include "base/glue.h"
 #include "kernels/kernels.h"
 #include "runtime/team.h"
@@ -17,5 +18,6 @@ void unpack(Team& team, const Matrix& matrix, float* values);
 
 void rms_norm(Team& team, const NormArguments& norm);
 void rotary(Team& team, const RotaryArguments& rope);
+void delta_rule(Team& team, const DeltaRuleArguments& arguments);
 
 }  // namespace skv

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/errors.h"
-#include "base/extend_params.h"
 #include "select/anchors.h"
 #include "select/sketch.h"
 
@@ -21,11 +19,7 @@ std::unique_ptr<Selector> make_selector(const Layout& layout, const SelectorOpti
 }  // namespace
 
 Planner::Planner(const Layout& layout, const SelectorOptions& options)
-    : layout_(layout),
-      options_(options),
-      selector_(make_selector(layout, options)),
-      pooled_(layout, options.shared),
-      selections_(layout.kv_heads) {}
+    : layout_(layout), options_(options), selector_(make_selector(layout, options)), selections_(layout.kv_heads) {}
 
 // Lists the positions that the selector may choose from. With a preselection, the blocks that came after it are all
 // attended, unless a budget makes them compete.
@@ -86,25 +80,6 @@ std::vector<Selection>& Planner::select(Team& team, Sequence& sequence, int laye
     }
   }
   for (Selection& selection : selections_) selection.add(range.window_begin, state.length);
-  return selections_;
-}
-
-const std::vector<Selection>& Planner::select_pooled(Team& team, Sequence& sequence, int layer, const Query& query,
-                                                     const SelectionParams& params) {
-  if (options_.anchor != Anchor::SKETCH) fail<ValueError>("an extend step needs the anchor type SKETCH");
-  const int past = sequence.layers[layer].length - query.tokens(), sketched = layout_.tile_begin(past);
-  const AttendRange range = extend_range(params, layout_.block_len, past, query.tokens());
-  const Run eligible{range.sink_end, std::min(range.window_begin, sketched)};
-  const bool all = eligible.end - eligible.begin <= range.tokens;
-  for (Selection& selection : selections_) {
-    selection.clear();
-    selection.add(0, range.sink_end);
-    selection.add(range.tokens == 0 ? range.window_begin : all ? range.sink_end : eligible.end, past + 1);
-  }
-  if (range.tokens > 0 && !all) {
-    selector_->summarize(team, sequence, layer, sketched);
-    pooled_.choose(team, sequence, layer, query, eligible, range.tokens, remainder_of(params, range), selections_);
-  }
   return selections_;
 }
 

@@ -1,7 +1,6 @@
 // From SelectionParams to each KV head's selection.
 #pragma once
 
-#include "select/pooled.h"
 #include "select/selector.h"
 
 namespace skv {
@@ -17,10 +16,6 @@ class Planner {
   std::vector<Selection>& select(Team& team, Sequence& sequence, int layer, const Query& query,
                                  const SelectionParams& params, int step, const GpuCandidates& gpu_candidates);
 
-  // The same for an extend step, whose tokens have been stored. The selections end with the first of those.
-  const std::vector<Selection>& select_pooled(Team& team, Sequence& sequence, int layer, const Query& query,
-                                              const SelectionParams& params);
-
   const std::vector<Selection>& selections() const { return selections_; }
 
  private:
@@ -30,7 +25,6 @@ class Planner {
   const Layout layout_;
   const SelectorOptions options_;
   std::unique_ptr<Selector> selector_;
-  PooledSelector pooled_;
   Selection eligible_;
   std::vector<Selection> selections_;
 };

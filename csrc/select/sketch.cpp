@@ -22,7 +22,7 @@ void SketchSelector::summarize_block(const Sequence& sequence, int layer, int he
 // Writes the estimated weights of some tiles' tokens. Ineligible tokens get -1, and the sample outweighs all others.
 void SketchSelector::weigh(int ranking, int first, int count, float* out) {
   const int width = this->width();
-  scan_.weigh(ranking, first, count, false, out);
+  scan_.weigh(ranking, first, count, out);
   scan_.mask(first, count, out);
   for (int t = 0; t < count; ++t) {
     const SketchScan::Tile& tile = scan_.tiles()[first + t];
@@ -119,7 +119,7 @@ void SketchSelector::nominate(Team& team, const SelectorInput& input) {
     summarize(team, input.sequence, input.layer, sketched);
     scan_.list_tiles(input.sequence, input.eligible, sketched);
     if (scan_.tiles().empty()) return TokenSelector::nominate(team, input);
-    scan_.scan(team, input.sequence, input.layer, input.query, 0, 1);
+    scan_.scan(team, input.sequence, input.layer, input.query);
     remainder_ = input.remainder;
     pick_heaviest(team, candidates_for(input.range));
   }

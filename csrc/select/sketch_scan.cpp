@@ -28,11 +28,9 @@ Estimates SketchScan::estimates(int head, int first_tile) {
   return {&peaks_[at], &totals_[at], tiles, &levels_[(head * tiles + first_tile) * head_tiles(group_) * width()]};
 }
 
-void SketchScan::scan(Team& team, const Sequence& sequence, int layer, const Query& query, int first_token,
-                      int tokens) {
+void SketchScan::scan(Team& team, const Sequence& sequence, int layer, const Query& query) {
   const int tiles = static_cast<int>(tiles_.size()), items = this->items();
   const int64_t tile_bytes = sketch_bytes(layout_.dim(), width());
-  group_ = tokens * layout_.group();
   lse_.resize(layout_.kv_heads * group_);
   peaks_.resize(lse_.size() * tiles);
   totals_.resize(peaks_.size());
@@ -45,8 +43,8 @@ void SketchScan::scan(Team& team, const Sequence& sequence, int layer, const Que
       list[t] = sketches + tiles_[first + t].stored * tile_bytes;
       lengths[t] = tiles_[first + t].tokens;
     }
-    kernels().scan({list, lengths, count, layout_.dim(), width()},
-                   query.plain(head * query.group() + first_token * layout_.group(), group_), estimates(head, first));
+    kernels().scan({list, lengths, count, layout_.dim(), width()}, query.plain(head * group_, group_),
+                   estimates(head, first));
   });
 }
 
@@ -57,10 +55,10 @@ void SketchScan::normalize(int ranking) {
   }
 }
 
-void SketchScan::weigh(int ranking, int first, int count, bool add, float* out) {
+void SketchScan::weigh(int ranking, int first, int count, float* out) {
   for (int member = 0; member < members_; ++member) {
     const int head = ranking * members_ + member;
-    kernels().weigh(estimates(head, first), count, group_, width(), &lse_[head * group_], add || member > 0, out);
+    kernels().weigh(estimates(head, first), count, group_, width(), &lse_[head * group_], member > 0, out);
   }
 }
 

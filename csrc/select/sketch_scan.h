@@ -10,7 +10,7 @@
 
 namespace skv {
 
-// Scans the sketch for some tokens' queries, and keeps the estimates. Call the methods in the order they stand in.
+// Scans the sketch for a token's queries, and keeps the estimates. Call the methods in the order they stand in.
 class SketchScan {
  public:
   static constexpr int kTilesPerItem = 128;
@@ -28,14 +28,14 @@ class SketchScan {
   // Lists the tiles below `sketched` that have eligible tokens.
   void list_tiles(const Sequence& sequence, std::span<const Run> eligible, int sketched);
 
-  // Scans those for the queries of `tokens` tokens.
-  void scan(Team& team, const Sequence& sequence, int layer, const Query& query, int first_token, int tokens);
+  // Scans those.
+  void scan(Team& team, const Sequence& sequence, int layer, const Query& query);
 
   // Works out the softmax normalizer of each of a ranking's queries.
   void normalize(int ranking);
 
-  // out[tile * width() + token] (+)= the token's weight, summed over the ranking's queries, for `count` tiles.
-  void weigh(int ranking, int first, int count, bool add, float* out);
+  // out[tile * width() + token] = the token's weight, summed over the ranking's queries, for `count` tiles.
+  void weigh(int ranking, int first, int count, float* out);
 
   // Sets the weights of those tiles' ineligible tokens to -1.
   void mask(int first, int count, float* out) const;
@@ -48,8 +48,7 @@ class SketchScan {
   Estimates estimates(int head, int first_tile);
 
   const Layout layout_;
-  const int members_;
-  int group_ = 0;  // queries per KV head in the latest scan
+  const int members_, group_ = layout_.group();
   std::vector<Tile> tiles_;
   std::vector<float> peaks_, totals_, lse_;
   std::vector<uint32_t> levels_;

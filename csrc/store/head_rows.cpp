@@ -27,13 +27,13 @@ HeadRows::HeadRows(const Sequence& sequence, int layer, int head, const Query& q
       query_(query),
       layer_(layer),
       head_(head),
-      first_query_(head * query.group()),
-      queries_(query.group()) {}
+      first_query_(head * layout_.group()),
+      queries_(layout_.group()) {}
 
-HeadRows HeadRows::member(int index, int count) const {
+HeadRows HeadRows::member(int index) const {
   HeadRows some = *this;
   some.first_query_ += index;
-  some.queries_ = count;
+  some.queries_ = 1;
   return some;
 }
 

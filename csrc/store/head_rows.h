@@ -17,8 +17,8 @@ class HeadRows {
 
   HeadRows(const Sequence& sequence, int layer, int head, const Query& query);
 
-  // Narrows the queries from the whole group to `count` of them.
-  HeadRows member(int index, int count = 1) const;
+  // Narrows the queries from the whole group to one of them.
+  HeadRows member(int index) const;
 
   // out[g * stride + i] is the group's head g's score for positions[i]. Any number of positions.
   void score(Positions positions, float* out, int64_t stride) const;

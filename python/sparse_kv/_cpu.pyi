@@ -9,9 +9,10 @@ _Picks = tuple[int, int, int, int, bool, list[list[int]]]
 
 BELL_BYTES: int
 MAX_DIM: int
+MAX_DELTA_DIM: int
+MAX_CONV_WIDTH: int
 SINK_TOKENS: int
 STEP_INFO_FIELDS: tuple[str, ...]
-PASS_TOKENS: int
 TILE: int
 CERTAIN: int
 WEIGHT_FORMATS: dict[str, WeightTraits]
@@ -102,20 +103,6 @@ class Cache:
         origin: NativeBatch | None = None,
         gpu: tuple[Tensor, Tensor, Tensor, Tensor | None, float] | None = None,
     ) -> Task: ...
-    def extend(
-        self,
-        batch: NativeBatch,
-        layer: int,
-        k: Tensor,
-        v: Tensor,
-        params: SelectionParams,
-        q: Tensor | None = None,
-        out: Tensor | None = None,
-        scale: float = 1,
-        softcap: float = 0,
-        lse: Tensor | None = None,
-        gpu: tuple[Tensor, Tensor, None, Tensor, float] | None = None,
-    ) -> Task: ...
     def write(
         self, batch: NativeBatch, layer: int, k: Tensor, v: Tensor, in_place_count: int | None = None
     ) -> Task: ...
@@ -153,8 +140,6 @@ def valid_sketches(layout: Layout, tiles: memoryview) -> bool: ...
 def default_budget(unit: int, length: int) -> int: ...
 def smallest_budget(unit: int, window: int) -> int: ...
 def attend_range(params: SelectionParams, block_len: int, unit: int, length: int) -> AttendRange: ...
-def extend_range(params: SelectionParams, block_len: int, past: int, count: int) -> AttendRange: ...
-def most_tiles_completed(layout: Layout, count: int) -> int: ...
 def multiply(
     threads: tuple[int, int], matrix: tuple[int, int, int, int, int], x: int, tokens: int, out: int
 ) -> None: ...

@@ -80,7 +80,7 @@ class Config:
     num_threads: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache_dir_gb: float = EngineOptions.cache_dir_gb
-    extend_tokens: int = 1
+    extend_tokens: int | str = 1
     speculative_tokens: int = 0
     quantization: str | None = None
     sketch_prefill_samples: int | Literal["auto"] = "auto"

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -12,8 +12,7 @@ from sparse_kv.attention import importance
 from sparse_kv.attention.batch import BatchEntry, ForwardBatch, Mode
 from sparse_kv.cache.kv_cache import KVCache, RowReader
 from sparse_kv.cache.sequence import Sequence, native_batch
-from sparse_kv.core.native import cpu
-from sparse_kv.core.options import MAX_CANDIDATES
+from sparse_kv.core.options import UNLIMITED
 from sparse_kv.gpu import streams
 from sparse_kv.gpu.decoder import Step
 from sparse_kv.gpu.device import Device
@@ -52,11 +51,12 @@ class AttentionBackend:
         options = self.options
         if not (past and options.sparse and max(2, tokens) <= options.extend_tokens):
             return Mode.PREFILL
-        if not (options.can_extend and self.capturable):
+        if not (options.scans_every_step and options.topk == UNLIMITED and self.capturable):
             return Mode.DECODE
-        reach = options.extend_range(past, tokens)
-        sparse = 0 < reach.tokens <= min(MAX_CANDIDATES, (reach.window_begin - reach.sink_end) // 2)
-        return Mode.EXTEND if sparse else Mode.PREFILL
+        # On real models, the rows that neighbouring tokens want between them grow with the root of their number.
+        reach = options.attend_range(past + 1)
+        wanted = max(2, 1 + 0.7 * tokens**0.5) * reach.tokens
+        return Mode.EXTEND if 0 < wanted <= (reach.window_begin - reach.sink_end) / 2 else Mode.PREFILL
 
     def plan(self, batch: ForwardBatch) -> None:
         """Does what a pass needs before its first layer. A CUDA graph's replay needs nothing else from Python."""
@@ -72,21 +72,16 @@ class AttentionBackend:
             sequence.importance_stale = entry.mode is Mode.PREFILL
             if entry.mode is not Mode.PREFILL:
                 self.preload(sequence)
-            elif self.options.low_memory:  # a hybrid's first attention layer would be too late
+            elif self._frees_hot_rows(entry):  # a hybrid's first attention layer would be too late
                 for where, state in sequence.gpu.items():
                     self.device(where).begin_prefill()
                     state.free_hot_rows()
-            if entry.mode is Mode.EXTEND:
-                self._count_extend(entry)
         for where, device in self.devices.items() if batch.slots else ():
             sequences, first = [entry.sequence for entry in batch.entries], batch.entries[0]
             for sequence in sequences:
                 for layer in [layer for layer in sequence.gpu_pending if layer in device.dtypes]:
                     self.restore_gpu_state(sequence, layer, where, device.dtypes[layer])
-            if first.mode is Mode.EXTEND:
-                device.plan_extend_replay(self._gpu_states(sequences, where)[0], first.query_len)
-            else:
-                device.plan_replay(self._gpu_states(sequences, where), first.query_len)
+            device.plan_replay(self._gpu_states(sequences, where), first.query_len)
 
     def forward(
         self,
@@ -112,9 +107,11 @@ class AttentionBackend:
             if entry.mode is Mode.PREFILL:
                 parts.append(self._prefill(layer, entry, *own))
             elif entry.mode is Mode.EXTEND:
-                parts.append(self._extend(layer, entry, *own, batch))
+                parts.append(self._extend(layer, entry, *own))
             elif entry.mode is Mode.STREAMED_DECODE:
                 parts.append(self._streamed_decode(layer, entry, *own))
+            elif self.capturable and batch.on_mass is None:
+                parts.append(self.decode(layer, [entry.sequence], own, batch))
             else:
                 for token in zip(*(x.split(1) for x in own), strict=True):
                     parts.append(self.decode(layer, [entry.sequence], token, batch))
@@ -124,24 +121,30 @@ class AttentionBackend:
 
     def write(self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor, remaining: int = 0) -> None:
         """Stores rows at `past`, in place of any from there on. So many more are expected."""
-        with self._writing(layer, sequence, past, k, v, remaining):
+        with self._writing(layer, sequence, past, k, v, remaining, self.options.low_memory):
             pass
 
     @contextlib.contextmanager
     def _writing(
-        self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor, remaining: int
+        self, layer: int, sequence: Sequence, past: int, k: Tensor, v: Tensor, remaining: int, frees_hot_rows: bool
     ) -> Iterator[None]:
         """Stores rows when the block ends. A GPU does that beside the work that the block has queued."""
         self._invalidate_from(layer, sequence, past)
         if k.is_cuda:
             self.restore_gpu_state(sequence, layer, k.device, k.dtype)
             (state,) = self._gpu_states([sequence], k.device)
-            with self.device(k.device).writing(sequence.as_batch(past), state, layer, k, v, remaining):
+            device = self.device(k.device)
+            device.reserve_prompt(state, layer, past + len(k) + remaining, k.dtype, frees_hot_rows)
+            with device.writing(sequence.as_batch(past), state, layer, k, v):
                 yield
         else:
             yield
             self.synchronize()
             self.cache.run(self.cache.store.native.write(sequence.as_batch(past), layer, k[None], v[None]))
+
+    def _frees_hot_rows(self, entry: BatchEntry) -> bool:
+        """Whether a chunk needs the memory of its sequence's hot rows."""
+        return self.options.low_memory or entry.chunk > 0
 
     def _can_write_last(self, layer: int, entry: BatchEntry, like: Tensor) -> bool:
         """Whether a chunk may be stored after its attention. The key transform makes a write change earlier rows."""
@@ -191,13 +194,12 @@ class AttentionBackend:
         for layer in range(self.cache.shape.layers):
             self._catch_up_layer(sequence, layer, like)
 
-    def _catch_up_layer(self, sequence: Sequence, layer: int, like: Tensor) -> GpuSequenceState:
+    def _catch_up_layer(self, sequence: Sequence, layer: int, like: Tensor) -> None:
         (state,) = self._gpu_states([sequence], like.device)
         self.restore_gpu_state(sequence, layer, like.device, like.dtype)
         if state.lengths[layer] < sequence.length:
             stored = functools.partial(RowReader(self.cache, sequence).pieces, layer, like=like)
             state.catch_up(layer, sequence.length, like.dtype, stored)
-        return state
 
     def _gpu_states(self, sequences: abc.Sequence[Sequence], where: torch.device) -> list[GpuSequenceState]:
         for sequence in sequences:
@@ -212,8 +214,9 @@ class AttentionBackend:
     def _prefill(self, layer: int, entry: BatchEntry, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Stores a chunk, and returns its causal attention over all tokens so far."""
         sequence, past, end = entry.sequence, entry.past_len, entry.past_len + len(q)
-        params, policy, size = self.cache.params[layer], self.cache.policy, self.options.prefill_chunk_size
-        if policy is not None and (policy.prefill is None or self._is_dense(layer)):
+        params, policy = self.cache.params[layer], self.cache.policy
+        size = len(q) if entry.chunk else self.options.prefill_chunk_size
+        if policy is not None and (policy.prefill is None or entry.dense or self._is_dense(layer)):
             policy = None
         reader = entry.reader or RowReader(self.cache, sequence)
         if k.is_cuda:
@@ -221,17 +224,21 @@ class AttentionBackend:
         with contextlib.ExitStack() as stack:
             every_row = (policy is None or policy.reads_every_row) and not params.sliding
             stack.enter_context(reader.prefilling(layer, past, k, dense=every_row))
+            writing = self._writing(layer, sequence, past, k, v, entry.remaining, self._frees_hot_rows(entry))
             if self._can_write_last(layer, entry, k):
-                stack.enter_context(self._writing(layer, sequence, past, k, v, entry.remaining))
+                stack.enter_context(writing)
             else:
-                self.write(layer, sequence, past, k, v, entry.remaining)
+                with writing:
+                    pass
             if self.options.needs_importance:
                 importance.keep_queries(sequence, layer, past, q)
             history, blocks = self._history(layer, entry, reader, k, v), self._notify(layer, sequence, end, q, True)
             chunks = list(zip(range(past, end, size), q.split(size), strict=True))
             parts: list[tuple[Tensor, Pairs]]
             if policy is None:
-                parts = [(history.attend(some, position, params, size), 0.0) for position, some in chunks]
+                parts = [
+                    (history.attend(some, position, params, entry.chunk or size), 0.0) for position, some in chunks
+                ]
             else:
                 notified = sequence.notified.get(layer, NotifiedBlocks())
                 done = notified.chunks if notified.end == past else 0
@@ -245,43 +252,19 @@ class AttentionBackend:
             sequence.count_pairs(past, end, sum(left for _, left in parts))
         return parts[0][0] if len(parts) == 1 else torch.cat([out for out, _ in parts])
 
-    def _extend(self, layer: int, entry: BatchEntry, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
-        """Stores several tokens, and attends them over one selection."""
-        sequence, params = entry.sequence, self.cache.params[layer]
-        if layer < self.options.dense_layer_num and not params.sliding:
+    def _extend(self, layer: int, entry: BatchEntry, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Reads a prompt's tokens by decode steps. A GPU has a sliding layer's latest rows at hand only for those."""
+        sliding = self.cache.params[layer].sliding
+        if self._is_dense(layer) and not (sliding and q.is_cuda):
             return self._prefill(layer, entry, q, k, v)
-        selection, rows = self.options.selection(layer, params.sliding), sequence.as_batch(entry.past_len)
         if q.is_cuda:
-            state = self._catch_up_layer(sequence, layer, k)
-            rows, past = (rows._replace(sequences=batch.slots), -1) if batch.slots else (rows, entry.past_len)
-            return self.device(q.device).extend(
-                rows, state, Step(layer, past, q, k, v, selection, params), batch.real_tokens
-            )
-        if params.sliding:  # the native step would give every token the first one's window
-            return self._prefill(layer, entry, q, k, v)
-        extend = functools.partial(self.cache.store.native.extend, rows, layer, k, v, selection, q)
-        return self._on_cpu(q, params, lambda out, lse: extend(out, params.scale, params.softcap, lse))
-
-    def _on_cpu(
-        self,
-        q: Tensor,
-        params: AttentionParams,
-        step: Callable[[Tensor, Tensor | None], cpu.Task],
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """Runs a native step, which fills an output and, for a layer with learned sinks, its lse."""
-        out = torch.empty(q.shape, dtype=q.dtype, device=q.device) if out is None else out
-        lse = None if params.sinks is None else q.new_empty(q.shape[:2], dtype=torch.float32)
-        self.cache.run(step(out, lse))
-        return out if lse is None else finish((out, lse), params).to(q.dtype)
-
-    def _count_extend(self, entry: BatchEntry) -> None:
-        """Counts what an extend step leaves out, in the layers that select."""
-        reach, params = self.options.extend_range(entry.past_len, entry.query_len), self.cache.params
-        left_out = entry.query_len * max(0, reach.window_begin - reach.sink_end - reach.tokens)
-        for layer in range(self.options.dense_layer_num, self.cache.shape.layers):
-            if layer in params and not params[layer].sliding:
-                entry.sequence.count_pairs(entry.past_len, entry.past_len + entry.query_len, left_out)
+            self._catch_up_layer(entry.sequence, layer, k)
+        past, reach = entry.past_len, self.options.attend_range(entry.past_len + 1)
+        out = self.decode(layer, [entry.sequence], (q, k, v), ForwardBatch(()), past)
+        if not sliding:
+            left_out = max(0, reach.window_begin - reach.sink_end - reach.tokens)
+            entry.sequence.count_pairs(past, past + len(q), len(q) * left_out)
+        return out
 
     def _streamed_decode(self, layer: int, entry: BatchEntry, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attends every row. A write waits for the GPU, so it is put off to the last layer, and the bus stays busy."""
@@ -299,7 +282,7 @@ class AttentionBackend:
         index: int = -1,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Stores one token of each sequence, selects, and attends.
+        """Stores one token of each sequence, or several of the only one. Each selects and attends as it would alone.
 
         Each sequence counts its `past` length and the token's `index`, unless they are given. A graph reads a tensor.
         """
@@ -317,7 +300,10 @@ class AttentionBackend:
             )
         else:
             step = (rows._replace(lengths=int(past)), layer, q, selection, params.scale, params.softcap, index, k, v)
-            out = self._on_cpu(q, params, lambda out, lse: self.cache.store.native.decode(*step, out, lse, mass), out)
+            out = torch.empty(q.shape, dtype=q.dtype, device=q.device) if out is None else out
+            lse = None if params.sinks is None else q.new_empty(q.shape[:2], dtype=torch.float32)
+            self.cache.run(self.cache.store.native.decode(*step, out, lse, mass))
+            out = out if lse is None else finish((out, lse), params).to(q.dtype)
         for sequence, length in zip(sequences, pasts, strict=False):
             if (length + 1) % self.options.block_size == 0:
                 self.synchronize()

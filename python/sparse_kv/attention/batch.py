@@ -17,8 +17,8 @@ from sparse_kv.core.native import cpu
 class Mode(enum.Enum):
     """How a sequence's new tokens attend."""
 
-    DECODE = enum.auto()  # each token takes a native step, with a selection of its own
-    EXTEND = enum.auto()  # the tokens take one native step, and share a larger selection
+    DECODE = enum.auto()  # each token has a selection of its own
+    EXTEND = enum.auto()  # the same for the tokens of a prompt, which dense layers take as a chunk
     STREAMED_DECODE = enum.auto()  # the tokens attend every row, on the model's device
     PREFILL = enum.auto()  # a chunk of a prompt: dense, or as a prefill policy says
 
@@ -35,6 +35,8 @@ class BatchEntry(NamedTuple):
     reader: RowReader | None = None  # in place of the plain one
     draft: bool = False  # the tokens after the first may be rejected, so the recurrent state is kept after each
     position_offset: int = 0  # of its rotary positions, after an image
+    chunk: int = 0  # in a long step, the tokens that all but attention takes at a time
+    dense: bool = False  # a chunk ignores the prefill policy
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,6 @@ class ForwardBatch:
     # Told each layer and the share of dense attention that a decode step kept, float32 [sequences, q_heads].
     on_mass: Callable[[int, torch.Tensor], None] | None = None
     slots: cpu.SequenceSlots | None = None  # through which a CUDA graph finds the sequences
-    real_tokens: torch.Tensor | None = None  # int32, in a graph of one extend step: those that are not padding
 
     @cached_property
     def decodes(self) -> list[Sequence]:

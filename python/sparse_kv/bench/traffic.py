@@ -8,12 +8,13 @@ from sparse_kv.bench.workloads import Roofline, median_seconds
 from sparse_kv.cache.kv_cache import KVCache
 from sparse_kv.core.native import cpu
 from sparse_kv.cpu_infer import CPUInfer
+from sparse_kv.engine.cost import bus_bytes_per_second
 from sparse_kv.models.packing import active_weights
 
 # The share of the candidates that a GPU is taken to lack. It is about SmolLM3's at 128K, with no spare memory.
 FETCHED_SHARE = 0.08
 # Several times any GPU's L2 cache, for two buffers together.
-PROBE_BYTES = 128 << 20
+PROBE_BYTES, PROBE_COPIES = 128 << 20, 16
 
 
 class Traffic(NamedTuple):
@@ -61,14 +62,11 @@ def measure_bandwidths(device: torch.device, threads: int) -> Bandwidths:
     if device.type == "cpu":
         return Bandwidths(Roofline(CPUInfer(threads)).bandwidth())
     source, target = torch.empty(2, PROBE_BYTES, dtype=torch.uint8, device=device)
-    host = torch.empty(PROBE_BYTES, dtype=torch.uint8, pin_memory=True)
 
-    def rate(origin: torch.Tensor, copies: int) -> float:
-        def work() -> None:
-            for _ in range(copies):
-                target.copy_(origin, non_blocking=True)
-            torch.cuda.synchronize(device)
+    def copies() -> None:
+        for _ in range(PROBE_COPIES):
+            target.copy_(source)
+        torch.cuda.synchronize(device)
 
-        return copies * PROBE_BYTES / median_seconds(work)
-
-    return Bandwidths(2 * rate(source, 16), rate(host, 1))  # a copy within the card reads and writes
+    memory = 2 * PROBE_COPIES * PROBE_BYTES / median_seconds(copies)  # a copy within the card reads and writes
+    return Bandwidths(memory, bus_bytes_per_second(device))

@@ -11,6 +11,7 @@ from sparse_kv.core import memory, pool
 from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore
 from sparse_kv.gpu import partial
+from sparse_kv.gpu.hot_rows import HotRows
 from sparse_kv.gpu.transfer import Transfer
 from sparse_kv.ops.pattern import Pattern
 from sparse_kv.ops.prefill import AttentionParams
@@ -66,7 +67,9 @@ class RowReader:
         """Yields the rows of [begin, end) as consecutive [2, tokens, kv_heads, head_dim]."""
         cache, batch = self.cache, self.sequence.as_batch()
         if like.is_cuda:
-            yield from cache.transfer(like.device).pieces(batch, layer, begin, end, like.dtype)
+            transfer, hot = cache.transfer(like.device), self._hot_rows(layer, like)
+            copier = None if hot is None else hot.copier(layer, transfer, end)
+            yield from transfer.pieces(batch, layer, begin, end, like.dtype, copier)
             return
         for first in range(begin, end, CPU_PIECE):
             yield cache.store.read(cache.workers, batch, layer, first, min(first + CPU_PIECE, end), like.dtype)
@@ -88,6 +91,11 @@ class RowReader:
         self, layer: int, past: int, like: torch.Tensor, dense: bool
     ) -> contextlib.AbstractContextManager[None]:
         """Surrounds a layer's prefill. A `dense` one reads every earlier token, so a GPU's copies start at once."""
-        if not (dense and like.is_cuda) or past > self.sequence.native.length(layer):
+        if not (dense and like.is_cuda) or past > self.sequence.native.length(layer) or self._hot_rows(layer, like):
             return contextlib.nullcontext()
         return self.cache.transfer(like.device).reading_ahead(self.sequence.as_batch(past), layer, past)
+
+    def _hot_rows(self, layer: int, like: torch.Tensor) -> HotRows | None:
+        """Returns the sequence's hot rows, if they can spare a layer's rows the bus."""
+        state = self.sequence.gpu.get(like.device)
+        return state.hot if state is not None and state.hot.may_hold(layer) else None

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from sparse_kv.cli.output import note
 from sparse_kv.documents.answering import Document, Progress
-from sparse_kv.documents.cost import ReadingCost
+from sparse_kv.engine.cost import PROMPT_SECONDS, ReadingCost
 
 LINE_SECONDS = 10.0  # between plain lines
 LONG_READ_TOKENS = 2048  # from which an estimate comes first
@@ -48,15 +48,17 @@ def reading(document: Document, tokens: int) -> contextlib.AbstractContextManage
     """Says what a long reading will take, and returns its bar. The document may have its first tokens already."""
     if (done := len(document.ids)) == tokens:
         return contextlib.nullcontext(lambda _: None)
-    cost = ReadingCost(document.engine)
+    engine = document.engine
+    cost, prefill = ReadingCost(engine.info.weights, engine.info.cache), engine.model.options.prefill
+    sketch = prefill == "sketch" or (prefill == "auto" and cost.attention_seconds(done, tokens) > PROMPT_SECONDS)
     if tokens - done >= LONG_READ_TOKENS:
-        seconds, sketched = cost.seconds(done, tokens), ReadingCost(document.engine, sketch=True)
+        seconds, quicker = (
+            (cost.operations(tokens, x) - cost.operations(done, x)) / cost.speed for x in (sketch, True)
+        )
         note(
             f"{tokens - done:,} tokens to read, in about {duration(seconds)}. "
-            f"The cache will take {cost.cache_bytes(tokens) / 1e6:,.0f} MB."
+            f"The cache will take {engine.info.cache.store.bytes_for(tokens) / 1e6:,.0f} MB."
         )
-        dense, sparse = (x.operations(tokens) - x.operations(done) for x in (cost, sketched))
-        if seconds >= HINT_SECONDS and dense >= HINT_GAIN * sparse:
-            quicker = duration(seconds * sparse / dense)
-            note(f"--prefill sketch would take about {quicker}, and can change answers a little.")
-    return progress_bar("Reading", tokens, done, cost.operations)
+        if seconds >= max(HINT_SECONDS, HINT_GAIN * quicker):
+            note(f"--prefill sketch would take about {duration(quicker)}, and can change answers a little.")
+    return progress_bar("Reading", tokens, done, lambda count: cost.operations(count, sketch))

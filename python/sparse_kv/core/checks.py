@@ -43,12 +43,13 @@ def positive(name: str, value: Any, high: float = math.inf) -> float:
     return number(name, value, 0, high, above=True)
 
 
-def budget(name: str, value: Any) -> int | str:
-    """Checks for a number of tokens, also as text, or for "auto" or "dense"."""
+def count_or(name: str, value: Any, words: tuple[str, ...], high: int = MAX_TOKENS) -> int | str:
+    """Checks for a number of tokens, also as text, or for one of these words."""
     if not isinstance(value, str) or value.isdecimal():
-        return integer(name, int(value) if isinstance(value, str) else value, 1)
-    if value not in ("auto", "dense"):
-        raise ValueError(f"{name} is {value!r}, and needs a number of tokens, auto or dense")
+        return integer(name, int(value) if isinstance(value, str) else value, 1, high)
+    if value not in words:
+        *others, last = "a number of tokens", *words
+        raise ValueError(f"{name} is {value!r}, and needs {', '.join(others)} or {last}")
     return value
 
 

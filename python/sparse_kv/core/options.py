@@ -21,7 +21,7 @@ QUANTIZATIONS = {"int8": "Q8_0", "int4": "Q4_0"}  # of weights
 FORMAT_OF = {torch.float16: "FP16", torch.bfloat16: "BF16", torch.float32: "FP32"}
 ANCHOR_COUNTS = {"BLOCK_MEAN": 1, "BLOCK_MAX": 1, "QUEST": 2}
 TOKEN_ANCHORS = ("SKETCH", "EXACT")
-# Per ranking, on a GPU. For a budget that needs more, the CPU scans its own sketch, and longer steps are dense.
+# Per ranking, on a GPU. For a budget that needs more, the CPU scans its own sketch.
 MAX_CANDIDATES = 1 << 17
 UNLIMITED = -1
 BY_LENGTH = -2
@@ -181,14 +181,9 @@ class CacheOptions:
         """Whether the sketch is scanned at every step and layer. A selection that is reused is kept on the CPU."""
         return self.scans_all and self.token_step == self.layer_step == 1
 
-    @property
-    def can_extend(self) -> bool:
-        """Whether several tokens can share one selection. That takes a fresh scan of the sketch, under a budget."""
-        return self.scans_every_step and self.topk == UNLIMITED
-
-    def extend_range(self, past: int, tokens: int) -> cpu.AttendRange:
-        """Returns what the tokens of an extend step attend in a sparse layer."""
-        return cpu.extend_range(self.selection(self.dense_layer_num), self.block_size, past, tokens)
+    def attend_range(self, length: int) -> cpu.AttendRange:
+        """Returns what a decode step at this length attends in a sparse layer."""
+        return cpu.attend_range(self.selection(self.dense_layer_num), self.block_size, self.unit, length)
 
     @property
     def needs_importance(self) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from sparse_kv.cache.usage import AttentionUsage
 from sparse_kv.chat.events import TextDelta
+from sparse_kv.core import interrupts
 from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.outputs import RequestOutput
@@ -50,11 +51,20 @@ class Document:
         It stops after the chunk in which `time.monotonic` passes `until`. `boundaries` are Engine.new_document's.
         """
         start, done, request = time.perf_counter(), len(self.ids), self.engine.new_document(ids, boundaries)
+
+        def reach(tokens: int) -> None:
+            nonlocal done
+            progress(max(0, tokens - done))
+            done = max(done, tokens)
+
+        def between_layers() -> None:
+            if self.engine.plan.long_step_tokens:  # such a step can take minutes
+                reach(self.engine.tokens_read(request))
+
         try:
-            with contextlib.closing(self.run(request)) as outputs:
+            with interrupts.polling(between_layers), contextlib.closing(self.run(request)) as outputs:
                 for output in outputs:
-                    progress(output.computed_tokens - done)
-                    done = output.computed_tokens
+                    reach(output.computed_tokens)
                     if time.monotonic() >= until:
                         break
         finally:

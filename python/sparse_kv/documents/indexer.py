@@ -37,7 +37,7 @@ class Indexer:
             self._settings["yarn_orig_ctx"] = model.options.yarn_orig_ctx
         if self._earlier and (latest := self._earlier[0]).manifest:
             sources.files = latest.manifest.order(sources.files)
-            if model.chat.is_dated and latest.settings == self._settings and latest.model == model.address:
+            if model.chat.is_dated and self._serves(latest) and latest.model == model.address:
                 model.chat.before = _tokens_of(latest)[: latest.notes["preamble_tokens"]].tolist()
         self.ids = model.encode_document(sources)
         self._notes = {
@@ -52,7 +52,7 @@ class Indexer:
         document, ids = Document(self._model, self._model.engine(len(self.ids) + 1)), np.array(self.ids, np.int32)
         for index in sorted(self._earlier, key=lambda x: common_prefix(_tokens_of(x), ids), reverse=True):
             try:
-                if index.settings != self._settings:
+                if not self._serves(index):
                     raise ValueError(f"{index.path} was not made with these settings")
                 document.load(index.path, ids)
                 break
@@ -82,6 +82,11 @@ class Indexer:
             document.save(self._path, self._notes)
         if index_at(self._unfinished):
             os.unlink(self._unfinished)
+
+    def _serves(self, index: Index) -> bool:
+        """Whether an index was made with these settings. `auto` also takes one that was read densely."""
+        prefills = ("auto", "dense") if self._settings["prefill"] == "auto" else (self._settings["prefill"],)
+        return any(index.settings == self._settings | {"prefill": each} for each in prefills)
 
     def _save_unfinished(self, document: Document) -> bool:
         try:

@@ -112,6 +112,8 @@ class ScheduledChunk(NamedTuple):
     checkpoints: tuple[int, ...] = ()  # lengths in (past, end] at which to keep the recurrent state
     sampling: tuple[SamplingMetadata, ...] = ()  # for the tokens that follow its last ones, if any are wanted
     is_whole: bool = False  # it is all that the cache lacked of a new prompt that wants an answer
+    num_cached_tokens: int = 0  # of the prompt
+    chunk: int = 0  # in a long step, the tokens that all but attention takes at a time
 
     @property
     def draft(self) -> list[int]:

@@ -169,6 +169,10 @@ class Engine:
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    def tokens_read(self, request: Request) -> int:
+        """Returns how much of a prompt is done. Between the layers of a step, a share of its tokens counts too."""
+        return request.computed if request.prefix is None else self.info.stored_tokens(request.prefix.id)
+
     def tidy(self) -> None:
         """Keeps the host's memory and the disk tier's folder within their limits, while there are no steps to do it."""
         self.follow_free_memory()

@@ -25,6 +25,8 @@ STATE_COPIES = 3
 DRAFT_SHARE = 0.1
 # Tokens of a step where GPU memory is short. The first still fills a GPU.
 SHORT_STEP, SHORTEST_STEP = 2048, 512
+# Every step of a prompt brings all earlier rows across the bus, so from this many steps on they grow, up to a limit.
+LONG_STEPS_FROM, MAX_LONG_STEP = 16, 65536
 
 
 class GpuProfile(NamedTuple):
@@ -38,6 +40,11 @@ class GpuProfile(NamedTuple):
     graph_bytes: Callable[[int], int]  # of the graphs of decode steps, up to so many tokens
     block_bytes: int  # of a block that the GPU keeps
     head_saving: int = 0  # what an output head in 4 bits would free
+    hot_bytes: Callable[[int, bool], int] = lambda length, low: (
+        0
+    )  # the part of a sequence's state that a long step frees
+    # What so many more tokens add to a step that takes them through a layer at a time. None if the model cannot.
+    long_step_bytes: Callable[[int, bool], int] | None = None
 
 
 class MemoryProfile(NamedTuple):
@@ -63,6 +70,7 @@ class MemoryPlan:
     checkpoint_interval: int = 0  # in tokens; 0 for a model that needs none to share a prefix
     max_model_len: int = 0
     step_tokens: int = 0
+    long_step_tokens: int = 0  # the most of a prompt that is alone, or 0 for no long steps
     draft_tokens: int = 0
     block_bytes: int = 0
     host_reserve: int = 0  # bytes that idle prefixes leave free
@@ -75,6 +83,7 @@ class MemoryPlan:
     gpu_sequence_bytes: int = 0  # of one sequence of the full length
     gpu_state_budget: int = 0  # for all sequences' state
     gpu_spare_bytes: int = 0  # up to which that state may grow, with more hot rows
+    gpu_retained_bytes: int = 0  # of idle sequences' state, beside a long step
 
     @property
     def host_tokens(self) -> int:
@@ -102,6 +111,7 @@ def plan_memory(options: EngineOptions, profile: MemoryProfile) -> MemoryPlan:
         plan = replace(plan, max_model_len=min(plan.max_model_len, plan.host_blocks * size))
     if profile.gpu is not None:
         plan = _share_gpu(_fit_one_sequence(plan, options, profile, profile.gpu), options, profile.gpu, state)
+        plan = _lengthen_steps(plan, profile.gpu)
     host, kept = plan.host_blocks, min(plan.host_blocks, plan.device_blocks)
     if not options.enable_cpu_offload and kept:
         if (options.num_kvcache_blocks or 0) > kept:
@@ -218,3 +228,16 @@ def _share_gpu(plan: MemoryPlan, options: EngineOptions, gpu: GpuProfile, state_
         gpu_state_budget=share - int((PADDING - 1) * sequences) * empty,
         gpu_spare_bytes=0 if plan.low_memory else max(0, spare),
     )
+
+
+def _lengthen_steps(plan: MemoryPlan, gpu: GpuProfile) -> MemoryPlan:
+    """Finds the longest step that fits beside one sequence of the full length, in the place of its hot rows."""
+    if gpu.long_step_bytes is None or plan.max_model_len <= LONG_STEPS_FROM * plan.step_tokens:
+        return plan
+    room = plan.gpu_free - plan.gpu_step_bytes - plan.gpu_sequence_bytes - plan.device_blocks * gpu.block_bytes
+    room, tokens = room + gpu.hot_bytes(plan.max_model_len, plan.low_memory), MAX_LONG_STEP
+    while tokens > plan.step_tokens:
+        if (left := room - gpu.long_step_bytes(tokens - plan.step_tokens, plan.low_memory)) >= 0:
+            return replace(plan, long_step_tokens=tokens, gpu_retained_bytes=left)
+        tokens //= 2
+    return plan

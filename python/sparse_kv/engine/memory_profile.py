@@ -11,16 +11,21 @@ from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore
 from sparse_kv.engine.memory_plan import SHORTEST_STEP, STATE_COPIES, GpuProfile, MemoryProfile
 from sparse_kv.engine.model import Model
-from sparse_kv.gpu.sizes import candidates, sketch_tiles, state_bytes, working_bytes
+from sparse_kv.gpu.sizes import candidates, hot_bytes, sketch_tiles, state_bytes, tokens_at_once
 from sparse_kv.gpu.transfer import piece_tokens
+from sparse_kv.models.chunking import ChunkedFeedForward
 from sparse_kv.models.forward import CHUNKS
 from sparse_kv.models.graphs import MAX_GATHERED_EXPERTS_BATCH, gathered_experts
 from sparse_kv.models.hook import AttentionCall
 from sparse_kv.models.packing import head_saving
 from sparse_kv.models.probe import ModelProfile, run_trial
+from sparse_kv.ops import sampled
+from sparse_kv.policies.sketch_prefill import SPANS
 
 # Bytes for each value of a step's queries, in which prefill merges its pieces, and for each logit, in the sampler.
 MERGE_BYTES, SAMPLER_BYTES = 12, 16
+# The same for the further tokens of a long step, which keep only their float32 sums, and a little beside.
+SUM_BYTES = 4.25
 
 
 def profile_memory(model: Model, weights: Any, found: ModelProfile, local_ranks: int, caches: int) -> MemoryProfile:
@@ -66,8 +71,8 @@ def _profile_gpu(model: Model, weights: Any, found: ModelProfile, stores: list[B
         store, tiles = stores[low], sketch_tiles(stores[low], length)
         ring = own.num_kv_buffers * min(piece_tokens(store), length) * cpu.block_bytes(store.layout) // size
         sizes = tiles * store.options.scans_all, candidates(store.options, tiles * cpu.TILE)
-        scratch = native.cuda().scratch(store.layout, 1, shape.kv_heads, *sizes, False, 0, 0)[1]
-        return caches * (ring + scratch + working_bytes(store, length))
+        tokens = tokens_at_once(store.options) if own.draft_tokens or own.extend_tokens != 1 else 1
+        return caches * (ring + native.cuda().scratch(store.layout, tokens, shape.kv_heads, *sizes, 0, 0)[1])
 
     @functools.cache
     def graph_bytes(tokens: int) -> int:
@@ -75,13 +80,49 @@ def _profile_gpu(model: Model, weights: Any, found: ModelProfile, stores: list[B
         with gathered_experts(weights, tokens):
             return max(smaller, _peak_bytes(model, weights, found, max(1, tokens), 0))  # all graphs share one pool
 
+    @functools.cache
+    def token_bytes() -> float:
+        longer, shorter = (_held_bytes(weights, found, count * SHORTEST_STEP) for count in (2, 1))
+        return (longer - shorter) / SHORTEST_STEP + SUM_BYTES * shape.q_heads * shape.head_dim
+
+    def long_step_bytes(tokens: int, low: bool) -> int:
+        lists = sampled.working_bytes(shape.q_heads, SPANS["cuda"], piece_tokens(stores[low]))
+        return int(tokens * token_bytes()) + lists * (own.prefill != "dense")
+
     _peak_bytes(model, weights, found, SHORTEST_STEP, 0)  # which loads the model's kernels, and libraries' workspaces
     free, total = torch.cuda.mem_get_info(device)
     limit = int(own.gpu_memory_utilization * total)
     free -= total - limit + memory.LATER_KERNELS
     saving = head_saving(weights) if own.quantize == "int4" else 0
     needs = step_bytes, own_bytes, buffer_bytes, graph_bytes
-    return GpuProfile(limit, free, *needs, size * shape.layers * row_bytes, saving)
+    return GpuProfile(
+        *(limit, free, *needs, size * shape.layers * row_bytes, saving),
+        lambda length, low: hot_bytes(stores[low], length),
+        long_step_bytes if takes_long_steps(model, weights) else None,
+    )
+
+
+def takes_long_steps(model: Model, weights: Any) -> bool:
+    """Whether a model can, and would gain. The pattern policies bring the earlier rows across for each chunk anyway."""
+    own = model.options
+    if own.max_num_batched_tokens or own.tensor_parallel_size > 1 or model.spec.rope_reads_positions:
+        return False
+    together = own.policy is None and own.prefill in ("dense", "sketch", "auto")
+    return together and ChunkedFeedForward(weights, model.spec, SHORTEST_STEP).applies()
+
+
+def _held_bytes(weights: Any, found: ModelProfile, tokens: int) -> int:
+    """Runs a step, and returns the most memory that the model held while it waited for attention."""
+    device, held = weights.device, list[int]()
+
+    def attend(call: AttentionCall) -> torch.Tensor:
+        held.append(torch.cuda.memory_allocated(device) - before)
+        return torch.zeros_like(call.q)
+
+    before, positions = torch.cuda.memory_allocated(device), torch.zeros(1, tokens, dtype=torch.int64, device=device)
+    with torch.cuda.device(device):
+        run_trial(weights, found.spec, tokens, attend=attend, position_ids=positions, logits_to_keep=1)
+    return max(held)
 
 
 def _peak_bytes(model: Model, weights: Any, found: ModelProfile, tokens: int, attention_bytes: int) -> int:

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from sparse_kv.core import checks
-from sparse_kv.core.defaults import DTYPES
+from sparse_kv.core.defaults import DTYPES, EXTEND_TOKENS
 from sparse_kv.core.devices import choose_device
 from sparse_kv.core.memory import trim_heap
 from sparse_kv.core.options import BY_LENGTH, FORMAT_OF, UNLIMITED, CacheOptions
@@ -148,7 +148,8 @@ class Model:
             raise TypeError(f"the model's dtype is {dtype}, and dtype needs to be float16, bfloat16 or float32")
         own, policy = self.options, self.options.policy
         if own.prefill != "dense":  # a policy for prefill alone leaves the decoding to the budget
-            policy = HybridPolicy(create_sparse_policy(PREFILLS[own.prefill.upper()]), None)
+            name = "SKETCH" if own.prefill == "auto" else own.prefill.upper()
+            policy = HybridPolicy(create_sparse_policy(PREFILLS[name]), None)
         options = CacheOptions(
             block_size=own.block_size,
             kv_type=own.kv_type or FORMAT_OF[dtype],
@@ -157,7 +158,7 @@ class Model:
             block_selection_mode="SEPARATE",
             budget=own.budget if isinstance(own.budget, int) else BY_LENGTH if own.budget == "auto" else UNLIMITED,
             max_seq_len=self.max_model_len,
-            extend_tokens=own.extend_tokens,
+            extend_tokens=own.extend_tokens if isinstance(own.extend_tokens, int) else EXTEND_TOKENS,
         )
         options = with_policy(dataclasses.replace(options, **own.selector), policy)
         if options.sparse or own.enable_cpu_offload:

@@ -73,19 +73,23 @@ class StorageOptions:
 class SelectionOptions:
     """Which tokens are attended."""
 
-    budget: str | int = option("auto", "budget", help="Tokens attended per step: a number, auto or dense.")
+    budget: str | int = option(
+        "auto", "count_or", ("auto", "dense"), help="Tokens attended per step: a number, auto or dense."
+    )
     prefill: str = option(
         "dense",
         "lower_choice",
-        ("dense", "sketch", "minference", "xattn"),
-        help="The attention that reads a text: dense, sketch (quicker, and less close), minference or xattn.",
+        ("dense", "auto", "sketch", "minference", "xattn"),
+        help="The attention that reads a text: dense, sketch (quicker, and less close), auto (sketch where dense "
+        "attention takes over a minute), minference or xattn.",
     )
-    extend_tokens: int = option(
+    extend_tokens: str | int = option(
         1,
-        "integer",
-        1,
+        "count_or",
+        ("auto",),
         MAX_EXTEND_TOKENS,
-        help=f"Read questions of up to this many tokens sparsely. {EXTEND_TOKENS} answers sooner, and less closely.",
+        help=f"Read questions of up to this many tokens sparsely. auto is {EXTEND_TOKENS}, where dense attention takes "
+        "over a quarter of a second.",
     )
     policy: "SparsePolicy | None" = None  # in place of `prefill`, and of `budget` if it decides the decoding
     selector: Mapping[str, Any] = field(default_factory=dict)  # fields of CacheOptions, for another than the sketch

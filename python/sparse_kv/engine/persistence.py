@@ -1,6 +1,7 @@
 """The engine's prefixes on disk: files that users load and save, and the disk tier."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -54,14 +55,19 @@ class Persistence:
             self.disk.close()
         if own.cache_dir is None:
             return
-        # The selection shapes the keys of generated tokens and short prompts.
         shared = {
             "quantization": self._identity.quantization,
             "cache": [blocks.describe(cache.store)["selector"], options.kv_type, options.v_type],
-            "selection": [options.selection(0), options.extend_tokens] if options.sparse else None,
-            "policy": options.policy and [type(options.policy).__qualname__, repr(options.policy)],
         }
-        facts = [shared | {"model": model} for model in self._usable_models()]
+        # The selection shapes the keys of generated tokens and short prompts. `auto` also takes what was read densely.
+        extends = ["auto", 1] if own.extend_tokens == "auto" else [own.extend_tokens]
+        selections = [[options.selection(0), tokens] for tokens in extends] if options.sparse else [None]
+        named = options.policy and [type(options.policy).__qualname__, repr(options.policy)]
+        policies = ["auto", None] if own.prefill == "auto" else [named]
+        facts = [
+            shared | {"model": model, "selection": selection, "policy": policy}
+            for model, selection, policy in itertools.product(self._usable_models(), selections, policies)
+        ]
         self.disk = DiskTier(own.cache_dir, int(own.cache_dir_gb * 1e9), facts, cache, self._model.spec)
 
     def _usable_models(self) -> list[list[Any]]:

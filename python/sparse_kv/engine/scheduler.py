@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from sparse_kv.engine.checkpointing import chunk_checkpoints
 from sparse_kv.engine.commands import ScheduledChunk
+from sparse_kv.engine.memory_plan import LONG_STEPS_FROM
 from sparse_kv.engine.prefix_cache import MIN_SHARED, PrefixCache
 from sparse_kv.engine.radix_tree import Match, common_prefix
 from sparse_kv.engine.request import Request
@@ -17,6 +18,8 @@ logger = logging.getLogger("sparse_kv")
 MIN_STEP_TOKENS, MAX_PATIENCE = 128, 256
 # The most prompt tokens of a step whose log-probabilities are wanted. Each takes a row of logits.
 MAX_SCORED_TOKENS = 128
+# A long step is at most this part of what has been read, since an interruption loses it.
+LONG_STEP_PART = 4
 
 
 class Scheduler:
@@ -29,6 +32,7 @@ class Scheduler:
 
     def __init__(self, cache: PrefixCache, max_tokens: int) -> None:
         self.cache, self.max_tokens, self._usual_tokens = cache, max_tokens, max_tokens
+        self._long_tokens = cache.plan.long_step_tokens
         self._patience, self._until_doubling = 2, 0  # in steps that have prompt tokens
         self.waiting: dict[int, Request] = {}
         self.running: dict[int, Request] = {}
@@ -96,6 +100,8 @@ class Scheduler:
 
     def schedule(self, decode_only: bool = False) -> list[ScheduledChunk]:
         """Chooses a step's tokens. While a prompt takes several steps, half of each goes to the shortest first."""
+        if not decode_only and (long := self._long_step()):
+            return [long]
         chunks, left = [], self.max_tokens
         for request in [request for request in self.running.values() if request.is_decoding][:left]:
             if self._make_room(request):
@@ -120,7 +126,9 @@ class Scheduler:
     def shorten_steps(self, chunks: list[ScheduledChunk]) -> bool:
         """Halves the steps for a while, after these chunks ran out of GPU memory. False if they are too short."""
         half = sum(len(chunk.token_ids) for chunk in chunks if not chunk.is_decode) // 2
-        if half >= MIN_STEP_TOKENS:
+        if chunks[0].chunk:
+            self._long_tokens = half
+        elif half >= MIN_STEP_TOKENS:
             self._until_doubling = self._patience = min(MAX_PATIENCE, 2 * self._patience)
             self.max_tokens = half
             logger.warning("GPU memory has run short, so steps now have at most %d tokens.", half)
@@ -155,11 +163,27 @@ class Scheduler:
             self._begun.discard(request.id)
         self._lead(request, max(computed, request.matched_tokens))
 
+    def _long_step(self) -> ScheduledChunk | None:
+        """Returns many chunks' worth of a long prompt that is alone, which go through one layer before the next."""
+        usual = self._usual_tokens
+        if len(self.running) != 1 or self.waiting or self.prompt_tokens or self.max_tokens < usual:
+            return None
+        (request,) = self.running.values()
+        if request.computed < LONG_STEPS_FROM * usual or request.unscored:
+            return None
+        part = 1 << (request.computed // LONG_STEP_PART).bit_length() - 1
+        if (count := min(self._long_tokens, part, len(request) - request.computed)) <= usual:
+            return None
+        self.cache.gpu.retain_within(self.cache.plan.gpu_retained_bytes)
+        self._steps += 1
+        return self._chunk(request, count)._replace(chunk=usual)
+
     def _chunk(self, request: Request, count: int) -> ScheduledChunk:
         assert request.prefix is not None
         past, end, interval = request.computed, request.computed + count, self.cache.plan.checkpoint_interval
         ids, prefix = request.tokens(past, end).tolist(), request.prefix
         whole = (past, end) == (request.cached_tokens, len(request)) and request.max_tokens > 0
+        edges = itertools.pairwise([*range(past, end, self._usual_tokens), end] if interval else ())
         return ScheduledChunk(
             request.id,
             prefix.id,
@@ -168,8 +192,9 @@ class Scheduler:
             len(request.prompt),
             request.is_decoding,
             prefix.blocks,
-            chunk_checkpoints(request, past, end, interval) if interval else (),
+            tuple(at for span in edges for at in chunk_checkpoints(request, *span, interval)),
             is_whole=whole and (count > 1 or not self._comes_again(request)),
+            num_cached_tokens=request.cached_tokens,
         )
 
     def _comes_again(self, request: Request) -> bool:

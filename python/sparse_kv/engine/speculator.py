@@ -66,8 +66,13 @@ class Speculator:
     The head selects rows as the model does. Its failures cost only drafts.
     """
 
-    def __init__(self, head: Any, found: ModelProfile, main: Any, cache: KVCache, short: int, *, eager: bool) -> None:
-        """`main` and `cache` are the model and its cache. No CUDA graph of it has more than `short` tokens."""
+    def __init__(
+        self, head: Any, found: ModelProfile, main: Any, cache: KVCache, short: int, chunk: int, *, eager: bool
+    ) -> None:
+        """`main` and `cache` are the model and its cache. No CUDA graph of it has more than `short` tokens.
+
+        The head takes a prompt a `chunk` of tokens at a time.
+        """
         options = dataclasses.replace(cache.options, policy=None, extend_tokens=1, gpu_cache_gb=0)
         self.cache = KVCache(BlockStore(found.spec.shape, options), cache.workers)
         self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
@@ -77,7 +82,7 @@ class Speculator:
         self._main_states, self._head_states = (HiddenStates(main, short).follow(x) for x in (main, head))
         self._zeros = torch.zeros_like(self._main_states.take(1))
         self.tracks: dict[int, Track] = {}
-        self._has_failed = False
+        self._chunk, self._has_failed = chunk, False
 
     def apply(self, command: Command, sequences: abc.Mapping[int, Sequence]) -> None:
         """Follows a command that the worker has carried out on these sequences."""
@@ -147,8 +152,11 @@ class Speculator:
         """Makes the rows of a track's pending tokens."""
         length, token_ids = track.end + len(track.tokens), torch.tensor(track.tokens, device="cpu")
         try:
-            self._run(self._storing, track, Mode.PREFILL, token_ids, track.hidden[:-1], [], remaining)
-            self._head_states.take(len(token_ids))  # which frees them
+            for ids, hidden in zip(token_ids.split(self._chunk), track.hidden[:-1].split(self._chunk), strict=True):
+                self._run(
+                    self._storing, track, Mode.PREFILL, ids, hidden, [], length - track.end - len(ids) + remaining
+                )
+                self._head_states.take(len(ids))  # which frees them
             self.backend.synchronize()
         except (ValueError, MemoryError) as error:
             self._restart(track, length, error)

@@ -18,6 +18,7 @@ from sparse_kv.core import memory, pool
 from sparse_kv.core.store import BlockStore
 from sparse_kv.engine import commands
 from sparse_kv.engine.commands import Command, ScheduledChunk
+from sparse_kv.engine.cost import DenseWaits
 from sparse_kv.engine.drafter import HEAD_DRAFT, draft_lengths
 from sparse_kv.engine.memory_plan import MemoryPlan, plan_memory
 from sparse_kv.engine.memory_profile import profile_memory, sequence_bytes
@@ -28,6 +29,7 @@ from sparse_kv.engine.warm_up import warm_up
 from sparse_kv.models.build import build_head, build_model, choose_runner
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.packing import shrink_head
+from sparse_kv.models.recurrent import copied
 from sparse_kv.models.runner import StepResult
 
 logger = logging.getLogger("sparse_kv")
@@ -51,6 +53,7 @@ class WorkerInfo(NamedTuple):
     plan: MemoryPlan
     vocab_size: int
     gpu_state_bytes: abc.Callable[[int], int]  # of a sequence this long
+    stored_tokens: abc.Callable[[int], int]  # of the sequence with this id, as a mean over the layers
 
 
 class Worker:
@@ -93,10 +96,12 @@ class Worker:
         self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
         sizing = BlockStore(shape, options, 1)  # the scheduler must not keep the real one alive
         state_bytes = functools.partial(sequence_bytes, sizing, self.model.dtype, found.state_bytes)
-        self.speculator = head and Speculator(*head, self.model, self.cache, short, eager=eager)
+        self.speculator = head and Speculator(*head, self.model, self.cache, short, plan.step_tokens, eager=eager)
         gpu_bytes = state_bytes if on_gpu else lambda _: 0
-        self.info = WorkerInfo(self.model, self.cache, plan, found.vocab_size, gpu_bytes)
         self.sequences: dict[int, Sequence] = {}
+        stored = functools.partial(_stored_tokens, self.sequences)
+        self.info = WorkerInfo(self.model, self.cache, plan, found.vocab_size, gpu_bytes, stored)
+        self._waits, self._reads_long = DenseWaits(own, plan, self.model, self.cache), False
         self._on_mass: abc.Callable[[int, torch.Tensor], None] | None = None
         self._padding: list[Sequence] = []
         self._unprepared: set[int] = set()  # sequences that have been forked or rewound since their last step
@@ -112,10 +117,10 @@ class Worker:
         self._free_cpus = pool.FreeCpus() if not on_gpu and own.threads is None and local_ranks == 1 else None
 
     def start(self, model: Model) -> None:
-        """Holds the process to the plan, and captures the graphs that a first question would wait for."""
+        """Holds the process to the plan, and captures the graphs that a first answer would wait for."""
         if self.device.type == "cuda" and model.options.owns_process:
             self._held.enter_context(memory.gpu_limit(self.device, self.plan.gpu_limit))
-        if isinstance(self._runner, GraphRunner) and (model.options.extend_tokens > 1 or self.plan.draft_tokens):
+        if isinstance(self._runner, GraphRunner) and self.plan.draft_tokens:
             with torch.cuda.device(self.device):
                 warm_up(self._runner, draft_lengths(self.plan.draft_tokens))
 
@@ -142,7 +147,7 @@ class Worker:
             case commands.Reject(key, length):
                 state = self._drafted.pop(key, {}).get(length, {})
                 self.backend.synchronize()
-                sequences[key].truncate(length, {name: x.clone() for name, x in state.items()})
+                sequences[key].truncate(length, dict(zip(state, copied(list(state.values())), strict=True)))
             case commands.Fork(key, None, _):
                 sequences[key] = Sequence(self.cache.store)
                 self._unprepared.add(key)
@@ -195,6 +200,7 @@ class Worker:
         sampling, self._drafted = [metadata for chunk in chunks for metadata in chunk.sampling], {}
         try:
             with self._placed(chunks):
+                self._make_room(chunks[0].chunk > 0)
                 for chunk in chunks:
                     self.sequences[chunk.sequence_id].forget_previous()
                     self._prepare(chunk)
@@ -206,6 +212,7 @@ class Worker:
                     self.backend.synchronize()
                 for chunk in chunks:
                     if not chunk.is_decode and chunk.end >= chunk.num_prompt_tokens:
+                        self._make_room(False)
                         self.prepare_for_decoding(self.sequences[chunk.sequence_id])
                     if chunk.end in chunk.checkpoints:
                         self.sequences[chunk.sequence_id].save_checkpoint(rows=False)
@@ -229,7 +236,7 @@ class Worker:
         options = self.cache.options
         if self.device.type == "cuda":
             self.backend.preload(sequence)
-        elif options.scans_all and options.extend_range(sequence.length, 1).tokens:
+        elif options.scans_all and options.attend_range(sequence.length + 1).tokens:
             self.cache.run(self.cache.store.native.summarize(sequence.as_batch()))
 
     def _placed(self, chunks: abc.Sequence[ScheduledChunk]) -> contextlib.AbstractContextManager[Any]:
@@ -249,9 +256,20 @@ class Worker:
             self.backend.catch_up(sequence, self._like)
         self._unprepared.remove(chunk.sequence_id)
 
+    def _make_room(self, is_long: bool) -> None:
+        """Gives a long step the memory of all hot rows, and afterwards frees its own, which they would be cut from."""
+        if is_long and not self._reads_long:
+            self.backend.synchronize()
+            for state in (state for sequence in self.sequences.values() for state in sequence.gpu.values()):
+                state.free_hot_rows()
+        if is_long != self._reads_long and self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        self._reads_long = is_long
+
     def _mode(self, chunk: ScheduledChunk) -> Mode:
         if not chunk.is_decode:
-            return self.backend.short_mode(chunk.past, len(chunk.token_ids)) if chunk.is_whole else Mode.PREFILL
+            sparse = chunk.is_whole and self._waits.for_question(chunk.past, len(chunk.token_ids))
+            return self.backend.short_mode(chunk.past, len(chunk.token_ids)) if sparse else Mode.PREFILL
         return Mode.DECODE if self._streams_from is None or chunk.past < self._streams_from else Mode.STREAMED_DECODE
 
     def _forward(self, chunks: list[ScheduledChunk]) -> tuple[StepResult, list[int]]:
@@ -277,13 +295,20 @@ class Worker:
     def _entry(self, chunk: ScheduledChunk) -> BatchEntry:
         remaining, inside = max(0, chunk.num_prompt_tokens - chunk.end), (x for x in chunk.checkpoints if x < chunk.end)
         sizes = self.sequences[chunk.sequence_id], chunk.past, len(chunk.token_ids)
-        return BatchEntry(*sizes, self._mode(chunk), remaining, tuple(inside), draft=bool(chunk.draft))
+        dense = not (chunk.is_decode or self._waits.for_prompt(chunk.num_cached_tokens, chunk.end + remaining))
+        how: dict[str, Any] = {"draft": bool(chunk.draft), "chunk": chunk.chunk, "dense": dense}
+        return BatchEntry(*sizes, self._mode(chunk), remaining, tuple(inside), **how)
 
     def _padding_entries(self, count: int) -> list[BatchEntry]:
         self._padding += [Sequence(self.cache.store) for _ in range(count - len(self._padding))]
         for sequence in self._padding[:count]:
             sequence.truncate(0)
         return [BatchEntry(sequence, 0, 1, Mode.DECODE) for sequence in self._padding[:count]]
+
+
+def _stored_tokens(sequences: abc.Mapping[int, Sequence], key: int) -> int:
+    layers = sequences[key].store.shape.layers
+    return sum(map(sequences[key].native.length, range(layers))) // layers
 
 
 def _least_of_ranks(plan: MemoryPlan, device: torch.device) -> MemoryPlan:

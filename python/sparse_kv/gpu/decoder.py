@@ -1,4 +1,4 @@
-"""A decode or extend step shared between a GPU and the CPU, with no wait on the host thread.
+"""A decode step shared between a GPU and the CPU, with no wait on the host thread.
 
 The GPU posts the token to mapped host memory and rings the doorbell, and the CPU stores it. With a sketch, the GPU
 selects and attends, and the CPU gathers only the rows that are not hot. Otherwise the CPU selects and attends while
@@ -48,7 +48,7 @@ class Step(NamedTuple):
 
 
 class StepArguments(NamedTuple):
-    """A step as the kernels take it: csrc/cuda/decoder.h's StepArguments, and csrc/cuda/extender.h's three more."""
+    """A step as the kernels take it: csrc/cuda/decoder.h's StepArguments."""
 
     workspace: int
     slots: int
@@ -65,9 +65,7 @@ class StepArguments(NamedTuple):
     gpu_selects: bool
     next_weights: tuple[int, int]
     paged: bool
-    max_tokens: int  # of an extend step, or 0 for a decode step
-    tokens: int
-    real: int  # the address of an int32 that counts the tokens which are not padding, or 0
+    tokens: int  # of each sequence
 
 
 def _prefetched(weights: torch.Tensor | None) -> tuple[int, int]:
@@ -78,18 +76,15 @@ def _prefetched(weights: torch.Tensor | None) -> tuple[int, int]:
     return weights.data_ptr(), min(weights.nbytes, int(PREFETCHED_SHARE * room))
 
 
-class Launcher:
-    """What steps of one size need: their doorbell, mapped buffers and workspace, and their sequences' addresses."""
+class Decoder:
+    """Runs steps of `size` tokens at a time. It has their doorbell, mapped buffers, workspace and addresses."""
 
-    def __init__(self, store: BlockStore, workers: cpu.Pool, scratch: Scratch, size: int, tokens: int = 0) -> None:
-        """`size` counts sequences. `tokens` is the most that an extend step has, and 0 for decode steps."""
+    def __init__(self, store: BlockStore, workers: cpu.Pool, scratch: Scratch, size: int) -> None:
         self._store, self._workers, self._scratch, self._device = store, workers, scratch, scratch.device
-        self._cuda, self._tokens = native.cuda(), tokens
+        self._cuda, self._size = native.cuda(), size
         self._watched = self._cuda.has_watchdog(self._device.index)
         shape, options, device = store.shape, store.options, scratch.device
-        posted = (tokens, 2 * shape.kv_heads) if tokens else (size, shape.q_heads + 2 * shape.kv_heads)
-        tiles = cpu.most_tiles_completed(store.layout, tokens) if tokens else size
-        room = 0 if tokens else candidates(options, options.max_seq_len)
+        room = candidates(options, options.max_seq_len)
 
         def mapped(*sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
             count = math.prod(sizes)  # the GPU reads in whole vectors, which may reach past the end
@@ -97,10 +92,10 @@ class Launcher:
 
         self._bell = mapped(cpu.BELL_BYTES, dtype=torch.uint8)
         self._step_info = mapped(size, len(cpu.STEP_INFO_FIELDS), dtype=torch.int32)
-        self._token = mapped(*posted, shape.head_dim)
+        self._token = mapped(size, shape.q_heads + 2 * shape.kv_heads, shape.head_dim)
         self._out, self._lse = mapped(size, shape.q_heads, shape.head_dim), mapped(size, shape.q_heads)
         self._candidates = mapped(size, scratch.rankings, max(1, room), dtype=torch.int32)
-        self._new_sketch = mapped(tiles, shape.kv_heads, cpu.sketch_bytes(store.layout), dtype=torch.uint8)
+        self._new_sketch = mapped(size, shape.kv_heads, cpu.sketch_bytes(store.layout), dtype=torch.uint8)
         self._past = mapped(8, dtype=torch.uint8)
 
         # Per layer and sequence, a Slot, through which graphs find buffers that grow.
@@ -109,8 +104,7 @@ class Launcher:
         mailbox = (self._bell, self._step_info, self._token, self._out, self._lse, self._candidates, self._new_sketch)
         recent, addresses = recent_rows(options), [x.data_ptr() for x in mailbox]
         self._native = self._cuda.Decoder(store.layout, options.unit, size, scratch.rankings, recent, room, addresses)
-        workspace = self._native.extend_workspace_bytes(tokens) if tokens else self._native.workspace_bytes()
-        self._workspace = torch.zeros(workspace, dtype=torch.uint8, device=device)
+        self._workspace = torch.zeros(self._native.workspace_bytes(), dtype=torch.uint8, device=device)
         self._capture: tuple[int, cpu.TaskGroup] | None = None
 
     def bytes(self) -> int:
@@ -151,8 +145,11 @@ class Launcher:
         heads = range(self._store.shape.kv_heads)
         return [[*sink, *rankings[head % len(rankings)], *recent] for head in heads]
 
-    def _launch(self, task: cpu.Task, step: Step, gpu_selects: bool, real: torch.Tensor | None = None) -> torch.Tensor:
-        """Queues the CPU's task and the kernels, and returns the output that they will fill."""
+    def step(self, batch: NativeBatch, sequences: int, step: Step) -> torch.Tensor:
+        """Queues the CPU's tasks and the kernels, and returns the output that they will fill."""
+        counts = [min(self._size, len(step.q) - first) for first in range(0, len(step.q), self._size)]
+        by_count = {count: self._task(batch, sequences, step, count) for count in set(counts)}
+        tasks = [by_count[count] for count in counts]
         stream, out = torch.cuda.current_stream(self._device).cuda_stream, step.q.new_empty(step.q.shape)
         past = self._readable(stream, step.past) if isinstance(step.past, torch.Tensor) else step.past
         arguments = StepArguments(
@@ -168,15 +165,13 @@ class Launcher:
             selection=step.selection,
             params=step.params,
             timeout=min(TIMEOUT_SECONDS, WATCHDOG_SECONDS) if self._watched else TIMEOUT_SECONDS,
-            gpu_selects=gpu_selects,
+            gpu_selects=self._store.options.scans_every_step and step.mass is None,
             next_weights=_prefetched(step.next_weights),
             paged=step.paged,
-            max_tokens=self._tokens,
-            tokens=step.q.shape[0],
-            real=0 if real is None else real.data_ptr(),
+            tokens=len(step.q) // sequences,
         )
         # One native call queues the CPU's polling and the kernels, so that Ctrl-C cannot come between them.
-        self._native.step(stream, self._arm(stream, task), arguments)
+        self._native.step(stream, self._arm(stream, tasks), arguments)
         return out
 
     def _readable(self, stream: int, past: torch.Tensor) -> torch.Tensor:
@@ -187,27 +182,13 @@ class Launcher:
         self._cuda.launch_host(stream, cpu.copy_call(past.view(1).view(torch.uint8), self._past[: past.nbytes]))
         return self._past.view(past.dtype)
 
-    def _arm(self, stream: int, task: cpu.Task) -> int:
-        """Returns the callback that has the pool poll the doorbell, or 0 if the graph being captured has one."""
-        capture = self._cuda.capture_id(stream)
-        if capture and self._capture and self._capture[0] == capture:
-            self._capture[1].add(task)
-            return 0
-        group = cpu.TaskGroup()
-        group.add(task)
-        self._capture = (capture, group) if capture else None
-        return self._workers.host_call(group)
-
-
-class Decoder(Launcher):
-    """Runs decode steps over batches of one size."""
-
-    def step(self, batch: NativeBatch, step: Step) -> torch.Tensor:
-        shape, options = self._store.shape, self._store.options
-        posted_q, posted_k, posted_v = self._token.split([shape.q_heads, shape.kv_heads, shape.kv_heads], 1)
-        new_sketch = self._new_sketch if options.scans_all else None
-        task = self._store.native.decode(
-            batch._replace(lengths=self._step_info[:, 0]),
+    def _task(self, batch: NativeBatch, sequences: int, step: Step, count: int) -> cpu.Task:
+        """Makes the CPU's part for so many tokens in the mailbox."""
+        shape, infos = self._store.shape, self._step_info[:count]
+        posted_q, posted_k, posted_v = self._token[:count].split([shape.q_heads, shape.kv_heads, shape.kv_heads], 1)
+        new_sketch = self._new_sketch[:count] if self._store.options.scans_all else None
+        return self._store.native.decode(
+            batch._replace(lengths=infos[:sequences, 0]),
             step.layer,
             posted_q,
             step.selection,
@@ -216,24 +197,18 @@ class Decoder(Launcher):
             step.token_index,
             k=posted_k,
             v=posted_v,
-            out=self._out,
-            lse=self._lse,
+            out=self._out[:count],
+            lse=self._lse[:count],
             mass=step.mass,
-            gpu=(self._bell, self._step_info, self._candidates, new_sketch, TIMEOUT_SECONDS),
+            gpu=(self._bell, infos, self._candidates[:count], new_sketch, TIMEOUT_SECONDS),
         )
-        return self._launch(task, step, options.scans_every_step and step.mass is None)
 
-
-class Extender(Launcher):
-    """Runs extend steps: several tokens of one sequence over one selection. csrc/cuda/extender.h has the kernels."""
-
-    def step(self, batch: NativeBatch, step: Step, real: torch.Tensor | None) -> torch.Tensor:
-        """Takes [tokens, heads, head_dim]. `real`, an int32 on the GPU, says how many of those are not padding."""
-        task = self._store.native.extend(
-            batch._replace(lengths=self._step_info[:, 0]),
-            step.layer,
-            *self._token.split(self._store.shape.kv_heads, 1),
-            params=step.selection,
-            gpu=(self._bell, self._step_info, None, self._new_sketch, TIMEOUT_SECONDS),
-        )  # type: ignore[misc]
-        return self._launch(task, step, True, real)
+    def _arm(self, stream: int, tasks: list[cpu.Task]) -> int:
+        """Returns the callback that has the pool poll the doorbell, or 0 if the graph being captured has one."""
+        capture = self._cuda.capture_id(stream)
+        armed = self._capture[1] if self._capture and self._capture[0] == capture else None
+        group = armed or cpu.TaskGroup()
+        for task in tasks:
+            group.add(task)
+        self._capture = (capture, group) if capture else None
+        return 0 if armed else self._workers.host_call(group)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from sparse_kv.core import native
+from sparse_kv.core.native import cpu
 from sparse_kv.core.store import BlockStore, NativeBatch
+from sparse_kv.gpu import partial
 from sparse_kv.gpu.sizes import hot_rows, state_bytes
-from sparse_kv.gpu.transfer import Transfer
+from sparse_kv.gpu.transfer import Copier, Runs, Transfer
 
 # What "auto" leaves free, for a prefill's activations and for whatever else the process does.
 MARGIN_BYTES, MARGIN_SHARE = 1e9, 0.05
@@ -61,6 +63,27 @@ class HotRows:
             tags.masked_fill_(tags > self._store.tile_begin(length), 0)
         if layer in self.preloaded:
             self.preloaded[layer] = min(self.preloaded[layer], length // self._store.options.block_size)
+
+    def may_hold(self, layer: int) -> bool:
+        """Whether a layer's first blocks have been made hot. A step may have evicted a row since."""
+        return 0 < self.preloaded.get(layer, 0) * self._store.options.block_size <= self.sets(layer) * self._ways
+
+    def copier(self, layer: int, transfer: Transfer, end: int) -> Copier:
+        """Returns a copier for the rows before `end`. Only the blocks that are not wholly hot cross the bus."""
+        store, sets, address = self._store, self.sets(layer), self.words[layer].data_ptr()
+        held, size = torch.ones(self.preloaded[layer], dtype=torch.bool, device=self._device), store.options.block_size
+        main = torch.cuda.current_stream(self._device).cuda_stream
+        native.cuda().find_hot_blocks(main, store.layout, address, sets, len(held), held.data_ptr())
+        from_host = partial.chosen_blocks(transfer, store, [*(~held).tolist(), *[True] * (end // size - len(held))])
+
+        def copier(stream: torch.cuda.Stream, first: int, runs: Runs, image: torch.Tensor) -> None:
+            blocks = min(len(held) - first, sum(length for _, length in runs) // cpu.block_bytes(store.layout))
+            if blocks > 0:
+                where = address, sets, first * size, blocks, image.data_ptr()
+                native.cuda().copy_hot_blocks(stream.cuda_stream, store.layout, *where)
+            from_host(stream, first, runs, image)
+
+        return copier
 
     def preload(self, layer: int, transfer: Transfer, row: NativeBatch, length: int) -> None:
         """Fills a layer's cache with the latest whole blocks that it lacks, as far as there is room."""

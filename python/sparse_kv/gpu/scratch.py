@@ -10,15 +10,12 @@ from sparse_kv.core.store import BlockStore
 
 
 class Scratch:
-    """Buffers on the device and in pinned memory, which grow with the batch and the longest sketch.
+    """Buffers on the device and in pinned memory, which grow with the batch and the longest sketch."""
 
-    Extend steps have their own, since they need many more candidates, and never a batch.
-    """
-
-    def __init__(self, store: BlockStore, device: torch.device, *, extend: bool = False) -> None:
-        self._store, self.device, self._extend = store, device, extend
+    def __init__(self, store: BlockStore, device: torch.device) -> None:
+        self._store, self.device = store, device
         self.rankings = 1 if store.options.block_selection_mode == "SHARED" else store.shape.kv_heads
-        self._sizes = (0, 0, 0)  # sequences, tiles, candidates
+        self._sizes = (0, 0, 0)  # tokens, tiles, candidates
         self._flag_bytes = 0  # they come first on the host
         self._on_device = self._on_host = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.description = torch.zeros(len(self._carve(0, 0)[0]), dtype=torch.uint8, device=device)
@@ -26,14 +23,14 @@ class Scratch:
     def bytes(self) -> int:
         return self._on_device.nbytes
 
-    def provide(self, sequences: int, tiles: int, candidates: int) -> None:
-        """Makes room for a step over sequences with sketches of up to so many tiles."""
-        sizes = tuple(map(max, self._sizes, (sequences, tiles, candidates)))
+    def provide(self, tokens: int, tiles: int, candidates: int) -> None:
+        """Makes room for so many tokens at a time, and sketches of up to so many tiles."""
+        sizes = tuple(map(max, self._sizes, (tokens, tiles, candidates)))
         if not tiles or sizes == self._sizes:
             return
         torch.cuda.synchronize(self.device)  # torch does not know who is using the pinned memory
         _, device_bytes, host_bytes, flag_bytes = self._carve(0, 0, sizes)
-        on_device = torch.empty(device_bytes, dtype=torch.uint8, device=self.device)
+        on_device = torch.zeros(device_bytes, dtype=torch.uint8, device=self.device)
         if host_bytes > len(self._on_host):
             self._on_host = memory.pinned([host_bytes], torch.uint8)
         self._on_device, self._sizes, self._flag_bytes = on_device, (sizes[0], sizes[1], sizes[2]), flag_bytes
@@ -52,6 +49,4 @@ class Scratch:
         return [each[each >= 0].tolist() for each in positions[b, :, :count].cpu()]
 
     def _carve(self, device: int, host: int, sizes: Sequence[int] = (0, 0, 0)) -> Any:
-        return native.cuda().scratch(
-            self._store.layout, sizes[0], self.rankings, *sizes[1:], self._extend, device, host
-        )
+        return native.cuda().scratch(self._store.layout, sizes[0], self.rankings, *sizes[1:], device, host)

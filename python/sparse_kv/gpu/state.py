@@ -134,7 +134,9 @@ class GpuSequenceState:
     def has_room_in_all(self) -> bool:
         return max(self.lengths) <= min(self._provided.values(), default=-1)
 
-    def reserve(self, layer: int, length: int, dtype: torch.dtype, *, prefill: bool = False) -> None:
+    def reserve(
+        self, layer: int, length: int, dtype: torch.dtype, *, prefill: bool = False, frees_hot_rows: bool = False
+    ) -> None:
         """Makes room for a sequence of this length. Addresses may change.
 
         A `prefill` leaves spare memory for `preload` to take, since growing with every chunk would fragment it.
@@ -143,7 +145,7 @@ class GpuSequenceState:
         _outgrown = self.sketch.reserve(layer, length)  # held to the end, or the hot rows could be cut from it
         if self._budget is not None:
             self._budget.update(self, length, dtype)
-        if frees_hot_rows := prefill and self.store.options.low_memory:
+        if frees_hot_rows:
             self.free_hot_rows()
         else:
             self.hot.reserve(layer, length, with_extra=not prefill)
@@ -159,7 +161,7 @@ class GpuSequenceState:
         )
         room = length + min(HEADROOM // 16, max(cpu.TILE, length // 8))
         self._provided[layer] = -1 if frees_hot_rows or (prefill and self._budget) else room
-        if prefill and self._budget and not frees_hot_rows:
+        if prefill and self._budget:
             self.hot.to_preload.add(layer)
 
     def free_hot_rows(self, layers: list[int] | None = None) -> None:

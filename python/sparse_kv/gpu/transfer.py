@@ -68,6 +68,7 @@ class Transfer:
         self._depth = RING_SLOTS
         self._written = torch.cuda.Event()
         self._ring: list[_Slot] = []
+        self.sent_bytes = 0  # across the bus, to the GPU
         self._ahead: list[tuple[Runs, _Slot]] = []  # sent before they were asked for
         memory.unpinnable.add(self)
 
@@ -197,6 +198,7 @@ class Transfer:
         for address, size in runs:
             self._pinned.copy(stream.cuda_stream, address, on_device, size, to_device)
             on_device += size
+            self.sent_bytes += size * to_device
 
     def _spans(self, begin: int, end: int) -> list[tuple[int, int]]:
         """Returns each piece's first block, and the end of the piece's blocks that go by DMA."""

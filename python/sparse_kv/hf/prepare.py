@@ -16,9 +16,9 @@ from sparse_kv.hf.decode_step import DecodeStep
 from sparse_kv.hf.session import MAX_UNANNOUNCED_DRAFT, Session
 from sparse_kv.models.forward import cache_keyword, chunk_edges
 from sparse_kv.models.linear_attention import warn_of_missing_kernels
+from sparse_kv.models.packed_recurrence import PackedRecurrence
 from sparse_kv.models.passes import apply_passes
 from sparse_kv.models.probe import follows_positions
-from sparse_kv.models.runner import PackedRecurrence
 from sparse_kv.models.spec import ModelSpec
 
 CACHE_KEYWORDS = ("cache", "past_key_values")

@@ -35,7 +35,7 @@ from sparse_kv.models.runner import replay_obstacle
 from sparse_kv.models.spec import HEADS_DIFFER, VALUES_DIFFER, ModelSpec, refusal
 
 MAX_CHECKPOINTS = 16
-# Within `extend_tokens`, a call of up to this many tokens may be a draft, so each token selects by itself.
+# Within `extend_tokens`, a call of up to this many tokens may be a draft, so it is sparse at any length.
 MAX_UNANNOUNCED_DRAFT = 16
 # Checkpoints go in this order, oldest first, when there are too many.
 BETWEEN_CHUNKS, BETWEEN_TURNS, RETURNED_TO = range(3)

@@ -1,4 +1,4 @@
-"""Decode and extend steps as CUDA graphs, with the CPU's share of attention in them."""
+"""Decode steps as CUDA graphs, with the CPU's share of attention in them."""
 
 import contextlib
 import dataclasses
@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sparse_kv.attention.batch import ForwardBatch, Mode
+from sparse_kv.attention.batch import ForwardBatch
 from sparse_kv.core.native import cpu
-from sparse_kv.gpu.sizes import padded_tokens
 from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.runner import ModelRunner, StepResult, replay_obstacle
 from sparse_kv.models.spec import ModelSpec
@@ -28,14 +27,12 @@ MAX_GATHERED_EXPERTS_BATCH = 16
 class _Kind(NamedTuple):
     """What batches must have in common to share a graph."""
 
-    mode: Mode
     sequences: int
-    tokens: int  # of all, with an extend step's padding
+    tokens: int  # of all
 
     @classmethod
     def of(cls, batch: ForwardBatch) -> "_Kind":
-        mode, tokens = batch.entries[0].mode, sum(entry.query_len for entry in batch.entries)
-        return cls(mode, len(batch.entries), padded_tokens(tokens) if mode is Mode.EXTEND else tokens)
+        return cls(len(batch.entries), sum(entry.query_len for entry in batch.entries))
 
 
 class _Graph:
@@ -43,7 +40,6 @@ class _Graph:
 
     def __init__(self, buffers: StateBuffers, kind: _Kind, device: torch.device) -> None:
         self.token_ids, self.positions = torch.zeros(2, kind.tokens, dtype=torch.int64, device=device)
-        self.real_tokens = torch.ones(1, dtype=torch.int32, device=device)
         self.next_positions: list[int] = []  # what `positions` holds
         self.slots, self.bound = cpu.SequenceSlots(kind.sequences), list[cpu.Sequence]()
         self.buffers = buffers
@@ -54,7 +50,7 @@ class _Graph:
 
 
 class GraphRunner(ModelRunner):
-    """Replays batches of one-token decodes, or one sequence's draft or extend step, as CUDA graphs.
+    """Replays batches of one-token decodes, or one sequence's draft, as CUDA graphs.
 
     One graph serves any sequences of its batch size, at any length. Other batches run eagerly.
     """
@@ -72,7 +68,7 @@ class GraphRunner(ModelRunner):
         return (own := self._graphs.get(_Kind.of(batch))) is not None and own.graph is not None
 
     def run(self, batch: ForwardBatch, token_ids: torch.Tensor, keep: list[int] | None = None) -> StepResult:
-        """Runs one step. A graph keeps the first decodes' logits, or an extend step's last, until the next step."""
+        """Runs one step. A graph keeps the logits until the next step."""
         if replay_obstacle(self.spec, self.backend, self.device, batch):
             return super().run(batch, token_ids, keep)
         result = self._replay(batch, token_ids)
@@ -81,14 +77,13 @@ class GraphRunner(ModelRunner):
     @torch.inference_mode()
     def _replay(self, batch: ForwardBatch, token_ids: torch.Tensor) -> StepResult:
         """Replays a batch's graph. A kind's first step is eager: a capture forbids what libraries do on first use."""
-        kind, count = _Kind.of(batch), len(token_ids)
+        kind = _Kind.of(batch)
         if kind not in self._graphs:
             self._graphs[kind] = _Graph(self._graph_buffers[kind.sequences], kind, self.device)
         own = self._graphs[kind]
         if not own.warm or kind in self._refused:
             with gathered_experts(self.model, kind.tokens):
-                keep = [count - 1] if kind.mode is Mode.EXTEND else None
-                result = self._run_eagerly(batch, token_ids, keep, own.buffers)
+                result = self._run_eagerly(batch, token_ids, None, own.buffers)
             own.warm = True
             return result
         planned = dataclasses.replace(batch, slots=own.slots)
@@ -96,15 +91,11 @@ class GraphRunner(ModelRunner):
         self.backend.plan(planned)
         own.buffers.load([sequence.recurrent for sequence in planned.buffered])
         positions, held, own.next_positions = batch.positions(), own.next_positions, []
-        if kind.mode is Mode.EXTEND:
-            own.real_tokens.fill_(count)
-            token_ids = torch.nn.functional.pad(token_ids, (0, kind.tokens - count))
-            positions += positions[-1:] * (kind.tokens - count)
         own.token_ids.copy_(token_ids, non_blocking=True)
         if positions != held:
             own.positions.copy_(torch.tensor(positions, device="cpu"))
         if (graph := own.graph or self._capture(own, planned, kind)) is None:
-            return self._replay(batch, token_ids[:count])
+            return self._replay(batch, token_ids)
         graph.replay()
         own.next_positions = [position + 1 for position in positions]
         return StepResult(batch, own.logits, own.buffers.read(kind.sequences), {}, own.drafted)
@@ -119,9 +110,6 @@ class GraphRunner(ModelRunner):
 
     def _capture(self, own: _Graph, batch: ForwardBatch, kind: _Kind) -> torch.cuda.CUDAGraph | None:
         graph = torch.cuda.CUDAGraph()
-        if kind.mode is Mode.EXTEND:
-            padded = batch.entries[0]._replace(query_len=kind.tokens)
-            batch = dataclasses.replace(batch, entries=(padded,), real_tokens=own.real_tokens)
         try:
             with (
                 torch.cuda.device(self.device),
@@ -130,8 +118,7 @@ class GraphRunner(ModelRunner):
                 _refusing_waits(),
                 _Constants(),
             ):
-                keep = own.real_tokens.long() - 1 if kind.mode is Mode.EXTEND else 0
-                own.logits, packed = self.forward(batch, own.token_ids, own.positions, own.buffers, keep)
+                own.logits, packed = self.forward(batch, own.token_ids, own.positions, own.buffers)
                 own.drafted = {} if packed is None else packed.drafted
                 own.positions += 1
         except torch.OutOfMemoryError:

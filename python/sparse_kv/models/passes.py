@@ -7,10 +7,10 @@ from typing import Any
 from sparse_kv.models.fusion import Fusion
 from sparse_kv.models.hook import SparseAttention
 from sparse_kv.models.linear_attention import ReferenceKernels
+from sparse_kv.models.packed_recurrence import PackedRecurrence
 from sparse_kv.models.packing import Float32Compute
 from sparse_kv.models.patch import Pass
 from sparse_kv.models.probe import ModelProfile, probe
-from sparse_kv.models.runner import PackedRecurrence
 from sparse_kv.models.spec import ModelSpec
 
 # Fusion tests its kernels in the final dtype, and would skip the modules whose `forward` the last pass replaces.

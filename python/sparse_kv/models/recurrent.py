@@ -107,6 +107,24 @@ def _first(state: RecurrentState) -> Any:
     return next(iter(state.values()), state)
 
 
+def _row(x: torch.Tensor, b: int) -> torch.Tensor:
+    return x if len(x) == 1 else x[b : b + 1]
+
+
+def _fits(own: RecurrentState, like: RecurrentState, rows: int) -> bool:
+    """Whether a batch's tensors are those for so many states like this one."""
+    return own.keys() == like.keys() and all(
+        x.shape == (rows, *like[name].shape[1:]) and x.dtype is like[name].dtype and x.device == like[name].device
+        for name, x in own.items()
+    )
+
+
+def copied(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns copies of tensors. Multiplying by one makes them all in one kernel."""
+    with torch.no_grad():
+        return list(torch._foreach_mul(tensors, 1)) if tensors else []
+
+
 class StateBuffers:
     """The recurrent layers' working tensors for one batch. It is empty for a model that has only attention."""
 
@@ -131,15 +149,18 @@ class StateBuffers:
         if not self.layers or (holds is not None and [id(x()) for x in holds] == [id(_first(x)) for x in states]):
             return True
         like: RecurrentState = next(filter(None, states), {})
-        for index, layer in self.layers.items():
-            start = f"{index}."
-            layer.allocate({x.removeprefix(start): like[x] for x in like if x.startswith(start)}, len(states))
+        own = self.tensors()
+        if self.recording or not like or not _fits(own, like, len(states)):
+            for index, layer in self.layers.items():
+                start = f"{index}."
+                layer.allocate({x.removeprefix(start): like[x] for x in like if x.startswith(start)}, len(states))
+            own = self.tensors()
         if like:
-            own, given = self.tensors(), [(b, state) for b, state in enumerate(states) if state]
+            given = [(b, state) for b, state in enumerate(states) if state]
             with torch.inference_mode():
-                targets = [own[name][b : b + 1] for b, state in given for name in state]
+                targets = [_row(own[name], b) for b, state in given for name in state]
                 torch._foreach_copy_(targets, [x for _, state in given for x in state.values()])
-                if padding := [x[b : b + 1] for b, state in enumerate(states) if not state for x in own.values()]:
+                if padding := [_row(x, b) for b, state in enumerate(states) if not state for x in own.values()]:
                     torch._foreach_zero_(padding)
         return False
 
@@ -147,8 +168,7 @@ class StateBuffers:
         """Returns a copy of each sequence's state."""
         if not (own := self.tensors()):
             return [{}] * rows
-        with torch.no_grad():  # multiplying by one copies them all in one kernel
-            copies = iter(torch._foreach_mul([x[b : b + 1] for b in range(rows) for x in own.values()], 1))
+        copies = iter(copied([_row(x, b) for b in range(rows) for x in own.values()]))
         states: list[RecurrentState] = [{name: next(copies) for name in own} for _ in range(rows)]
         self._holds = [weakref.ref(_first(state)) for state in states]
         return states

@@ -1,8 +1,6 @@
 """Running a ForwardBatch through a transformers model."""
 
-import copy
 import functools
-import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -16,20 +14,20 @@ from sparse_kv.attention.backend import AttentionBackend
 from sparse_kv.attention.batch import ForwardBatch, Mode
 from sparse_kv.cache.sequence import Checkpoint, RecurrentState
 from sparse_kv.core import interrupts
+from sparse_kv.models.chunking import chunked
+from sparse_kv.models.delta_rule import Steps
 from sparse_kv.models.forward import cache_keyword
 from sparse_kv.models.hook import AttentionCall, cache_layers
-from sparse_kv.models.patch import Pass
 from sparse_kv.models.recurrent import StateBuffers
-from sparse_kv.models.spec import WINDOW, ModelSpec, refusal
+from sparse_kv.models.spec import ModelSpec
 
 Attend = Callable[[AttentionCall], torch.Tensor]
+Mix = Callable[[torch.Tensor, "StepCache"], torch.Tensor]  # a recurrent layer as the model has it
+Fused = Callable[[torch.Tensor, RecurrentState], Steps | None]
 
 # On a CPU, a recording holds every intermediate of its pass, and a longer step gains little.
 MAX_RECORDED_TOKENS = 4
 ANY_BATCH = ForwardBatch(())
-# The matrices of a gated delta rule's layer.
-INPUT_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
-PROJECTIONS = {*INPUT_PROJECTIONS, "out_proj"}
 
 
 class StepResult(NamedTuple):
@@ -100,62 +98,31 @@ class PackedStates:
             self.others.append(StepCache(spec, attend, StateBuffers(spec)))
             self.others[-1].buffers.load([entry.sequence.recurrent])
 
-    def run(
-        self, layer: int, hidden: torch.Tensor, mix: Callable[[torch.Tensor, StepCache], torch.Tensor]
-    ) -> torch.Tensor:
-        """Calls a layer for the decodes together, then for each chunk, in pieces that end where a state is kept."""
-        count = len(self._batch.decodes)
-        parts = [mix(hidden[0, :count, None], self._decodes).transpose(0, 1)] if count else []
+    def run(self, layer: int, hidden: torch.Tensor, mix: Mix, fused: Fused | None = None) -> torch.Tensor:
+        """Calls a layer for the decodes together, then for each chunk, in pieces that end where a state is kept.
+
+        Decodes and drafts go to `fused` if it takes them, so a token has the same bits in both.
+        """
+        count, parts = len(self._batch.decodes), []
+        if count:
+            tokens = hidden[0, :count, None]
+            steps = fused(tokens, self._decodes.buffers.layers[layer].tensors()) if fused else None
+            parts.append((steps.out if steps else mix(tokens, self._decodes)).transpose(0, 1))
         for index, (cache, (entry, span)) in enumerate(zip(self.others, self._batch.others, strict=True), count):
+            if fused and entry.draft and (steps := fused(hidden[:, span], cache.buffers.layers[layer].tensors())):
+                parts.append(steps.out)
+                for token, state in enumerate(self.drafted[index]):
+                    state |= {f"{layer}.{name}": x[token] for name, x in steps.kept.items()}
+                continue
             shift, last = span.start - entry.past_len, entry.past_len + entry.query_len
-            inside = range(entry.past_len + 1, last) if entry.draft else entry.checkpoints
-            for begin, end in itertools.pairwise((entry.past_len, *inside, last)):
+            starts = range(entry.past_len, last, 1 if entry.draft else entry.chunk or entry.query_len)
+            for begin, end in itertools.pairwise(sorted({*starts, *entry.checkpoints, last})):
                 parts.append(mix(hidden[:, begin + shift : end + shift], cache))
                 if entry.draft and end < last:
                     self.drafted[index][begin - entry.past_len] |= cache.buffers.read_layer(layer, None)
-                elif end < last:
+                elif end in entry.checkpoints:
                     self.checkpoints[index, end] |= cache.buffers.read_layer(layer, "cpu")
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-
-class PackedRecurrence(Pass):
-    """Lets a model's recurrent layers take packed batches. Any other call of them is passed on as it is."""
-
-    def applies(self) -> bool:
-        return bool(self.spec.recurrent_layers)
-
-    def apply(self) -> None:
-        for layer in (x for x in self.spec.recurrent_layers if self.spec.kinds[x] != WINDOW):
-            mixers = [x for x in self.model.modules() if getattr(x, "layer_idx", None) == layer and _takes_cache(x)]
-            if not mixers:
-                raise refusal(self.spec.model_type, f"the module that keeps layer {layer}'s state cannot be found")
-            innermost = mixers[-1]
-            self._set_forward(innermost, functools.partial(_packed_forward, innermost, innermost.forward, layer))
-
-
-def _takes_cache(module: torch.nn.Module) -> bool:
-    return any("cache" in name or "past" in name for name in inspect.signature(module.forward).parameters)
-
-
-def _packed_forward(mixer: Any, forward: Callable[..., torch.Tensor], layer: int, *args: Any, **kwargs: Any) -> Any:
-    name = next((name for name, value in kwargs.items() if isinstance(value, StepCache)), None)
-    if name is None or kwargs[name].target.packed is None:
-        return forward(*args, **kwargs)
-    hidden, packed = args[0] if args else kwargs.pop("hidden_states"), kwargs[name].target.packed
-    is_own = getattr(forward, "__func__", None) is type(mixer).forward  # and not another library's wrapper
-    if not (packed.drafted and is_own and mixer._modules.keys() >= PROJECTIONS):
-        return packed.run(layer, hidden, lambda x, cache: forward(x, *args[1:], **{**kwargs, name: cache}))
-    # A draft's tokens take the recurrence one by one. The projections around it read their weights once for all.
-    projected = [mixer._modules[each](hidden) for each in INPUT_PROJECTIONS]
-    widths, inner = [x.shape[-1] for x in (hidden, *projected)], copy.copy(mixer)
-
-    def mix(joined: torch.Tensor, cache: StepCache) -> Any:
-        x, *parts = joined.split(widths, -1)
-        given = {each: lambda _, part=part: part for each, part in zip(INPUT_PROJECTIONS, parts, strict=True)}
-        vars(inner).update(given, out_proj=lambda out: out)
-        return type(mixer).forward(inner, x, *args[1:], **{**kwargs, name: cache})
-
-    return mixer.out_proj(packed.run(layer, torch.cat([hidden, *projected], -1), mix))
 
 
 def bind_call(backend: AttentionBackend, call: AttentionCall) -> Callable[..., torch.Tensor]:
@@ -198,11 +165,9 @@ def replay_obstacle(
     if not batch.others:
         return None
     first, alone = batch.entries[0], len(batch.entries) == 1
-    if alone and first.mode is Mode.EXTEND:
-        return "padding would get into the recurrent state" if spec.recurrent_layers else None
     if alone and first.draft and first.mode is Mode.DECODE:
         return None
-    return "it is neither a batch of decodes nor one sequence's draft or extend step"
+    return "it is neither a batch of decodes nor one sequence's draft"
 
 
 class ModelRunner:
@@ -237,7 +202,8 @@ class ModelRunner:
         buffers.load([sequence.recurrent for sequence in batch.buffered])
         positions = torch.tensor(batch.positions(), device=token_ids.device)
         kept = 0 if keep is None else torch.tensor(keep, dtype=torch.int64, device=token_ids.device)
-        logits, packed = self.forward(batch, token_ids, positions, buffers, kept)
+        with chunked(self.model, self.spec, batch.entries[-1].chunk):
+            logits, packed = self.forward(batch, token_ids, positions, buffers, kept)
         if packed is None:
             return StepResult(batch, logits, buffers.read(len(batch.entries)), {})
         states = buffers.read(len(batch.decodes)) if batch.decodes else []

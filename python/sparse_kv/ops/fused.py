@@ -9,7 +9,7 @@ Tensor = torch.Tensor
 _FORMATS = {"cpu": {torch.float32: FORMATS.index("FP32")}, "cuda": {x: FORMATS.index(FORMAT_OF[x]) for x in FORMAT_OF}}
 
 
-def _format(first: Tensor, *others: Tensor) -> int | None:
+def shared_format(first: Tensor, *others: Tensor) -> int | None:
     """Returns the native format that tensors share, if they are on one device, and no gradient is wanted."""
     dtype, device = first.dtype, first.device
     if torch.is_grad_enabled() or type(first) is not Tensor or not first.numel():
@@ -22,7 +22,7 @@ def _format(first: Tensor, *others: Tensor) -> int | None:
 
 def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor | None:
     """Returns x / rms(x) * (offset + weight), over the last axis."""
-    if (format := _format(x, weight)) is None or x.shape[-1] != (columns := weight.numel()):
+    if (format := shared_format(x, weight)) is None or x.shape[-1] != (columns := weight.numel()):
         return None
     x, weight = x.contiguous(), weight.contiguous()
     out, rows = torch.empty_like(x), x.numel() // columns
@@ -34,7 +34,7 @@ def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor
 
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
     """Rotates the first channels of [batch, heads, tokens, head_dim], by angles [batch or 1, tokens, channels]."""
-    if (format := _format(q, k, cos, sin)) is None or (q.dim(), k.dim(), cos.dim()) != (4, 4, 3):
+    if (format := shared_format(q, k, cos, sin)) is None or (q.dim(), k.dim(), cos.dim()) != (4, 4, 3):
         return None
     (batch, heads, tokens, size), (rows, count, channels), kv_heads = q.shape, cos.shape, k.shape[1]
     if k.shape != (batch, kv_heads, tokens, size) or sin.shape != cos.shape or channels > size or channels % 2:

@@ -1,14 +1,14 @@
 """The tokens that a prefill chunk attends: those in the store, and then those of the call itself."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from sparse_kv.ops import prefill
 from sparse_kv.ops.pattern import BLOCK, Pattern
-from sparse_kv.ops.prefill import AttentionParams
+from sparse_kv.ops.prefill import AttentionParams, Pairs
 
 Rows = tuple[torch.Tensor, torch.Tensor]  # keys and values, [tokens, kv_heads, head_dim]
 Piece = tuple[torch.Tensor, ...]  # keys, or keys and values
@@ -16,6 +16,26 @@ Span = tuple[int, int]
 
 # Short runs of chosen blocks are joined up to this many tokens, since every piece costs a merge.
 JOINED_TOKENS = 8192
+
+
+class RunningAttention:
+    """The attention of some queries from `position` on: causally over their `own` rows, and then over earlier ones."""
+
+    def __init__(self, q: torch.Tensor, own: Rows, position: int, params: AttentionParams) -> None:
+        self.q, self.position, self.params = q, position, params
+        self.begin = max(0, position - params.sliding + 1) if params.sliding else 0  # of the rows that they see
+        self.total = prefill.attend(q, *own, 0, params)
+        self.left_out: Pairs = 0.0  # as a mean over the heads
+
+    def add(self, k: torch.Tensor, v: torch.Tensor, first: int) -> None:
+        """Attends the earlier rows from position `first` on."""
+        self.total = prefill.merge(self.total, prefill.attend(self.q, k, v, self.position - first, self.params))
+
+    def finish(self) -> torch.Tensor:
+        """Returns the output, and frees the float32 sums."""
+        out = prefill.finish(self.total, self.params).to(self.q.dtype)
+        del self.total
+        return out
 
 
 @dataclass
@@ -66,18 +86,32 @@ class History:
     def attend(
         self, q: torch.Tensor, position: int, params: AttentionParams, size: int, spans: Iterable[Span] | None = None
     ) -> torch.Tensor:
-        """Attends causally from `position` on. Of the earlier tokens, the queries see `spans`, or all."""
-        own = slice(position - self.past, position - self.past + len(q))
-        total = prefill.attend(q, self.k[own], self.v[own], 0, params)
+        """Attends causally from `position` on, `size` queries at a time. They see the earlier `spans`, or all."""
         if spans is None:
-            begin = max(0, position - params.sliding + 1) if params.sliding else 0
-            for keys, values in self.rows(begin, position, size):
-                total = prefill.merge(total, prefill.attend(q, keys, values, position - begin, params))
-                begin += len(keys)
-        else:
-            for keys, values in _joined(rows for span in spans for rows in self.rows(*span, size)):
-                total = prefill.merge(total, prefill.attend(q, keys, values, len(keys), params))
-        return prefill.finish(total, params).to(q.dtype)
+            parts = zip(q.split(size), itertools.count(position, size), strict=False)
+            return self.attend_together(
+                [RunningAttention(x, self.own(at, len(x)), at, params) for x, at in parts], size
+            )
+        running = RunningAttention(q, self.own(position, len(q)), position, params)
+        for keys, values in _joined(rows for span in spans for rows in self.rows(*span, size)):
+            running.add(keys, values, position - len(keys))
+        return running.finish()
+
+    def own(self, position: int, count: int) -> Rows:
+        some = slice(position - self.past, position - self.past + count)
+        return self.k[some], self.v[some]
+
+    def attend_together(self, parts: Sequence[RunningAttention], size: int) -> torch.Tensor:
+        """Finishes the attention of consecutive queries. Each stored row is read, and crosses a bus, once for all."""
+        first = parts[0].begin
+        for keys, values in self.rows(first, parts[-1].position, size):
+            for part in parts:
+                begin, end = max(first, part.begin), min(first + len(keys), part.position)
+                if begin < end:
+                    part.add(keys[begin - first : end - first], values[begin - first : end - first], begin)
+            first += len(keys)
+        outputs = [part.finish() for part in parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def whole_blocks(pieces: Iterable[Piece], end: int, size: int = BLOCK) -> Iterator[Piece]:

@@ -6,15 +6,14 @@ and the sample of the light ones stands for them all. Tensors are [tokens, heads
 """
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
 from sparse_kv.core.native import cpu
 from sparse_kv.ops import prefill
-from sparse_kv.ops.history import Rows
-from sparse_kv.ops.prefill import TILE, AttentionParams, Pairs, Partial
+from sparse_kv.ops.history import Rows, RunningAttention
+from sparse_kv.ops.prefill import TILE, AttentionParams, Partial
 
 POOL = 32
 # The most keys that are sampled at a time. The GPU's lists have 15 bits for a place.
@@ -56,45 +55,57 @@ class QuerySketch(NamedTuple):
         return torch.stack([pools.mean(1), pools.gather(1, self.outliers)[:, 0]])
 
 
-def attend(
-    q: torch.Tensor,
-    own: Rows,
-    earlier: Iterable[Rows],
-    position: int,
-    params: AttentionParams,
-    samples: int,
-    exact: int,
-) -> tuple[torch.Tensor, Pairs]:
-    """Attends a chunk's own rows causally, and a sample of the `position` earlier ones, which come in pieces.
+class SampledAttention(RunningAttention):
+    """Attends its own rows causally, and a sample of the earlier ones, which must come in order.
 
     A key is certain from 1 / `samples` of a tile's attention so far. So are the sink, the keys just before the first
-    tile, and all keys for the last `exact` queries. Also returns the pairs left out, as a mean over the heads.
+    tile, and all keys for the last `exact` queries.
     """
-    if q.is_cuda:
-        from sparse_kv.ops.triton_sampled import add_sample, estimate
-    else:
-        add_sample, estimate = _add_sample, _estimate
-    out, lse = prefill.attend(q, *own, 0, params)
-    total, sketch = (
-        (out.to(torch.float32, memory_format=torch.contiguous_format), lse.contiguous()),
-        QuerySketch.of(q, own[0], params.scale),
-    )
-    queries, taken, begin = _by_tile(sketch.queries * params.scale), q.new_zeros((), dtype=torch.int64), 0
-    for k, v in (part for rows in earlier for part in zip(*(x.split(MAX_KEYS) for x in rows), strict=True)):
-        normalizers, sink = sketch.normalizers(total[1]), max(0, cpu.SINK_TOKENS - begin)
-        if sink:
-            scores = prefill.scores(sketch.queries.flatten(0, 1), k[:sink], params)
+
+    def __init__(
+        self, q: torch.Tensor, own: Rows, position: int, params: AttentionParams, samples: int, exact: int
+    ) -> None:
+        super().__init__(q, own, position, params)
+        out, lse = self.total
+        self.total = out.to(torch.float32, memory_format=torch.contiguous_format), lse.contiguous()
+        self._sketch, self._exact = QuerySketch.of(q, own[0], params.scale), exact
+        self._queries = _by_tile(self._sketch.queries * params.scale)
+        self._boosts = self._sketch.boosts + math.log(samples * cpu.CERTAIN * math.sqrt(POOL / TILE))
+        self._taken = q.new_zeros(self._queries.shape[1:3], dtype=torch.int32)  # keys, by head and tile
+
+    def add(self, k: torch.Tensor, v: torch.Tensor, first: int) -> None:
+        for done in range(0, len(k), MAX_KEYS):
+            self._add_piece(k[done : done + MAX_KEYS], v[done : done + MAX_KEYS], first + done)
+
+    def finish(self) -> torch.Tensor:
+        tokens, heads, _ = self.q.shape
+        taken = self._taken.sum() * TILE - self._taken[:, -1].sum() * (-tokens % TILE)
+        self.left_out = self.position * tokens - taken.double() / heads
+        return super().finish()
+
+    def _add_piece(self, k: torch.Tensor, v: torch.Tensor, first: int) -> None:
+        if k.is_cuda:
+            from sparse_kv.ops.triton_sampled import add_sample, estimate
+        else:
+            add_sample, estimate = _add_sample, _estimate
+        normalizers, sink = self._sketch.normalizers(self.total[1]), cpu.SINK_TOKENS - first
+        if sink > 0:
+            scores = prefill.scores(self._sketch.queries.flatten(0, 1), k[:sink], self.params)
             normalizers = normalizers.logaddexp(scores.logsumexp(2).T.reshape(normalizers.shape))
-        offsets = sketch.boosts - normalizers + math.log(samples * cpu.CERTAIN * POOL / TILE)
-        chances = estimate(queries, _by_tile(offsets), k)
-        chances[:, :, :sink] = cpu.CERTAIN
-        chances[:, 0, max(0, position - TILE - begin) :] = cpu.CERTAIN
-        if exact:
-            chances[:, max(0, len(q) - exact) // TILE :] = cpu.CERTAIN
-        total, counts = add_sample(total, q, k, v, chances, params)
-        taken = taken + counts.sum() * TILE - counts[:, -1].sum() * (-len(q) % TILE)
-        begin += len(k)
-    return prefill.finish(total, params).to(q.dtype), position * len(q) - taken.double() / q.shape[1]
+        chances = estimate(self._queries, _by_tile(self._boosts - normalizers), k)
+        if sink > 0:
+            chances[:, :, :sink] = cpu.CERTAIN
+        if (near := self.position - TILE - first) < len(k):
+            chances[:, 0, max(0, near) :] = cpu.CERTAIN
+        if self._exact:
+            chances[:, max(0, len(self.q) - self._exact) // TILE :] = cpu.CERTAIN
+        self.total, counts = add_sample(self.total, self.q, k, v, chances, self.params)
+        self._taken += counts
+
+
+def working_bytes(heads: int, queries: int, keys: int) -> int:
+    """Returns the GPU memory that the chances and the lists of one piece take."""
+    return 6 * heads * -(-queries // TILE) * min(keys, MAX_KEYS)
 
 
 def _pools(x: torch.Tensor) -> torch.Tensor:
@@ -110,15 +121,17 @@ def _by_tile(x: torch.Tensor) -> torch.Tensor:
 
 
 def _estimate(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    """Returns int16 [heads, tiles, keys]: the sum over a tile's terms of exp(score + offset), up to a certainty."""
+    """Returns int16 [heads, tiles, keys]: the norm over a tile's terms of exp(score + offset), up to a certainty."""
     terms, heads, tiles, dim = queries.shape
     chances = k.new_empty(heads, tiles, len(k), dtype=torch.int16)
     for head, (out, some, shifts) in enumerate(
         zip(chances.chunk(k.shape[1]), queries.chunk(k.shape[1], 1), offsets.chunk(k.shape[1], 1), strict=True)
     ):
-        scores = torch.addmm(shifts.reshape(-1, 1), some.reshape(-1, dim).float(), k[:, head].float().T)
-        weights = scores.clamp_(-20, 20).exp_().view(terms, *out.shape).sum(0)  # exp is slow on what underflows
-        out.copy_(weights.clamp_(max=cpu.CERTAIN).nan_to_num_(cpu.CERTAIN))
+        scores = torch.addmm(
+            shifts.reshape(-1, 1), some.reshape(-1, dim).float(), k[:, head].float().T, beta=2, alpha=2
+        )
+        squares = scores.clamp_(-20, 20).exp_().view(terms, *out.shape).sum(0)  # exp is slow on what underflows
+        out.copy_(squares.sqrt_().clamp_(max=cpu.CERTAIN).nan_to_num_(cpu.CERTAIN))
     return chances
 
 

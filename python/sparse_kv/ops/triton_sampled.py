@@ -27,14 +27,14 @@ def _estimate(
     """Fills some chances of one KV head, whose query heads have `rows` tiles together."""
     first, token, head = tl.program_id(0) * ROWS, tl.program_id(1) * KEYS, tl.program_id(2)
     keys, row = load_rows(k + head * DIM, token, count, KV_HEADS * DIM, DIM, KEYS, PADDED), first + tl.arange(0, ROWS)
-    weights = tl.zeros((ROWS, KEYS), tl.float32)
+    squares = tl.zeros((ROWS, KEYS), tl.float32)
     for term in range(TERMS):
         base = (term * KV_HEADS + head) * rows
         scores = tl.dot(load_rows(queries + base * DIM, first, rows, DIM, DIM, ROWS, PADDED), keys.T)
-        shifts = tl.load(offsets + base + row, row < rows, 0) * 1.4426950408889634
-        weights += tl.exp2(scores * 1.4426950408889634 + shifts[:, None])
+        shifts = tl.load(offsets + base + row, row < rows, 0) * (2 * 1.4426950408889634)
+        squares += tl.exp2(scores * (2 * 1.4426950408889634) + shifts[:, None])
     places = (head * rows + row).to(tl.int64)[:, None] * width + token + tl.arange(0, KEYS)[None, :]
-    tl.store(chances + places, tl.minimum(weights, CERTAIN).to(tl.int16), (row < rows)[:, None])
+    tl.store(chances + places, tl.minimum(tl.sqrt(squares), CERTAIN).to(tl.int16), (row < rows)[:, None])
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -6,9 +6,10 @@ from typing import ClassVar, Literal
 import torch
 
 from sparse_kv.core import checks
-from sparse_kv.ops import block_sparse, sampled
-from sparse_kv.ops.history import History
+from sparse_kv.ops import block_sparse
+from sparse_kv.ops.history import History, RunningAttention
 from sparse_kv.ops.prefill import AttentionParams, Pairs
+from sparse_kv.ops.sampled import SampledAttention
 from sparse_kv.policies.base import built_in
 from sparse_kv.policies.prefill import PrefillPolicy
 
@@ -34,15 +35,14 @@ class SketchPrefillPolicy(PrefillPolicy):
     def _attend(
         self, q: torch.Tensor, position: int, history: History, params: AttentionParams, size: int, last: bool
     ) -> tuple[torch.Tensor, Pairs]:
-        end, span, parts = position + len(q), SPANS[q.device.type], list[tuple[torch.Tensor, Pairs]]()
+        end, span, parts = position + len(q), SPANS[q.device.type], list[RunningAttention]()
+        runs = q.is_cpu or block_sparse.triton_runs(q)
         for at, some in zip(range(position, end, span), q.split(span), strict=True):
-            stop = at + len(some)
+            stop, own = at + len(some), history.own(at, len(some))
             exact = max(0, stop - (end - EXACT_TOKENS)) if last else 0
-            runs = q.is_cpu or block_sparse.triton_runs(q)
-            if not (at and runs and self._pays(some, at)) or exact >= len(some):
-                parts.append((history.attend(some, at, params, size), 0.0))
-                continue
             samples = round(SAMPLES_FACTOR * math.sqrt(stop)) if self.samples == "auto" else self.samples
-            own = next(history.rows(at, stop, span))
-            parts.append(sampled.attend(some, own, history.rows(0, at, size), at, params, samples, exact))
-        return parts[0][0] if len(parts) == 1 else torch.cat([out for out, _ in parts]), sum(x for _, x in parts)
+            if at and runs and self._pays(some, at) and exact < len(some):
+                parts.append(SampledAttention(some, own, at, params, samples, exact))
+            else:
+                parts.append(RunningAttention(some, own, at, params))
+        return history.attend_together(parts, size), sum(part.left_out for part in parts)

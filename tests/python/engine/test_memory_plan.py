@@ -83,6 +83,24 @@ def test_drafts_of_a_hybrid_keep_to_a_tenth_of_the_card():
     assert drafts == [15, 7, 1, 0]
 
 
+def test_long_steps_take_what_is_left_beside_the_longest_sequence_and_its_hot_rows():
+    card = {
+        "hot_bytes": lambda length, low: math.isqrt(length) * MIB,
+        "long_step_bytes": lambda tokens, low: 60_000 * tokens,
+    }
+    plans = [plan(gpu(int(free * GIB), **card)) for free in (6.6, 7.5, 9, 20)]
+    assert [(own.step_tokens, own.long_step_tokens) for own in plans] == [
+        (2048, 16384),
+        (8192, 16384),
+        (8192, 32768),
+        (8192, 65536),
+    ]
+    for own in plans:
+        long = 60_000 * (own.long_step_tokens - own.step_tokens) + own.gpu_retained_bytes
+        assert own.gpu_step_bytes + own.gpu_sequence_bytes - GIB + long == own.gpu_free
+    assert plan(gpu(20 * GIB, **card), 128 * K).long_step_tokens == plan(gpu(20 * GIB)).long_step_tokens == 0
+
+
 def test_fewer_requests_run_at_once_where_their_graph_copies_gigabytes_of_experts():
     card = gpu(8 * GIB, graph_bytes=lambda tokens: tokens * 180 * MIB)
     assert plan(card, 8 * K, speculative_tokens=0).sequences == 16

@@ -1,4 +1,4 @@
-"""Short prompts on a cached prefix, which the engine reads by an extend step."""
+"""Short prompts on a cached prefix, which the engine reads by an extend step, and what `auto` reads sparsely."""
 
 from unittest import mock
 
@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import models
-from engines import config_engine, drain, folder, greedy, outputs, passes, prompt, run, worker
+from engines import config_engine, drain, engine, folder, greedy, outputs, prompt, run, stock_model, worker
 from sparse_kv import SparseCache
+from sparse_kv.engine import cost
 from sparse_kv.models.loader import load_model
+from sparse_kv.models.spec import ModelSpec
+from sparse_kv.policies import sketch_prefill
 
 SPARSE = {"budget": 64, "kv_type": "FP32", "enable_cpu_offload": True, "extend_tokens": 40}
 DOCUMENT = prompt(1024)
@@ -88,14 +91,47 @@ def test_questions_run_beside_decodes_and_prefills(family, device):
     assert drain(llm) == dict(zip(numbers, want, strict=True))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_even_the_first_question_and_its_drafts_replay_graphs(family, caplog):
-    llm, eager = (with_document(family, device="cuda", speculative_tokens=7, enforce_eager=x) for x in (False, True))
-    before = worker(llm).backend.devices[torch.device("cuda", 0)].bytes()
-    for length in (1, 16, 17, 40):
-        with passes(llm) as seen:
-            got = asked(llm, prompt(length))
-        assert not seen and logprobs(got) == pytest.approx(logprobs(asked(eager, prompt(length))), abs=0.02)
-    assert "without a CUDA graph" not in caplog.text
-    assert worker(llm).backend.devices[torch.device("cuda", 0)].bytes() == before
+def densities(llm, *prompts):
+    return [outputs(llm, ids, greedy(2))[-1].usage.prefill_density for ids in prompts]
+
+
+@pytest.fixture
+def slow_machine(monkeypatch):
+    """The tiny model's dense attention takes a second for 100,000 pairs of a query and a key."""
+    shape = ModelSpec.of(stock_model().config).shape
+    speed = 1e5 * 4 * shape.layers * shape.q_heads * shape.head_dim
+    monkeypatch.setattr(cost, "operations_per_second", lambda *_: speed)
+
+
+def test_auto_reads_a_question_sparsely_only_where_the_dense_one_is_a_wait(slow_machine):
+    llm = engine(budget=32, extend_tokens="auto")
+    run(llm, [DOCUMENT], 1)
+    quick, slow, long = densities(llm, *(DOCUMENT + prompt(length) for length in (20, 30, 129)))
+    assert quick == long == 1 and slow < 0.1
+
+
+def test_auto_reads_a_prompt_sparsely_only_where_the_dense_reading_is_a_wait(slow_machine, monkeypatch):
+    monkeypatch.setattr(sketch_prefill, "SAMPLES_FACTOR", 0.1)
+    monkeypatch.setitem(sketch_prefill.SketchPrefillPolicy._min_lengths, "cpu", 0)
+    quick, slow, follow_up = densities(engine(prefill="auto"), prompt(3400), prompt(3500), prompt(3500) + prompt(600))
+    assert quick == follow_up == 1 > slow
+
+
+def test_on_this_machine_auto_leaves_short_work_dense(device):
+    llm = engine(budget=32, extend_tokens="auto", prefill="auto", device=device)
+    assert densities(llm, DOCUMENT * 5, DOCUMENT * 5 + prompt(30)) == [1, 1]
+
+
+def test_auto_finds_what_the_defaults_stored_and_not_the_other_way_round(tmp_path):
+    auto = {"cache_dir": tmp_path, "extend_tokens": "auto", "prefill": "auto"}
+    for options, ids in (({"cache_dir": tmp_path}, DOCUMENT), (auto, prompt(900))):
+        run(llm := engine(**options), [ids], 1)
+        llm.exit()
+    assert asked(engine(**auto), prompt(9))[-1].cached_tokens == 1024
+    assert outputs(engine(cache_dir=tmp_path), prompt(900), greedy(1))[-1].cached_tokens == 0
+
+
+@pytest.mark.parametrize("value", ["dense", "0", 1025])
+def test_a_bad_extend_tokens_is_named(value):
+    with pytest.raises(ValueError, match="extend_tokens is"):
+        engine(extend_tokens=value)

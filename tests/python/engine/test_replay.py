@@ -114,12 +114,11 @@ def entry(tokens, mode=Mode.DECODE, draft=False):
         ("llama", [entry(1)] * 5, "short decode", None),
         ("llama", [entry(3, draft=True)], None, None),
         ("llama", [entry(1), entry(3, draft=True)], None, "neither"),
-        ("llama", [entry(3, Mode.EXTEND)], "short decode", None),
-        ("llama", [entry(3, Mode.EXTEND)] * 2, "short decode", "neither"),
+        ("llama", [entry(3, Mode.EXTEND)], "short decode", "neither"),
         ("llama", [entry(1), entry(2, Mode.PREFILL)], "short decode", "neither"),
         ("llama", [entry(1, Mode.STREAMED_DECODE)], "short decode", "neither"),
         ("lfm2", [entry(1)], "recurrent", None),
-        ("lfm2", [entry(3, Mode.EXTEND)], "recurrent", "padding"),
+        ("lfm2", [entry(3, draft=True)], "recurrent", None),
     ],
 )
 def test_the_obstacle_to_a_replay_is_named_on_each_device(family, entries, on_cpu, on_gpu):

@@ -111,7 +111,7 @@ def test_the_gpu_selects_what_the_cpu_does(group, head_dim, block_size, mode):
         chosen.append(selected(attention))
         visible = reference.only(chosen[-1], 20001, 2 * group)
         close(got, reference.attention(tensors[0][1, -1:], tensors[1][1], tensors[2][1], visible)[0])
-    assert attention._backend.device(got.device)._decoders[2]._step_info[1, 4] == max(
+    assert attention._backend.device(got.device)._decoders[2, 1]._step_info[1, 4] == max(
         6 * block_size, min(2048, 12 * block_size)
     )
     for on_cpu, on_gpu in zip(*chosen, strict=True):
@@ -124,9 +124,9 @@ def test_a_step_with_nothing_for_the_cpu_reads_no_stale_buffer():
     device = attention._backend.device(tensors[0].device)
     with torch.inference_mode():
         attention._sequences[0].gpu[tensors[0].device].ring.rows[0][:, 13:] = torch.nan
-        for buffer in (device._decoders[1]._out, device._decoders[1]._lse, device._decoders[1]._token):
+        for buffer in (device._decoders[1, 1]._out, device._decoders[1, 1]._lse, device._decoders[1, 1]._token):
             buffer.fill_(torch.nan)
-        device._decoders[1]._workspace[512:4096] = 255
+        device._decoders[1, 1]._workspace[512:4096] = 255
     close(feed(attention, tensors, 9, 10, "generate")[0], reference.attention(*(x[0] for x in tensors))[0][9:])
     assert attention._cache.store.native.selected() == [[], []]
 

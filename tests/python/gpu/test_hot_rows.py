@@ -6,6 +6,7 @@ import torch
 import reference
 from operator_rig import fail_with_a_dead_worker, feed, operator, qkv, rig, selected
 from reference import close
+from sparse_kv.core import native
 from sparse_kv.gpu import sizes
 
 pytestmark = pytest.mark.gpu
@@ -15,7 +16,7 @@ SKETCH = {"anchor_type": "SKETCH", "block_size": 128, "block_selection_mode": "S
 def fetched(attention):
     attention._backend.synchronize()
     (device,) = attention._backend.devices.values()
-    return int(device._decoders[1]._bell.view(torch.int32)[3])
+    return int(device._decoders[1, 1]._bell.view(torch.int32)[3])
 
 
 @pytest.mark.parametrize("transform", [False, True])
@@ -117,3 +118,19 @@ def test_sequences_share_the_limit():
     tensors = qkv(40001, "cuda", batch=2)
     feed(attention, tensors, 0, 40000), feed(attention, tensors, 40000, 40001, "generate")
     assert 9e6 < sum(sequence.bytes("cuda") for sequence in attention._sequences) <= 12e6
+
+
+@pytest.mark.parametrize("kv_type", ["Q8_0", "Q4_0", "BF16"])
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_a_dense_question_takes_the_rows_that_are_hot_from_there(kv_type, spoiled):
+    first, second, outputs, sent = qkv(40040, "cuda"), qkv(40040, "cuda"), [], []
+    for limit in (0, "auto"):
+        attention = operator("cuda", max_seq_len=41000, kv_type=kv_type, gpu_cache_gb=limit, **SKETCH)
+        feed(attention, first, 0, 40000), feed(attention, first, 40000, 40001, "generate")
+        (device,), (state,) = attention._backend.devices.values(), attention._sequences[0].gpu.values()
+        if spoiled and limit:  # as if a step had evicted some rows
+            state.hot.words[0][native.cuda().HOT_HEADER :][:5000:1000] = 0
+        before = device.transfer.sent_bytes
+        outputs.append(feed(attention, second, 40000, 40040))
+        sent.append(device.transfer.sent_bytes - before)
+    assert torch.equal(*outputs) and sent[1] < 0.03 * sent[0]

@@ -70,9 +70,9 @@ def test_a_short_call_gives_each_token_the_logits_that_it_has_alone(options, dev
 def test_an_extend_step_that_leaves_nothing_out_equals_the_stock_model(family, device, monkeypatch):
     monkeypatch.setattr("sparse_kv.attention.backend.AttentionBackend.short_mode", lambda *_: Mode.EXTEND)
     (model, stock), ids = twins(family, device), tokens(630, 2, device)
-    cache = SparseCache(model.config, 200, "FP32", extend_tokens=30)
+    cache = SparseCache(model.config, 630, "FP32", extend_tokens=30)
     logits(model, ids[:, :600], cache)
-    close(logits(model, ids[:, 600:], cache), logits(stock, ids)[:, 600:], 0.03 if device.type == "cuda" else 2e-3)
+    close(logits(model, ids[:, 600:], cache), logits(stock, ids)[:, 600:], 2e-3)
 
 
 def test_a_question_is_sparse_and_closer_to_dense_with_a_larger_budget(device):

@@ -29,6 +29,15 @@ def policy(samples):
     return create_sparse_policy("SKETCH_PREFILL", samples=samples, min_length=0)
 
 
+def attend(q, k, v, edges, params, samples):
+    """Attends the tokens from the last edge on, over the earlier pieces. Also returns the pairs left out."""
+    at = edges[-1]
+    running = sampled.SampledAttention(q[at:], (k[at:], v[at:]), at, params, samples, 0)
+    for begin, end in itertools.pairwise(edges):
+        running.add(k[begin:end], v[begin:end], begin)
+    return running.finish(), running.left_out
+
+
 def steps(device):
     """The device's estimate, and its attention over a sample."""
     if device == "cpu":
@@ -57,7 +66,7 @@ def check_steps(position, count, softcap, device="cpu", dtype=torch.float32, dim
     offsets[:, 1] -= 30
     chances = estimate(queries, offsets, k[:position])
     scores = torch.einsum("rhtd,khd->rhtk", queries.double(), k[:position].double().repeat_interleave(2, 1))
-    want = (scores + offsets[..., None]).exp().sum(0).clamp(max=cpu.CERTAIN)
+    want = (scores + offsets[..., None]).exp().norm(dim=0).clamp(max=cpu.CERTAIN)
     assert (chances - want).abs().max() < 1.1 and not chances[1].any()
     out, lse = prefill.attend(q, k[position:], v[position:], 0, params)
     total = out.float().contiguous(), lse.contiguous()
@@ -88,10 +97,7 @@ def test_the_kernels_equal_their_definitions(dtype, dim, softcap):
 def test_with_samples_for_all_it_is_dense_over_any_pieces_and_with_learned_sinks(device, dtype, monkeypatch):
     monkeypatch.setattr(sampled, "MAX_KEYS", 300)
     (q, k, v), sinks = (x[0] for x in qkv(1200, device, dtype=dtype)), torch.tensor([1.0, 5, 7, 9], device=device)
-    pieces = [(k[a:b], v[a:b]) for a, b in itertools.pairwise([0, 1, 70, 890, 900])]
-    got, left_out = sampled.attend(
-        q[900:], (k[900:], v[900:]), pieces, 900, AttentionParams(0.1, sinks=sinks), 10**9, 0
-    )
+    got, left_out = attend(q, k, v, [0, 1, 70, 890, 900], AttentionParams(0.1, sinks=sinks), 10**9)
     want, lse = reference.attention(q[900:], k, v, scale=0.1)
     close(got, want * torch.sigmoid(lse - sinks)[..., None], TOLERANCES[dtype])
     assert left_out == 0
@@ -100,7 +106,7 @@ def test_with_samples_for_all_it_is_dense_over_any_pieces_and_with_learned_sinks
 def attend_last(q, k, v, samples, count=512):
     """The attention of the last queries, dense attention's, and the share of the earlier keys that they attended."""
     at, params = len(k) - count, AttentionParams(q.shape[2] ** -0.5)
-    got, left_out = sampled.attend(q[at:], (k[at:], v[at:]), [(k[:at], v[:at])], at, params, samples, 0)
+    got, left_out = attend(q, k, v, [0, at], params, samples)
     return got, reference.attention(q[at:], k, v)[0], 1 - left_out / (at * count)
 
 
@@ -153,8 +159,8 @@ def test_chunks_over_the_store_equal_the_same_rows_given_at_once(kv_type, device
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
 def test_a_prepared_model_reads_sparsely_and_only_the_prompt_s_end_is_exact(family, monkeypatch):
     monkeypatch.setitem(forward.CHUNKS, "cpu", 256)
-    (ours, stock), ids, exact, attend = twins(family), tokens(1024, 1), set(), sampled.attend
-    monkeypatch.setattr(sampled, "attend", lambda *args: exact.add((args[3], args[6])) or attend(*args))
+    (ours, stock), ids, exact, make = twins(family), tokens(1024, 1), set(), sampled.SampledAttention
+    monkeypatch.setattr(sketch_prefill, "SampledAttention", lambda *args: exact.add((args[2], args[5])) or make(*args))
     prepare(ours)
     for samples in (2, 10**9):
         cache = SparseCache(ours.config, kv_type="FP32", policy=policy(samples))

@@ -1,4 +1,4 @@
-"""The extend step against float64 attention, on the CPU and on a GPU."""
+"""Steps of several tokens of one sequence, against float64 attention and against one token at a time."""
 
 import random
 
@@ -16,8 +16,6 @@ from sparse_kv.core.options import CacheOptions, Shape
 from sparse_kv.core.pool import new_pool
 from sparse_kv.core.store import BlockStore
 from sparse_kv.ops.prefill import AttentionParams
-
-TF32 = 4e-3  # a GPU's products have ten bits
 
 
 def filled(device, q, k, v, past, threads=2, **options):
@@ -46,18 +44,8 @@ def rows(length, count, q_heads=4, kv_heads=2, dim=64):
     return torch.randn(count, q_heads, dim), *torch.randn(2, length + count, kv_heads, dim)
 
 
-def chosen(rig, count):
-    devices = rig.backend.devices.values()
-    return next((x.extended(count) for x in devices), None) or rig.backend.cache.store.native.selected()
-
-
-def visible(heads, past, count, q_heads):
-    own = torch.ones(count, past + count, dtype=torch.bool).tril(past) & (torch.arange(past + count) >= past)
-    return reference.only(heads, past + count, q_heads) | own
-
-
-def tolerance(device, kv_type="FP32"):
-    return TF32 if device.type == "cuda" else reference.rounding(kv_type)
+def one_by_one(rig, device, q, k, v, **params):
+    return torch.cat([step(rig, device, token, k, v, Mode.DECODE, **params) for token in q.split(1)])
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -68,11 +56,11 @@ def test_a_step_with_room_for_every_row_is_causal_attention(seed, device):
     q, k, v = rows(past, count, kv_heads * pick([1, 3, 4, 7]), kv_heads, dim)
     k, v = (reference.stored(x, kv_type) for x in (k, v))  # so that rows which a GPU holds exactly are the same
     options = {"kv_type": kv_type, "key_transform": False, "block_size": pick([16, 128, 130, 256])}
-    rig, cap = filled(device, q, k, v, past, budget=450, **options), pick([0.0, 3.0])
+    rig, cap = filled(device, q, k, v, past, budget=1024, **options), pick([0.0, 3.0])
     close(
         step(rig, device, q, k, v, softcap=cap),
         reference.attention(q, k, v, softcap=cap)[0],
-        tolerance(device, kv_type),
+        reference.rounding(kv_type),
     )
 
 
@@ -80,21 +68,31 @@ def test_a_step_with_room_for_every_row_is_causal_attention(seed, device):
 def test_transformed_rows_are_attended_as_they_read_back(dim, device):
     q, k, v = rows(600, 40, dim=dim)
     k[..., 3] += 20
-    rig = filled(device, q, k, v, 600, budget=450, kv_type="Q8_0", key_transform=True)
+    rig = filled(device, q, k, v, 600, budget=1024, kv_type="Q8_0", key_transform=True)
     close(step(rig, device, q, k, v), reference.attention(q, k, v)[0], 0.02)
 
 
-@pytest.mark.parametrize("mode", ["SEPARATE", "SHARED"])
-@pytest.mark.parametrize(("past", "count"), [(1000, 3), (2047, 9), (1500, 20)])
-def test_all_tokens_attend_all_the_chosen_rows_and_their_own_past(isa, past, count, mode, device):
-    q, k, v = rows(past, count)
-    rig = filled(device, q, k, v, past, budget=40, block_selection_mode=mode)
-    out, heads = step(rig, device, q, k, v), chosen(rig, count)
-    reach = rig.backend.options.extend_range(past, count)
-    unsketched = max(0, reach.window_begin - past // 128 * 128)
-    assert {len(set(head)) for head in heads} == {4 + reach.tokens + unsketched + past + 1 - reach.window_begin}
-    assert (heads[0] == heads[1]) == (mode == "SHARED")
-    close(out, reference.attention(q, k, v, visible(heads, past, count, 4))[0], tolerance(device))
+@pytest.mark.parametrize("seed", range(24))
+def test_each_token_gets_the_bits_that_it_has_alone(seed, device):
+    pick = random.Random(seed).choice
+    past, count = pick([1000, 2045, 2047, 2048, 3070]), pick([2, 3, 4, 5, 16, 33, 140])
+    q, k, v = rows(past, count + 3, 2 * pick([1, 4, 6]), 2, pick([32, 128, 256]))
+    options = {"kv_type": pick(["FP32", "BF16", "Q8_0"]), "block_size": pick([2, 16, 128, 130, 256])}
+    options |= {"budget": pick([12, 40, 300]), "block_selection_mode": pick(["SEPARATE", "SHARED"])}
+    together, alone = (filled(device, q, k, v, past, **options) for _ in range(2))
+    got = [step(together, device, some, k, v, pick([Mode.DECODE, Mode.EXTEND])) for some in q.split(count)]
+    assert torch.equal(torch.cat(got), one_by_one(alone, device, q, k, v))
+
+
+@pytest.mark.gpu
+def test_a_row_that_several_tokens_lack_is_fetched_once():
+    q, k, v = rows(5000, 4)
+    counts = []
+    for some in (q[:1], q[:1].expand(4, -1, -1)):
+        step(rig := filled("cuda", q, k, v, 5000, budget=300), "cuda", some, k, v)
+        (device,) = rig.backend.devices.values()
+        counts.append(int(device._decoders[1, len(some)]._bell.view(torch.int32)[3]))
+    assert 0 < counts[0] <= counts[1] < 1.1 * counts[0]
 
 
 @pytest.mark.parametrize("kv_type", ["Q8_0", "Q4_0"])
@@ -106,26 +104,6 @@ def test_a_key_that_one_token_alone_wants_is_attended(token, kv_type, device):
     v[4321] = 5
     rig = filled(device, q, k, v, 8000, budget=128, kv_type=kv_type)
     assert step(rig, device, q, k, v)[token, 5].min() > 4.5
-    assert len(chosen(rig, 30)[1]) < 800
-
-
-def test_the_chosen_rows_hold_nearly_the_most_that_any_could(device):
-    q, k, v = rows(6000, 32, dim=128)
-    k[..., :32] *= 3
-    rig = filled(device, q, k, v, 6000, budget=200)
-    step(rig, device, q, k, v)
-    weights = reference.weights(q, k).softmax(-1).unflatten(0, (2, 2)).sum((1, 2))[:, :6000]
-    for own, head in zip(weights, chosen(rig, 32), strict=True):
-        assert own[head[:-1]].sum() > 0.7 * own.topk(len(head)).values.sum()
-
-
-def test_the_sample_stands_in_for_rows_that_are_left_out(device):
-    q, k, v = rows(9000, 8)
-    q, v[4:8900] = q / 20, v[4:8900] + 3  # wide attention, and a window unlike the rest
-    rig = filled(device, q, k, v, 9000, budget=200)
-    out, want = step(rig, device, q, k, v), reference.attention(q, k, v)[0]
-    unweighted = reference.attention(q, k, v, visible(chosen(rig, 8), 9000, 8, 4))[0]
-    assert (out - want).mean().abs() < 0.3 * (unweighted - want).mean().abs()
 
 
 @pytest.mark.parametrize("sliding", [1, 7, 100, 600, 5000])
@@ -133,7 +111,7 @@ def test_each_token_has_its_own_sliding_window(sliding, device):
     q, k, v = rows(900, 21)
     behind = torch.arange(900, 921)[:, None] - torch.arange(921)
     out = step(filled(device, q, k, v, 900, budget=64), device, q, k, v, sliding=sliding)
-    close(out, reference.attention(q, k, v, (behind >= 0) & (behind < sliding))[0], tolerance(device))
+    close(out, reference.attention(q, k, v, (behind >= 0) & (behind < sliding))[0])
 
 
 @pytest.mark.parametrize(("block_size", "count"), [(128, 5), (128, 300), (16, 70), (256, 40)])
@@ -155,18 +133,17 @@ def test_a_step_after_a_rewind_finds_the_rows_that_left_the_gpu(device):
         rig.backend.synchronize()
         rig.sequence.truncate(1500)
         outputs.append(step(rig, device, q, k, v))
-    close(*outputs, tolerance(device))
+    close(*outputs)
 
 
 def test_the_result_does_not_depend_on_hot_rows_or_threads(device):
     q, k, v = rows(5000, 24)
     rig = filled(device, q, k, v, 5000, budget=300)
-    first, heads = step(rig, device, q, k, v), chosen(rig, 24)
+    first = step(rig, device, q, k, v)
     rig.sequence.truncate(5000)
     assert torch.equal(step(rig, device, q, k, v), first)
     other = filled(device, q, k, v, 5000, threads=1, budget=300)
     close(step(other, device, q, k, v), first)
-    assert chosen(other, 24) == heads
 
 
 def test_rows_that_cannot_be_stored_are_refused_and_change_nothing(device):

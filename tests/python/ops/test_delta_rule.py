@@ -1,0 +1,69 @@
+"""The gated delta rule's kernels, against transformers' own layer in float64."""
+
+import copy
+import random
+
+import pytest
+import torch
+import transformers
+
+from engines import assert_stock, exact_engine, prompt, run
+from sparse_kv.models import delta_rule
+from sparse_kv.models.packed_recurrence import _cache_name
+
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.004}
+PLACES = [("cpu", torch.float32), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in TOLERANCES)]
+
+
+def layer_and_cache(pick):
+    heads = {"linear_num_key_heads": (keys := pick([1, 2])), "linear_num_value_heads": keys * pick([1, 3])}
+    dims = {"linear_key_head_dim": pick([6, 32, 128]), "linear_value_head_dim": pick([10, 64, 128])}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 8, "linear_conv_kernel_dim": pick([2, 4, 8])}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5_text", layer_types=["linear_attention"], **sizes, **heads, **dims
+    )
+    mixer = transformers.AutoModel.from_config(config).layers[0].linear_attn
+    for weight in mixer.parameters():
+        weight.data.normal_(0, 0.3)
+    return mixer.double(), transformers.DynamicCache(config=config)
+
+
+def state_of(cache):
+    own = cache.layers[0]
+    return {"conv.0": own.conv_states[0].clone(), "recurrent.0": own.recurrent_states[0].clone()}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("device", "dtype"), PLACES)
+@pytest.mark.parametrize("seed", range(8))
+def test_outputs_and_states_equal_the_layer_s_and_have_the_same_bits_alone(seed, device, dtype):
+    pick = random.Random(seed).choice
+    (mixer, cache), batch, count = layer_and_cache(pick), pick([1, 3]), pick([1, 2, 5])
+    hidden, how = torch.randn(batch, 9 + count, 32, dtype=torch.float64), {_cache_name(mixer): cache}
+    mixer(hidden[:, :9], **how)
+    dtypes = {"conv.0": dtype, "recurrent.0": pick([dtype, torch.float32])}
+    state = {name: x.to(device, dtypes[name]).contiguous() for name, x in state_of(cache).items()}
+    ours, alone, tokens = copy.deepcopy(mixer).to(device, dtype), copy.deepcopy(state), hidden[:, 9:].to(device, dtype)
+    for name in delta_rule.INPUT_PROJECTIONS:  # whose last bits would follow the number of tokens
+        ours._modules[name].register_forward_hook(lambda own, x, _: (x[0].double() @ own.weight.double().T).to(dtype))
+    steps = delta_rule.decode(ours, tokens, state)
+    for i in range(count):
+        want = {"out": mixer(hidden[:, 9 + i, None], **how)[:, 0], **state_of(cache)}
+        got = state if i == count - 1 else {name: x[i] for name, x in steps.kept.items()}
+        for name, x in (got | {"out": steps.out[:, i]}).items():
+            assert (x.cpu() - want[name]).norm() < TOLERANCES[dtype] * want[name].norm(), name
+        delta_rule.decode(ours, tokens[:, i, None], alone)
+        assert all(torch.equal(alone[name], got[name]) for name in alone)
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_the_engine_takes_the_kernels_only_if_they_agree_with_the_model(spoiled, device, monkeypatch):
+    decode, calls = delta_rule.decode, []
+
+    def counted(*given):
+        calls.append(steps := decode(*given))
+        return steps._replace(out=-steps.out) if spoiled else steps
+
+    monkeypatch.setattr(delta_rule, "decode", counted)
+    assert_stock("qwen3_5_text", [prompt(40)], run(exact_engine("qwen3_5_text", device=device), [prompt(40)]))
+    assert all(calls) and (len(calls) == 1) == spoiled
