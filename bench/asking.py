@@ -55,22 +55,26 @@ class Asker:
         with mock.patch.object(backend, "short_mode", lambda *_: mode) if mode else contextlib.nullcontext():
             return self.ask(self.document[at : at + tokens], 3).first_seconds
 
-    def token_seconds(self, tokens: int) -> float:
+    def token_seconds(self, tokens: int, drafts: bool = False) -> float:
         """Returns the median time from one token of an answer to the next."""
-        return statistics.median(self.ask([1] * 8, tokens, ignore_eos=True).step_seconds)
+        return statistics.median(self.ask([1] * 8, tokens, drafts, ignore_eos=True).step_seconds)
 
     def reading_rate(self, tokens: int) -> float:
         """Returns the tokens a second at which more of the document would be read."""
         return tokens / sum(self.ask(self.random.integers(1000, 100_000, tokens), 1).step_seconds)
 
-    def kernel_milliseconds(self, count: int = 20) -> dict[str, float]:
+    def sent_bytes(self) -> int:
+        """Returns the bytes of whole blocks that have crossed the bus to the GPU so far."""
+        return self.engine.info.cache.transfer(self.engine.model.device).sent_bytes
+
+    def kernel_milliseconds(self, count: int = 20, drafts: bool = False) -> dict[str, float]:
         """Returns what each kernel adds to a decode step."""
         schedule, before_step = torch.profiler.schedule(wait=15, warmup=2, active=count, repeat=1), self.before_step
         with (
             torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], schedule=schedule) as profile,
             mock.patch.object(self, "before_step", lambda request: (before_step(request), profile.step())),
         ):
-            self.token_seconds(count + 20)
+            self.token_seconds(count + 24, drafts)
         return {name: 1e3 * seconds / count for name, seconds in harness.kernel_seconds(profile).items()}
 
     def lengthen(self, length: int) -> None:
@@ -83,13 +87,11 @@ class Asker:
         own = engine.executor.worker
         sequence, device = own.sequences[request.prefix.id], own.device
         sequence.recurrent = run_trial(own.model, own.spec)[1].read(1)[0] if own.spec.recurrent_layers else {}
-        harness.write_random(
-            Rig(own.backend, sequence), length, device, 4096 if own.cache.options.low_memory else 32768
-        )
+        harness.write_random(Rig(own.backend, sequence), length, device, 4096 if own.plan.small_pieces else 32768)
         own.prepare_for_decoding(sequence)
         if own.speculator is not None:
             track = own.speculator.tracks[request.prefix.id]
-            harness.write_random(Rig(own.speculator.backend, track.rows), length, device)
+            harness.write_random(Rig(own.speculator.backend, track.rows), length, device, 4096)
             track.tokens, track.hidden = [], track.hidden[-1:]
         engine.scheduler.update(request, length, (length,) if sequence.recurrent else ())
         engine.abort(request.id)

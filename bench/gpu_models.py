@@ -9,12 +9,10 @@ Memory is what the driver counts, with the CUDA context.
 """
 
 import argparse
-import contextlib
 import json
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -61,13 +59,6 @@ def random_packed(
     return PackedWeight.of_rows(groups.flatten(-2).to(device), format, columns, dtype, device, transposed)
 
 
-@contextlib.contextmanager
-def packing_at_random() -> Iterator[None]:
-    """Has a model that is quantized in this block get random codes, and no identity."""
-    with mock.patch.object(PackedWeight, "of", random_packed), mock.patch.object(packing, "source_sums", lambda _: {}):
-        yield
-
-
 def as_published(self: Any, module: Any, name: str, weight: torch.Tensor) -> str | None:
     """gpt-oss has its experts in MXFP4, and all else in bfloat16."""
     return "MXFP4" if name in packing.EXPERT_WEIGHTS else None
@@ -84,7 +75,8 @@ def start(args: argparse.Namespace) -> Engine:
     format = as_published if config.model_type == "gpt_oss" else packing.Packer._format
     with (
         tempfile.TemporaryDirectory() as folder,
-        packing_at_random(),
+        mock.patch.object(PackedWeight, "of", random_packed),
+        mock.patch.object(packing, "source_sums", lambda _: {}),
         mock.patch.object(packing.Packer, "_format", format),
     ):
         if args.config is None:

@@ -1,7 +1,6 @@
 """What the benchmarks share: a random-weight Llama-8B, its peers, timing and reports."""
 
 import collections
-import itertools
 import json
 import re
 import sys
@@ -26,6 +25,7 @@ from sparse_kv.engine import worker
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.memory_plan import plan_memory
 from sparse_kv.engine.model import Model
+from sparse_kv.engine.request import Request
 from sparse_kv.models import hook
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.spec import ModelSpec
@@ -163,30 +163,33 @@ class WalkingQueries:
 
 
 class WalkingTokens:
-    """The same for steps of several tokens, in every model that is loaded later: the walk goes from token to token."""
+    """The same for one sequence's steps of up to so many `tokens`: the walk goes from token to token."""
 
-    STEP, LENGTH = 256, 512  # the most tokens of a step, and of the walk
-
-    def __init__(self, correlation: float) -> None:
-        self._walk, self._queries = (
-            random_rows(LAYERS, 1, Q_HEADS, self.LENGTH),
-            random_rows(LAYERS, 1, Q_HEADS, self.STEP),
-        )
-        for before, own in itertools.pairwise(self._walk.unbind(3)):
-            own.mul_((1 - correlation**2) ** 0.5).add_(before, alpha=correlation)
-        self._signs = torch.ones_like(self._walk[:, :, :, :1])
+    def __init__(self, tokens: int, correlation: float = CORRELATION) -> None:
+        steps = torch.arange(tokens + 1, device="cuda")
+        # Each token's share of the query before the step's first, and of each token's own noise.
+        self._shares = (correlation ** (steps[1:, None] - steps).clamp(min=0)).tril(1).bfloat16()
+        self._shares[:, 1:] *= (1 - correlation**2) ** 0.5
+        self._queries, self._generated = torch.empty(0), 0
         AttentionInterface.register(hook.NAME, self._attend)
 
     def _attend(self, module: Any, q: torch.Tensor, *rest: Any, **more: Any) -> Any:
-        return hook.attention(module, self._queries[module.layer_idx, :, :, : q.shape[2]], *rest, **more)
+        if q.shape[2] <= len(self._shares):
+            if not len(self._queries):
+                sizes = module.config.num_hidden_layers, 1, q.shape[1], len(self._shares)
+                self._queries = random_rows(*sizes, head_dim=q.shape[3])
+            q, more["scaling"] = self._queries[module.layer_idx, :, :, : q.shape[2]], None
+        return hook.attention(module, q, *rest, **more)
 
-    def restart(self) -> None:
-        """Starts a walk that has nothing in common with the last, by giving its channels new signs."""
-        self._signs = torch.randn_like(self._signs).sign()
-        torch.mul(self._walk[:, :, :, : self.STEP], self._signs, out=self._queries)
-
-    def move_to(self, token: int, count: int = 16) -> None:
-        torch.mul(self._walk[:, :, :, token : token + count], self._signs, out=self._queries[:, :, :, :count])
+    @torch.inference_mode()
+    def follow(self, request: Request) -> None:
+        """Walks on from the last token that the request has taken. A new request starts a new walk."""
+        taken, self._generated = len(request.output) - self._generated, len(request.output)
+        sources = random_rows(*self._queries.shape[:3], len(self._shares) + 1, head_dim=self._queries.shape[4])
+        if request.output:
+            last = taken if self._generated > 1 else len(request.prompt) - request.cached_tokens
+            sources[:, :, :, 0] = self._queries[:, :, :, min(last, len(self._shares)) - 1]
+        torch.matmul(self._shares, sources, out=self._queries)
 
 
 def token_seconds(step: Callable[[torch.Tensor], torch.Tensor], tokens: int = 40) -> float:

@@ -24,6 +24,7 @@ import harness
 from asking import Asker
 from sparse_kv import prepare
 from sparse_kv.cli.output import quiet_libraries, write_json
+from sparse_kv.core.defaults import EXTEND_TOKENS
 from sparse_kv.documents.answering import Document
 from sparse_kv.documents.model import DocumentModel
 from sparse_kv.documents.sources import read_document
@@ -40,11 +41,12 @@ ESSAY = "Write a long essay on the people in the document, and on what happens t
 
 
 def setting_named(name: str, length: int, model: DocumentModel) -> settings.Setting:
-    """Makes "defaults", "extend", "prefill", a format such as "BF16", or a multiple of the budget such as "2x"."""
-    budget = str(round(float(name[:-1]) * settings.parse_budget("auto", length))) if name.endswith("x") else "auto"
-    kv_type, extend = "Q8_0" if name.islower() else name, 128 if name == "extend" else 1
-    own = settings.settings_for(length, ["SKETCH"], [budget], kv_type, [], [extend])
-    if name == "prefill":
+    """Makes "defaults", or one of changes joined by "+": "extend", "prefill", a format, a multiple of the budget."""
+    parts, usual = name.split("+"), settings.parse_budget("auto", length)
+    budget = next((str(round(float(x[:-1]) * usual)) for x in parts if x.endswith("x")), "auto")
+    kv_type = next((x for x in parts if not x.islower()), "Q8_0")
+    own = settings.settings_for(length, ["SKETCH"], [budget], kv_type, [], [EXTEND_TOKENS if "extend" in parts else 1])
+    if "prefill" in parts:
         own = settings.prefill_settings(["sketch"], length, model.device.type, kv_type, own)
     return own[-1]
 
@@ -62,7 +64,7 @@ def quality(
 ) -> list[Result]:
     """Returns the reference's result, and then each setting's."""
     seeds, readings, start = range(args.seed, args.seed + documents), Readings(args.readings), time.perf_counter()
-    trials = [Trial.make(model.chat, prose, length, TEXT_TOKENS, cases, 0, seed) for seed in seeds]
+    trials = [Trial.make(model.chat, prose, length, TEXT_TOKENS, cases, args.turns, seed) for seed in seeds]
     results = [run.score_reference(model, trials, GENERATED, args.seed, readings, lambda _: None)]
     for name in args.settings:
         if name == "noise":
@@ -125,6 +127,8 @@ def speed(model: DocumentModel, ids: list[int], out: harness.Report) -> None:
         return {"fetched": statistics.fmean(layers), "in_the_worst_layer": max(layers)}
 
     out.add(tokens=len(ids), what="the defaults", **with_document(model, ids, essay))
+    sparse = {"prefill": "sketch", "extend_tokens": EXTEND_TOKENS}
+    out.add(tokens=len(ids), what="sparse reading and questions", **with_document(model, ids, essay, **sparse))
     with harness.no_spare_memory():
         out.add(tokens=len(ids), what="no spare memory", **with_document(model, ids, essay))
         out.add(
@@ -143,11 +147,12 @@ def main() -> None:
     parser.add_argument("--context", type=int, help="for the lengths past the model's own")
     parser.add_argument("--cases", type=int, nargs="+", default=[400], help="look-ups a document; one, or one a length")
     parser.add_argument("--documents", type=int, nargs="+", default=[2], help="one number, or one a length")
+    parser.add_argument("--turns", type=int, default=0, help="of conversation, before the questions")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--settings",
         nargs="*",
-        default=["noise", "defaults", "extend", "prefill"],
+        default=["noise", "defaults", "extend", "prefill+extend"],
         help="also a format, such as BF16, or a multiple of the budget, such as 2x",
     )
     parser.add_argument("--speed", action="store_true", help="time an essay too, and count the rows that are fetched")

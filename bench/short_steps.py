@@ -37,11 +37,13 @@ REPEAT = "Repeat this passage word for word:\n\n{}"
 
 
 def questions(report: harness.Report, asker: Asker) -> None:
-    first, *later = (asker.first_token_seconds(QUESTION_TOKENS) for _ in range(8))
-    memory = {"gpu_gb": torch.cuda.max_memory_allocated() / 1e9} if torch.cuda.is_initialized() else {}
-    ours, dense = statistics.median(later), min(asker.first_token_seconds(QUESTION_TOKENS, Mode.PREFILL) for _ in "abc")
+    first, *later = (asker.first_token_seconds(QUESTION_TOKENS) for _ in range(4))
+    on_gpu = asker.engine.model.device.type == "cuda"
+    before = asker.sent_bytes() if on_gpu else 0
+    ours, dense = statistics.median(later), min(asker.first_token_seconds(QUESTION_TOKENS, Mode.PREFILL) for _ in "ab")
     row = {"tokens": len(asker.document), "first_s": first, "later_s": ours, "dense_s": dense}
-    report.add(part="questions", **row, times_dense=dense / ours, **memory)
+    more = {"dense_bus_gb": (asker.sent_bytes() - before) / 2e9, "gib": harness.used_gib()} if on_gpu else {}
+    report.add(part="questions", **row, times_dense=dense / ours, **more)
 
 
 def sweep(report: harness.Report, asker: Asker, sizes: list[int], repeats: int) -> None:
@@ -115,11 +117,10 @@ def forced(engine: Engine, answer: list[int]) -> Iterator[None]:
 
 
 def gpu_asker(longest: int, correlation: float) -> Asker:
-    walk = harness.WalkingTokens(correlation)
-    engine = harness.random_engine(
-        harness.llama_8b_config(), max_model_len=longest + 2 * K, extend_tokens=EXTEND_TOKENS
+    walk, options = harness.WalkingTokens(EXTEND_TOKENS, correlation), {"extend_tokens": EXTEND_TOKENS}
+    return Asker(
+        harness.random_engine(harness.llama_8b_config(), max_model_len=longest + 2 * K, **options), walk.follow
     )
-    return Asker(engine, lambda request: walk.move_to(len(request.output)) if request.output else walk.restart())
 
 
 def on_gpu(report: harness.Report, args: argparse.Namespace) -> None:

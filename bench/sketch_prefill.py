@@ -1,30 +1,37 @@
 """A whole reading with SKETCH_PREFILL beside the dense one.
 
-python bench/sketch_prefill.py --text book.txt      # on a CPU: granite, through the engine as `sparse-kv index` runs it
-python bench/sketch_prefill.py --density 0.25       # on a GPU: a prepared Llama-8B with random weights, within 24 GB
+python bench/sketch_prefill.py --text book.txt  # on a CPU: granite, through the engine as `sparse-kv index` runs it
+python bench/sketch_prefill.py --density 0.25  # on a GPU: the engine on a random Llama-8B, within 24 GiB
 
 Random weights have nothing to find. So on a GPU the estimate runs, and its chances are then replaced by random ones
-that give the whole reading about that density. They scatter each tile's keys widely.
+that give a reading of 128K about that density, and a longer one the same sampled share. They scatter each tile's keys
+widely. One reading serves all --lengths, so the engine's plan is that for the longest.
 """
 
 import argparse
-import functools
+import contextlib
+import gc
 import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 
 import harness
+from asking import Asker
 from harness import K
 from server_rig import GRANITE
-from sparse_kv import HybridPolicy, SparseCache, create_sparse_policy, prepare
+from sparse_kv.bench.workloads import Q_HEADS
 from sparse_kv.core.native import cpu
 from sparse_kv.documents.answering import Document
 from sparse_kv.documents.model import DocumentModel
-from sparse_kv.models.forward import last_logits
+from sparse_kv.engine.step_loop import StepLoop
+from sparse_kv.ops.sampled import MAX_KEYS, TILE
 from sparse_kv.policies.sketch_prefill import SPANS, SketchPrefillPolicy
+
+DENSITY_AT = 128
 
 
 def on_cpu(report: harness.Report, args: argparse.Namespace) -> None:
@@ -41,51 +48,57 @@ def on_cpu(report: harness.Report, args: argparse.Namespace) -> None:
             document.engine.close()
 
 
-def with_density(density: float, tokens: int) -> Any:
+def with_density(density: float) -> Any:
     """Replaces the GPU's chances, allowing for what is always dense: the first tokens, and each span's own."""
     from sparse_kv.ops import triton_sampled
 
-    span, estimate = SPANS["cuda"], triton_sampled.estimate
+    span, estimate, tokens = SPANS["cuda"], triton_sampled.estimate, DENSITY_AT * K
     first = SketchPrefillPolicy._min_lengths["cuda"] - span
     dense = (first**2 + (tokens - first) * span) / tokens**2
     most = round(2 * max(0, density - dense) / (1 - dense) * cpu.CERTAIN)
-    noise = functools.cache(lambda size: torch.randint(most + 1, size, dtype=torch.int16, device="cuda"))
+    noise = torch.randint(most + 1, (Q_HEADS * span // TILE * MAX_KEYS,), dtype=torch.int16, device="cuda")
 
     def replaced(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-        return noise(estimate(queries, offsets, k).shape)
+        chances = estimate(queries, offsets, k)
+        return noise[: chances.numel()].view(chances.shape) if chances.is_contiguous() else chances
 
     return mock.patch.object(triton_sampled, "estimate", replaced)
 
 
-def read(model: Any, name: str, tokens: int) -> dict[str, float]:
-    policy = HybridPolicy(create_sparse_policy("SKETCH_PREFILL"), None) if name == "sketch" else None
-    cache = SparseCache(model.config, policy=policy)
-    torch.cuda.reset_peak_memory_stats()
-    start = time.perf_counter()
-    int(last_logits(model, cache, harness.random_ids(tokens)).argmax())
-    row = {"s": time.perf_counter() - start, "density": cache.stats()["prefill_density"]}
-    return row | {"gpu_gb": torch.cuda.max_memory_allocated() / 1e9}
+def read(asker: Asker, lengths: list[int]) -> list[dict[str, float]]:
+    """Reads a new document of the last length. Returns the seconds and the bus's bytes up to each, and the density."""
+    engine, rows = asker.engine, list[dict[str, float]]()
+    engine.reset_prefix_cache()
+    asker.document = asker.random.integers(1000, 100_000, lengths[-1], np.int32)
+    start, before = time.perf_counter(), asker.sent_bytes()
+    for output in StepLoop(engine).run(engine.new_document(asker.document)):
+        if output.computed_tokens >= lengths[len(rows)]:
+            seconds, sent = time.perf_counter() - start, (asker.sent_bytes() - before) / 1e9
+            rows.append({"tokens": output.computed_tokens, "s": seconds, "bus_gb": sent, "gib": harness.used_gib()})
+        if output.usage is not None:
+            rows[-1]["density"] = output.usage.prefill_density
+    return rows
 
 
-def kernel_seconds(model: Any, tokens: int) -> dict[str, float]:
+def kernel_seconds(asker: Asker, tokens: int) -> dict[str, float]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        whole = read(model, "sketch", tokens)["s"]
+        whole = read(asker, [tokens])[0]["s"]
     return {"whole": whole, **harness.kernel_seconds(profile)}
 
 
 def on_gpu(report: harness.Report, args: argparse.Namespace) -> None:
-    harness.on_card(24)
-    model, lengths = prepare(harness.llama_8b()), [K * n for n in args.lengths or [128, 512]]
+    lengths, seconds = sorted(K * n for n in args.lengths or [DENSITY_AT]), dict[int, float]()
     for name in args.prefills:
-        read(model, name, 40 * K)  # cuDNN and Triton compile
-    for tokens in lengths:
-        with with_density(args.density, tokens):
-            rows = {name: read(model, name, tokens) for name in args.prefills}
-        for name, row in rows.items():
-            report.add(prefill=name, tokens=tokens, **row, times_first=rows[args.prefills[0]]["s"] / row["s"])
-    if args.profile:
-        with with_density(args.density, lengths[0]):
-            report.add(what="seconds by kernel", **kernel_seconds(model, lengths[0]))
+        gc.collect()
+        with with_density(args.density) if name == "sketch" else contextlib.nullcontext():
+            engine = harness.random_engine(harness.llama_8b_config(), max_model_len=lengths[-1] + K, prefill=name)
+            report.add(prefill=name, step_tokens=engine.plan.step_tokens, long_step_tokens=engine.plan.long_step_tokens)
+            read(asker := Asker(engine), [48 * K])  # cuDNN and Triton compile
+            for length, row in zip(lengths, read(asker, lengths), strict=True):
+                report.add(prefill=name, **row, times_first=seconds.setdefault(length, row["s"]) / row["s"])
+            if args.profile:
+                report.add(what="seconds by kernel", **kernel_seconds(asker, lengths[0]))
+            engine.close()
 
 
 def main() -> None:

@@ -157,6 +157,7 @@ SKV_DECODER odd(const auto& block, auto half) { return block.to_float(half * 2u 
 
 struct IQ2_XXS {
   static constexpr WeightTraits kTraits = ggml_traits("IQ2_XXS", 256, 66, 32, 64);
+  static constexpr int kGridWords = 512;
   SKV_DECODER scale(const auto& block) {
     return block.f16(0) * 0.125f * odd(block, block.template field<4>([](int i) { return 8 * 6 + i / 32 * 64 + 28; }));
   }
@@ -169,6 +170,7 @@ struct IQ2_XXS {
 
 struct IQ2_XS {
   static constexpr WeightTraits kTraits = ggml_traits("IQ2_XS", 256, 74, 16, 64);
+  static constexpr int kGridWords = 1024;
   SKV_DECODER scale(const auto& block) { return block.f16(0) * 0.125f * odd(block, packed<66, 4, 16>(block)); }
   SKV_DECODER codes(const auto& block) {
     const auto both = packed<2, 16, 8>(block);
@@ -178,6 +180,7 @@ struct IQ2_XS {
 
 struct IQ2_S {
   static constexpr WeightTraits kTraits = ggml_traits("IQ2_S", 256, 82, 16, 64);
+  static constexpr int kGridWords = 2048;
   SKV_DECODER scale(const auto& block) { return block.f16(0) * 0.125f * odd(block, packed<74, 4, 16>(block)); }
   SKV_DECODER codes(const auto& block) {
     return with_signs(half_row(block, packed<2, 8, 8>(block) | packed<66, 2, 8>(block) << 8), bit_each<34>(block));
@@ -186,6 +189,7 @@ struct IQ2_S {
 
 struct IQ3_XXS {
   static constexpr WeightTraits kTraits = ggml_traits("IQ3_XXS", 256, 98, 32, 64);
+  static constexpr int kGridWords = 256;
   SKV_DECODER scale(const auto& block) {
     return block.f16(0) * 0.25f * odd(block, block.template field<4>([](int i) { return 8 * 66 + i / 32 * 32 + 28; }));
   }
@@ -197,6 +201,7 @@ struct IQ3_XXS {
 
 struct IQ3_S {
   static constexpr WeightTraits kTraits = ggml_traits("IQ3_S", 256, 110, 32, 64);
+  static constexpr int kGridWords = 512;
   SKV_DECODER scale(const auto& block) { return block.f16(0) * odd(block, packed<106, 4, 32>(block)); }
   SKV_DECODER codes(const auto& block) {
     return with_signs(block.grid(packed<2, 8, 4>(block) | packed<66, 1, 4>(block) << 8), bit_each<74>(block));
@@ -212,6 +217,7 @@ SKV_DECODER eighths(const auto& block, auto row, auto down) {
 
 struct IQ1_S {
   static constexpr WeightTraits kTraits = ggml_traits("IQ1_S", 256, 50, 32, 17);
+  static constexpr int kGridWords = 4096;
   SKV_DECODER scale(const auto& block) {
     return block.f16(0) * 0.125f * odd(block, packed<34, 16, 32>(block) >> 12 & 7u);
   }
@@ -223,6 +229,7 @@ struct IQ1_S {
 
 struct IQ1_M {
   static constexpr WeightTraits kTraits = ggml_traits("IQ1_M", 256, 56, 16, 17);
+  static constexpr int kGridWords = 4096;
 
   // The block's float16 lies in the top nibbles of the four 16-bit words that hold the groups' scales.
   template <int Word>

@@ -12,11 +12,13 @@
 
 namespace skv::cuda {
 
-// Reads a block of F for the four weights from `place` on.
+// Reads a block of F for the four weights from `place` + `lane` on. The first is the same in all lanes, and mostly a
+// constant. The two have no bit in common, so each adds its own part to where a field lies, and the lane's part is
+// worked out only once.
 template <class F>
 struct BlockReader {
   const uint8_t* block;  // aligned as a block of a matrix is
-  unsigned place;
+  unsigned place, lane;
   const uint32_t* words;  // the grid
 
   __device__ uint32_t half_word(int at) const {
@@ -30,22 +32,24 @@ struct BlockReader {
     return *reinterpret_cast<const uint32_t*>(block + at);
   }
 
-  __device__ uint32_t first() const { return place; }
+  __device__ uint32_t first() const { return place | lane; }
   __device__ float f16(int at) const { return as_f16(half_word(at)); }
 
-  // A field whose width is a power of two starts on a multiple of it.
+  // A field whose width is a power of two starts on a multiple of it. Another may have one byte after it read.
   template <int Width, class Where>
   __device__ uint32_t field(Where where) const {
-    const unsigned bit = where(place);
-    if constexpr (Width == 16) return half_word(bit / 8);
-    const uint32_t upper = 8 % Width ? block[(bit + Width - 1) / 8] << 8 : 0;
-    return (block[bit / 8] | upper) >> bit % 8 & ((1u << Width) - 1);
+    const unsigned fixed = where(place), bit = fixed % 8 + where(lane) - where(0);
+    const int at = bit / 8 + fixed / 8;
+    if constexpr (Width == 16) return half_word(at);
+    const uint32_t upper = 8 % Width ? block[at + 1] << 8 : 0;
+    return (block[at] | upper) >> bit % 8 & ((1u << Width) - 1);
   }
 
   template <int Width, int Run, int To = 0>
   __device__ uint32_t bits(int at) const {
-    const uint32_t bytes = word(at + place / (Run * 8 / Width) * Run + place % Run);
-    return (bytes >> place / Run % (8 / Width) * Width & ((1u << Width) - 1) * weights::kEachByte) << To;
+    const auto offset = [](unsigned i) -> int { return i / (Run * 8 / Width) * Run + i % Run; };
+    const uint32_t bytes = word(offset(lane) + (at + offset(place)));
+    return (bytes >> first() / Run % (8 / Width) * Width & ((1u << Width) - 1) * weights::kEachByte) << To;
   }
 
   template <int... Table>
@@ -59,7 +63,7 @@ struct BlockReader {
                        0x3210 | (picks & 0x8888) >> 1);
   }
 
-  __device__ uint32_t grid(uint32_t index) const { return __ldg(words + index); }
+  __device__ uint32_t grid(uint32_t index) const { return words[index]; }
   __device__ float to_float(uint32_t x) const { return x; }
   __device__ float as_f32(uint32_t x) const { return __uint_as_float(x); }
   __device__ float as_f16(uint32_t x) const { return __half2float(__ushort_as_half(x)); }
@@ -69,6 +73,12 @@ struct BlockReader {
 template <class F>
 constexpr bool kIsStaged =
     F::kTraits.ggml && !std::is_same_v<F, weights::Q8_0_GGML> && !std::is_same_v<F, weights::Q4_0_GGML>;
+
+template <class F>
+constexpr int kGridWords = 0;
+template <class F>
+  requires requires { F::kGridWords; }
+constexpr int kGridWords<F> = F::kGridWords;
 
 constexpr int kStagedColumns = 256;
 
@@ -82,30 +92,37 @@ struct StagedBlocks {
   const uint8_t* blocks;
   const uint32_t* grid;
 
-  // Starts the copy, for lane t. The chunks at a matrix's ends may hold bytes that are not its own, which no one reads.
-  __device__ void fetch(const PackedMatrix& matrix, int64_t row, int span, int t, uint4* chunks) {
-    const int row_bytes = matrix.columns / F::kTraits.block * F::kTraits.bytes;
-    const uint8_t* begin = matrix.data + row * row_bytes + span * kBytes;
-    const int skipped = reinterpret_cast<uintptr_t>(begin) % 16, end = skipped + min(kBytes, row_bytes - span * kBytes);
-    __syncwarp();  // all have read the last copy
+  static __device__ int row_bytes(const PackedMatrix& matrix) {
+    return matrix.columns / F::kTraits.block * F::kTraits.bytes;
+  }
+
+  // Starts lane t's part of the copy of a row's span, which may lie past the row's end, and returns where it will be.
+  // The chunks at a matrix's ends may hold bytes that are not its own, which no one uses.
+  static __device__ const uint8_t* fetch(const uint8_t* row, int row_bytes, int span, int t, uint4* chunks) {
+    const uint8_t* begin = row + span * kBytes;
+    const int skipped = reinterpret_cast<uintptr_t>(begin) % 16, bytes = min(kBytes, row_bytes - span * kBytes);
+    const int left = bytes > 0 ? skipped + bytes - 16 * t : 0;
+    const uint4* source = reinterpret_cast<const uint4*>(begin - skipped) + t;
 #pragma unroll
-    for (int first = 0; first < kChunks; first += 4) {
-      const int chunk = first + t;
-      if (16 * chunk < end) __pipeline_memcpy_async(chunks + chunk, begin - skipped + 16 * chunk, 16);
+    for (int i = 0; i < (kBytes + 30) / 16; i += 4) {
+      if (16 * i < left) __pipeline_memcpy_async(chunks + t + i, source + i, 16);
     }
-    __pipeline_commit();
-    blocks = reinterpret_cast<const uint8_t*>(chunks) + skipped, grid = matrix.grid;
+    return reinterpret_cast<const uint8_t*>(chunks) + skipped;
   }
 
-  __device__ void await() const {
-    __pipeline_wait_prior(0);
-    __syncwarp();
+  // Returns the reader for the weights from `column` + `lane` on, which lie in one group.
+  __device__ BlockReader<F> at(unsigned column, unsigned lane = 0) const {
+    return {blocks + column / F::kTraits.block * F::kTraits.bytes, column % F::kTraits.block, lane, grid};
   }
 
-  // Returns the reader for `ahead` columns past one that is a multiple of 16.
-  __device__ BlockReader<F> at(unsigned column, unsigned ahead = 0) const {
-    return {blocks + column / F::kTraits.block * F::kTraits.bytes, column % F::kTraits.block | ahead, grid};
+  // A step is 32 columns, of which lane t of four has two halves of four. They are neighbours if the step is one group,
+  // and then share much of their decoding. Otherwise each half of the step is a group.
+  static constexpr int kLaneColumns = F::kTraits.group / 4, kHalfColumns = F::kTraits.group == 32 ? 4 : 16;
+
+  __device__ uint32_t codes(int step, int half, int t) const {
+    return F::codes(at(step * 32 + half * kHalfColumns, t * kLaneColumns));
   }
+  __device__ BlockReader<F> group(int step, int half) const { return at(step * 32 + half * (32 - F::kTraits.group)); }
 };
 
 }  // namespace skv::cuda

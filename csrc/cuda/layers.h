@@ -22,7 +22,8 @@ struct PackedMatrix {
 constexpr int kMaxMultiplied = 32;
 
 // out[tokens][rows] = x[tokens][columns] times the matrix, transposed, for up to kMaxMultiplied tokens in 16 bits.
-// With `experts`, such matrices lie one after another, and each of any number of tokens names its own.
+// `x` starts on a multiple of 16 bytes. With `experts`, such matrices lie one after another, and each of any number of
+// tokens names its own.
 void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int tokens, void* out, Format format,
               const int64_t* experts);
 void unpack(Stream stream, const PackedMatrix& matrix, void* values, Format format);

@@ -9,6 +9,10 @@ namespace {
 // A span is the columns that four lanes load together. A step is those of two products, whose sum gets one scale.
 constexpr int kSpan = 128, kStep = 32, kSpanSteps = kSpan / kStep;
 constexpr int kWarps = 8, kRows = 16, kTileTokens = 8;
+// Spans of blocks that a warp has in shared memory, or on their way there.
+constexpr int kStages = 2;
+// More rows fill a GPU with half the warps to a thread block, each of which then has a longer run of spans.
+constexpr int kFewRows = 8192;
 
 __device__ uint32_t word_of(const uint4* words, int index) {
   const uint4& four = words[index / 4];
@@ -20,8 +24,7 @@ __device__ uint32_t bfloat16_pair(float low, float high) {
   return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 }
 
-// Four columns' codes as bytes, each `centre` above its value. `Wide` ones use all eight bits.
-template <bool Wide>
+// Four columns' codes as bytes, each `centre` above its value.
 struct FourIntegers {
   uint32_t bytes;
   int centre;
@@ -30,24 +33,29 @@ struct FourIntegers {
     return __uint_as_float(__byte_perm(bytes, 0x4b000000u, 0x7440 + i)) - (0x1p23f + centre);
   }
 
-  // Columns 2 * i and the next, in the 16-bit format X.
+  // A byte in the low end of a 16-bit float counts that format's smallest steps. The largest power of two lifts it
+  // exactly, to this many times its value.
+  template <Format X>
+  static constexpr float kUnit = X == Format::FP16 ? 0x1p-9f : 0x1p-6f;
+
+  // Columns 2 * i and the next, in the 16-bit format X, times kUnit.
   template <Format X>
   __device__ uint32_t pair(int i) const {
-    if constexpr (X == Format::BF16 && Wide) {  // bfloat16 has no room for a byte above a power of two
-      return bfloat16_pair(value(2 * i), value(2 * i + 1));
-    } else {
-      using Pair = std::conditional_t<X == Format::FP16, __half2, __nv_bfloat162>;
-      constexpr uint32_t kHigh = X == Format::FP16 ? 0x64 : 0x43;  // of 1,024, and of 128
-      const uint32_t raised = __byte_perm(bytes, kHigh, 0x4140 + 0x0202 * i), zero = (kHigh << 8 | centre) * 0x10001u;
-      const Pair values = __hsub2(reinterpret_cast<const Pair&>(raised), reinterpret_cast<const Pair&>(zero));
-      return reinterpret_cast<const uint32_t&>(values);
-    }
+    using Pair = std::conditional_t<X == Format::FP16, __half2, __nv_bfloat162>;
+    const auto as_pair = [](const uint32_t& bits) { return reinterpret_cast<const Pair&>(bits); };
+    const Pair lift = as_pair(X == Format::FP16 ? 0x78007800u : 0x7f007f00u);
+    const Pair zero = __hmul2(as_pair((0x8000u | centre) * 0x10001u), lift);
+    const Pair values = __hfma2(as_pair(__byte_perm(bytes, 0, 0x4140 + 0x0202 * i)), lift, zero);
+    return reinterpret_cast<const uint32_t&>(values);
   }
 };
 
 // The same for codes that are E4M3 floats.
 struct FourE4m3 {
   uint32_t bytes;
+
+  template <Format X>
+  static constexpr float kUnit = 1;
 
   __device__ float value(int i) const {
     return __half2float(__ushort_as_half(pair<Format::FP16>(i / 2) >> i % 2 * 16));
@@ -70,7 +78,7 @@ struct OrderedSpan {
   static_assert(F::kTraits.block == kStep && F::kTraits.group == kStep, "PackedMatrix's order has a block a step");
   static constexpr int kBytes = kSpanSteps * F::kTraits.code_bytes, kAllBytes = kSpanSteps * F::kTraits.bytes;
   static constexpr bool kHasZeros = F::kTraits.bytes > F::kTraits.code_bytes + F::kTraits.scale_bytes;
-  static constexpr int kColumns = kSpan, kAhead = 256 / kBytes;
+  static constexpr int kColumns = kSpan, kAhead = 256 / kBytes, kLaneColumns = 4, kHalfColumns = kStep / 2;
   static constexpr bool kHasOffsets = false;
   using Scales = std::conditional_t<F::kTraits.scale_bytes == 4, float4, uint2>;
 
@@ -93,15 +101,11 @@ struct OrderedSpan {
       return step == 0 ? span.scales.x : step == 1 ? span.scales.y : step == 2 ? span.scales.z : span.scales.w;
     }
 
-    __device__ FourIntegers<true> int8(int) const { return {word_of(span.words, 2 * step + half) ^ 0x80808080u, 128}; }
-    __device__ FourIntegers<false> nibbles(int) const {
-      return {word_of(span.words, step) >> 4 * half & 0x0f0f0f0fu, 8};
-    }
-    __device__ FourIntegers<false> nibbles(int at, __half zero) const {
-      return {nibbles(at).bytes, __half2int_rn(zero)};
-    }
+    __device__ FourIntegers int8(int) const { return {word_of(span.words, 2 * step + half) ^ 0x80808080u, 128}; }
+    __device__ FourIntegers nibbles(int) const { return {word_of(span.words, step) >> 4 * half & 0x0f0f0f0fu, 8}; }
+    __device__ FourIntegers nibbles(int at, __half zero) const { return {nibbles(at).bytes, __half2int_rn(zero)}; }
 
-    __device__ FourIntegers<false> doubled_e2m1(int at) const {
+    __device__ FourIntegers doubled_e2m1(int at) const {
       const uint32_t codes = nibbles(at).bytes;
       const uint32_t picks = __byte_perm(codes | codes >> 4, 0, 0x4420);  // the four side by side, to look them up
       const uint32_t positive = __byte_perm(0x13121110u, 0x1c181614u, picks & 0x7777);
@@ -111,7 +115,7 @@ struct OrderedSpan {
     __device__ FourE4m3 e4m3_over_256(int) const { return {word_of(span.words, 2 * step + half)}; }
   };
 
-  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t, int) {
+  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t) {
     const int spans = ceil_div(matrix.columns, kSpan);
     const uint8_t* data = matrix.data + row * round_up(spans * kAllBytes, 32);
 #pragma unroll
@@ -121,7 +125,6 @@ struct OrderedSpan {
     if (kHasZeros) zeros = __ldg(reinterpret_cast<const uint2*>(data + spans * kBytes) + spans + span);
   }
 
-  __device__ void await() const {}
   __device__ auto codes(int step, int half) const { return F::codes(Reader{*this, step, half}); }
   __device__ float scale(int step, int) const { return static_cast<float>(F::scale(Reader{*this, step, 0})); }
 };
@@ -129,28 +132,23 @@ struct OrderedSpan {
 // The same for a format whose blocks stay as they are.
 template <class F>
 struct BlockSpan : StagedBlocks<F> {
-  static constexpr int kAhead = 1;
   static constexpr bool kHasOffsets = HasOffsets<F, BlockReader<F>>;
-
-  // A lane holds at most two spans at a time, and `which` tells them apart.
-  __device__ void load(const PackedMatrix& matrix, int64_t row, int span, int t, int which) {
-    __shared__ uint4 chunks[2][kWarps * kWarp / 4][StagedBlocks<F>::kChunks];
-    this->fetch(matrix, row, span, t, chunks[which][threadIdx.x / 4]);
-  }
 
   __device__ auto codes(int step, int half) const {
     constexpr bool kSigned = F::kTraits.zero == kSignedCodes;
-    const uint32_t bytes = F::codes(this->at(step * kStep + half * kStep / 2, threadIdx.x % 4 * 4));
-    return FourIntegers<kSigned>{kSigned ? bytes ^ 0x80808080u : bytes, F::kTraits.zero};
+    const uint32_t bytes = StagedBlocks<F>::codes(step, half, threadIdx.x % 4);
+    return FourIntegers{kSigned ? bytes ^ 0x80808080u : bytes, F::kTraits.zero};
   }
 
-  __device__ float scale(int step, int half) const { return F::scale(group(step, half)); }
-  __device__ float offset(int step, int half) const { return F::offset(group(step, half)); }
-
-  __device__ BlockReader<F> group(int step, int half) const {
-    return this->at(step * kStep + (F::kTraits.group < kStep ? half * kStep / 2 : 0));
-  }
+  __device__ float scale(int step, int half) const { return F::scale(this->group(step, half)); }
+  __device__ float offset(int step, int half) const { return F::offset(this->group(step, half)); }
 };
+
+// Where lane t's four columns of a step's half start in a span.
+template <class S>
+__device__ int column_of(int step, int half, int t) {
+  return step * kStep + half * S::kHalfColumns + t * S::kLaneColumns;
+}
 
 template <class F>
 using Span = std::conditional_t<F::kTraits.ggml, BlockSpan<F>, OrderedSpan<F>>;
@@ -171,17 +169,24 @@ __device__ void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint2 b) 
 #undef SKV_MMA
 }
 
-// Adds one span of rows r and r + 8, for lane 4 * r + t. Its sums are those rows' with tokens 2 * t and the next.
+// Reads a token's four values for a half of a step. Neighbouring halves share one load.
+template <class S>
+__device__ uint2 four_of(const uint16_t* x, int half) {
+  if constexpr (S::kHalfColumns > 4) return *reinterpret_cast<const uint2*>(x);
+  const uint4 eight = *reinterpret_cast<const uint4*>(x - 4 * half);
+  return half ? uint2{eight.z, eight.w} : uint2{eight.x, eight.y};
+}
+
+// Adds one span of rows r and r + 8, for lane 4 * r + t. It brings its first column of each tile's token r, as `x`. Its
+// sums are those rows' with tokens 2 * t and the next, times the codes' kUnit.
 template <class F, Format X, int Tiles>
-__device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens, int columns, int span,
+__device__ void add_span(const Span<F> (&rows)[2], const uint16_t* const (&x)[Tiles], int columns, int span,
                          float (&sums)[Tiles][4]) {
-  const int r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   constexpr int kColumns = Span<F>::kColumns, kHalves = F::kTraits.group / (kStep / 2);
-  constexpr uint32_t kOnes = X == Format::FP16 ? 0x3c003c00u : 0x3f803f80u;
+  constexpr uint32_t kUnits = X == Format::FP16 ? 0x18001800u : 0x3c803c80u;  // FourIntegers::kUnit, twice
   // Unrolling makes a decoder's places constants, and takes long to compile. Several tiles share the cost of finding
   // them.
   constexpr int kGroups = kColumns / F::kTraits.group, kUnrolled = F::kTraits.ggml && Tiles > 1 ? 2 / kHalves : kGroups;
-  rows[0].await();
 #pragma unroll kUnrolled
   for (int group = 0; group < kGroups; ++group) {
     const int step = group * kHalves / 2, first_half = group * kHalves % 2;
@@ -193,14 +198,13 @@ __device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens
       const auto upper = rows[0].codes(step, half), lower = rows[1].codes(step, half);
       const uint32_t a[4] = {upper.template pair<X>(0), lower.template pair<X>(0), upper.template pair<X>(1),
                              lower.template pair<X>(1)};
-      const int column = span * kColumns + step * kStep + half * kStep / 2 + 4 * t;
+      const int column = column_of<Span<F>>(step, half, 0);
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
-        const int token = tile * kTileTokens + r;
-        const bool real = token < tokens && (F::kTraits.ggml || column < columns);
-        const uint2 b = real ? *reinterpret_cast<const uint2*>(x + token * columns + column) : uint2{};
+        const bool real = F::kTraits.ggml || span * kColumns + column < columns;
+        const uint2 b = real ? four_of<Span<F>>(x[tile] + span * kColumns + column, half) : uint2{};
         multiply_add<X>(dots[tile], a, b);
-        if constexpr (Span<F>::kHasOffsets) multiply_add<X>(totals[tile], {kOnes, kOnes, kOnes, kOnes}, b);
+        if constexpr (Span<F>::kHasOffsets) multiply_add<X>(totals[tile], {kUnits, kUnits, kUnits, kUnits}, b);
       }
     }
 #pragma unroll
@@ -213,44 +217,103 @@ __device__ void add_span(const Span<F> (&rows)[2], const uint16_t* x, int tokens
   }
 }
 
-// A thread block takes 16 rows, and its warps take their spans in turn, several loads ahead. With `experts`, the
-// grid has a row of thread blocks for each token.
-template <class F, Format X, int Tiles>
-__global__ void __launch_bounds__(kWarps* kWarp)
-    multiply_kernel(const PackedMatrix matrix, const uint16_t* x, int tokens, uint16_t* out, const int64_t* experts) {
+// These two call add(spans of two rows, their index) for a warp's share of the rows' spans, several loads ahead. No
+// kernel of a step writes weights, so the first loads do not wait for the earlier ones.
+template <class F, class Add>
+  requires(!F::kTraits.ggml)
+__device__ void for_spans(const PackedMatrix& matrix, const int64_t (&rows)[2], Add add) {
   constexpr int kAhead = Span<F>::kAhead;
-  __shared__ float partial[kWarps][Tiles * kTileTokens][kRows + 1];
-  const int warp = threadIdx.x / kWarp, r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-  const int spans = ceil_div(matrix.columns, Span<F>::kColumns), first_row = blockIdx.x * kRows;
-  if (experts) await_earlier_kernels();
-  const int64_t skipped = experts ? experts[blockIdx.y] * matrix.rows : 0;
-  x += int64_t{blockIdx.y} * matrix.columns, out += int64_t{blockIdx.y} * matrix.rows;
+  const int warp = threadIdx.x / kWarp, spans = ceil_div(matrix.columns, kSpan);
   Span<F> held[kAhead][2];
-  const auto load = [&](Span<F>(&rows)[2], int span) {
-    for (int i = 0; span < spans && i < 2; ++i)
-      rows[i].load(matrix, skipped + min(first_row + r + 8 * i, matrix.rows - 1), span, t, i);
+  const auto load = [&](Span<F>(&pair)[2], int span) {
+    for (int i = 0; span < spans && i < 2; ++i) pair[i].load(matrix, rows[i], span, threadIdx.x % 4);
   };
 #pragma unroll
-  for (int i = 0; i < kAhead; ++i) load(held[i], warp + i * kWarps);  // no kernel of a step writes weights
+  for (int i = 0; i < kAhead; ++i) load(held[i], warp + i * kWarps);
   await_earlier_kernels();
-  float sums[Tiles][4] = {};
   for (int first = warp; first < spans; first += kAhead * kWarps) {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
       const int span = first + i * kWarps;
-      if (span < spans) add_span<F, X>(held[i], x, tokens, matrix.columns, span, sums);
+      if (span < spans) add(held[i], span);
       load(held[i], span + kAhead * kWarps);
     }
   }
+}
+
+// The shared memory of a thread block: any grid, whose scattered reads would be slow from the cache, and the stages.
+template <class F>
+constexpr int staged_bytes(int warps) {
+  return kGridWords<F> * sizeof(uint32_t) + warps * kStages * kRows * Span<F>::kChunks * sizeof(uint4);
+}
+
+template <class F, class Add>
+  requires(F::kTraits.ggml)
+__device__ void for_spans(const PackedMatrix& matrix, const int64_t (&rows)[2], Add add) {
+  extern __shared__ uint4 staged[];
+  constexpr int kChunks = Span<F>::kChunks, kGrid = kGridWords<F> / 4;
+  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, spans = ceil_div(matrix.columns, kStagedColumns);
+  const int bytes = Span<F>::row_bytes(matrix),
+            own = kGrid + (warp * kStages * kRows + threadIdx.x % kWarp / 4) * kChunks;
+  const uint8_t* const data[2] = {matrix.data + rows[0] * bytes, matrix.data + rows[1] * bytes};
+  const auto load = [&](Span<F>(&pair)[2], int span, int stage) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      pair[i].blocks =
+          Span<F>::fetch(data[i], bytes, span, threadIdx.x % 4, staged + own + (stage * kRows + 8 * i) * kChunks);
+      pair[i].grid = reinterpret_cast<const uint32_t*>(staged);
+    }
+    __pipeline_commit();
+  };
+  Span<F> current[2], next[2];
+  load(current, warp, 0), load(next, warp + warps, 1);
+  for (int i = threadIdx.x; i < kGrid; i += blockDim.x)
+    staged[i] = __ldg(reinterpret_cast<const uint4*>(matrix.grid) + i);
+  if (kGrid > 0) __syncthreads();
+  await_earlier_kernels();
+#pragma unroll 1
+  for (int span = warp, stage = 0; span < spans; span += warps, stage ^= 1) {
+    __pipeline_wait_prior(kStages - 1);
+    __syncwarp();
+    add(current, span);
+    __syncwarp();
+    current[0] = next[0], current[1] = next[1];
+    load(next, span + kStages * warps, stage);
+  }
+}
+
+// A thread block takes 16 rows, and its warps take their spans in turn. With `experts`, the grid has a row of thread
+// blocks for each token.
+template <class F, Format X, int Tiles>
+__global__ void __launch_bounds__(kWarps* kWarp, F::kTraits.ggml ? 2 : 1)
+    multiply_kernel(const PackedMatrix matrix, const uint16_t* x, int tokens, uint16_t* out, const int64_t* experts) {
+  __shared__ float partial[kWarps][Tiles * kTileTokens][kRows + 1];
+  const int warp = threadIdx.x / kWarp, r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4,
+            first_row = blockIdx.x * kRows;
+  if (experts) await_earlier_kernels();
+  const int64_t skipped = experts ? experts[blockIdx.y] * matrix.rows : 0;
+  x += int64_t{blockIdx.y} * matrix.columns, out += int64_t{blockIdx.y} * matrix.rows;
+  // Rows and tokens past the last repeat it, and their sums are dropped.
+  const int64_t rows[2] = {skipped + min(first_row + r, matrix.rows - 1),
+                           skipped + min(first_row + r + 8, matrix.rows - 1)};
+  const uint16_t* own[Tiles];
+#pragma unroll
+  for (int tile = 0; tile < Tiles; ++tile) {
+    own[tile] = x + min(tile * kTileTokens + r, tokens - 1) * matrix.columns + column_of<Span<F>>(0, 0, t);
+  }
+  float sums[Tiles][4] = {};
+  for_spans<F>(matrix, rows,
+               [&](const Span<F>(&pair)[2], int span) { add_span<F, X>(pair, own, matrix.columns, span, sums); });
 #pragma unroll
   for (int i = 0; i < 4 * Tiles; ++i)
     partial[warp][i / 4 * kTileTokens + 2 * t + i % 2][r + i % 4 / 2 * 8] = sums[i / 4][i % 4];
   __syncthreads();
+  constexpr float kUnit = decltype(Span<F>{}.codes(0, 0))::template kUnit<X>;
   for (int i = threadIdx.x; i < tokens * kRows; i += blockDim.x) {
     float sum = 0;
-    for (const auto& own : partial) sum += own[i / kRows][i % kRows];
+    for (int w = 0; w < blockDim.x / kWarp; ++w) sum += partial[w][i / kRows][i % kRows];
     if (first_row + i % kRows < matrix.rows)
-      store_value(out, X, int64_t{i / kRows} * matrix.rows + first_row + i % kRows, sum);
+      store_value(out, X, int64_t{i / kRows} * matrix.rows + first_row + i % kRows, sum / kUnit);
   }
 }
 
@@ -265,12 +328,21 @@ __global__ void unpack_kernel(const PackedMatrix matrix, T* values) {
   const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / 4, row = index / spans;
   if (row >= matrix.rows) return;
   Span<F> own;
-  own.load(matrix, row, index % spans, t, 0);
-  own.await();
+  if constexpr (F::kTraits.ggml) {
+    __shared__ uint4 chunks[kWarps * kWarp / 4][Span<F>::kChunks];
+    const int bytes = own.row_bytes(matrix);
+    own.blocks = own.fetch(matrix.data + row * bytes, bytes, index % spans, t, chunks[threadIdx.x / 4]);
+    own.grid = matrix.grid;
+    __pipeline_commit();
+    __pipeline_wait_prior(0);
+    __syncwarp(0xfu << threadIdx.x % kWarp / 4 * 4);
+  } else {
+    own.load(matrix, row, index % spans, t);
+  }
   constexpr int kUnrolled = F::kTraits.ggml ? 2 : 2 * kColumns / kStep;
 #pragma unroll kUnrolled
   for (int i = 0; i < 2 * kColumns / kStep; ++i) {
-    const int column = index % spans * kColumns + i * kStep / 2 + 4 * t;
+    const int column = index % spans * kColumns + column_of<Span<F>>(i / 2, i % 2, t);
     Four four;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -314,12 +386,22 @@ void unpack_to(cudaStream_t stream, const PackedMatrix& matrix, void* values) {
 void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int tokens, void* out, Format format,
               const int64_t* experts) {
   const int together = experts ? 1 : tokens;
+  int warps = kWarps, shared = 0, most_shared = 0;
   const auto kernel = kernel_for(matrix.format, [&]<class F>(F) {
+    if constexpr (F::kTraits.ggml) {
+      warps = matrix.rows > kFewRows ? kWarps / 2 : kWarps;
+      if (const char* forced = getenv("SKV_WARPS")) warps = atoi(forced);
+      shared = staged_bytes<F>(warps), most_shared = staged_bytes<F>(kWarps);
+    }
     return format == Format::FP16 ? multiply_kernel_for<F, Format::FP16>(together)
                                   : multiply_kernel_for<F, Format::BF16>(together);
   });
-  launch(kernel, dim3(ceil_div(matrix.rows, kRows), tokens / together), kWarps * kWarp, 0, stream_of(stream), matrix,
-         static_cast<const uint16_t*>(x), together, static_cast<uint16_t*>(out), experts);
+  if (shared > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared),
+          "asking for shared memory");
+  }
+  launch(kernel, dim3(ceil_div(matrix.rows, kRows), tokens / together), warps * kWarp, shared, stream_of(stream),
+         matrix, static_cast<const uint16_t*>(x), together, static_cast<uint16_t*>(out), experts);
 }
 
 void unpack(Stream stream, const PackedMatrix& matrix, void* values, Format format) {

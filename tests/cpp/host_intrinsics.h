@@ -17,7 +17,6 @@ struct alignas(16) uint4 {
 
 using std::min;
 
-inline uint32_t __ldg(const uint32_t* from) { return *from; }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint16_t __ushort_as_half(uint16_t bits) { return bits; }
 
@@ -37,7 +36,3 @@ inline void __pipeline_memcpy_async(void* to, const void* from, size_t bytes) {
   ASSERT_EQ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % bytes, 0u);
   std::memcpy(to, from, bytes);
 }
-
-inline void __pipeline_commit() {}
-inline void __pipeline_wait_prior(int) {}
-inline void __syncwarp() {}

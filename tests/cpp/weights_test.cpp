@@ -19,12 +19,17 @@ std::vector<float> read_row(const cuda::PackedMatrix& matrix, int row) {
   using Staged = cuda::StagedBlocks<F>;
   std::vector<float> values(matrix.columns);
   std::vector<uint4> chunks(Staged::kChunks);
-  Staged staged{};
-  for (int column = 0; column < matrix.columns; column += 4) {
-    const int span = column / Staged::kColumns, within = column % Staged::kColumns;
-    for (int t = 0; within == 0 && t < 4; ++t) staged.fetch(matrix, row, span, t, chunks.data());
-    const auto group = staged.at(within / F::kTraits.group * F::kTraits.group);
-    const uint32_t codes = F::codes(staged.at(within / 16 * 16, within % 16));
+  Staged staged{nullptr, matrix.grid};
+  const int bytes = Staged::row_bytes(matrix);
+  for (int first = 0; first < matrix.columns; first += 4) {
+    const int span = first / Staged::kColumns, within = first % Staged::kColumns;
+    for (int t = 0; within == 0 && t < 4; ++t) {
+      staged.blocks = Staged::fetch(matrix.data + row * bytes, bytes, span, t, chunks.data());
+    }
+    const int step = within / 32, half = within / 16 % 2, t = within / 4 % 4;
+    const int column = first / 32 * 32 + half * Staged::kHalfColumns + t * Staged::kLaneColumns;
+    const auto group = staged.group(step, half);
+    const uint32_t codes = staged.codes(step, half, t);
     const float scale = F::scale(group);
     for (int i = 0; i < 4; ++i) {
       values[column + i] = (static_cast<int8_t>(codes >> 8 * i) - F::kTraits.zero % kSignedCodes) * scale;

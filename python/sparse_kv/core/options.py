@@ -107,7 +107,8 @@ class CacheOptions:
     max_seq_len: int = checks.MAX_TOKENS
     extend_tokens: int = 1
     gpu_cache_gb: float | str = 0.0  # GPU memory up to which hot rows grow past their usual number, or "auto"
-    low_memory: bool = False  # GPU memory is short: fewer hot rows, and smaller pieces
+    small_pieces: bool = False  # GPU memory is short: earlier rows cross the bus fewer at a time
+    low_memory: bool = False  # it is shorter still: fewer hot rows, and none during a prefill
     aliases: Mapping[str, str] = field(default_factory=dict)
     # policies/translate.py sets these three.
     policy: "SparsePolicy | None" = None

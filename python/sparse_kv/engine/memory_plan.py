@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from sparse_kv.core.checks import MAX_TOKENS
 from sparse_kv.engine.drafter import draft_lengths
 from sparse_kv.engine.options import EngineOptions
 
@@ -23,14 +24,36 @@ MIN_CHECKPOINTS, MIN_CHECKPOINT_INTERVAL = 16, 256
 STATE_COPIES = 3
 # Of the GPU's memory, the most that the recurrent states of drafts take.
 DRAFT_SHARE = 0.1
-# Tokens of a step where GPU memory is short. The first still fills a GPU.
-SHORT_STEP, SHORTEST_STEP = 2048, 512
+SHORTEST_STEP = 512
 # Every step of a prompt brings all earlier rows across the bus, so from this many steps on they grow, up to a limit.
 LONG_STEPS_FROM, MAX_LONG_STEP = 16, 65536
 
 
+class Savings(NamedTuple):
+    """What a plan gives up of its speed, for GPU memory. The last two are fields of CacheOptions."""
+
+    step_tokens: int = MAX_TOKENS
+    draft_share: float = DRAFT_SHARE
+    small_pieces: bool = False
+    low_memory: bool = False
+
+
+# In the order in which they are tried. Steps of 2,048 tokens still fill a GPU. Decoding suffers most from the last two.
+SAVINGS = (
+    Savings(),
+    Savings(2048),
+    Savings(1024, DRAFT_SHARE / 2, small_pieces=True),
+    Savings(1024, 0, small_pieces=True),
+    Savings(1024, 0, small_pieces=True, low_memory=True),
+    Savings(SHORTEST_STEP, 0, small_pieces=True, low_memory=True),
+)
+
+
 class GpuProfile(NamedTuple):
-    """A GPU's memory and what a model needs of it, in bytes. The functions' second argument is `low_memory`."""
+    """A GPU's memory and what a model needs of it, in bytes.
+
+    The functions' second argument is `low_memory` for a sequence's state, and otherwise `small_pieces`.
+    """
 
     limit: int  # what gpu_memory_utilization allows
     free: int  # of that, beside the weights and all else on the card
@@ -75,7 +98,8 @@ class MemoryPlan:
     block_bytes: int = 0
     host_reserve: int = 0  # bytes that idle prefixes leave free
     device_blocks: int = 0
-    low_memory: bool = False  # CacheOptions' field
+    small_pieces: bool = False
+    low_memory: bool = False
     int4_head: bool = False
     gpu_limit: int = 0
     gpu_free: int = 0  # of the limit, beside the weights
@@ -151,21 +175,22 @@ def _fit_one_sequence(plan: MemoryPlan, options: EngineOptions, profile: MemoryP
     It gives up what only costs speed first, then the output head's precision, and then tokens.
     """
 
-    def sized(length: int, tokens: int, low: bool) -> MemoryPlan:
-        drafts, room = options.draft_tokens, 0 if low else DRAFT_SHARE * gpu.limit
+    def sized(length: int, savings: Savings) -> MemoryPlan:
+        drafts, tokens = options.draft_tokens, min(savings.step_tokens, plan.step_tokens)
         # A draft keeps the recurrent state after each token, in a graph for each length.
-        while (states := sum(draft_lengths(drafts)) * profile.state_bytes) > room:
+        while (states := sum(draft_lengths(drafts)) * profile.state_bytes) > savings.draft_share * gpu.limit:
             drafts = [0, *draft_lengths(drafts)][-2]
         return replace(
             plan,
             max_model_len=length,
             step_tokens=tokens,
             draft_tokens=drafts,
-            low_memory=low,
+            small_pieces=savings.small_pieces,
+            low_memory=(low := savings.low_memory),
             gpu_limit=gpu.limit,
             gpu_free=gpu.free,
-            gpu_step_bytes=gpu.step_bytes(tokens, low)
-            + gpu.buffer_bytes(length, low)
+            gpu_step_bytes=gpu.step_bytes(tokens, savings.small_pieces)
+            + gpu.buffer_bytes(length, savings.small_pieces)
             + gpu.graph_bytes(drafts + 1)
             + states,
             gpu_sequence_bytes=gpu.sequence_bytes(length, low),
@@ -174,17 +199,16 @@ def _fit_one_sequence(plan: MemoryPlan, options: EngineOptions, profile: MemoryP
     def missing(each: MemoryPlan) -> int:
         return each.gpu_step_bytes + each.gpu_sequence_bytes - each.gpu_free
 
-    savings = (plan.step_tokens, False), (SHORT_STEP, False), (SHORT_STEP, True), (SHORTEST_STEP, True)
     # Ranks take a trial step together, so they cannot each go their own way.
-    for tokens, low in savings[: 1 if options.tensor_parallel_size > 1 else None]:
-        if missing(last := sized(plan.max_model_len, min(tokens, plan.step_tokens), low)) <= 0:
+    for savings in SAVINGS[: 1 if options.tensor_parallel_size > 1 else None]:
+        if missing(last := sized(plan.max_model_len, savings)) <= 0:
             return last
     if missing(last) <= gpu.head_saving:
         return replace(last, int4_head=True, gpu_free=gpu.free + gpu.head_saving)
     if profile.may_shorten:
         lengths = range(1, last.max_model_len)
-        length = bisect_right(lengths, 0, key=lambda each: missing(sized(each, last.step_tokens, low)))
-        last = sized(max(1, length), last.step_tokens, low)
+        length = bisect_right(lengths, 0, key=lambda each: missing(sized(each, savings)))
+        last = sized(max(1, length), savings)
     if missing(last) > 0:
         raise MemoryError(
             f"gpu_memory_utilization is {options.gpu_memory_utilization}, and one sequence needs "
@@ -218,7 +242,7 @@ def _share_gpu(plan: MemoryPlan, options: EngineOptions, gpu: GpuProfile, state_
     if kept is None:
         kept = min(fit, plan.host_blocks, max(asked, plan.sequences * plan.blocks_for(plan.max_model_len)))
     # torch's allocator keeps a step's memory in pieces that the next may not be able to use, so that is left twice.
-    spare = left - gpu.step_bytes(plan.step_tokens, plan.low_memory) - kept * gpu.block_bytes
+    spare = left - gpu.step_bytes(plan.step_tokens, plan.small_pieces) - kept * gpu.block_bytes
     spare -= sequences * STATE_COPIES * state_bytes
     return replace(
         plan,
@@ -237,7 +261,7 @@ def _lengthen_steps(plan: MemoryPlan, gpu: GpuProfile) -> MemoryPlan:
     room = plan.gpu_free - plan.gpu_step_bytes - plan.gpu_sequence_bytes - plan.device_blocks * gpu.block_bytes
     room, tokens = room + gpu.hot_bytes(plan.max_model_len, plan.low_memory), MAX_LONG_STEP
     while tokens > plan.step_tokens:
-        if (left := room - gpu.long_step_bytes(tokens - plan.step_tokens, plan.low_memory)) >= 0:
+        if (left := room - gpu.long_step_bytes(tokens - plan.step_tokens, plan.small_pieces)) >= 0:
             return replace(plan, long_step_tokens=tokens, gpu_retained_bytes=left)
         tokens //= 2
     return plan

@@ -31,7 +31,8 @@ SUM_BYTES = 4.25
 def profile_memory(model: Model, weights: Any, found: ModelProfile, local_ranks: int, caches: int) -> MemoryProfile:
     """Measures the free memory, and the needs of a loaded model whose layers lie in so many KV caches."""
     options, device = model.cache_options(weights.dtype), weights.device
-    stores = [BlockStore(found.spec.shape, dataclasses.replace(options, low_memory=x), 1) for x in (False, True)]
+    kinds = options, dataclasses.replace(options, small_pieces=True, low_memory=True)
+    stores = [BlockStore(found.spec.shape, each, 1) for each in kinds]
     shape, layout = stores[0].shape, stores[0].layout
     sketch = options.block_size // cpu.TILE * shape.kv_heads * cpu.sketch_bytes(layout) * options.sparse
     gpu = _profile_gpu(model, weights, found, stores, caches) if device.type == "cuda" else None
@@ -52,7 +53,7 @@ def sequence_bytes(store: BlockStore, dtype: torch.dtype, recurrent_bytes: int, 
 
 
 def _profile_gpu(model: Model, weights: Any, found: ModelProfile, stores: list[BlockStore], caches: int) -> GpuProfile:
-    """`stores` stand for the cache without and with `low_memory`."""
+    """`stores` stand for the cache without and with its savings."""
     own, device, shape, size = model.options, weights.device, found.spec.shape, stores[0].options.block_size
     row_bytes = 2 * shape.kv_heads * shape.head_dim * weights.dtype.itemsize
 

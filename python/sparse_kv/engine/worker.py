@@ -87,7 +87,8 @@ class Worker:
         if plan.int4_head:
             shrink_head(self.model)
         sizes: dict[str, Any] = {"max_seq_len": plan.max_model_len, "gpu_cache_gb": plan.gpu_spare_bytes / 1e9}
-        options = dataclasses.replace(model.cache_options(self.model.dtype), low_memory=plan.low_memory, **sizes)
+        sizes |= {"small_pieces": plan.small_pieces, "low_memory": plan.low_memory}
+        options = dataclasses.replace(model.cache_options(self.model.dtype), **sizes)
         # Sequences of padding take a block each. The disk tier loads into a fork, which copies the last block.
         spare = (padded_size(plan.sequences) // 4 if on_gpu else 0) + (own.cache_dir is not None)
         store = BlockStore(self.spec.shape, options, plan.host_blocks + spare)
@@ -319,7 +320,7 @@ def _least_of_ranks(plan: MemoryPlan, device: torch.device) -> MemoryPlan:
 
 
 def _report_savings(model: Model, plan: MemoryPlan) -> None:
-    if plan.low_memory:
+    if plan.small_pieces:
         logger.info("GPU memory is short, so steps are slower, and have at most %d tokens.", plan.step_tokens)
     if plan.int4_head:
         logger.warning("GPU memory is short, so the output head is in 4 bits too. A lower --context keeps it in 8.")

@@ -21,7 +21,7 @@ logger = logging.getLogger("sparse_kv")
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of the C++ formats
 RING_SLOTS = 2
-PIECE_TOKENS, LOW_MEMORY_PIECE_TOKENS = 32768, 8192
+PIECE_TOKENS, SMALL_PIECE_TOKENS = 32768, 8192
 MAX_PINNED_BYTES = 2**62
 
 Runs = list[tuple[int, int]]  # the address and size of each stretch of adjacent blocks
@@ -33,7 +33,7 @@ _pins: "weakref.WeakKeyDictionary[BlockStore, Any]" = weakref.WeakKeyDictionary(
 
 
 def piece_tokens(store: BlockStore) -> int:
-    return min(PIECE_TOKENS, LOW_MEMORY_PIECE_TOKENS) if store.options.low_memory else PIECE_TOKENS
+    return min(PIECE_TOKENS, SMALL_PIECE_TOKENS) if store.options.small_pieces else PIECE_TOKENS
 
 
 def describe(rows: torch.Tensor) -> tuple[int, int, int, int, int]:

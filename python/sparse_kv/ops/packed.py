@@ -147,7 +147,7 @@ class PackedWeight(torch.Tensor):
     def _multiply(self, x: torch.Tensor, experts: int) -> torch.Tensor:
         """Multiplies on a GPU, by the one matrix, or each token by that of the expert listed at an address."""
         x, rows = self._ordered(x), self.stored.shape[-2]
-        values = x if x.is_contiguous() and not x.data_ptr() % 8 else x.flatten().clone()
+        values = x if x.is_contiguous() and not x.data_ptr() % 16 else x.flatten().clone()
         out, format = x.new_empty((*x.shape[:-1], rows)), FORMATS.index(FORMAT_OF[x.dtype])
         matrix = _matrix(self.stored, self.format, self._columns, rows)
         native.launch("multiply", x, matrix, values.data_ptr(), out.numel() // rows, out.data_ptr(), format, experts)

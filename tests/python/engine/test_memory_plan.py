@@ -45,7 +45,7 @@ def test_all_that_a_plan_allows_fits_together(free, length, state, sequences, bl
         assert free < GIB
         return
     low, kept = own.low_memory, own.device_blocks * card.block_bytes
-    step = card.step_bytes(own.step_tokens, low) + card.buffer_bytes(own.max_model_len, low)
+    step = card.step_bytes(own.step_tokens, own.small_pieces) + card.buffer_bytes(own.max_model_len, own.small_pieces)
     step += card.graph_bytes(max(own.sequences, own.draft_tokens + 1)) + own.draft_tokens * state
     assert step + max(own.gpu_state_budget, own.gpu_spare_bytes) + kept <= free
     assert step + card.sequence_bytes(own.max_model_len, low) + kept <= free
@@ -59,7 +59,8 @@ def test_a_shorter_card_costs_speed_first_then_the_heads_precision_and_then_toke
     assert list(dict.fromkeys(stages)) == [
         (8192, False, False, True),
         (2048, False, False, True),
-        (2048, True, False, True),
+        (1024, False, False, True),
+        (1024, True, False, True),
         (512, True, False, True),
         (512, True, True, True),
         (512, True, False, False),
@@ -81,6 +82,12 @@ def test_requests_that_may_never_come_take_no_spare_memory_from_the_first():
 def test_drafts_of_a_hybrid_keep_to_a_tenth_of_the_card():
     drafts = [plan(gpu(20 * GIB, size), 8 * K, state=size).draft_tokens for size in (0, 150 * MIB, GIB, 3 * GIB)]
     assert drafts == [15, 7, 1, 0]
+
+
+def test_a_hybrid_shortens_its_drafts_and_gives_them_up_before_its_hot_rows():
+    plans = [plan(gpu(free * MIB, 150 * MIB), 256 * K, state=150 * MIB) for free in range(6000, 2400, -20)]
+    stages = [(own.draft_tokens, own.small_pieces, own.low_memory) for own in plans]
+    assert list(dict.fromkeys(stages)) == [(7, False, False), (3, True, False), (0, True, False), (0, True, True)]
 
 
 def test_long_steps_take_what_is_left_beside_the_longest_sequence_and_its_hot_rows():

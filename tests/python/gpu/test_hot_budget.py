@@ -33,9 +33,9 @@ def new_states(count, **changes):
     return [GpuSequenceState(store, HOST, budget) for _ in range(count)]
 
 
-def reserve(state, length, prefill=False):
+def reserve(state, length, prefill=False, **how):
     for layer in range(LAYERS):
-        state.reserve(layer, length, torch.float32, prefill=prefill)
+        state.reserve(layer, length, torch.float32, prefill=prefill, **how)
         state.lengths[layer] = length
     return state
 
@@ -72,10 +72,10 @@ def test_a_sequence_gives_way_to_a_newcomer_and_grows_again_when_that_has_gone()
     assert 0.9 * LIMIT < reserve(first, 100_001).bytes() <= LIMIT
 
 
-def test_with_low_memory_a_prompt_frees_the_hot_rows():
+def test_a_prompt_that_needs_their_memory_frees_the_hot_rows():
     state = turn(*new_states(1, low_memory=True), 20_000)
     assert len(hot_rows(state)) == LAYERS
-    assert not hot_rows(reserve(state, 20_100, prefill=True)) and not state.has_room_in_all()
+    assert not hot_rows(reserve(state, 20_100, prefill=True, frees_hot_rows=True)) and not state.has_room_in_all()
     assert [(slot.hot, slot.hot_sets) for slot in state.slots.values()] == [(0, 0)] * LAYERS
 
 
