@@ -10,6 +10,7 @@
 #include "bindings/structs.h"
 #include "cuda/blocks.h"
 #include "cuda/decoder.h"
+#include "cuda/elementwise.h"
 #include "cuda/hooks.h"
 #include "cuda/layers.h"
 #include "cuda/machine.h"
@@ -198,6 +199,16 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("unpack", [](Stream stream, const MatrixTuple& matrix, uintptr_t values, int format) {
     unpack(stream, to_matrix(matrix), at(values), Format{format});
   });
+  module.def("multiply_small", [](Stream stream, uintptr_t matrix, int rows, int columns, uintptr_t x, int tokens,
+                                  uintptr_t out, int format) {
+    multiply_small(stream, at(matrix), rows, columns, at(x), tokens, at(out), Format{format});
+  });
+  module.def("elementwise", [](Stream stream, int operation, int format, int rows, int columns, int64_t a_stride,
+                               int64_t b_stride, uintptr_t a, uintptr_t b, uintptr_t out) {
+    elementwise(stream,
+                {Operation{operation}, Format{format}, rows, columns, at(a), at(b), a_stride, b_stride, at(out)});
+  });
+  module.attr("OPERATIONS") = py::tuple(py::cast(kOperationNames));
   module.attr("MAX_MULTIPLIED") = kMaxMultiplied;
   bind_glue<Stream>(module, &rms_norm, &rotary, &delta_rule);
 

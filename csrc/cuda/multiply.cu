@@ -11,8 +11,10 @@ constexpr int kSpan = 128, kStep = 32, kSpanSteps = kSpan / kStep;
 constexpr int kWarps = 8, kRows = 16, kTileTokens = 8;
 // Spans of blocks that a warp has in shared memory, or on their way there.
 constexpr int kStages = 2;
-// More rows fill a GPU with half the warps to a thread block, each of which then has a longer run of spans.
-constexpr int kFewRows = 8192;
+// The warps that share 16 rows of blocks. With more, an H100 needs a second wave for 5,120 rows; with fewer it idles.
+constexpr int kBlockWarps = 5;
+template <class F>
+constexpr int kWarpsOf = F::kTraits.ggml ? kBlockWarps : kWarps;
 
 __device__ uint32_t word_of(const uint4* words, int index) {
   const uint4& four = words[index / 4];
@@ -241,18 +243,16 @@ __device__ void for_spans(const PackedMatrix& matrix, const int64_t (&rows)[2], 
   }
 }
 
-// The shared memory of a thread block: any grid, whose scattered reads would be slow from the cache, and the stages.
+// A thread block's shared memory: any grid, whose scattered reads would be slow from the cache, and then the stages.
 template <class F>
-constexpr int staged_bytes(int warps) {
-  return kGridWords<F> * sizeof(uint32_t) + warps * kStages * kRows * Span<F>::kChunks * sizeof(uint4);
-}
+constexpr int kStagedChunks = kGridWords<F> / 4 + kBlockWarps * kStages * kRows * StagedBlocks<F>::kChunks;
 
 template <class F, class Add>
   requires(F::kTraits.ggml)
 __device__ void for_spans(const PackedMatrix& matrix, const int64_t (&rows)[2], Add add) {
   extern __shared__ uint4 staged[];
   constexpr int kChunks = Span<F>::kChunks, kGrid = kGridWords<F> / 4;
-  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, spans = ceil_div(matrix.columns, kStagedColumns);
+  const int warp = threadIdx.x / kWarp, spans = ceil_div(matrix.columns, kStagedColumns);
   const int bytes = Span<F>::row_bytes(matrix),
             own = kGrid + (warp * kStages * kRows + threadIdx.x % kWarp / 4) * kChunks;
   const uint8_t* const data[2] = {matrix.data + rows[0] * bytes, matrix.data + rows[1] * bytes};
@@ -266,28 +266,28 @@ __device__ void for_spans(const PackedMatrix& matrix, const int64_t (&rows)[2], 
     __pipeline_commit();
   };
   Span<F> current[2], next[2];
-  load(current, warp, 0), load(next, warp + warps, 1);
+  load(current, warp, 0), load(next, warp + kBlockWarps, 1);
   for (int i = threadIdx.x; i < kGrid; i += blockDim.x)
     staged[i] = __ldg(reinterpret_cast<const uint4*>(matrix.grid) + i);
   if (kGrid > 0) __syncthreads();
   await_earlier_kernels();
 #pragma unroll 1
-  for (int span = warp, stage = 0; span < spans; span += warps, stage ^= 1) {
+  for (int span = warp, stage = 0; span < spans; span += kBlockWarps, stage ^= 1) {
     __pipeline_wait_prior(kStages - 1);
     __syncwarp();
     add(current, span);
     __syncwarp();
     current[0] = next[0], current[1] = next[1];
-    load(next, span + kStages * warps, stage);
+    load(next, span + kStages * kBlockWarps, stage);
   }
 }
 
 // A thread block takes 16 rows, and its warps take their spans in turn. With `experts`, the grid has a row of thread
 // blocks for each token.
 template <class F, Format X, int Tiles>
-__global__ void __launch_bounds__(kWarps* kWarp, F::kTraits.ggml ? 2 : 1)
+__global__ void __launch_bounds__(kWarpsOf<F>* kWarp, F::kTraits.ggml ? 3 : 0)
     multiply_kernel(const PackedMatrix matrix, const uint16_t* x, int tokens, uint16_t* out, const int64_t* experts) {
-  __shared__ float partial[kWarps][Tiles * kTileTokens][kRows + 1];
+  __shared__ float partial[kWarpsOf<F>][Tiles * kTileTokens][kRows + 1];
   const int warp = threadIdx.x / kWarp, r = threadIdx.x % kWarp / 4, t = threadIdx.x % 4,
             first_row = blockIdx.x * kRows;
   if (experts) await_earlier_kernels();
@@ -311,7 +311,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, F::kTraits.ggml ? 2 : 1)
   constexpr float kUnit = decltype(Span<F>{}.codes(0, 0))::template kUnit<X>;
   for (int i = threadIdx.x; i < tokens * kRows; i += blockDim.x) {
     float sum = 0;
-    for (int w = 0; w < blockDim.x / kWarp; ++w) sum += partial[w][i / kRows][i % kRows];
+    for (const auto& each : partial) sum += each[i / kRows][i % kRows];
     if (first_row + i % kRows < matrix.rows)
       store_value(out, X, int64_t{i / kRows} * matrix.rows + first_row + i % kRows, sum / kUnit);
   }
@@ -386,18 +386,15 @@ void unpack_to(cudaStream_t stream, const PackedMatrix& matrix, void* values) {
 void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int tokens, void* out, Format format,
               const int64_t* experts) {
   const int together = experts ? 1 : tokens;
-  int warps = kWarps, shared = 0, most_shared = 0;
+  int warps = 0, shared = 0;
   const auto kernel = kernel_for(matrix.format, [&]<class F>(F) {
-    if constexpr (F::kTraits.ggml) {
-      warps = matrix.rows > kFewRows ? kWarps / 2 : kWarps;
-      if (const char* forced = getenv("SKV_WARPS")) warps = atoi(forced);
-      shared = staged_bytes<F>(warps), most_shared = staged_bytes<F>(kWarps);
-    }
+    warps = kWarpsOf<F>;
+    if constexpr (F::kTraits.ggml) shared = kStagedChunks<F> * sizeof(uint4);
     return format == Format::FP16 ? multiply_kernel_for<F, Format::FP16>(together)
                                   : multiply_kernel_for<F, Format::BF16>(together);
   });
   if (shared > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared),
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared),
           "asking for shared memory");
   }
   launch(kernel, dim3(ceil_div(matrix.rows, kRows), tokens / together), warps * kWarp, shared, stream_of(stream),

@@ -32,8 +32,9 @@ class AttentionBackend:
     It owns each GPU's doorbells and working memory, and no sequence. Tensors are [tokens, heads, head_dim].
     """
 
-    def __init__(self, cache: KVCache) -> None:
-        self.cache, self.options = cache, cache.options
+    def __init__(self, cache: KVCache, beside: "AttentionBackend | None" = None) -> None:
+        """It shares its working memory with one that it runs `beside`, which has the same heads and selection."""
+        self.cache, self.options, self._beside = cache, cache.options, beside
         self.devices: dict[torch.device, Device] = {}
         # By layer, what the model reads after attention: a hint, which must not keep the weights alive.
         self.next_weights = weakref.WeakValueDictionary[int, Tensor]()
@@ -166,7 +167,8 @@ class AttentionBackend:
     def device(self, where: torch.device) -> Device:
         if where not in self.devices:
             streams.refuse_capture(where, "the first call on a GPU")
-            self.devices[where] = Device(self.cache.store, self.cache.workers, self.cache.transfer(where), where)
+            cache, scratch = self.cache, self._beside.device(where).scratch if self._beside else None
+            self.devices[where] = Device(cache.store, cache.workers, cache.transfer(where), where, scratch)
         return self.devices[where]
 
     def prepare_capture(self, layer: int, sequences: abc.Sequence[Sequence], like: Tensor) -> None:

@@ -21,7 +21,7 @@ def info(
     **flags: Any,
 ) -> None:
     """Describe this machine, and with a model say how many tokens fit, and how fast it can be."""
-    if model_name is None and any(value != FLAGS[name].default for name, value in flags.items()):
+    if model_name is None and any(str(value) != str(FLAGS[name].default) for name, value in flags.items()):
         raise ValueError("info's options describe a model; name one with --model")
 
     from sparse_kv.bench import machine, traffic

@@ -23,7 +23,7 @@ MIN_CHECKPOINTS, MIN_CHECKPOINT_INTERVAL = 16, 256
 # A running sequence's recurrent state, the one before it, and the one that the model computes in.
 STATE_COPIES = 3
 # Of the GPU's memory, the most that the recurrent states of drafts take.
-DRAFT_SHARE = 0.1
+DRAFT_SHARE = 0.05
 SHORTEST_STEP = 512
 # Every step of a prompt brings all earlier rows across the bus, so from this many steps on they grow, up to a limit.
 LONG_STEPS_FROM, MAX_LONG_STEP = 16, 65536
@@ -42,7 +42,7 @@ class Savings(NamedTuple):
 SAVINGS = (
     Savings(),
     Savings(2048),
-    Savings(1024, DRAFT_SHARE / 2, small_pieces=True),
+    Savings(1024, small_pieces=True),
     Savings(1024, 0, small_pieces=True),
     Savings(1024, 0, small_pieces=True, low_memory=True),
     Savings(SHORTEST_STEP, 0, small_pieces=True, low_memory=True),
@@ -177,8 +177,8 @@ def _fit_one_sequence(plan: MemoryPlan, options: EngineOptions, profile: MemoryP
 
     def sized(length: int, savings: Savings) -> MemoryPlan:
         drafts, tokens = options.draft_tokens, min(savings.step_tokens, plan.step_tokens)
-        # A draft keeps the recurrent state after each token, in a graph for each length.
-        while (states := sum(draft_lengths(drafts)) * profile.state_bytes) > savings.draft_share * gpu.limit:
+        # A draft keeps the recurrent state after each token.
+        while (states := drafts * profile.state_bytes) > savings.draft_share * gpu.limit:
             drafts = [0, *draft_lengths(drafts)][-2]
         return replace(
             plan,

@@ -73,7 +73,7 @@ def _profile_gpu(model: Model, weights: Any, found: ModelProfile, stores: list[B
         ring = own.num_kv_buffers * min(piece_tokens(store), length) * cpu.block_bytes(store.layout) // size
         sizes = tiles * store.options.scans_all, candidates(store.options, tiles * cpu.TILE)
         tokens = tokens_at_once(store.options) if own.draft_tokens or own.extend_tokens != 1 else 1
-        return caches * (ring + native.cuda().scratch(store.layout, tokens, shape.kv_heads, *sizes, 0, 0)[1])
+        return caches * ring + int(native.cuda().scratch(store.layout, tokens, shape.kv_heads, *sizes, 0, 0)[1])
 
     @functools.cache
     def graph_bytes(tokens: int) -> int:

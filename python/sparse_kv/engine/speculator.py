@@ -67,15 +67,24 @@ class Speculator:
     """
 
     def __init__(
-        self, head: Any, found: ModelProfile, main: Any, cache: KVCache, short: int, chunk: int, *, eager: bool
+        self,
+        head: Any,
+        found: ModelProfile,
+        main: Any,
+        backend: AttentionBackend,
+        short: int,
+        chunk: int,
+        *,
+        eager: bool,
     ) -> None:
-        """`main` and `cache` are the model and its cache. No CUDA graph of it has more than `short` tokens.
+        """`main` and `backend` are the model's. No CUDA graph of it has more than `short` tokens.
 
         The head takes a prompt a `chunk` of tokens at a time.
         """
+        cache = backend.cache
         options = dataclasses.replace(cache.options, policy=None, extend_tokens=1, gpu_cache_gb=0)
         self.cache = KVCache(BlockStore(found.spec.shape, options), cache.workers)
-        self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
+        self.cache.params, self.backend = found.params, AttentionBackend(self.cache, backend)
         self._runner = choose_runner(head, found.spec, self.backend, main.device, eager=eager)
         self._storing = _StoringRunner(head, found.spec, self.backend, main.device)
         self._previous: HiddenStates = head.get_input_embeddings().previous

@@ -11,7 +11,10 @@ PROMPT_TOKENS = 2
 
 @torch.no_grad()
 def warm_up(runner: ModelRunner, draft_lengths: list[int]) -> None:
-    """Runs a decode and each length of draft twice, on a sequence that it then drops."""
+    """Runs a decode and each length of draft twice, on a sequence that it then drops.
+
+    The longest draft goes first, so that the others share its room for recurrent states.
+    """
     backend, store = runner.backend, runner.backend.cache.store
     options, sequence = store.options, Sequence(store)
     room = min(options.max_seq_len, store.native.free_blocks() * options.block_size) - PROMPT_TOKENS
@@ -25,7 +28,7 @@ def warm_up(runner: ModelRunner, draft_lengths: list[int]) -> None:
     if room < 1:
         return
     run(Mode.PREFILL, PROMPT_TOKENS)
-    for count in (1 + length for length in (0, *draft_lengths) for _ in range(2) if length < room):
+    for count in (1 + length for length in (*reversed(draft_lengths), 0) for _ in range(2) if length < room):
         run(Mode.DECODE, count)
         sequence.truncate(PROMPT_TOKENS)
     sequence.gpu.clear()

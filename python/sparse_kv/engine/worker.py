@@ -97,7 +97,7 @@ class Worker:
         self.cache.params, self.backend = found.params, AttentionBackend(self.cache)
         sizing = BlockStore(shape, options, 1)  # the scheduler must not keep the real one alive
         state_bytes = functools.partial(sequence_bytes, sizing, self.model.dtype, found.state_bytes)
-        self.speculator = head and Speculator(*head, self.model, self.cache, short, plan.step_tokens, eager=eager)
+        self.speculator = head and Speculator(*head, self.model, self.backend, short, plan.step_tokens, eager=eager)
         gpu_bytes = state_bytes if on_gpu else lambda _: 0
         self.sequences: dict[int, Sequence] = {}
         stored = functools.partial(_stored_tokens, self.sequences)

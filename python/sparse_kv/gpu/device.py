@@ -32,10 +32,18 @@ class Kind(NamedTuple):
 class Device:
     """Runs writes and decode steps on one GPU, and knows what is in flight there."""
 
-    def __init__(self, store: BlockStore, workers: cpu.Pool, transfer: Transfer, device: torch.device) -> None:
+    def __init__(
+        self,
+        store: BlockStore,
+        workers: cpu.Pool,
+        transfer: Transfer,
+        device: torch.device,
+        scratch: Scratch | None = None,
+    ) -> None:
+        """`scratch` is that of another cache with the same heads and options, whose steps take turns with these."""
         self._store, self._workers, self.transfer, self._device = store, workers, transfer, device
         with streams.scope(device):
-            self._scratch = Scratch(store, device)
+            self.scratch = scratch or Scratch(store, device)
         spare = store.options.gpu_cache_gb and store.options.scans_every_step
         self._budget = HotBudget(store, device) if spare else None
         self._write_stream = torch.cuda.Stream(device, priority=-1)
@@ -51,7 +59,7 @@ class Device:
                 self._wait()
 
     def bytes(self) -> int:
-        return self.transfer.bytes() + self._scratch.bytes() + sum(x.bytes() for x in self._decoders.values())
+        return self.transfer.bytes() + self.scratch.bytes() + sum(x.bytes() for x in self._decoders.values())
 
     def new_state(self) -> GpuSequenceState:
         streams.refuse_capture(self._device, "a sequence's first call on a GPU")
@@ -189,12 +197,12 @@ class Device:
             while short := next((state for state in states if not state.has_room(layer, dtype)), None):
                 short.reserve(layer, short.lengths[layer], dtype)
             tiles, kind = max(len(state.sketch.tiles.get(layer, ())) for state in states), self._kind(states, tokens)
-            self._scratch.provide(
+            self.scratch.provide(
                 size := len(kind.rows(states)), tiles, candidates(self._store.options, tiles * cpu.TILE)
             )
             self.dtypes[layer] = dtype
             if kind not in self._decoders:
-                self._decoders[kind] = Decoder(self._store, self._workers, self._scratch, size)
+                self._decoders[kind] = Decoder(self._store, self._workers, self.scratch, size)
             # A caller's graph over the first few may be replayed unannounced, and their buffers may just have moved.
             for each, decoder in self._decoders.items():
                 if each.sequences <= len(states):

@@ -1,7 +1,7 @@
 """A gated delta rule's decode steps in one native call, for any number of tokens: csrc/base/delta_rule.h."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,13 +15,6 @@ PARTS = {*INPUT_PROJECTIONS, "out_proj", "conv1d", "norm"}
 STATES = ("conv.0", "recurrent.0")
 
 
-class Steps(NamedTuple):
-    """A layer's output, and by name its state after each token but the last, [tokens - 1, batch, ...]."""
-
-    out: Tensor
-    kept: dict[str, Tensor]
-
-
 def resembles(mixer: Any) -> bool:
     """Returns whether a module has the parts of such a layer. Only a trial can show that it computes the same."""
     if not (mixer._modules.keys() >= PARTS and mixer._parameters.keys() >= {"A_log", "dt_bias"}):
@@ -31,8 +24,11 @@ def resembles(mixer: Any) -> bool:
     )
 
 
-def decode(mixer: Any, hidden: Tensor, state: Mapping[str, Tensor]) -> Steps | None:
-    """Runs [batch, tokens, width] through a layer, and updates its state in place. None if the kernels cannot."""
+def decode(mixer: Any, hidden: Tensor, state: Mapping[str, Tensor], kept: Mapping[str, Tensor]) -> Tensor | None:
+    """Runs [batch, tokens, width] through a layer, and updates its state in place. None if the kernels cannot.
+
+    `kept` gets the state after each token but the last, [tokens - 1, batch, ...]. One token needs none.
+    """
     if state.keys() != set(STATES):
         return None
     conv, recurrent = (state[name] for name in STATES)
@@ -45,10 +41,10 @@ def decode(mixer: Any, hidden: Tensor, state: Mapping[str, Tensor]) -> Steps | N
     inputs = [mixer._modules[name](hidden).flatten(0, 1) for name in INPUT_PROJECTIONS]
     if any(x.dtype != hidden.dtype or x.stride(1) != 1 for x in inputs):
         return None
-    kept = {name: x.new_empty(tokens - 1, *x.shape) for name, x in zip(STATES, (conv, recurrent), strict=True)}
+    copies = [kept[name] for name in STATES] if tokens > 1 else [conv, recurrent]
     convolved, out = hidden.new_empty(batch * tokens, channels), hidden.new_empty(batch, tokens, heads * value_dim)
     sizes = batch, tokens, (channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim, width
     rows = [(x.data_ptr(), x.stride(0)) for x in inputs]
-    addresses = [x.data_ptr() for x in (*weights, conv, recurrent, *kept.values(), convolved, out)]
+    addresses = [x.data_ptr() for x in (*weights, conv, recurrent, *copies, convolved, out)]
     native.launch("delta_rule", hidden, formats, sizes, mixer.norm.variance_epsilon, rows, addresses)
-    return Steps(mixer.out_proj(out), kept)
+    return mixer.out_proj(out)  # type: ignore[no-any-return]

@@ -17,6 +17,7 @@ from sparse_kv.core.native import cpu
 from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.runner import ModelRunner, StepResult, replay_obstacle
 from sparse_kv.models.spec import ModelSpec
+from sparse_kv.ops import small
 
 logger = logging.getLogger("sparse_kv")
 
@@ -93,7 +94,7 @@ class GraphRunner(ModelRunner):
         positions, held, own.next_positions = batch.positions(), own.next_positions, []
         own.token_ids.copy_(token_ids, non_blocking=True)
         if positions != held:
-            own.positions.copy_(torch.tensor(positions, device="cpu"))
+            own.positions.copy_(torch.tensor(positions, device="cpu"), non_blocking=True)
         if (graph := own.graph or self._capture(own, planned, kind)) is None:
             return self._replay(batch, token_ids)
         graph.replay()
@@ -117,6 +118,7 @@ class GraphRunner(ModelRunner):
                 torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"),
                 _refusing_waits(),
                 _Constants(),
+                _EarlyKernels(),
             ):
                 own.logits, packed = self.forward(batch, own.token_ids, own.positions, own.buffers)
                 own.drafted = {} if packed is None else packed.drafted
@@ -152,6 +154,15 @@ class _Constants(TorchFunctionMode):
             device, dtype, *_ = torch._C._nn._parse_to(*args[1:], **kwargs)
             return torch.full((), args[0].item(), dtype=dtype or args[0].dtype, device=device or args[0].device)
         return function(*args, **kwargs)
+
+
+class _EarlyKernels(TorchFunctionMode):
+    """Gives a graph our kernels for the model's sums and activations. Eager steps get the same bits from torch."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        out = small.elementwise(function, args) if all(x is False for x in kwargs.values()) else None
+        return function(*args, **kwargs) if out is None else out
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from sparse_kv.core.memory import trim_heap
+from sparse_kv.ops import small
 from sparse_kv.ops.packed import PackedWeight
 
 # Past this many tokens a product fills the device by itself, and the parts' outputs are better kept contiguous.
@@ -63,7 +64,10 @@ class JoinedLinear:
             # A sibling that comes unannounced has an input of its own, or the first was not called.
             if index or not self._joined or torch.is_grad_enabled() or input.numel() > MAX_TOKENS * input.shape[-1]:
                 return functional.linear(input, self._parameters[index]["weight"], self._parameters[index]["bias"])
-            outputs = dict(enumerate(functional.linear(input, *self._joined).split_with_sizes(self._sizes, -1)))
+            weight, bias = self._joined
+            if bias is not None or (whole := small.linear(input, weight)) is None:
+                whole = functional.linear(input, weight, bias)
+            outputs = dict(enumerate(whole.split_with_sizes(self._sizes, -1)))
         out = outputs.pop(index)
         self._latest = (input if outputs else None, outputs)
         return out

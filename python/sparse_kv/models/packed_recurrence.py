@@ -45,10 +45,10 @@ class PackedRecurrence(Pass):
         cache = {_cache_name(mixer): StepCache(self.spec, lambda call: call.q, buffers)}
         mixer(earlier, **cache)
         state = {name: x.clone() for name, x in buffers.layers[layer].tensors().items()}
-        if (steps := delta_rule.decode(mixer, token, state)) is None:
+        if (out := delta_rule.decode(mixer, token, state, {})) is None:
             return False
         pairs = [
-            (steps.out, mixer(token, **cache)),
+            (out, mixer(token, **cache)),
             *((state[name], x) for name, x in buffers.layers[layer].tensors().items()),
         ]
         return all((ours.float() - own.float()).norm() <= TOLERANCE * own.float().norm() for ours, own in pairs)

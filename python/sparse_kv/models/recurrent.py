@@ -5,7 +5,8 @@ when the pass has succeeded. So a pass that fails changes no sequence.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -108,7 +109,7 @@ def _first(state: RecurrentState) -> Any:
 
 
 def _row(x: torch.Tensor, b: int) -> torch.Tensor:
-    return x if len(x) == 1 else x[b : b + 1]
+    return x if x.shape[0] == 1 else x[b : b + 1]
 
 
 def _fits(own: RecurrentState, like: RecurrentState, rows: int) -> bool:
@@ -119,10 +120,21 @@ def _fits(own: RecurrentState, like: RecurrentState, rows: int) -> bool:
     )
 
 
-def copied(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Returns copies of tensors. Multiplying by one makes them all in one kernel."""
+def _by_dtype(tensors: Sequence[torch.Tensor]) -> Iterable[list[int]]:
+    """Groups the places of tensors, since torch takes a list in one kernel only if it has one dtype."""
+    groups = defaultdict[torch.dtype, list[int]](list)
+    for place, x in enumerate(tensors):
+        groups[x.dtype].append(place)
+    return groups.values()
+
+
+def copied(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns copies of tensors. Multiplying by one makes many in one kernel."""
+    copies: dict[int, torch.Tensor] = {}
     with torch.no_grad():
-        return list(torch._foreach_mul(tensors, 1)) if tensors else []
+        for places in _by_dtype(tensors):
+            copies.update(zip(places, torch._foreach_mul([tensors[i] for i in places], 1), strict=True))
+    return [copies[place] for place in range(len(tensors))]
 
 
 class StateBuffers:
@@ -135,6 +147,7 @@ class StateBuffers:
         }
         # The states that the tensors equal, if that is known. One tensor stands for each, and is not kept alive.
         self._holds: list[weakref.ref[torch.Tensor]] | None = []
+        self._kept: dict[tuple[int, str], torch.Tensor] = {}
 
     @property
     def recording(self) -> bool:
@@ -159,7 +172,9 @@ class StateBuffers:
             given = [(b, state) for b, state in enumerate(states) if state]
             with torch.inference_mode():
                 targets = [_row(own[name], b) for b, state in given for name in state]
-                torch._foreach_copy_(targets, [x for _, state in given for x in state.values()])
+                sources = [x for _, state in given for x in state.values()]
+                for places in _by_dtype(targets):
+                    torch._foreach_copy_([targets[i] for i in places], [sources[i] for i in places])
                 if padding := [_row(x, b) for b, state in enumerate(states) if not state for x in own.values()]:
                     torch._foreach_zero_(padding)
         return False
@@ -173,9 +188,18 @@ class StateBuffers:
         self._holds = [weakref.ref(_first(state)) for state in states]
         return states
 
-    def read_layer(self, index: int, device: str | None) -> RecurrentState:
-        """Returns a copy of one layer's state, on a device or where it is."""
-        return {f"{index}.{name}": x.to(device, copy=True) for name, x in self.layers[index].tensors().items()}
+    def kept(self, index: int, count: int) -> dict[str, torch.Tensor]:
+        """Returns room for so many copies of a layer's state, by name. All drafts' graphs share it."""
+        own = self.layers[index].tensors()
+        for name, x in own.items():
+            if (room := self._kept.get((index, name))) is None or len(room) < count or room.shape[1:] != x.shape:
+                with torch.inference_mode(False):  # the next call may not be in it
+                    self._kept[index, name] = x.new_empty(count, *x.shape)
+        return {name: self._kept[index, name][:count] for name in own}
+
+    def read_layer(self, index: int) -> RecurrentState:
+        """Returns a copy of one layer's state, in host memory."""
+        return {f"{index}.{name}": x.to("cpu", copy=True) for name, x in self.layers[index].tensors().items()}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Returns the batch's state without a copy."""

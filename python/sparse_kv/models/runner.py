@@ -15,7 +15,6 @@ from sparse_kv.attention.batch import ForwardBatch, Mode
 from sparse_kv.cache.sequence import Checkpoint, RecurrentState
 from sparse_kv.core import interrupts
 from sparse_kv.models.chunking import chunked
-from sparse_kv.models.delta_rule import Steps
 from sparse_kv.models.forward import cache_keyword
 from sparse_kv.models.hook import AttentionCall, cache_layers
 from sparse_kv.models.recurrent import StateBuffers
@@ -23,7 +22,7 @@ from sparse_kv.models.spec import ModelSpec
 
 Attend = Callable[[AttentionCall], torch.Tensor]
 Mix = Callable[[torch.Tensor, "StepCache"], torch.Tensor]  # a recurrent layer as the model has it
-Fused = Callable[[torch.Tensor, RecurrentState], Steps | None]
+Fused = Callable[[torch.Tensor, RecurrentState, RecurrentState], torch.Tensor | None]  # as in models/delta_rule.py
 
 # On a CPU, a recording holds every intermediate of its pass, and a longer step gains little.
 MAX_RECORDED_TOKENS = 4
@@ -37,7 +36,7 @@ class StepResult(NamedTuple):
     logits: torch.Tensor  # [kept tokens, vocabulary]
     states: list[RecurrentState]  # of each entry
     checkpoints: dict[tuple[int, int], dict[str, torch.Tensor]]  # by entry and length
-    # By entry, the states after each of a draft's tokens but the last. A graph's next replay overwrites them.
+    # By entry, the states after each of a draft's tokens but the last. The next step may overwrite them.
     drafted: Mapping[int, list[dict[str, torch.Tensor]]] = {}
 
     def commit(self) -> None:
@@ -106,23 +105,41 @@ class PackedStates:
         count, parts = len(self._batch.decodes), []
         if count:
             tokens = hidden[0, :count, None]
-            steps = fused(tokens, self._decodes.buffers.layers[layer].tensors()) if fused else None
-            parts.append((steps.out if steps else mix(tokens, self._decodes)).transpose(0, 1))
+            out = fused(tokens, self._decodes.buffers.layers[layer].tensors(), {}) if fused else None
+            parts.append((mix(tokens, self._decodes) if out is None else out).transpose(0, 1))
         for index, (cache, (entry, span)) in enumerate(zip(self.others, self._batch.others, strict=True), count):
-            if fused and entry.draft and (steps := fused(hidden[:, span], cache.buffers.layers[layer].tensors())):
-                parts.append(steps.out)
-                for token, state in enumerate(self.drafted[index]):
-                    state |= {f"{layer}.{name}": x[token] for name, x in steps.kept.items()}
+            if entry.draft:
+                parts += self._run_draft(layer, hidden[:, span], cache, self.drafted[index], mix, fused)
                 continue
             shift, last = span.start - entry.past_len, entry.past_len + entry.query_len
-            starts = range(entry.past_len, last, 1 if entry.draft else entry.chunk or entry.query_len)
+            starts = range(entry.past_len, last, entry.chunk or entry.query_len)
             for begin, end in itertools.pairwise(sorted({*starts, *entry.checkpoints, last})):
                 parts.append(mix(hidden[:, begin + shift : end + shift], cache))
-                if entry.draft and end < last:
-                    self.drafted[index][begin - entry.past_len] |= cache.buffers.read_layer(layer, None)
-                elif end in entry.checkpoints:
-                    self.checkpoints[index, end] |= cache.buffers.read_layer(layer, "cpu")
+                if end in entry.checkpoints:
+                    self.checkpoints[index, end] |= cache.buffers.read_layer(layer)
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    @staticmethod
+    def _run_draft(
+        layer: int,
+        hidden: torch.Tensor,
+        cache: StepCache,
+        drafted: list[dict[str, torch.Tensor]],
+        mix: Mix,
+        fused: Fused | None,
+    ) -> list[torch.Tensor]:
+        """Returns the parts of the output, and adds the layer's state after each token but the last to `drafted`."""
+        own, kept = cache.buffers.layers[layer], cache.buffers.kept(layer, len(drafted))
+        for token, state in enumerate(drafted):
+            state |= {f"{layer}.{name}": x[token] for name, x in kept.items()}
+        if fused and (out := fused(hidden, own.tensors(), kept)) is not None:
+            return [out]
+        parts = []
+        for token, one in enumerate(hidden.split(1, 1)):
+            parts.append(mix(one, cache))
+            for name, x in own.tensors().items() if token < len(drafted) else ():
+                kept[name][token] = x
+        return parts
 
 
 def bind_call(backend: AttentionBackend, call: AttentionCall) -> Callable[..., torch.Tensor]:

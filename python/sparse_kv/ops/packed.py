@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from sparse_kv.core import native
 from sparse_kv.core.native import cpu
 from sparse_kv.core.options import FORMAT_OF, FORMATS
+from sparse_kv.ops import small
 
 WEIGHT_FORMATS = cpu.WEIGHT_FORMATS  # the sizes in csrc/base/weight_formats.h, by name
 SPAN = 128  # columns that a GPU loads together
@@ -107,13 +108,17 @@ class PackedWeight(torch.Tensor):
         if stored is None:
             values = self.unpack(self.stored if self.chosen is None else self.stored[self.chosen])
             return values.mT if self.transposed else values
+        values = self._unpack_as_stored(stored)
+        return values if self.order is None else values[..., self.order.argsort()]
+
+    def _unpack_as_stored(self, stored: torch.Tensor) -> torch.Tensor:
         stored = stored.contiguous()
         dtype = self._dtype if stored.is_cuda else torch.float32
         values = stored.new_empty((*stored.shape[:-1], self._columns), dtype=dtype)
         if values.numel():
             matrix = _matrix(stored, self.format, self._columns)
             native.launch("unpack", stored, matrix, values.data_ptr(), FORMATS.index(FORMAT_OF[dtype]))
-        return (values if self.order is None else values[..., self.order.argsort()]).to(self._dtype)
+        return values.to(self._dtype)
 
     def chunks(self, size: int) -> Iterator[torch.Tensor]:
         """Yields the stored rows' values, flat, `size` at a time."""
@@ -137,12 +142,15 @@ class PackedWeight(torch.Tensor):
             return self._multiply(x, 0)
         slab = UNPACKED_VALUES if tokens >= MANY_TOKENS else UNPACKED_VALUES // 4
         out, step = x.new_empty(size), max(1, slab // columns // SPAN) * SPAN
+        x = self._ordered(x).reshape(tokens, columns)
         for rows, target in zip(stored.split(step), out.view(tokens, len(stored)).split(step, 1), strict=True):
-            torch.mm(x.reshape(tokens, columns), self.unpack(rows).to(x.dtype).T, out=target)
+            torch.mm(x, self._unpack_as_stored(rows).to(x.dtype).T, out=target)
         return out
 
     def _ordered(self, x: torch.Tensor) -> torch.Tensor:
-        return x if self.order is None else x.index_select(-1, self.order)
+        if self.order is None:
+            return x
+        return x.index_select(-1, self.order) if (ordered := small.gather(x, self.order)) is None else ordered
 
     def _multiply(self, x: torch.Tensor, experts: int) -> torch.Tensor:
         """Multiplies on a GPU, by the one matrix, or each token by that of the expert listed at an address."""

@@ -125,15 +125,17 @@ def test_decodes_after_an_extend_step_equal_those_after_a_prefill(block_size, co
     close(*outputs)
 
 
-def test_a_step_after_a_rewind_finds_the_rows_that_left_the_gpu(device):
+@pytest.mark.parametrize("budget", [100, 2000])
+def test_a_step_after_a_rewind_finds_the_rows_that_left_the_gpu(budget, device):
+    """A GPU ranks a little differently without its window, so under a budget the peer has been rewound too."""
     q, k, v = rows(3000, 12)
-    outputs = []
-    for written in (1500, 3000):
-        rig = filled(device, q, k, v, written, budget=100)
+    together, alone = (filled(device, q, k, v, 3000, budget=budget) for _ in range(2))
+    for rig in (together, alone):
         rig.backend.synchronize()
         rig.sequence.truncate(1500)
-        outputs.append(step(rig, device, q, k, v))
-    close(*outputs)
+    close(got := step(together, device, q, k, v), one_by_one(alone, device, q, k, v))
+    if budget > 1512:
+        close(got, reference.attention(q, k[:1512], v[:1512])[0])
 
 
 def test_the_result_does_not_depend_on_hot_rows_or_threads(device):
@@ -146,11 +148,16 @@ def test_the_result_does_not_depend_on_hot_rows_or_threads(device):
     close(step(other, device, q, k, v), first)
 
 
-def test_rows_that_cannot_be_stored_are_refused_and_change_nothing(device):
-    q, k, v = rows(2000, 10)
-    rig, bad = filled(device, q, k, v, 2000, budget=100), k.clone()
-    bad[2005, 1, 7] = torch.inf
-    with pytest.raises(ValueError, match="must be finite"):
-        step(rig, device, q, bad, v)
-    rig.sequence.truncate(2000)
-    assert torch.equal(step(rig, device, q, k, v), step(filled(device, q, k, v, 2000, budget=100), device, q, k, v))
+@pytest.mark.parametrize("budget", [100, 4000])
+def test_rows_that_cannot_be_stored_are_refused_with_all_after_them_and_change_nothing(budget, device):
+    q, k, v = rows(2044, 10)
+    bad, (together, alone) = k.clone(), (filled(device, q, k, v, 2044, budget=budget) for _ in range(2))
+    bad[2049, 1, 7] = torch.inf
+    for rig in (together, alone):
+        with pytest.raises(ValueError, match="must be finite"):
+            step(rig, device, q, bad, v)
+        assert rig.sequence.stored_length() <= 2049
+        rig.sequence.truncate(2044)
+    close(got := step(together, device, q, k, v), one_by_one(alone, device, q, k, v))
+    if budget > 2054:
+        close(got, reference.attention(q, k, v)[0])

@@ -79,15 +79,15 @@ def test_requests_that_may_never_come_take_no_spare_memory_from_the_first():
     assert shared.sequences == 32 and shared.gpu_spare_bytes > 0.99 * alone.gpu_spare_bytes > 5 * GIB
 
 
-def test_drafts_of_a_hybrid_keep_to_a_tenth_of_the_card():
+def test_drafts_of_a_hybrid_keep_to_a_twentieth_of_the_card():
     drafts = [plan(gpu(20 * GIB, size), 8 * K, state=size).draft_tokens for size in (0, 150 * MIB, GIB, 3 * GIB)]
     assert drafts == [15, 7, 1, 0]
 
 
-def test_a_hybrid_shortens_its_drafts_and_gives_them_up_before_its_hot_rows():
+def test_a_hybrid_gives_up_its_drafts_before_its_hot_rows():
     plans = [plan(gpu(free * MIB, 150 * MIB), 256 * K, state=150 * MIB) for free in range(6000, 2400, -20)]
     stages = [(own.draft_tokens, own.small_pieces, own.low_memory) for own in plans]
-    assert list(dict.fromkeys(stages)) == [(7, False, False), (3, True, False), (0, True, False), (0, True, True)]
+    assert list(dict.fromkeys(stages)) == [(7, False, False), (7, True, False), (0, True, False), (0, True, True)]
 
 
 def test_long_steps_take_what_is_left_beside_the_longest_sequence_and_its_hot_rows():

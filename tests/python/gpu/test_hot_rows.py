@@ -129,8 +129,9 @@ def test_a_dense_question_takes_the_rows_that_are_hot_from_there(kv_type, spoile
         feed(attention, first, 0, 40000), feed(attention, first, 40000, 40001, "generate")
         (device,), (state,) = attention._backend.devices.values(), attention._sequences[0].gpu.values()
         if spoiled and limit:  # as if a step had evicted some rows
-            state.hot.words[0][native.cuda().HOT_HEADER :][:5000:1000] = 0
+            with torch.inference_mode():
+                state.hot.words[0][native.cuda().HOT_HEADER :][:48:16] = 0
         before = device.transfer.sent_bytes
         outputs.append(feed(attention, second, 40000, 40040))
         sent.append(device.transfer.sent_bytes - before)
-    assert torch.equal(*outputs) and sent[1] < 0.03 * sent[0]
+    assert torch.equal(*outputs) and spoiled <= sent[1] < 0.03 * sent[0]

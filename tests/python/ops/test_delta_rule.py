@@ -46,13 +46,15 @@ def test_outputs_and_states_equal_the_layer_s_and_have_the_same_bits_alone(seed,
     ours, alone, tokens = copy.deepcopy(mixer).to(device, dtype), copy.deepcopy(state), hidden[:, 9:].to(device, dtype)
     for name in delta_rule.INPUT_PROJECTIONS:  # whose last bits would follow the number of tokens
         ours._modules[name].register_forward_hook(lambda own, x, _: (x[0].double() @ own.weight.double().T).to(dtype))
-    steps = delta_rule.decode(ours, tokens, state)
+    kept = {name: x.new_empty(count - 1, *x.shape) for name, x in state.items()}
+    out = delta_rule.decode(ours, tokens, state, kept)
     for i in range(count):
         want = {"out": mixer(hidden[:, 9 + i, None], **how)[:, 0], **state_of(cache)}
-        got = state if i == count - 1 else {name: x[i] for name, x in steps.kept.items()}
-        for name, x in (got | {"out": steps.out[:, i]}).items():
-            assert (x.cpu() - want[name]).norm() < TOLERANCES[dtype] * want[name].norm(), name
-        delta_rule.decode(ours, tokens[:, i, None], alone)
+        got = state if i == count - 1 else {name: x[i] for name, x in kept.items()}
+        for name, x in (got | {"out": out[:, i]}).items():
+            error = float((x.cpu() - want[name]).norm() / want[name].norm())
+            assert error < TOLERANCES[dtype], (name, i)
+        delta_rule.decode(ours, tokens[:, i, None], alone, {})
         assert all(torch.equal(alone[name], got[name]) for name in alone)
 
 
@@ -61,9 +63,9 @@ def test_the_engine_takes_the_kernels_only_if_they_agree_with_the_model(spoiled,
     decode, calls = delta_rule.decode, []
 
     def counted(*given):
-        calls.append(steps := decode(*given))
-        return steps._replace(out=-steps.out) if spoiled else steps
+        calls.append(out := decode(*given))
+        return -out if spoiled else out
 
     monkeypatch.setattr(delta_rule, "decode", counted)
     assert_stock("qwen3_5_text", [prompt(40)], run(exact_engine("qwen3_5_text", device=device), [prompt(40)]))
-    assert all(calls) and (len(calls) == 1) == spoiled
+    assert not any(out is None for out in calls) and (len(calls) == 1) == spoiled
