@@ -87,7 +87,7 @@ def kernel_seconds(profile: Any) -> dict[str, float]:
         short = re.sub(r"void |\w+::|\(anonymous namespace\)::", "", name)[:44]
         totals.update({short: max(0, end - max(start, done)) / 1e6, "idle": max(0, start - done) / 1e6})
         done = max(done, end)
-    return dict(totals.most_common(16))
+    return dict(totals.most_common(24))
 
 
 def use_attention(model: Any, attention: Callable[..., Any] | str) -> None:
