@@ -63,9 +63,7 @@ class GpuProfile(NamedTuple):
     graph_bytes: Callable[[int], int]  # of the graphs of decode steps, up to so many tokens
     block_bytes: int  # of a block that the GPU keeps
     head_saving: int = 0  # what an output head in 4 bits would free
-    hot_bytes: Callable[[int, bool], int] = lambda length, low: (
-        0
-    )  # the part of a sequence's state that a long step frees
+    hot_bytes: Callable[[int, bool], int] = lambda length, low: 0  # what a long step frees of a sequence's state
     # What so many more tokens add to a step that takes them through a layer at a time. None if the model cannot.
     long_step_bytes: Callable[[int, bool], int] | None = None
 

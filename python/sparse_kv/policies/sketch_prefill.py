@@ -16,7 +16,7 @@ from sparse_kv.policies.prefill import PrefillPolicy
 # Queries are taken this many at a time, and attend each other densely.
 SPANS = {"cpu": 1024, "cuda": 8192}
 # The default number of samples, over the square root of the length.
-SAMPLES_FACTOR = 32
+SAMPLES_FACTOR = 24
 # The last queries of a prompt, where its question usually is, attend everything.
 EXACT_TOKENS = 128
 

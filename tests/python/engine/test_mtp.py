@@ -77,8 +77,10 @@ def oracle_logits(model, head, tokens, count, begin=0):
     hidden = model.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state[:, begin:]
     hidden, tokens, found = torch.cat([torch.zeros_like(hidden[:, :1]), hidden], 1), tokens[begin:], []
     for _ in range(count):
-        positions = torch.arange(begin, begin + len(tokens))[None]
-        out = head.forward_layer(0, hidden, positions, None, input_ids=torch.tensor([tokens]))
+        positions, embeds = torch.arange(begin, begin + len(tokens))[None], head.embed_tokens(torch.tensor([tokens]))
+        rotation = head.rotary_emb(embeds, positions.expand(3, -1, -1))
+        causal = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
+        out = head.layers[0](embeds, hidden, rotation, causal, positions, None)
         found.append(head.shared_head(out[0, -1]))
         hidden, tokens = torch.cat([hidden, out[:, -1:]], 1), [*tokens, int(found[-1].argmax())]
     return torch.stack(found)
