@@ -1,7 +1,7 @@
 """Defaults and names that the command needs for its help and first checks, before it imports torch."""
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The longest question for which an extend step pays (docs/speed.md). It is opt-in, for its cost in docs/quality.md.
+# The longest question that `--extend-tokens auto` reads sparsely.
 EXTEND_TOKENS = 128
 MAX_EXTEND_TOKENS = 1024
 MAX_BLOCK_SIZE = 1 << 16
