@@ -124,13 +124,13 @@ def _estimate(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor) -> 
     """Returns int16 [heads, tiles, keys]: the norm over a tile's terms of exp(score + offset), up to a certainty."""
     terms, heads, tiles, dim = queries.shape
     chances = k.new_empty(heads, tiles, len(k), dtype=torch.int16)
+    twice = 2 * math.log2(math.e)  # exp2 takes half the time of exp
     for head, (out, some, shifts) in enumerate(
         zip(chances.chunk(k.shape[1]), queries.chunk(k.shape[1], 1), offsets.chunk(k.shape[1], 1), strict=True)
     ):
-        scores = torch.addmm(
-            shifts.reshape(-1, 1), some.reshape(-1, dim).float(), k[:, head].float().T, beta=2, alpha=2
-        )
-        squares = scores.clamp_(-20, 20).exp_().view(terms, *out.shape).sum(0)  # exp is slow on what underflows
+        rows = some.reshape(-1, dim).float() * twice
+        scores = torch.addmm(shifts.reshape(-1, 1) * twice, rows, k[:, head].float().T)
+        squares = scores.clamp_(-30, 30).exp2_().view(terms, *out.shape).sum(0)  # it is slow on what underflows
         out.copy_(squares.sqrt_().clamp_(max=cpu.CERTAIN).nan_to_num_(cpu.CERTAIN))
     return chances
 
