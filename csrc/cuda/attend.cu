@@ -181,7 +181,9 @@ __device__ void attend_sample(const StepContext& c, const StepPlan& plan, const 
 }
 
 template <Format F, int Rounds>
-__global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1 ? 3 : Rounds == 2 ? 2 : 1)
+__global__ void __launch_bounds__(kAttendWarps* kWarp, Rounds == 1   ? 3
+                                                       : Rounds == 2 ? 2
+                                                                     : 1)
     attend_kernel(const __grid_constant__ StepContext c) {
   await_earlier_kernels();
   static_assert(kAttendWarps * kWarp == kReceiveThreads);
