@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from sparse_kv.cli.output import note
 from sparse_kv.documents.answering import Document, Progress
-from sparse_kv.engine.cost import PROMPT_SECONDS, ReadingCost
 
 LINE_SECONDS = 10.0  # between plain lines
 LONG_READ_TOKENS = 2048  # from which an estimate comes first
@@ -49,8 +48,8 @@ def reading(document: Document, tokens: int) -> contextlib.AbstractContextManage
     if (done := len(document.ids)) == tokens:
         return contextlib.nullcontext(lambda _: None)
     engine = document.engine
-    cost, prefill = ReadingCost(engine.info.weights, engine.info.cache), engine.model.options.prefill
-    sketch = prefill == "sketch" or (prefill == "auto" and cost.attention_seconds(done, tokens) > PROMPT_SECONDS)
+    cost = engine.info.waits.cost
+    sketch = engine.model.options.prefill in ("sketch", "auto") and engine.info.waits.for_prompt(done, tokens)
     if tokens - done >= LONG_READ_TOKENS:
         seconds, quicker = (
             (cost.operations(tokens, x) - cost.operations(done, x)) / cost.speed for x in (sketch, True)

@@ -78,17 +78,17 @@ class DenseWaits:
     """Says whether a prompt is worth reading sparsely. Without `auto` it always is, as far as the options allow."""
 
     def __init__(self, options: EngineOptions, plan: MemoryPlan, model: Any, cache: KVCache) -> None:
-        self._options, self._spare_bytes, self._cost = options, plan.gpu_spare_bytes, ReadingCost(model, cache)
+        self._options, self._spare_bytes, self.cost = options, plan.gpu_spare_bytes, ReadingCost(model, cache)
         crosses = options.extend_tokens == "auto" and model.device.type == "cuda"
         self._bus = bus_bytes_per_second(model.device) if crosses else None
 
     def for_prompt(self, begin: int, end: int) -> bool:
-        return self._options.prefill != "auto" or self._cost.attention_seconds(begin, end) > PROMPT_SECONDS
+        return self._options.prefill != "auto" or self.cost.attention_seconds(begin, end) > PROMPT_SECONDS
 
     def for_question(self, past: int, tokens: int) -> bool:
         """On a GPU the wait is also for the bus, unless the spare memory holds all the rows."""
         if self._options.extend_tokens != "auto":
             return True
-        size = self._cost.row_bytes(past)
+        size = self.cost.row_bytes(past)
         crossing = size / self._bus if self._bus and size > self._spare_bytes else 0
-        return max(crossing, self._cost.attention_seconds(past, past + tokens)) > QUESTION_SECONDS
+        return max(crossing, self.cost.attention_seconds(past, past + tokens)) > QUESTION_SECONDS

@@ -54,6 +54,7 @@ class WorkerInfo(NamedTuple):
     vocab_size: int
     gpu_state_bytes: abc.Callable[[int], int]  # of a sequence this long
     stored_tokens: abc.Callable[[int], int]  # of the sequence with this id, as a mean over the layers
+    waits: DenseWaits
 
 
 class Worker:
@@ -101,8 +102,8 @@ class Worker:
         gpu_bytes = state_bytes if on_gpu else lambda _: 0
         self.sequences: dict[int, Sequence] = {}
         stored = functools.partial(_stored_tokens, self.sequences)
-        self.info = WorkerInfo(self.model, self.cache, plan, found.vocab_size, gpu_bytes, stored)
         self._waits, self._reads_long = DenseWaits(own, plan, self.model, self.cache), False
+        self.info = WorkerInfo(self.model, self.cache, plan, found.vocab_size, gpu_bytes, stored, self._waits)
         self._on_mass: abc.Callable[[int, torch.Tensor], None] | None = None
         self._padding: list[Sequence] = []
         self._unprepared: set[int] = set()  # sequences that have been forked or rewound since their last step
