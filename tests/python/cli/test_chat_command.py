@@ -17,6 +17,8 @@ class Terminal(io.StringIO):
 @pytest.fixture
 def chat(monkeypatch, capsys):
     """Runs the command with a scripted answer, and returns its status, its two outputs and the last prompt."""
+    folder = model_folder()
+    capsys.readouterr()  # saving the model for the first time prints a bar
 
     def run(*arguments, stdin, says="Yes.<|im_end|>", model=None):
         started = []
@@ -27,7 +29,7 @@ def chat(monkeypatch, capsys):
             return started[0]
 
         monkeypatch.setattr("sparse_kv.llm.Engine", start)
-        line = ["chat", model or model_folder(), "--device", "cpu", *arguments]
+        line = ["chat", model or folder, "--device", "cpu", *arguments]
         return *run_command(monkeypatch, capsys, *line, stdin=stdin), started[0].prompt
 
     return run
