@@ -1,4 +1,4 @@
-// A few tokens' steps of a gated delta rule, the linear attention of the Qwen3.5 family, between its projections.
+// Some tokens' steps of a gated delta rule, the linear attention of the Qwen3.5 family, between its projections.
 //
 // A causal convolution and SiLU give each token's queries, keys and values. Queries and keys are normalized. A value
 // head's state S, [key_dim][value_dim], decays, gains k (v - S'k)' * sigmoid(b), and is read by the query. An RMS norm
@@ -28,8 +28,9 @@ struct DeltaRuleArguments {
   const void *conv_weight, *a_log, *dt_bias, *norm_weight;
   // Updated in place: the latest inputs, [batch][channels][conv_width], and [batch][value_heads][key_dim][value_dim].
   void *conv_state, *state;
-  void *kept_conv_states, *kept_states;  // copies of those after each token but the last, by token
-  void *convolved, *out;                 // working memory like `qkv`; [batch * tokens][value_heads][value_dim]
+  // Copies of those after each token but the last, by token. They are null for a prompt.
+  void *kept_conv_states, *kept_states;
+  void *convolved, *out;  // working memory like `qkv`; [batch * tokens][value_heads][value_dim]
 
   SKV_METHOD int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
   // Where a value head's queries, keys and values start among the channels.

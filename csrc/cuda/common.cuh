@@ -28,6 +28,13 @@ inline void check(cudaError_t status, const char* what) {
 
 inline cudaStream_t stream_of(Stream stream) { return reinterpret_cast<cudaStream_t>(stream); }
 
+// Calls `pick` with a value of the format's type.
+template <class Pick>
+auto for_type(Format format, Pick pick) {
+  if (format == Format::FP32) return pick(float{});
+  return format == Format::FP16 ? pick(__half{}) : pick(__nv_bfloat16{});
+}
+
 __device__ inline float load_value(const void* data, Format format, int64_t i) {
   if (format == Format::FP32) return static_cast<const float*>(data)[i];
   if (format == Format::FP16) return __half2float(static_cast<const __half*>(data)[i]);

@@ -1,11 +1,13 @@
-// base/delta_rule.h on the GPU: two kernels for any number of tokens, where torch takes about twenty for each.
+// base/delta_rule.h on the GPU: two kernels for a step's few tokens, where torch takes about twenty for each.
+#include "cuda/delta_prefill.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/layers.h"
 
 namespace skv::cuda {
 namespace {
 
-constexpr int kConvThreads = 128;
+constexpr int kConvThreads = 128, kConvTokens = 16;
+static_assert(kConvTokens >= kMaxConvWidth);
 // A head's state lies in a thread block's registers. A thread has one column, and one in so many of its rows.
 constexpr int kRowGroups = 4, kOwnRows = kMaxDeltaDim / kRowGroups;
 
@@ -17,30 +19,45 @@ __device__ float rounded(Format format, float x) {
   return format == Format::FP32 ? x : format == Format::FP16 ? float(__half(x)) : float(__nv_bfloat16(x));
 }
 
-// A thread takes one channel of one sequence.
+// A thread takes one channel of a stretch of tokens. The grid is: stretches of tokens, of channels, sequences.
+template <class T>
 __global__ void __launch_bounds__(kConvThreads) convolve_kernel(const __grid_constant__ DeltaRuleArguments d) {
-  const int b = blockIdx.y, channel = blockIdx.x * kConvThreads + threadIdx.x, width = d.conv_width;
+  const int b = blockIdx.z, channel = blockIdx.y * kConvThreads + threadIdx.x, width = d.conv_width;
+  const int begin = blockIdx.x * kConvTokens, end = min(begin + kConvTokens, d.tokens);
   await_earlier_kernels();
   if (channel >= d.channels()) return;
-  const int64_t at = (int64_t{b} * d.channels() + channel) * width, size = int64_t{d.batch} * d.channels() * width;
+  const int64_t first_row = int64_t{b} * d.tokens, size = int64_t{d.batch} * d.channels() * width;
+  const int64_t newest = (int64_t{b} * d.channels() + channel + 1) * width - 1;
+  const T* inputs = static_cast<const T*>(d.qkv.data) + first_row * d.qkv.stride + channel;
+  T* out = static_cast<T*>(d.convolved) + first_row * d.channels() + channel;
+  T *state = static_cast<T*>(d.conv_state) + newest, *kept = static_cast<T*>(d.kept_conv_states);
   float weights[kMaxConvWidth], latest[kMaxConvWidth];  // the newest first
 #pragma unroll
   for (int i = 0; i < kMaxConvWidth; ++i) {
-    weights[i] = i < width ? load_value(d.conv_weight, d.format, (channel + 1) * width - 1 - i) : 0;
-    latest[i] = i < width ? load_value(d.conv_state, d.format, at + width - 1 - i) : 0;
+    weights[i] = i < width ? float(static_cast<const T*>(d.conv_weight)[(channel + 1) * width - 1 - i]) : 0;
+    latest[i] = i < width ? float(begin ? inputs[(begin - 1 - i) * d.qkv.stride] : state[-i]) : 0;
   }
-  for (int token = 0, row = b * d.tokens; token < d.tokens; ++token, ++row) {
-    const bool last = token + 1 == d.tokens;
+  T fresh[kConvTokens];
+#pragma unroll
+  for (int i = 0; i < kConvTokens; ++i) fresh[i] = begin + i < end ? inputs[(begin + i) * d.qkv.stride] : T(0.f);
+#pragma unroll
+  for (int step = 0; step < kConvTokens; ++step) {
+    const int token = begin + step;
+    if (token == end) break;
     float sum = 0;
 #pragma unroll
     for (int i = kMaxConvWidth - 1; i >= 0; --i) {
-      latest[i] = i > 0 ? latest[max(i - 1, 0)] : load(d, d.qkv, row, channel);
+      latest[i] = i > 0 ? latest[max(i - 1, 0)] : float(fresh[step]);
       if (i >= width) continue;
       sum += weights[i] * latest[i];
-      store_value(last ? d.conv_state : d.kept_conv_states, d.format, (last ? 0 : token * size) + at + width - 1 - i,
-                  latest[i]);
+      if (kept && token + 1 < d.tokens) kept[token * size + newest - i] = T(latest[i]);
     }
-    store_value(d.convolved, d.format, int64_t{row} * d.channels() + channel, sum * sigmoid(sum));
+    out[int64_t{token} * d.channels()] = T(sum * sigmoid(sum));
+  }
+  // The thread that has read the old state writes the new one.
+#pragma unroll
+  for (int i = 0; i < kMaxConvWidth; ++i) {
+    if (!begin && i < width) state[-i] = end == d.tokens ? T(latest[i]) : inputs[(d.tokens - 1 - i) * d.qkv.stride];
   }
 }
 
@@ -117,7 +134,10 @@ __global__ void __launch_bounds__(kMaxDeltaDim* kRowGroups) delta_kernel(const _
 }  // namespace
 
 void delta_rule(Stream stream, const DeltaRuleArguments& d) {
-  launch(convolve_kernel, dim3(ceil_div(d.channels(), kConvThreads), d.batch), kConvThreads, 0, stream_of(stream), d);
+  launch(for_type(d.format, []<class T>(T) { return convolve_kernel<T>; }),
+         dim3(ceil_div(d.tokens, kConvTokens), ceil_div(d.channels(), kConvThreads), d.batch), kConvThreads, 0,
+         stream_of(stream), d);
+  if (!d.kept_states) return delta_prefill(stream_of(stream), d);
   const auto kernel = d.state_format == Format::FP32   ? delta_kernel<Format::FP32>
                       : d.state_format == Format::FP16 ? delta_kernel<Format::FP16>
                                                        : delta_kernel<Format::BF16>;

@@ -1,3 +1,4 @@
+#include "base/delta_rule.h"
 #include "cuda/elementwise.h"
 #include "cuda/launch.cuh"
 
@@ -17,7 +18,7 @@ __global__ void __launch_bounds__(kThreads) elementwise_kernel(const __grid_cons
     case Operation::kAdd: x += load_value(e.b, e.format, row * e.b_stride + column); break;
     case Operation::kMultiply: x *= load_value(e.b, e.format, row * e.b_stride + column); break;
     case Operation::kSilu: x /= 1 + expf(-x); break;
-    case Operation::kSigmoid: x = 1 / (1 + expf(-x)); break;
+    case Operation::kSigmoid: x = sigmoid(x); break;
     case Operation::kGather: break;
   }
   store_value(e.out, e.format, int64_t{row} * e.columns + column, x);

@@ -5,13 +5,6 @@
 namespace skv::cuda {
 namespace {
 
-// Calls `pick` with a value of the format's type.
-template <class Pick>
-auto for_type(Format format, Pick pick) {
-  if (format == Format::FP32) return pick(float{});
-  return format == Format::FP16 ? pick(__half{}) : pick(__nv_bfloat16{});
-}
-
 constexpr int kHeld = 8;  // values that a thread keeps in registers; a row of more than 8,192 is read twice
 
 template <class T>

@@ -30,7 +30,9 @@ void convolve(const DeltaRuleArguments& d, int b, int channel) {
       sum += weights[i] * latest[i];
     }
     floats(d.convolved)[int64_t{row} * d.channels() + channel] = sum * sigmoid(sum);
-    if (token + 1 < d.tokens) std::copy_n(latest, width, floats(d.kept_conv_states) + token * size + at);
+    if (d.kept_conv_states && token + 1 < d.tokens) {
+      std::copy_n(latest, width, floats(d.kept_conv_states) + token * size + at);
+    }
   }
 }
 
@@ -63,7 +65,7 @@ void run_head(const DeltaRuleArguments& d, int b, int head) {
   for (int token = 0, row = b * d.tokens; token < d.tokens; ++token, ++row) {
     float read[kMaxDeltaDim] = {};
     update(d, row, head, state, read);
-    if (token + 1 < d.tokens) {
+    if (d.kept_states && token + 1 < d.tokens) {
       std::copy_n(state, size, floats(d.kept_states) + token * d.batch * d.value_heads * size + at);
     }
     const float factor = 1 / std::sqrt(sum_of_squares(read, d.value_dim) / d.value_dim + d.epsilon);

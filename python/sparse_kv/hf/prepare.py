@@ -41,7 +41,7 @@ def prepare(model: Any, **cache_options: Any) -> Any:
         return model
     spec = ModelSpec.of(model.config)
     apply_passes(model.eval(), spec, skip=(PackedRecurrence,))
-    warn_of_missing_kernels(model)
+    warn_of_missing_kernels(model.device, model.modules())
     prepared = _Prepared(options, follows_positions(model, spec))
     model.generate = functools.update_wrapper(functools.partial(prepared, model.generate, model), model.generate)
     model.forward = functools.update_wrapper(functools.partial(prepared.forward, model.forward, model), model.forward)

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from sparse_kv.attention.backend import AttentionBackend
+from sparse_kv.models import delta_rule
 from sparse_kv.models.fusion import Fusion
 from sparse_kv.models.graphs import GraphRunner
+from sparse_kv.models.linear_attention import warn_of_missing_kernels
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.mtp import load_head
 from sparse_kv.models.packing import Float32Compute
@@ -28,6 +30,7 @@ def build_model(
     model = load_model(name, config, device, dtype, **loading)
     profile = apply_passes(model, spec, skip=(Float32Compute, Fusion) if eager else (Float32Compute,))
     check_packable(model, spec)
+    warn_of_missing_kernels(device, (x for x in model.modules() if not delta_rule.resembles(x)))
     return model, profile
 
 

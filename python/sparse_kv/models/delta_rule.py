@@ -1,4 +1,4 @@
-"""A gated delta rule's decode steps in one native call, for any number of tokens: csrc/base/delta_rule.h."""
+"""A gated delta rule in one native call, for any number of tokens: csrc/base/delta_rule.h."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,10 +24,11 @@ def resembles(mixer: Any) -> bool:
     )
 
 
-def decode(mixer: Any, hidden: Tensor, state: Mapping[str, Tensor], kept: Mapping[str, Tensor]) -> Tensor | None:
+def run(mixer: Any, hidden: Tensor, state: Mapping[str, Tensor], kept: Mapping[str, Tensor] | None) -> Tensor | None:
     """Runs [batch, tokens, width] through a layer, and updates its state in place. None if the kernels cannot.
 
-    `kept` gets the state after each token but the last, [tokens - 1, batch, ...]. One token needs none.
+    `kept` gets the state after each token but the last, [tokens - 1, batch, ...], so it is empty for one token. It is
+    None for a prompt, which a GPU spreads over more threads.
     """
     if state.keys() != set(STATES):
         return None
@@ -41,10 +42,11 @@ def decode(mixer: Any, hidden: Tensor, state: Mapping[str, Tensor], kept: Mappin
     inputs = [mixer._modules[name](hidden).flatten(0, 1) for name in INPUT_PROJECTIONS]
     if any(x.dtype != hidden.dtype or x.stride(1) != 1 for x in inputs):
         return None
-    copies = [kept[name] for name in STATES] if tokens > 1 else [conv, recurrent]
+    copies = [0 if kept is None else (kept if tokens > 1 else state)[name].data_ptr() for name in STATES]
     convolved, out = hidden.new_empty(batch * tokens, channels), hidden.new_empty(batch, tokens, heads * value_dim)
     sizes = batch, tokens, (channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim, width
     rows = [(x.data_ptr(), x.stride(0)) for x in inputs]
-    addresses = [x.data_ptr() for x in (*weights, conv, recurrent, *copies, convolved, out)]
+    addresses = [*(x.data_ptr() for x in (*weights, conv, recurrent)), *copies, convolved.data_ptr(), out.data_ptr()]
     native.launch("delta_rule", hidden, formats, sizes, mixer.norm.variance_epsilon, rows, addresses)
+    del inputs, convolved
     return mixer.out_proj(out)  # type: ignore[no-any-return]

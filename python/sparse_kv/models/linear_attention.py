@@ -8,7 +8,10 @@ import functools
 import importlib.util
 import inspect
 import logging
+from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 from sparse_kv.models.patch import Pass, global_used, rebound, subclass
 
@@ -33,9 +36,9 @@ class ReferenceKernels(Pass):
                 self._set_class(module, kind)
 
 
-def warn_of_missing_kernels(model: Any) -> None:
-    """Warns if a model on a GPU has linear attention, and only the reference code for it."""
-    if model.device.type == "cuda" and not has_kernels() and any(_rules(x.__class__) for x in model.modules()):
+def warn_of_missing_kernels(device: torch.device, modules: Iterable[Any]) -> None:
+    """Warns if modules on a GPU have linear attention, and only the reference code for it."""
+    if device.type == "cuda" and not has_kernels() and any(_rules(x.__class__) for x in modules):
         logger.warning("This model's linear attention is slow without its kernels; install sparse-kv[linear].")
 
 

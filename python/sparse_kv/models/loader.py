@@ -21,7 +21,7 @@ from sparse_kv.models.gguf.locate import is_gguf
 from sparse_kv.models.gguf.tokenizer import read_generation_config
 from sparse_kv.models.gguf.weights import Weights
 from sparse_kv.models.hook import NAME
-from sparse_kv.models.linear_attention import ReferenceKernels, warn_of_missing_kernels
+from sparse_kv.models.linear_attention import ReferenceKernels
 from sparse_kv.models.packing import Packer, choose_experts, warn_if_small
 from sparse_kv.models.probe import run_trial
 from sparse_kv.models.quantization import INSTEAD, Quantization
@@ -87,7 +87,6 @@ def load_model(
             move_tables_to_host(model)
             torch.cuda.empty_cache()
     _choose_kernels(model, config)
-    warn_of_missing_kernels(model)
     return model
 
 

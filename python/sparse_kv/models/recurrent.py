@@ -83,6 +83,13 @@ class RecurrentLayer(LinearAttentionLayer):
             self.activate_past_recording(*to_keep)
         self.on_read = on_read
 
+    def begun(self, like: RecurrentState, rows: int) -> dict[str, torch.Tensor]:
+        """Returns the state. Before the first token, that is zeros for a batch of states like this one."""
+        if not self.tensors():
+            self.allocate(like, rows)
+            torch._foreach_zero_(list(self.tensors().values()))
+        return self.tensors()
+
     def can_crop(self, count: int) -> bool:
         """Returns whether the past that transformers records for assisted decoding can undo this many tokens."""
         recurrent = any(self.is_recurrent_states_initialized.values())

@@ -22,7 +22,7 @@ from sparse_kv.models.spec import ModelSpec
 
 Attend = Callable[[AttentionCall], torch.Tensor]
 Mix = Callable[[torch.Tensor, "StepCache"], torch.Tensor]  # a recurrent layer as the model has it
-Fused = Callable[[torch.Tensor, RecurrentState, RecurrentState], torch.Tensor | None]  # as in models/delta_rule.py
+Fused = Callable[[torch.Tensor, RecurrentState, RecurrentState | None], torch.Tensor | None]  # models/delta_rule.py
 
 # On a CPU, a recording holds every intermediate of its pass, and a longer step gains little.
 MAX_RECORDED_TOKENS = 4
