@@ -35,6 +35,7 @@ K = 1024
 # Of a step's random query with the one before. At 128K with no spare memory, it fetches the share of the candidates
 # that a real model does: `gpu_decode.py --parts walk` and `real_weights.py --speed` measure the two.
 CORRELATION = 0.99
+NOISE_VALUES = 1 << 23  # of a walk are drawn at a time, so that it adds little to a step
 
 
 def llama_8b_config() -> LlamaConfig:
@@ -170,7 +171,7 @@ class WalkingTokens:
         # Each token's share of the query before the step's first, and of each token's own noise.
         self._shares = (correlation ** (steps[1:, None] - steps).clamp(min=0)).tril(1).bfloat16()
         self._shares[:, 1:] *= (1 - correlation**2) ** 0.5
-        self._queries, self._generated = torch.empty(0), 0
+        self._queries, self._generated, self._noise = torch.empty(0), 0, list[torch.Tensor]()
         AttentionInterface.register(hook.NAME, self._attend)
 
     def _attend(self, module: Any, q: torch.Tensor, *rest: Any, **more: Any) -> Any:
@@ -185,7 +186,12 @@ class WalkingTokens:
     def follow(self, request: Request) -> None:
         """Walks on from the last token that the request has taken. A new request starts a new walk."""
         taken, self._generated = len(request.output) - self._generated, len(request.output)
-        sources = random_rows(*self._queries.shape[:3], len(self._shares) + 1, head_dim=self._queries.shape[4])
+        if not self._noise:
+            size = *self._queries.shape[:3], len(self._shares) + 1
+            self._noise += random_rows(
+                max(1, NOISE_VALUES // self._queries.numel()), *size, head_dim=self._queries.shape[4]
+            )
+        sources = self._noise.pop()
         if request.output:
             last = taken if self._generated > 1 else len(request.prompt) - request.cached_tokens
             sources[:, :, :, 0] = self._queries[:, :, :, min(last, len(self._shares)) - 1]

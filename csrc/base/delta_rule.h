@@ -13,9 +13,9 @@ namespace skv {
 
 constexpr int kMaxDeltaDim = 128, kMaxConvWidth = 8;
 
-// [batch * tokens][channels], whose channels are contiguous. The stride is in elements.
+// Contiguous rows, one for each token. The stride is in elements.
 struct TokenRows {
-  const void* data;
+  void* data;
   int64_t stride;
 };
 
@@ -24,12 +24,12 @@ struct DeltaRuleArguments {
   Format format, state_format;  // the latter is that of `state` and `kept_states`
   int batch, tokens, key_heads, value_heads, key_dim, value_dim, conv_width;
   float epsilon;
-  TokenRows qkv, gate, b, a;
+  TokenRows qkv, gate, b, a;  // [batch * tokens][channels]
   const void *conv_weight, *a_log, *dt_bias, *norm_weight;
   // Updated in place: the latest inputs, [batch][channels][conv_width], and [batch][value_heads][key_dim][value_dim].
   void *conv_state, *state;
   // Copies of those after each token but the last, by token. They are null for a prompt.
-  void *kept_conv_states, *kept_states;
+  TokenRows kept_conv_states, kept_states;
   void *convolved, *out;  // working memory like `qkv`; [batch * tokens][value_heads][value_dim]
 
   SKV_METHOD int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
@@ -47,6 +47,12 @@ SKV_SHARED float decay_of(float a_log, float a_with_bias) {
 }
 
 // What gives a query or a key a length of one.
-SKV_SHARED float unit_factor(float sum_of_squares) { return 1 / sqrtf(sum_of_squares + 1e-6f); }
+SKV_SHARED float unit_factor(float sum_of_squares) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(sum_of_squares + 1e-6f);
+#else
+  return 1 / sqrtf(sum_of_squares + 1e-6f);
+#endif
+}
 
 }  // namespace skv

@@ -208,6 +208,9 @@ PYBIND11_MODULE(_cuda, module) {
     elementwise(stream,
                 {Operation{operation}, Format{format}, rows, columns, at(a), at(b), a_stride, b_stride, at(out)});
   });
+  module.def("merge_parts", [](Stream stream, const std::array<TensorTuple, 4>& t, int tokens, int heads, int dim) {
+    merge_parts(stream, {to_tensor(t[0]), to_tensor(t[1]), to_tensor(t[2]), to_tensor(t[3]), tokens, heads, dim});
+  });
   module.attr("OPERATIONS") = py::tuple(py::cast(kOperationNames));
   module.attr("MAX_MULTIPLIED") = kMaxMultiplied;
   bind_glue<Stream>(module, &rms_norm, &rotary, &delta_rule);

@@ -37,8 +37,8 @@ void bind_glue(pybind11::module_& module, Norm norm, Rope rope, Delta delta) {
                                 rotary});
   });
   module.def("delta_rule", [delta](Where where, std::pair<int, int> formats, const std::array<int, 7>& sizes,
-                                   float epsilon, const std::array<std::pair<uintptr_t, int64_t>, 4>& inputs,
-                                   const std::array<uintptr_t, 10>& addresses) {
+                                   float epsilon, const std::array<std::pair<uintptr_t, int64_t>, 6>& inputs,
+                                   const std::array<uintptr_t, 8>& addresses) {
     const auto [batch, tokens, key_heads, value_heads, key_dim, value_dim, conv_width] = sizes;
     const auto rows = [&](int i) { return TokenRows{at(inputs[i].first), inputs[i].second}; };
     const auto data = [&](int i) { return at(addresses[i]); };
@@ -46,7 +46,7 @@ void bind_glue(pybind11::module_& module, Norm norm, Rope rope, Delta delta) {
     delta(where, DeltaRuleArguments{Format{formats.first}, Format{formats.second},
                                     batch, tokens, key_heads, value_heads, key_dim, value_dim, conv_width, epsilon,
                                     rows(0), rows(1), rows(2), rows(3), data(0), data(1), data(2), data(3),
-                                    data(4), data(5), data(6), data(7), data(8), data(9)});
+                                    data(4), data(5), rows(4), rows(5), data(6), data(7)});
     // clang-format on
   });
 }

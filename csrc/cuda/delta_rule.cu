@@ -24,13 +24,17 @@ template <class T>
 __global__ void __launch_bounds__(kConvThreads) convolve_kernel(const __grid_constant__ DeltaRuleArguments d) {
   const int b = blockIdx.z, channel = blockIdx.y * kConvThreads + threadIdx.x, width = d.conv_width;
   const int begin = blockIdx.x * kConvTokens, end = min(begin + kConvTokens, d.tokens);
+  if (!begin && channel < d.channels()) {
+    prefetch(static_cast<const T*>(d.conv_weight) + channel * width);
+    prefetch(static_cast<const T*>(d.conv_state) + (int64_t{b} * d.channels() + channel) * width);
+  }
   await_earlier_kernels();
   if (channel >= d.channels()) return;
-  const int64_t first_row = int64_t{b} * d.tokens, size = int64_t{d.batch} * d.channels() * width;
+  const int64_t first_row = int64_t{b} * d.tokens;
   const int64_t newest = (int64_t{b} * d.channels() + channel + 1) * width - 1;
   const T* inputs = static_cast<const T*>(d.qkv.data) + first_row * d.qkv.stride + channel;
   T* out = static_cast<T*>(d.convolved) + first_row * d.channels() + channel;
-  T *state = static_cast<T*>(d.conv_state) + newest, *kept = static_cast<T*>(d.kept_conv_states);
+  T *state = static_cast<T*>(d.conv_state) + newest, *kept = static_cast<T*>(d.kept_conv_states.data);
   float weights[kMaxConvWidth], latest[kMaxConvWidth];  // the newest first
 #pragma unroll
   for (int i = 0; i < kMaxConvWidth; ++i) {
@@ -50,7 +54,7 @@ __global__ void __launch_bounds__(kConvThreads) convolve_kernel(const __grid_con
       latest[i] = i > 0 ? latest[max(i - 1, 0)] : float(fresh[step]);
       if (i >= width) continue;
       sum += weights[i] * latest[i];
-      if (kept && token + 1 < d.tokens) kept[token * size + newest - i] = T(latest[i]);
+      if (kept && token + 1 < d.tokens) kept[token * d.kept_conv_states.stride + newest - i] = T(latest[i]);
     }
     out[int64_t{token} * d.channels()] = T(sum * sigmoid(sum));
   }
@@ -83,6 +87,10 @@ __global__ void __launch_bounds__(kMaxDeltaDim* kRowGroups) delta_kernel(const _
   const auto holds = [&](int i) { return real && i * kRowGroups + group < d.key_dim; };
   const auto over_groups = [](const auto& sums, int j) { return sums[0][j] + sums[1][j] + sums[2][j] + sums[3][j]; };
   static_assert(kRowGroups == 4);
+  const int bytes = size * value_bits(State) / 8;
+  prefetch_together(static_cast<const uint8_t*>(d.state) + int64_t{b * d.value_heads + head} * bytes, bytes,
+                    threadIdx.x, blockDim.x);
+  for (const void* each : {d.a_log, d.dt_bias, d.norm_weight}) prefetch(each);
   await_earlier_kernels();
   float state[kOwnRows];
 #pragma unroll
@@ -110,8 +118,8 @@ __global__ void __launch_bounds__(kMaxDeltaDim* kRowGroups) delta_kernel(const _
     __syncthreads();
     const float delta = (v - decay * k_factor * over_groups(recalled, column)) * beta * k_factor;
     const bool last = token + 1 == d.tokens;
-    void* target = last ? d.state : d.kept_states;
-    const int64_t first = at + (last ? 0 : token * d.batch * d.value_heads * size);
+    void* target = last ? d.state : d.kept_states.data;
+    const int64_t first = at + (last ? 0 : token * d.kept_states.stride);
     sum = 0;
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
@@ -137,7 +145,7 @@ void delta_rule(Stream stream, const DeltaRuleArguments& d) {
   launch(for_type(d.format, []<class T>(T) { return convolve_kernel<T>; }),
          dim3(ceil_div(d.tokens, kConvTokens), ceil_div(d.channels(), kConvThreads), d.batch), kConvThreads, 0,
          stream_of(stream), d);
-  if (!d.kept_states) return delta_prefill(stream_of(stream), d);
+  if (!d.kept_states.data) return delta_prefill(stream_of(stream), d);
   const auto kernel = d.state_format == Format::FP32   ? delta_kernel<Format::FP32>
                       : d.state_format == Format::FP16 ? delta_kernel<Format::FP16>
                                                        : delta_kernel<Format::BF16>;

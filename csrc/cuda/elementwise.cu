@@ -10,6 +10,7 @@ constexpr int kThreads = 256, kProductThreads = 1024;
 // The grid is: stretches of columns, rows.
 __global__ void __launch_bounds__(kThreads) elementwise_kernel(const __grid_constant__ ElementwiseArguments e) {
   const int column = blockIdx.x * kThreads + threadIdx.x, row = blockIdx.y;
+  if (e.operation == Operation::kGather && column < e.columns) prefetch(static_cast<const int64_t*>(e.b) + column);
   await_earlier_kernels();
   if (column >= e.columns) return;
   const int64_t source = e.operation == Operation::kGather ? static_cast<const int64_t*>(e.b)[column] : column;
@@ -29,6 +30,8 @@ template <Format F>
 __global__ void __launch_bounds__(kProductThreads)
     multiply_small_kernel(const void* matrix, int columns, const void* x, void* out) {
   __shared__ float sums[kProductThreads / kWarp];
+  const int bytes = columns * value_bits(F) / 8;
+  prefetch_together(static_cast<const uint8_t*>(matrix) + blockIdx.x * bytes, bytes, threadIdx.x, kProductThreads);
   await_earlier_kernels();
   float sum = 0;
 #pragma unroll 8

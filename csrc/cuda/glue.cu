@@ -13,6 +13,7 @@ __global__ void __launch_bounds__(1024) norm_kernel(const NormArguments norm) {
   const T *x = static_cast<const T*>(norm.x) + int64_t{blockIdx.x} * norm.columns,
           *weight = static_cast<const T*>(norm.weight);
   T* out = static_cast<T*>(norm.out) + int64_t{blockIdx.x} * norm.columns;
+  if (!blockIdx.x) prefetch_together(weight, norm.columns * sizeof(T), threadIdx.x, blockDim.x);
   await_earlier_kernels();
   float values[kHeld], weights[kHeld], sum = 0;
 #pragma unroll

@@ -5,7 +5,8 @@
 
 namespace skv::cuda {
 
-// A kernel calls this before it touches memory that an earlier one uses. It lets the next one be launched in turn.
+// A kernel calls this before it touches memory that an earlier one uses. It lets the next one be launched in turn. What
+// the kernel will read from main memory, it may prefetch beforehand.
 __device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -28,6 +28,15 @@ void multiply(Stream stream, const PackedMatrix& matrix, const void* x, int toke
               const int64_t* experts);
 void unpack(Stream stream, const PackedMatrix& matrix, void* values, Format format);
 
+// Attention over two sets of keys, each with its log-sum-exp, which has one channel. All but `part` are float32.
+struct MergeArguments {
+  Tensor total, lse, part, part_lse;
+  int tokens, heads, dim;
+};
+
+// Merges the part into the total.
+void merge_parts(Stream stream, const MergeArguments& arguments);
+
 void rms_norm(Stream stream, const NormArguments& norm);
 void rotary(Stream stream, const RotaryArguments& rope);
 void delta_rule(Stream stream, const DeltaRuleArguments& arguments);

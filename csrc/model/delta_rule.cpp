@@ -10,7 +10,7 @@ constexpr int kChannelsPerItem = 512;
 
 float* floats(void* data) { return static_cast<float*>(data); }
 const float* floats(const void* data) { return static_cast<const float*>(data); }
-const float* row_of(const TokenRows& rows, int row) { return floats(rows.data) + row * rows.stride; }
+float* row_of(const TokenRows& rows, int row) { return floats(rows.data) + row * rows.stride; }
 
 float sum_of_squares(const float* x, int count) {
   float sum = 0;
@@ -20,7 +20,7 @@ float sum_of_squares(const float* x, int count) {
 
 void convolve(const DeltaRuleArguments& d, int b, int channel) {
   const int width = d.conv_width;
-  const int64_t at = (int64_t{b} * d.channels() + channel) * width, size = int64_t{d.batch} * d.channels() * width;
+  const int64_t at = (int64_t{b} * d.channels() + channel) * width;
   const float* weights = floats(d.conv_weight) + channel * width;
   float* latest = floats(d.conv_state) + at;
   for (int token = 0, row = b * d.tokens; token < d.tokens; ++token, ++row) {
@@ -30,8 +30,8 @@ void convolve(const DeltaRuleArguments& d, int b, int channel) {
       sum += weights[i] * latest[i];
     }
     floats(d.convolved)[int64_t{row} * d.channels() + channel] = sum * sigmoid(sum);
-    if (d.kept_conv_states && token + 1 < d.tokens) {
-      std::copy_n(latest, width, floats(d.kept_conv_states) + token * size + at);
+    if (d.kept_conv_states.data && token + 1 < d.tokens) {
+      std::copy_n(latest, width, row_of(d.kept_conv_states, token) + at);
     }
   }
 }
@@ -65,8 +65,8 @@ void run_head(const DeltaRuleArguments& d, int b, int head) {
   for (int token = 0, row = b * d.tokens; token < d.tokens; ++token, ++row) {
     float read[kMaxDeltaDim] = {};
     update(d, row, head, state, read);
-    if (d.kept_states && token + 1 < d.tokens) {
-      std::copy_n(state, size, floats(d.kept_states) + token * d.batch * d.value_heads * size + at);
+    if (d.kept_states.data && token + 1 < d.tokens) {
+      std::copy_n(state, size, row_of(d.kept_states, token) + at);
     }
     const float factor = 1 / std::sqrt(sum_of_squares(read, d.value_dim) / d.value_dim + d.epsilon);
     const float* gate = row_of(d.gate, row) + head * d.value_dim;

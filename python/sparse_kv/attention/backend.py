@@ -299,6 +299,7 @@ class AttentionBackend:
                 rows._replace(sequences=batch.slots) if batch.slots else rows,
                 self._gpu_states(sequences, q.device),
                 Step(layer, past, q, k, v, selection, params, index, mass, self.next_weights.get(layer), self.paged),
+                announced=bool(batch.slots),
             )
         else:
             step = (rows._replace(lengths=int(past)), layer, q, selection, params.scale, params.softcap, index, k, v)

@@ -9,6 +9,7 @@ import torch
 
 from sparse_kv.cache.checkpoint import RowCheckpoint
 from sparse_kv.cache.usage import AttentionUsage
+from sparse_kv.core.memory import HostCopier
 from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu.snapshot import GpuStateSnapshot
 from sparse_kv.gpu.state import GpuSequenceState
@@ -95,7 +96,8 @@ class Sequence:
 
     def save_checkpoint(self, *, rows: bool = True) -> None:
         """Makes the present position one that a rewind returns to exactly. `rows` adds the latest exact rows."""
-        recurrent = {name: x.cpu() for name, x in self.recurrent.items()}
+        to_host = HostCopier()
+        recurrent = {name: x if x.is_cpu else to_host(x) for name, x in self.recurrent.items()}
         held = RowCheckpoint.of(self.store, self.native, self.length, self.gpu, self.gpu_pending) if rows else None
         if recurrent or held:
             self.checkpoints[self.position] = Checkpoint(recurrent, held)
@@ -152,7 +154,7 @@ class Sequence:
     def bytes(self, device_type: str) -> int:
         """The memory that it holds on a kind of device, apart from its blocks and its checkpoints' rows."""
         states = [self.recurrent, self._previous[1], *(kept.recurrent for kept in self.checkpoints.values())]
-        tensors = {id(x): x for state in states for x in state.values() if x.device.type == device_type}
+        tensors = {x.data_ptr(): x for state in states for x in state.values() if x.device.type == device_type}
         own = self.native.bytes() if device_type == "cpu" else sum(state.bytes() for state in self.gpu.values())
         return own + sum(x.nbytes for x in tensors.values())
 

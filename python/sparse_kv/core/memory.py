@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ParamSpec, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from sparse_kv.core.native import cpu
@@ -19,6 +20,9 @@ from sparse_kv.core.native import cpu
 MIN_CHECKED = 32 << 20
 # A GPU's driver loads a kernel at its first launch, outside torch's count.
 LATER_KERNELS = 64 << 20
+
+# A HostCopier takes this much at a time, for tensors of at least that size.
+SLAB_BYTES, MIN_SLAB_TENSOR = 32 << 20, 1 << 20
 
 # By GPU: torch's own fraction, and those of the engines, which may close in any order.
 _gpu_limits: dict[torch.device, list[float]] = {}
@@ -92,6 +96,24 @@ def staging(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return pinned(size, dtype, needed=False)
     except MemoryError:
         return torch.empty(tuple(size), dtype=dtype, device="cpu")
+
+
+class HostCopier:
+    """Copies tensors that will be freed together to host memory.
+
+    Touching fresh pages takes longer than the copy. NumPy asks for huge ones, so large tensors share its arrays.
+    """
+
+    def __init__(self) -> None:
+        self._room = torch.empty(0)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if x.nbytes < MIN_SLAB_TENSOR:
+            return x.to("cpu", copy=True)
+        if len(self._room) < x.nbytes:
+            self._room = torch.from_numpy(np.empty(max(SLAB_BYTES, x.nbytes), np.uint8))
+        own, self._room = self._room[: x.nbytes], self._room[x.nbytes + -x.nbytes % 64 :]
+        return own.view(x.dtype).view(x.shape).copy_(x.detach())
 
 
 def reported(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -14,6 +14,7 @@ import torch
 
 from sparse_kv import _cpu as cpu
 
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of the C++ formats
 _PROCESS = os.getpid()
 Listener = Callable[[Callable[..., None], tuple[Any, ...]], None]
 _listener = ContextVar[Listener | None]("listener", default=None)
@@ -43,15 +44,20 @@ def torch_threads() -> tuple[int, int]:
     return torch_openmp() if os.getpid() == _PROCESS else 0, torch.get_num_threads()
 
 
+def describe(rows: torch.Tensor) -> tuple[int, ...]:
+    """Describes a [rows, heads, head_dim] tensor for a GPU's kernels: csrc/cuda/tensor.h."""
+    return rows.data_ptr(), DTYPES.index(rows.dtype), *rows.stride()
+
+
 def launch(name: str, like: torch.Tensor, *args: Any) -> None:
-    """Calls a function that both modules have, on a tensor's device: on its current stream, or on torch's threads."""
+    """Calls a native function of a tensor's device: on its current stream, or on torch's threads."""
     if not like.is_cuda:
         function = getattr(cpu, name)
         if listener := _listener.get():
             listener(function, args)
         return function(torch_threads(), *args)
-    with torch.cuda.device(like.device):
-        getattr(cuda(), name)(torch.cuda.current_stream().cuda_stream, *args)
+    with torch.cuda.device(index := like.get_device()):  # both are several times quicker with a number
+        getattr(cuda(), name)(torch.cuda.current_stream(index).cuda_stream, *args)
 
 
 @contextlib.contextmanager

@@ -144,6 +144,7 @@ class Engine:
         """Drops a request without another output. What has been computed for it stays as a prefix."""
         with interrupts.deferred():
             if (request := self.scheduler.running.get(request_id)) is not None and not self.closed:
+                self._notice_writes()
                 self._persistence.save(request)
             self.scheduler.remove(request_id)
 
@@ -212,6 +213,7 @@ class Engine:
             return
         try:
             if self._persistence.disk is not None:
+                self._notice_writes()
                 self._persistence.disk.close()
                 for request in list(self.scheduler.running.values()):
                     self._persistence.save(request)
@@ -249,9 +251,16 @@ class Engine:
             self._persistence.identify()
             self._stamp = WeightsStamp(self.info.weights)
 
-    def _admit(self) -> None:
-        if self._check_weights or self._stamp.written():
+    def _notice_writes(self) -> None:
+        """Looks for changed weights before a prefix is kept or reused. It would slow every decode step."""
+        if self._stamp.written():
             self._notice_new_weights()
+
+    def _admit(self) -> None:
+        if self._check_weights:
+            self._notice_new_weights()
+        elif self.scheduler.waiting or not all(x.is_decoding for x in self.scheduler.running.values()):
+            self._notice_writes()
         for request in self.scheduler.admit(self._reload):
             self._persistence.restore(request)
             if request.computed == len(request):  # a document that is cached whole

@@ -124,18 +124,21 @@ class Speculator:
             track = self.tracks[chunk.sequence_id]
             if track.end + len(track.hidden) - 1 != chunk.past:  # the step is being taken again
                 track.truncate(chunk.past)
-            if len(track.tokens) >= MAX_PENDING:  # only now, when no draft is among them
-                self._store(track)
             track.tokens = track.tokens + chunk.token_ids[track.end + len(track.tokens) - chunk.past :]
             track.hidden = torch.cat([track.hidden, states[end - len(chunk.token_ids) : end]])
-            if not chunk.is_decode:
-                self._store(track, max(0, chunk.num_prompt_tokens - chunk.end))
+
+    def store(self, chunks: abc.Sequence[ScheduledChunk]) -> None:
+        """Makes the rows that are due after a step that has been observed, and has succeeded."""
+        for chunk in chunks:
+            track = self.tracks[chunk.sequence_id]
+            if (certain := len(track.tokens) - len(chunk.draft)) >= MAX_PENDING or not chunk.is_decode:
+                self._store(track, certain, max(0, chunk.num_prompt_tokens - chunk.end))
 
     def draft(self, key: int, length: int, token_id: int, count: int) -> list[int]:
         """Returns the likeliest `count` tokens after `token_id`, which follows the `length` that the model has seen."""
         (track := self.tracks[key]).truncate(length)
         if len(track.tokens) > HEAD_DRAFT:  # a GPU keeps a graph for each number of tokens
-            self._store(track)
+            self._store(track, len(track.tokens))
         token_ids, hidden, drafted = torch.tensor([*track.tokens, token_id], device="cpu"), track.hidden, []
         kept = track.rows.length
         try:
@@ -157,11 +160,11 @@ class Speculator:
         track.tokens, track.hidden = [], self._zeros[:0]
         return torch.cat(drafted).tolist()
 
-    def _store(self, track: Track, remaining: int = 0) -> None:
-        """Makes the rows of a track's pending tokens."""
-        length, token_ids = track.end + len(track.tokens), torch.tensor(track.tokens, device="cpu")
+    def _store(self, track: Track, count: int, remaining: int = 0) -> None:
+        """Makes the rows of a track's first `count` pending tokens."""
+        length, token_ids = track.end + count, torch.tensor(track.tokens[:count], device="cpu")
         try:
-            for ids, hidden in zip(token_ids.split(self._chunk), track.hidden[:-1].split(self._chunk), strict=True):
+            for ids, hidden in zip(token_ids.split(self._chunk), track.hidden[:count].split(self._chunk), strict=True):
                 self._run(
                     self._storing, track, Mode.PREFILL, ids, hidden, [], length - track.end - len(ids) + remaining
                 )
@@ -170,7 +173,7 @@ class Speculator:
         except (ValueError, MemoryError) as error:
             self._restart(track, length, error)
         else:
-            track.tokens, track.hidden = [], track.hidden[-1:].clone()
+            track.tokens, track.hidden = track.tokens[count:], track.hidden[count:].clone()
 
     def _run(
         self,

@@ -27,9 +27,9 @@ from sparse_kv.engine.sampler import FAILED, Sample, sample
 from sparse_kv.engine.speculator import Speculator
 from sparse_kv.engine.warm_up import warm_up
 from sparse_kv.models.build import build_head, build_model, choose_runner
+from sparse_kv.models.flat_state import FlatState
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.packing import shrink_head
-from sparse_kv.models.recurrent import copied
 from sparse_kv.models.runner import StepResult
 
 logger = logging.getLogger("sparse_kv")
@@ -107,7 +107,7 @@ class Worker:
         self._on_mass: abc.Callable[[int, torch.Tensor], None] | None = None
         self._padding: list[Sequence] = []
         self._unprepared: set[int] = set()  # sequences that have been forked or rewound since their last step
-        self._drafted = dict[int, dict[int, dict[str, torch.Tensor]]]()  # the latest step's, by sequence and length
+        self._drafted = dict[int, dict[int, FlatState]]()  # the latest step's, by sequence and length
         self._runner = choose_runner(self.model, self.spec, self.backend, device, eager=eager)
         self._pads = on_gpu and self.backend.capturable
         self._like = torch.empty(0, dtype=self.model.dtype, device=device)
@@ -147,9 +147,9 @@ class Worker:
                 with self._placed(()):
                     return self.speculator.draft(key, sequences[key].length, token_id, count)
             case commands.Reject(key, length):
-                state = self._drafted.pop(key, {}).get(length, {})
+                state = self._drafted.pop(key, {}).get(length)
                 self.backend.synchronize()
-                sequences[key].truncate(length, dict(zip(state, copied(list(state.values())), strict=True)))
+                sequences[key].truncate(length, state.clone() if state else {})
             case commands.Fork(key, None, _):
                 sequences[key] = Sequence(self.cache.store)
                 self._unprepared.add(key)
@@ -208,6 +208,8 @@ class Worker:
                     self._prepare(chunk)
                 result, ends = self._forward(chunks)
                 result.commit()
+                if self.speculator is not None:  # before the wait for the GPU
+                    self.speculator.observe(chunks, ends, sum(entry.query_len for entry in result.batch.entries))
                 samples = sample(result.logits, sampling) if sampling else []
                 # Sampling has waited for the decodes, and one that failed has given NaN. All else may be in flight.
                 if any(self._mode(x) is not Mode.DECODE for x in chunks) or any(x.token_id == FAILED for x in samples):
@@ -219,7 +221,7 @@ class Worker:
                     if chunk.end in chunk.checkpoints:
                         self.sequences[chunk.sequence_id].save_checkpoint(rows=False)
                 if self.speculator is not None:
-                    self.speculator.observe(chunks, ends, sum(entry.query_len for entry in result.batch.entries))
+                    self.speculator.store(chunks)
         except BaseException:
             with contextlib.suppress(Exception):
                 self.backend.synchronize()

@@ -13,13 +13,12 @@ from typing import NamedTuple
 import torch
 
 from sparse_kv.core import memory, native
-from sparse_kv.core.native import cpu
+from sparse_kv.core.native import cpu, describe
 from sparse_kv.core.options import SelectionParams
 from sparse_kv.core.store import BlockStore, NativeBatch
 from sparse_kv.gpu.scratch import Scratch
 from sparse_kv.gpu.sizes import candidates, recent_rows
 from sparse_kv.gpu.state import GpuSequenceState, Slot
-from sparse_kv.gpu.transfer import describe
 from sparse_kv.ops.prefill import AttentionParams
 
 # How long either side waits for the other before it gives up and reports an error.

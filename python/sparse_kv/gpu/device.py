@@ -136,7 +136,10 @@ class Device:
                     state.reserve(layer, state.lengths[layer], dtype)
                 state.hot.preload(layer, self.transfer, row, row.listed[0].length(layer))
 
-    def decode(self, batch: NativeBatch, states: Sequence[GpuSequenceState], step: Step) -> torch.Tensor:
+    def decode(
+        self, batch: NativeBatch, states: Sequence[GpuSequenceState], step: Step, announced: bool
+    ) -> torch.Tensor:
+        """Runs a step. If a graph captures it, `announced` says that `plan_replay` will precede each replay."""
         layer, tokens = step.layer, len(step.q) // len(states)
         kind = self._kind(states, tokens)
         if streams.capturing(self._device):
@@ -144,7 +147,7 @@ class Device:
                 streams.refuse_capture(self._device, "a step with use_attn_sparsity")
             if not self._is_pointed(layer, states, kind) or self.dtypes[layer] != step.q.dtype:
                 streams.refuse_capture(self._device, f"layer {layer}'s first call with this batch size and dtype")
-            self._captured = True
+            self._captured |= not announced
         else:
             self.check()
             self._plan_layer(layer, states, step.q.dtype, tokens)
@@ -157,6 +160,10 @@ class Device:
 
     def plan_replay(self, states: Sequence[GpuSequenceState], tokens: int) -> None:
         """Makes room for the decode steps that a graph will run. All layers go at once, since a token is waiting."""
+        self._plan_layers(states, tokens)
+        self._decoding = True
+
+    def _plan_layers(self, states: Sequence[GpuSequenceState], tokens: int) -> None:
         kind = self._kind(states, tokens)
         pointed = kind in self._decoders and self._decoders[kind].points_at_all(kind.rows(states))
         if pointed and all(state.has_room_in_all() for state in states):

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 
 from sparse_kv.core import native
-from sparse_kv.core.native import cpu
+from sparse_kv.core.native import cpu, describe
 from sparse_kv.core.store import BlockStore
 from sparse_kv.gpu import streams
 from sparse_kv.gpu.hot_rows import HotBudget, HotRows
 from sparse_kv.gpu.sizes import HEADROOM, recent_rows, sketch_tiles
-from sparse_kv.gpu.transfer import describe
 
 # A sketch this large gets fresh memory. Cut from a freed activation, it would keep the rest of that from reuse.
 LARGE_SKETCH_BYTES = 96 << 20

@@ -14,12 +14,11 @@ from typing import Any
 import torch
 
 from sparse_kv.core import memory, native, pool
-from sparse_kv.core.native import cpu
+from sparse_kv.core.native import cpu, describe
 from sparse_kv.core.store import BlockStore, NativeBatch
 
 logger = logging.getLogger("sparse_kv")
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of the C++ formats
 RING_SLOTS = 2
 PIECE_TOKENS, SMALL_PIECE_TOKENS = 32768, 8192
 MAX_PINNED_BYTES = 2**62
@@ -34,11 +33,6 @@ _pins: "weakref.WeakKeyDictionary[BlockStore, Any]" = weakref.WeakKeyDictionary(
 
 def piece_tokens(store: BlockStore) -> int:
     return min(PIECE_TOKENS, SMALL_PIECE_TOKENS) if store.options.small_pieces else PIECE_TOKENS
-
-
-def describe(rows: torch.Tensor) -> tuple[int, int, int, int, int]:
-    """Describes a [rows, heads, head_dim] tensor for the kernels: csrc/cuda/tensor.h."""
-    return (rows.data_ptr(), DTYPES.index(rows.dtype), rows.stride(0), rows.stride(1), rows.stride(2))
 
 
 @dataclass

@@ -42,11 +42,11 @@ def run(mixer: Any, hidden: Tensor, state: Mapping[str, Tensor], kept: Mapping[s
     inputs = [mixer._modules[name](hidden).flatten(0, 1) for name in INPUT_PROJECTIONS]
     if any(x.dtype != hidden.dtype or x.stride(1) != 1 for x in inputs):
         return None
-    copies = [0 if kept is None else (kept if tokens > 1 else state)[name].data_ptr() for name in STATES]
+    copies = [] if kept is None else [(kept if tokens > 1 else state)[name] for name in STATES]
     convolved, out = hidden.new_empty(batch * tokens, channels), hidden.new_empty(batch, tokens, heads * value_dim)
     sizes = batch, tokens, (channels - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim, width
-    rows = [(x.data_ptr(), x.stride(0)) for x in inputs]
-    addresses = [*(x.data_ptr() for x in (*weights, conv, recurrent)), *copies, convolved.data_ptr(), out.data_ptr()]
+    rows = [(x.data_ptr(), x.stride(0)) for x in (*inputs, *copies)] + [(0, 0)] * (len(STATES) - len(copies))
+    addresses = [x.data_ptr() for x in (*weights, conv, recurrent, convolved, out)]
     native.launch("delta_rule", hidden, formats, sizes, mixer.norm.variance_epsilon, rows, addresses)
     del inputs, convolved
     return mixer.out_proj(out)  # type: ignore[no-any-return]

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparse_kv.attention.batch import ForwardBatch
 from sparse_kv.core.native import cpu
+from sparse_kv.models.flat_state import FlatState
 from sparse_kv.models.recurrent import StateBuffers
 from sparse_kv.models.runner import ModelRunner, StepResult, replay_obstacle
 from sparse_kv.models.spec import ModelSpec
@@ -46,7 +47,7 @@ class _Graph:
         self.buffers = buffers
         self.graph: torch.cuda.CUDAGraph | None = None
         self.logits = torch.empty(0)
-        self.drafted: Mapping[int, list[dict[str, torch.Tensor]]] = {}
+        self.drafted: Mapping[int, list[FlatState]] = {}
         self.warm = False
 
 
@@ -58,7 +59,8 @@ class GraphRunner(ModelRunner):
 
     def reset(self) -> None:
         self._graphs: dict[_Kind, _Graph] = {}
-        self._graph_buffers = defaultdict[int, StateBuffers](functools.partial(StateBuffers, self.spec))  # by size
+        # By the number of sequences.
+        self._graph_buffers = defaultdict[int, StateBuffers](functools.partial(StateBuffers, self.spec, flat=True))
         self._refused: set[_Kind] = set()  # for which the model cannot be captured
         self._memory = torch.cuda.graph_pool_handle()
         self.backend.next_weights.update(_output_projections(self.model, self.spec))

@@ -13,6 +13,8 @@ import torch
 from transformers.cache_utils import LinearAttentionLayer
 
 from sparse_kv.cache.sequence import RecurrentState
+from sparse_kv.core.memory import HostCopier
+from sparse_kv.models.flat_state import FlatState, parts_of
 from sparse_kv.models.spec import WINDOW, ModelSpec
 
 
@@ -83,6 +85,12 @@ class RecurrentLayer(LinearAttentionLayer):
             self.activate_past_recording(*to_keep)
         self.on_read = on_read
 
+    def move_to(self, tensors: RecurrentState) -> None:
+        """Computes in these tensors from now on."""
+        for name, x in tensors.items():
+            kind, index = name.split(".")
+            (self._conv_states if kind == "conv" else self.recurrent_states)[int(index)] = x
+
     def begun(self, like: RecurrentState, rows: int) -> dict[str, torch.Tensor]:
         """Returns the state. Before the first token, that is zeros for a batch of states like this one."""
         if not self.tensors():
@@ -112,7 +120,12 @@ class WindowState(RecurrentLayer):
 
 
 def _first(state: RecurrentState) -> Any:
-    return next(iter(state.values()), state)
+    return state.data if isinstance(state, FlatState) else next(iter(state.values()), state)
+
+
+def _of_layer(state: RecurrentState, index: int) -> dict[str, torch.Tensor]:
+    start = f"{index}."
+    return {name.removeprefix(start): state[name] for name in state if name.startswith(start)}
 
 
 def _row(x: torch.Tensor, b: int) -> torch.Tensor:
@@ -135,7 +148,7 @@ def _by_dtype(tensors: Sequence[torch.Tensor]) -> Iterable[list[int]]:
     return groups.values()
 
 
-def copied(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _copied(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Returns copies of tensors. Multiplying by one makes many in one kernel."""
     copies: dict[int, torch.Tensor] = {}
     with torch.no_grad():
@@ -147,14 +160,17 @@ def copied(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 class StateBuffers:
     """The recurrent layers' working tensors for one batch. It is empty for a model that has only attention."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, *, flat: bool = False) -> None:
+        """With `flat`, a lone sequence's tensors are a FlatState. Gradients cannot pass through those."""
+        self._flattens = flat
+        self._flat: FlatState | None = None
         self.layers = {
             index: WindowState(1) if spec.kinds[index] == WINDOW else RecurrentLayer(spec.states_per_layer)
             for index in spec.recurrent_layers
         }
         # The states that the tensors equal, if that is known. One tensor stands for each, and is not kept alive.
         self._holds: list[weakref.ref[torch.Tensor]] | None = []
-        self._kept: dict[tuple[int, str], torch.Tensor] = {}
+        self._kept: FlatState | None = None
 
     @property
     def recording(self) -> bool:
@@ -168,13 +184,18 @@ class StateBuffers:
         holds, self._holds = self._holds, None
         if not self.layers or (holds is not None and [id(x()) for x in holds] == [id(_first(x)) for x in states]):
             return True
+        lone, flat = states[0] if len(states) == 1 and holds is not None else None, self._flat
+        if flat is not None and isinstance(lone, FlatState) and lone.parts == flat.parts:
+            flat.data.copy_(lone.data)
+            return False
         like: RecurrentState = next(filter(None, states), {})
         own = self.tensors()
         if self.recording or not like or not _fits(own, like, len(states)):
             for index, layer in self.layers.items():
-                start = f"{index}."
-                layer.allocate({x.removeprefix(start): like[x] for x in like if x.startswith(start)}, len(states))
+                layer.allocate(_of_layer(like, index), len(states))
             own = self.tensors()
+        if self._flattens and like and len(states) == 1 and not self.recording and not self._is_flat(own):
+            own = self._flatten(own)
         if like:
             given = [(b, state) for b, state in enumerate(states) if state]
             with torch.inference_mode():
@@ -190,24 +211,47 @@ class StateBuffers:
         """Returns a copy of each sequence's state."""
         if not (own := self.tensors()):
             return [{}] * rows
-        copies = iter(copied([_row(x, b) for b in range(rows) for x in own.values()]))
-        states: list[RecurrentState] = [{name: next(copies) for name in own} for _ in range(rows)]
+        states: list[RecurrentState]
+        if self._is_flat(own) and self._flat is not None:
+            states = [self._flat.clone()]
+        else:
+            copies = iter(_copied([_row(x, b) for b in range(rows) for x in own.values()]))
+            states = [{name: next(copies) for name in own} for _ in range(rows)]
         self._holds = [weakref.ref(_first(state)) for state in states]
         return states
 
-    def kept(self, index: int, count: int) -> dict[str, torch.Tensor]:
-        """Returns room for so many copies of a layer's state, by name. All drafts' graphs share it."""
-        own = self.layers[index].tensors()
-        for name, x in own.items():
-            if (room := self._kept.get((index, name))) is None or len(room) < count or room.shape[1:] != x.shape:
-                with torch.inference_mode(False):  # the next call may not be in it
-                    self._kept[index, name] = x.new_empty(count, *x.shape)
-        return {name: self._kept[index, name][:count] for name in own}
+    def room_for(self, count: int) -> list[FlatState]:
+        """Returns room for so many copies of the state. All drafts' graphs share it."""
+        own = self.tensors()
+        if self._kept is None or len(self._kept.data) < count or self._kept.parts != parts_of(own):
+            self._kept = FlatState.like(own, count)
+        return [FlatState(data, self._kept.parts) for data in self._kept.data[:count]]
 
-    def read_layer(self, index: int) -> RecurrentState:
+    def kept(self, index: int) -> dict[str, torch.Tensor]:
+        """Returns a layer's part of that room, by name, with the copies along the first axis."""
+        return _of_layer(self._kept or {}, index)
+
+    def read_layer(self, index: int, to_host: HostCopier) -> RecurrentState:
         """Returns a copy of one layer's state, in host memory."""
-        return {f"{index}.{name}": x.to("cpu", copy=True) for name, x in self.layers[index].tensors().items()}
+        return {f"{index}.{name}": to_host(x) for name, x in self.layers[index].tensors().items()}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Returns the batch's state without a copy."""
         return {f"{index}.{name}": x for index, layer in self.layers.items() for name, x in layer.tensors().items()}
+
+    def _is_flat(self, own: RecurrentState) -> bool:
+        """Whether the layers still compute in the flat state, which is dropped if not. A model may replace a tensor."""
+        if self._flat is not None:
+            start, parts = self._flat.data.data_ptr(), self._flat.parts
+            if own.keys() != parts.keys() or any(
+                x.data_ptr() != start + parts[name].span.start for name, x in own.items()
+            ):
+                self._flat = None
+        return self._flat is not None
+
+    def _flatten(self, like: RecurrentState) -> dict[str, torch.Tensor]:
+        self._flat = FlatState.like(like)
+        with torch.inference_mode(False):
+            for index, layer in self.layers.items():
+                layer.move_to(_of_layer(self._flat, index))
+        return self.tensors()

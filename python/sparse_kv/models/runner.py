@@ -14,7 +14,9 @@ from sparse_kv.attention.backend import AttentionBackend
 from sparse_kv.attention.batch import ForwardBatch, Mode
 from sparse_kv.cache.sequence import Checkpoint, RecurrentState
 from sparse_kv.core import interrupts
+from sparse_kv.core.memory import HostCopier
 from sparse_kv.models.chunking import chunked
+from sparse_kv.models.flat_state import FlatState
 from sparse_kv.models.forward import cache_keyword
 from sparse_kv.models.hook import AttentionCall, cache_layers
 from sparse_kv.models.recurrent import StateBuffers
@@ -37,7 +39,7 @@ class StepResult(NamedTuple):
     states: list[RecurrentState]  # of each entry
     checkpoints: dict[tuple[int, int], dict[str, torch.Tensor]]  # by entry and length
     # By entry, the states after each of a draft's tokens but the last. The next step may overwrite them.
-    drafted: Mapping[int, list[dict[str, torch.Tensor]]] = {}
+    drafted: Mapping[int, list[FlatState]] = {}
 
     def commit(self) -> None:
         for entry, state in zip(self.batch.entries, self.states, strict=True):
@@ -87,15 +89,16 @@ class PackedStates:
     def __init__(self, spec: ModelSpec, batch: ForwardBatch, decodes: StepCache, attend: Attend) -> None:
         self._batch, self._decodes = batch, decodes
         self.others = [decodes] * (len(batch.buffered) - len(batch.decodes))
-        self.drafted = {
-            i: [dict[str, torch.Tensor]() for _ in range(x.query_len - 1)]
-            for i, x in enumerate(batch.entries)
-            if x.draft
-        }
         self.checkpoints: dict[tuple[int, int], dict[str, torch.Tensor]] = defaultdict(dict)
+        self._copiers = defaultdict[tuple[int, int], HostCopier](HostCopier)
         for entry, _ in batch.others[len(self.others) :]:
             self.others.append(StepCache(spec, attend, StateBuffers(spec)))
             self.others[-1].buffers.load([entry.sequence.recurrent])
+        self.drafted = {
+            index: cache.buffers.room_for(entry.query_len - 1)
+            for index, (cache, (entry, _)) in enumerate(zip(self.others, batch.others, strict=True), len(batch.decodes))
+            if entry.draft
+        }
 
     def run(self, layer: int, hidden: torch.Tensor, mix: Mix, fused: Fused | None = None) -> torch.Tensor:
         """Calls a layer for the decodes together, then for each chunk, in pieces that end where a state is kept.
@@ -109,35 +112,28 @@ class PackedStates:
             parts.append((mix(tokens, self._decodes) if out is None else out).transpose(0, 1))
         for index, (cache, (entry, span)) in enumerate(zip(self.others, self._batch.others, strict=True), count):
             if entry.draft:
-                parts += self._run_draft(layer, hidden[:, span], cache, self.drafted[index], mix, fused)
+                parts += self._run_draft(layer, hidden[:, span], cache, mix, fused)
                 continue
             shift, last = span.start - entry.past_len, entry.past_len + entry.query_len
             starts = range(entry.past_len, last, entry.chunk or entry.query_len)
             for begin, end in itertools.pairwise(sorted({*starts, *entry.checkpoints, last})):
                 parts.append(mix(hidden[:, begin + shift : end + shift], cache))
                 if end in entry.checkpoints:
-                    self.checkpoints[index, end] |= cache.buffers.read_layer(layer)
+                    self.checkpoints[index, end] |= cache.buffers.read_layer(layer, self._copiers[index, end])
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     @staticmethod
     def _run_draft(
-        layer: int,
-        hidden: torch.Tensor,
-        cache: StepCache,
-        drafted: list[dict[str, torch.Tensor]],
-        mix: Mix,
-        fused: Fused | None,
+        layer: int, hidden: torch.Tensor, cache: StepCache, mix: Mix, fused: Fused | None
     ) -> list[torch.Tensor]:
-        """Returns the parts of the output, and adds the layer's state after each token but the last to `drafted`."""
-        own, kept = cache.buffers.layers[layer], cache.buffers.kept(layer, len(drafted))
-        for token, state in enumerate(drafted):
-            state |= {f"{layer}.{name}": x[token] for name, x in kept.items()}
+        """Returns the parts of the output, and keeps the layer's state after each token but the last."""
+        own, kept = cache.buffers.layers[layer], cache.buffers.kept(layer)
         if fused and (out := fused(hidden, own.tensors(), kept)) is not None:
             return [out]
         parts = []
         for token, one in enumerate(hidden.split(1, 1)):
             parts.append(mix(one, cache))
-            for name, x in own.tensors().items() if token < len(drafted) else ():
+            for name, x in own.tensors().items() if token + 1 < hidden.shape[1] else ():
                 kept[name][token] = x
         return parts
 
@@ -197,7 +193,7 @@ class ModelRunner:
         self, model: Any, spec: ModelSpec, backend: AttentionBackend, device: torch.device, *, packed: bool = True
     ) -> None:
         self.model, self.spec, self.backend, self.device, self._packed = model, spec, backend, device, packed
-        self._buffers = StateBuffers(spec)
+        self._buffers = StateBuffers(spec, flat=True)
         self.reset()
 
     def reset(self) -> None:

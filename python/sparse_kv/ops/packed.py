@@ -140,11 +140,26 @@ class PackedWeight(torch.Tensor):
             return out.to(x.dtype)
         if 0 < tokens <= native.cuda().MAX_MULTIPLIED and x.element_size() == 2:
             return self._multiply(x, 0)
-        slab = UNPACKED_VALUES if tokens >= MANY_TOKENS else UNPACKED_VALUES // 4
-        out, step = x.new_empty(size), max(1, slab // columns // SPAN) * SPAN
-        x = self._ordered(x).reshape(tokens, columns)
-        for rows, target in zip(stored.split(step), out.view(tokens, len(stored)).split(step, 1), strict=True):
-            torch.mm(x, self._unpack_as_stored(rows).to(x.dtype).T, out=target)
+        return self._by_slabs(self._ordered(x).reshape(tokens, columns)).view(size)
+
+    def _by_slabs(self, x: torch.Tensor) -> torch.Tensor:
+        """Multiplies many tokens on a GPU. A large model has thousands of slabs, so the loop does little else."""
+        values = UNPACKED_VALUES if len(x) >= MANY_TOKENS else UNPACKED_VALUES // 4
+        stored, step = self.stored.contiguous(), max(1, values // self._columns // SPAN) * SPAN
+        out, slab = (
+            x.new_empty(len(x), len(stored)),
+            x.new_empty(min(step, len(stored)), self._columns, dtype=self._dtype).T,
+        )
+        (address, _, *layout), format = (
+            _matrix(stored, self.format, self._columns),
+            FORMATS.index(FORMAT_OF[self._dtype]),
+        )
+        for index, target in enumerate(out.split(step, 1)):
+            rows = target.shape[1]
+            native.launch(
+                "unpack", x, (address + index * step * stored.stride(0), rows, *layout), slab.data_ptr(), format
+            )
+            torch.mm(x, (slab if rows == step else slab[:, :rows]).to(x.dtype), out=target)
         return out
 
     def _ordered(self, x: torch.Tensor) -> torch.Tensor:

@@ -51,6 +51,11 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, param
 
 def merge(total: Partial, part: Partial) -> Partial:
     """Merges attention over two sets of keys, in float32, and may overwrite `total`. An empty part's lse is -inf."""
+    if part[0].is_cuda and part[0].numel() and not any(x.requires_grad for x in (*total, *part)):
+        total = total[0].float(), total[1]
+        tensors = [native.describe(x) for out, lse in (total, part) for x in (out, lse[:, :, None])]
+        native.launch("merge_parts", part[0], tensors, *part[0].shape)
+        return total
     lse = torch.logaddexp(total[1], part[1])
     share = (part[1] - lse).exp().nan_to_num(0.0).unsqueeze(-1)
     return total[0].float().mul_(1 - share).addcmul_(part[0], share), lse
@@ -129,7 +134,10 @@ def _fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scal
     if q.dtype == torch.float32 or q.shape[2] > MAX_FLASH_DIM:
         return _grouped(_efficient, q, k, v, causal, scale)
     q, k, v = (x.contiguous() for x in (q, k, v))
-    if causal or len(q) < min(CUDNN_QUERIES) or len(k) < min(CUDNN_KEYS) or not _cudnn_runs(q, k, v, causal):
+    uncut = (
+        len(q) < min(CUDNN_QUERIES) or len(k) < min(CUDNN_KEYS) or (len(q) in CUDNN_QUERIES and len(k) in CUDNN_KEYS)
+    )
+    if causal or uncut or not _cudnn_runs(_heads_first(q, k, v), causal):
         return _flash(q, k, v, causal, scale)
     pieces = list(zip(_cut(k, CUDNN_KEYS), _cut(v, CUDNN_KEYS), strict=True))
     parts = [
@@ -148,13 +156,13 @@ def _cut(x: torch.Tensor, sizes: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
     return x.split([*lengths, left] if left else lengths)
 
 
-def _heads_first(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    return [x.transpose(0, 1)[None] for x in tensors]
+def _heads_first(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tuple(x.transpose(0, 1).unsqueeze(0) for x in tensors)
 
 
 def _flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float) -> Partial:
     heads_first = _heads_first(q, k, v)
-    if len(q) in CUDNN_QUERIES and len(k) in CUDNN_KEYS and _cudnn_runs(q, k, v, causal):
+    if len(q) in CUDNN_QUERIES and len(k) in CUDNN_KEYS and _cudnn_runs(heads_first, causal):
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, causal, scale=scale)
     elif flash_attn := _flash_attn():
         out, lse, _ = flash_attn(q[None], k[None], v[None], softmax_scale=scale, causal=causal, return_attn_probs=True)
@@ -185,8 +193,8 @@ def _efficient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: boo
     return out, lse[:, :, : q.shape[2]]  # it pads the lse
 
 
-def _cudnn_runs(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> bool:
-    q, k, v = _heads_first(q, k, v)
+def _cudnn_runs(heads_first: tuple[torch.Tensor, ...], causal: bool) -> bool:
+    q, k, v = heads_first
     return torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True))
 
 

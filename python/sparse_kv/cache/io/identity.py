@@ -141,7 +141,7 @@ class WeightsStamp:
             self._samples = torch.cat(samples).float().cpu() if samples else torch.empty(0)
 
     def written(self) -> bool:
-        """Whether torch has counted a write to any weight since. It takes microseconds."""
+        """Whether torch has counted a write to any weight since."""
         return any((x := own()) is not None and x._version != at for own, at in self._versions)
 
     def matches(self, model: Any) -> bool:
