@@ -28,7 +28,7 @@ from sparse_kv.core.native import cpu
 from sparse_kv.documents.answering import Document
 from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine.step_loop import StepLoop
-from sparse_kv.ops.sampled import MAX_KEYS, TILE
+from sparse_kv.ops.sampled import MAX_KEYS, TILE, Estimate
 from sparse_kv.policies.sketch_prefill import SPANS, SketchPrefillPolicy
 
 DENSITY_AT = 128
@@ -58,9 +58,11 @@ def with_density(density: float) -> Any:
     most = round(2 * max(0, density - dense) / (1 - dense) * cpu.CERTAIN)
     noise = torch.randint(most + 1, (Q_HEADS * span // TILE * MAX_KEYS,), dtype=torch.int16, device="cuda")
 
-    def replaced(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-        chances = estimate(queries, offsets, k)
-        return noise[: chances.numel()].view(chances.shape) if chances.is_contiguous() else chances
+    def replaced(*given: Any) -> Estimate:
+        chances, misses = estimate(*given)
+        return Estimate(
+            noise[: chances.numel()].view(chances.shape) if chances.is_contiguous() else chances, 0 * misses
+        )
 
     return mock.patch.object(triton_sampled, "estimate", replaced)
 

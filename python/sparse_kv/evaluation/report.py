@@ -74,6 +74,7 @@ def summarize(results: Sequence[Result]) -> list[Row]:
                 "extend_tokens": result.extend_tokens,
                 **_paired(dense, result, "right"),
                 "free": _paired(dense, result, "written") | {"verbatim": statistics.fmean(result.verbatim)},
+                "kl_tokens": tokens,
                 "kl": {"all": sum(drift.kl for drift in drifts.values()) / tokens}
                 | {kind: drift.kl / drift.tokens for kind, drift in drifts.items()},
                 "top1": {"all": sum(drift.agreed for drift in drifts.values()) / tokens}

@@ -20,6 +20,9 @@ POOL = 32
 MAX_KEYS = 1 << 15
 # The keys from which a chunk's covariance is taken.
 COVARIANCE_KEYS = 1024
+# A head is meant to have a squared error of about 1 / samples. It takes its samples once more for each MISS_UNIT times
+# that in its misses. A weight counts for at most a half there, since it is relative to the attention so far.
+MISS_UNIT, HEAVIEST_MISS = 64, 0.25
 
 
 class QuerySketch(NamedTuple):
@@ -55,11 +58,20 @@ class QuerySketch(NamedTuple):
         return torch.stack([pools.mean(1), pools.gather(1, self.outliers)[:, 0]])
 
 
+class Estimate(NamedTuple):
+    """What a sketch of the queries expects of some keys."""
+
+    chances: torch.Tensor  # int16 [heads, tiles, keys], up to cpu.CERTAIN
+    # [heads, tiles]: the squares of what the outliers give the keys, as far as the means alone would not take them.
+    misses: torch.Tensor
+
+
 class SampledAttention(RunningAttention):
     """Attends its own rows causally, and a sample of the earlier ones, which must come in order.
 
     A key is certain from 1 / `samples` of a tile's attention so far. So are the sink, the keys just before the first
-    tile, and all keys for the last `exact` queries.
+    tile, and all keys for the last `exact` queries. Where a head's outliers find heavy keys that its means miss, its
+    other queries will have theirs too, so it takes more samples.
     """
 
     def __init__(
@@ -70,7 +82,9 @@ class SampledAttention(RunningAttention):
         self.total = out.to(torch.float32, memory_format=torch.contiguous_format), lse.contiguous()
         self._sketch, self._exact = QuerySketch.of(q, own[0], params.scale), exact
         self._queries = _by_tile(self._sketch.queries * params.scale)
-        self._boosts = self._sketch.boosts + math.log(samples * cpu.CERTAIN * math.sqrt(POOL / TILE))
+        self._samples, self._whole = samples, samples * cpu.CERTAIN  # the chance that a weight of one would have
+        self._boosts = self._sketch.boosts + math.log(self._whole * math.sqrt(POOL / TILE))
+        self._misses = self._boosts.new_zeros(self._queries.shape[1:3])
         self._taken = q.new_zeros(self._queries.shape[1:3], dtype=torch.int32)  # keys, by head and tile
 
     def add(self, k: torch.Tensor, v: torch.Tensor, first: int) -> None:
@@ -92,14 +106,17 @@ class SampledAttention(RunningAttention):
         if sink > 0:
             scores = prefill.scores(self._sketch.queries.flatten(0, 1), k[:sink], self.params)
             normalizers = normalizers.logaddexp(scores.logsumexp(2).T.reshape(normalizers.shape))
-        chances = estimate(self._queries, _by_tile(self._boosts - normalizers), k)
+        chances, misses = estimate(
+            self._queries, _by_tile(self._boosts - normalizers), k, HEAVIEST_MISS * self._whole**2
+        )
+        gains = self._misses.add_(misses, alpha=self._whole**-2).clamp_(max=1).mean(1) * (self._samples / MISS_UNIT) + 1
         if sink > 0:
             chances[:, :, :sink] = cpu.CERTAIN
         if (near := self.position - TILE - first) < len(k):
             chances[:, 0, max(0, near) :] = cpu.CERTAIN
         if self._exact:
             chances[:, max(0, len(self.q) - self._exact) // TILE :] = cpu.CERTAIN
-        self.total, counts = add_sample(self.total, self.q, k, v, chances, self.params)
+        self.total, counts = add_sample(self.total, self.q, k, v, chances, gains, self.params)
         self._taken += counts
 
 
@@ -120,24 +137,36 @@ def _by_tile(x: torch.Tensor) -> torch.Tensor:
     return x.unflatten(1, (-1, TILE // POOL)).movedim(1, 3).flatten(0, 1).contiguous()
 
 
-def _estimate(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    """Returns int16 [heads, tiles, keys]: the norm over a tile's terms of exp(score + offset), up to a certainty."""
-    terms, heads, tiles, dim = queries.shape
-    chances = k.new_empty(heads, tiles, len(k), dtype=torch.int16)
-    twice = 2 * math.log2(math.e)  # exp2 takes half the time of exp
-    for head, (out, some, shifts) in enumerate(
-        zip(chances.chunk(k.shape[1]), queries.chunk(k.shape[1], 1), offsets.chunk(k.shape[1], 1), strict=True)
-    ):
-        rows = some.reshape(-1, dim).float() * twice
-        scores = torch.addmm(shifts.reshape(-1, 1) * twice, rows, k[:, head].float().T)
-        squares = scores.clamp_(-30, 30).exp2_().view(terms, *out.shape).sum(0)  # it is slow on what underflows
-        out.copy_(squares.sqrt_().clamp_(max=cpu.CERTAIN).nan_to_num_(cpu.CERTAIN))
-    return chances
+def _estimate(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor, heaviest: float) -> Estimate:
+    """A chance is the norm over a tile's terms of exp(score + offset). No key adds more than `heaviest` to a miss."""
+    _, heads, tiles, dim = queries.shape
+    chances, misses = k.new_empty(heads, tiles, len(k), dtype=torch.int16), offsets.new_empty(heads, tiles)
+    twice, group = 2 * math.log2(math.e), heads // k.shape[1]  # exp2 takes half the time of exp
+    for head in range(k.shape[1]):
+        own = slice(head * group, (head + 1) * group)
+        rows = queries[:, own].reshape(-1, dim).float() * twice
+        scores = torch.addmm(offsets[:, own].reshape(-1, 1) * twice, rows, k[:, head].float().T)
+        # exp2 is slow on what underflows.
+        means, outliers = scores.clamp_(-30, 100).exp2_().view(2, -1, group, tiles, len(k)).sum(1)
+        chances[own] = (means + outliers).sqrt_().clamp_(max=cpu.CERTAIN).nan_to_num_(cpu.CERTAIN)
+        unforeseen = means.sqrt_().div_(-cpu.CERTAIN).add_(1).clamp_(min=0)
+        misses[own] = outliers.clamp_(max=heaviest).mul_(unforeseen).sum(2)
+    return Estimate(chances, misses)
 
 
 def _add_sample(
-    total: Partial, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, chances: torch.Tensor, params: AttentionParams
+    total: Partial,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    chances: torch.Tensor,
+    gains: torch.Tensor,
+    params: AttentionParams,
 ) -> tuple[Partial, torch.Tensor]:
-    """Merges in the attention over each tile's sample. Also returns the samples' sizes, [heads, tiles]."""
+    """Merges in the attention over each tile's sample, whose chances are multiplied by its head's gain.
+
+    Also returns the samples' sizes, [heads, tiles].
+    """
+    chances = (chances * gains[:, None, None]).clamp_(max=cpu.CERTAIN).nan_to_num_(cpu.CERTAIN).short()
     part = prefill.natively(q.float(), k.float(), v.float(), len(k), params, (chances.data_ptr(), TILE))
     return prefill.merge(total, part), (chances.sum(2, dtype=torch.int32) + cpu.CERTAIN // 2) // cpu.CERTAIN

@@ -64,13 +64,17 @@ def check_steps(position, count, softcap, device="cpu", dtype=torch.float32, dim
     estimate, add_sample = steps(device)
     queries, offsets = 0.2 * torch.randn(8, 4, tiles, dim).to(q), 2 + torch.randn(8, 4, tiles, device=device)
     offsets[:, 1] -= 30
-    chances = estimate(queries, offsets, k[:position])
+    chances, misses = estimate(queries, offsets, k[:position], 1e5)
     scores = torch.einsum("rhtd,khd->rhtk", queries.double(), k[:position].double().repeat_interleave(2, 1))
-    want = (scores + offsets[..., None]).exp().norm(dim=0).clamp(max=cpu.CERTAIN)
-    assert (chances - want).abs().max() < 1.1 and not chances[1].any()
+    terms = (scores + offsets[..., None]).exp()
+    assert (chances - terms.norm(dim=0).clamp(max=cpu.CERTAIN)).abs().max() < 1.1 and not chances[1].any()
+    want = terms[4:].square().sum(0).clamp(max=1e5) * (1 - terms[:4].norm(dim=0) / cpu.CERTAIN).clamp(min=0)
+    torch.testing.assert_close(misses.double(), want.sum(2), rtol=2e-3, atol=1e-3)
+    gains = torch.tensor([1, 7, 2.5, 90], device=device)
     out, lse = prefill.attend(q, k[position:], v[position:], 0, params)
     total = out.float().contiguous(), lse.contiguous()
-    (got, _), counts = add_sample(total, q, k[:position], v[:position], chances, params)
+    (got, _), counts = add_sample(total, q, k[:position], v[:position], chances, gains, params)
+    chances = (chances * gains[:, None, None]).clamp(max=cpu.CERTAIN).short()
     want, drawn = sampled_attention(q, k, v, position, chances, scale=0.2, softcap=softcap)
     assert counts.tolist() == drawn.tolist()
     close(got, want, TOLERANCES[dtype])
@@ -131,6 +135,17 @@ def test_a_head_that_copies_becomes_dense_and_the_others_stay_sparse(device, dty
     got, want, density = attend_last(q, k, v, 8)
     close(got[:, 2], want[:, 2], TOLERANCES[dtype])
     assert 0.25 < density < 0.4
+
+
+@pytest.mark.parametrize(("device", "dtype"), PLACES)
+def test_a_head_whose_outliers_find_keys_of_their_own_keeps_those_of_the_other_queries(device, dtype):
+    q, k, v = (x[0] for x in qkv(16384, device, dtype=dtype, head_dim=128))
+    q *= 0.3
+    k[0, :, 0], q[:, :, 0] = 40, 3  # a sink, which leaves the other keys small chances
+    q[-256::8, 2, 1:] += 1.1 * k[1000:1032, 1, 1:]  # too few to spread their pools
+    got, want, density = attend_last(q, k, v, 2000, 256)
+    close(got[:, 2], want[:, 2], 0.05)
+    assert density < 0.35
 
 
 @pytest.mark.parametrize(("device", "dtype"), PLACES)
