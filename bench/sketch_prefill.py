@@ -28,7 +28,8 @@ from sparse_kv.core.native import cpu
 from sparse_kv.documents.answering import Document
 from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine.step_loop import StepLoop
-from sparse_kv.ops.sampled import MAX_KEYS, TILE, Estimate
+from sparse_kv.ops.prefill import Estimate
+from sparse_kv.ops.sampled import MAX_KEYS, TILE
 from sparse_kv.policies.sketch_prefill import SPANS, SketchPrefillPolicy
 
 DENSITY_AT = 128

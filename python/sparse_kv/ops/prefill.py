@@ -37,6 +37,14 @@ class AttentionParams(NamedTuple):
     sinks: torch.Tensor | None = None  # [q_heads]: the score of one more key, whose value is zero
 
 
+class Estimate(NamedTuple):
+    """What a sketch of the queries expects of some keys, in sampled prefill."""
+
+    chances: torch.Tensor  # int16 [heads, tiles, keys], up to cpu.CERTAIN
+    # [heads, tiles]: the squares of what the outliers give the keys, as far as the means alone would not take them.
+    misses: torch.Tensor
+
+
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offset: int, params: AttentionParams) -> Partial:
     """Attends causally, with the first query `offset` positions after the first key."""
     if q.is_cpu and len(q) * q.shape[1] >= NATIVE_QUERIES * k.shape[1] and all(map(_is_plain, (q, k, v))):

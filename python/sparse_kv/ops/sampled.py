@@ -13,7 +13,7 @@ import torch
 from sparse_kv.core.native import cpu
 from sparse_kv.ops import prefill
 from sparse_kv.ops.history import Rows, RunningAttention
-from sparse_kv.ops.prefill import TILE, AttentionParams, Partial
+from sparse_kv.ops.prefill import TILE, AttentionParams, Estimate, Partial
 
 POOL = 32
 # The most keys that are sampled at a time. The GPU's lists have 15 bits for a place.
@@ -56,14 +56,6 @@ class QuerySketch(NamedTuple):
         """Turns the lse of each query into that of what stands for it: [2, pools, heads]."""
         pools = _pools(lse)
         return torch.stack([pools.mean(1), pools.gather(1, self.outliers)[:, 0]])
-
-
-class Estimate(NamedTuple):
-    """What a sketch of the queries expects of some keys."""
-
-    chances: torch.Tensor  # int16 [heads, tiles, keys], up to cpu.CERTAIN
-    # [heads, tiles]: the squares of what the outliers give the keys, as far as the means alone would not take them.
-    misses: torch.Tensor
 
 
 class SampledAttention(RunningAttention):

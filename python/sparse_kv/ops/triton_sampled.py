@@ -10,8 +10,7 @@ from triton.language.extra import libdevice
 
 from sparse_kv.core.native import cpu
 from sparse_kv.ops import triton_tiles
-from sparse_kv.ops.prefill import TILE, AttentionParams, Partial
-from sparse_kv.ops.sampled import Estimate
+from sparse_kv.ops.prefill import TILE, AttentionParams, Estimate, Partial
 from sparse_kv.ops.triton_attend import update
 from sparse_kv.ops.triton_tiles import LOG2_E, load_rows
 

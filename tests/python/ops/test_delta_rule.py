@@ -15,7 +15,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.004}
 PLACES = [("cpu", torch.float32), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in TOLERANCES)]
 
 
-def layer_and_cache(pick):
+def layer_and_cache(pick, dtype):
     heads = {"linear_num_key_heads": (keys := pick([1, 2])), "linear_num_value_heads": keys * pick([1, 3])}
     dims = {"linear_key_head_dim": pick([6, 32, 128]), "linear_value_head_dim": pick([10, 64, 128])}
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 8, "linear_conv_kernel_dim": pick([2, 4, 8])}
@@ -25,14 +25,13 @@ def layer_and_cache(pick):
     mixer = transformers.AutoModel.from_config(config).layers[0].linear_attn
     for weight in mixer.parameters():
         weight.data.normal_(0, 0.3)
-    return mixer.double(), transformers.DynamicCache(config=config)
-
-
-def on_device(mixer, device, dtype):
-    ours = copy.deepcopy(mixer).to(device, dtype)
-    for name in delta_rule.INPUT_PROJECTIONS:  # whose last bits would follow the number of tokens
-        ours._modules[name].register_forward_hook(lambda own, x, _: (x[0].double() @ own.weight.double().T).to(dtype))
-    return ours
+    # The kernels and their oracle get the same numbers, since a head's norm magnifies any rounding where a query misses
+    # its keys. A plain product's last bits would also follow the number of tokens.
+    for name in delta_rule.INPUT_PROJECTIONS:
+        mixer._modules[name].register_forward_hook(
+            lambda own, x, out: (x[0].to(dtype).double() @ own.weight.double().T).to(dtype).to(out.dtype)
+        )
+    return mixer.to(dtype).double(), transformers.DynamicCache(config=config)
 
 
 def state_of(cache):
@@ -45,12 +44,12 @@ def state_of(cache):
 @pytest.mark.parametrize("seed", range(8))
 def test_outputs_and_states_equal_the_layer_s_and_have_the_same_bits_alone(seed, device, dtype):
     pick = random.Random(seed).choice
-    (mixer, cache), batch, count = layer_and_cache(pick), pick([1, 3]), pick([1, 2, 5])
+    (mixer, cache), batch, count = layer_and_cache(pick, dtype), pick([1, 3]), pick([1, 2, 5])
     hidden, how = torch.randn(batch, 9 + count, 32, dtype=torch.float64), {_cache_name(mixer): cache}
     mixer(hidden[:, :9], **how)
     dtypes = {"conv.0": dtype, "recurrent.0": pick([dtype, torch.float32])}
     state = {name: x.to(device, dtypes[name]).contiguous() for name, x in state_of(cache).items()}
-    ours, alone, tokens = on_device(mixer, device, dtype), copy.deepcopy(state), hidden[:, 9:].to(device, dtype)
+    ours, alone, tokens = copy.deepcopy(mixer).to(device, dtype), copy.deepcopy(state), hidden[:, 9:].to(device, dtype)
     kept = {name: x.new_empty(count - 1, *x.shape) for name, x in state.items()}
     out = delta_rule.run(ours, tokens, state, kept)
     for i in range(count):
@@ -68,10 +67,10 @@ def test_outputs_and_states_equal_the_layer_s_and_have_the_same_bits_alone(seed,
 @pytest.mark.parametrize("seed", range(8))
 def test_a_prompt_equals_the_layer_s_and_has_the_same_bits_however_it_is_cut(seed, device, dtype):
     pick = random.Random(seed).choice
-    (mixer, cache), batch, count = layer_and_cache(pick), pick([1, 2]), pick([16, 17, 45, 130])
+    (mixer, cache), batch, count = layer_and_cache(pick, dtype), pick([1, 2]), pick([16, 17, 45, 130])
     hidden = torch.randn(batch, count, 32, dtype=torch.float64)
     want = {"out": mixer(hidden, **{_cache_name(mixer): cache}), **state_of(cache)}
-    ours, dtypes = on_device(mixer, device, dtype), {"conv.0": dtype, "recurrent.0": torch.float32}
+    ours, dtypes = copy.deepcopy(mixer).to(device, dtype), {"conv.0": dtype, "recurrent.0": torch.float32}
 
     def read(sizes):
         state = {name: torch.zeros(want[name].shape, dtype=own, device=device) for name, own in dtypes.items()}
