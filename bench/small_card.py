@@ -30,7 +30,7 @@ from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.model import Model
 
 # The tokens of an answer and of a further prompt, and the turns that the two kinds of answer take.
-SIZES = {"cuda": (100, 16 * K, 2), "cpu": (12, 256, 3)}
+SIZES = {"cuda": (200, 16 * K, 2), "cpu": (12, 256, 3)}
 SHORT_ANSWER = 8
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,9 +35,10 @@ def sample(logits: torch.Tensor, metadata: Sequence[SamplingMetadata]) -> list[S
     )
     for first in range(0, len(drawn), step):
         rows = drawn[first : first + step]
-        tokens[rows] = _draw(scores[rows].double() - peaks[rows, None], [metadata[row] for row in rows])
+        index = _sent(rows, tokens)
+        tokens[index] = _draw(scores[index].double() - peaks[index, None], [metadata[row] for row in rows])
     if given := {row: each.given for row, each in enumerate(metadata) if each.given is not None}:
-        tokens[list(given)] = tokens.new_tensor(list(given.values()))
+        tokens[_sent(list(given), tokens)] = _sent(list(given.values()), tokens)
     chosen = tokens.where(peaks.isfinite(), FAILED).tolist()
     return [
         Sample(
@@ -48,6 +49,11 @@ def sample(logits: torch.Tensor, metadata: Sequence[SamplingMetadata]) -> list[S
         )
         for row, (token, each) in enumerate(zip(chosen, metadata, strict=True))
     ]
+
+
+def _sent(values: list[Any], like: torch.Tensor) -> torch.Tensor:
+    """Makes a tensor without waiting for a GPU, so that the sampler's kernels are queued while the model's run."""
+    return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)
 
 
 def _adjust(scores: torch.Tensor, metadata: SamplingMetadata) -> None:
@@ -73,7 +79,7 @@ def _draw(below_peak: torch.Tensor, metadata: Sequence[SamplingMetadata]) -> tor
     for params, uniform, *_ in metadata:
         top_k = params.top_k if params.top_k > 0 else size
         columns.append([max(params.temperature, sys.float_info.min), params.min_p, top_k, params.top_p, uniform])
-    temperature, min_p, top_k_column, top_p, uniforms = below_peak.new_tensor(columns).split(1, 1)
+    temperature, min_p, top_k_column, top_p, uniforms = _sent(columns, below_peak).split(1, 1)
     weights = (below_peak / temperature).exp_()
     weights *= weights >= min_p
     if any(each.params.top_k > 0 or each.params.top_p < 1 for each in metadata):
