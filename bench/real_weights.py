@@ -66,6 +66,7 @@ def quality(
     seeds, readings, start = range(args.seed, args.seed + documents), Readings(args.readings), time.perf_counter()
     trials = [Trial.make(model.chat, prose, length, TEXT_TOKENS, cases, args.turns, seed) for seed in seeds]
     results = [run.score_reference(model, trials, GENERATED, args.seed, readings, lambda _: None)]
+    print(f"The reference took {time.perf_counter() - start:.0f} s.", flush=True)
     for name in args.settings:
         if name == "noise":
             results.append(score_noise(model, trials))
