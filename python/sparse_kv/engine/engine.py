@@ -306,13 +306,15 @@ class Engine:
     def _run(self, chunks: list[ScheduledChunk]) -> None:
         """Runs chunks together. If memory is short, it frees some, and leaves them to the next step."""
         try:
-            self._execute(chunks)
+            samples = self._execute(chunks)
         except Exception as error:
             if not self.executor.survives_failure:
                 raise
             if isinstance(error, MemoryError) and self._make_room(chunks, error):
                 return
             self._run_apart(chunks, error)
+        else:
+            self._record(chunks, samples)
         self._retrying = False
 
     def _make_room(self, chunks: list[ScheduledChunk], shortage: MemoryError) -> bool:
@@ -329,11 +331,14 @@ class Engine:
         drafted = any(chunk.draft for chunk in chunks)
         failures = {} if len(chunks) > 1 or drafted else {chunks[0].request_id: first}
         for chunk in () if failures else chunks:
+            plain = chunk._replace(token_ids=chunk.token_ids[:1], sampling=chunk.sampling[:1])
+            alone = [plain if chunk.draft else chunk]
             try:
-                plain = chunk._replace(token_ids=chunk.token_ids[:1], sampling=chunk.sampling[:1])
-                self._execute([plain if chunk.draft else chunk])
+                samples = self._execute(alone)
             except Exception as error:
                 failures[chunk.request_id] = error
+            else:
+                self._record(alone, samples)
         if len(failures) == len(chunks) and not all(isinstance(each, REQUEST_ERRORS) for each in failures.values()):
             raise first
         for request_id, cause in failures.items():
@@ -346,9 +351,12 @@ class Engine:
         return sum(self.plan.blocks_for(len(chunk.token_ids)) + 1 for chunk in chunks)
 
     @reported
-    def _execute(self, chunks: list[ScheduledChunk]) -> None:
+    def _execute(self, chunks: list[ScheduledChunk]) -> dict[int, list[Sample]]:
         self._persistence.make_room(self._new_blocks(chunks))
-        samples = self.executor.execute(chunks)
+        return self.executor.execute(chunks)
+
+    def _record(self, chunks: list[ScheduledChunk], samples: Mapping[int, list[Sample]]) -> None:
+        """Turns a step's samples into outputs. The sequences have moved on, so a failure here must not repeat it."""
         if not all(chunk.is_decode for chunk in chunks):
             self.scheduler.lengthen_steps()
         for chunk in chunks:

@@ -149,7 +149,9 @@ class Worker:
             case commands.Reject(key, length):
                 state = self._drafted.pop(key, {}).get(length)
                 self.backend.synchronize()
-                sequences[key].truncate(length, state.clone() if state else {})
+                sequences[key].truncate(length, state or {})
+                if state:  # the copy takes the memory of the state that has just gone
+                    sequences[key].recurrent = state.clone()
             case commands.Fork(key, None, _):
                 sequences[key] = Sequence(self.cache.store)
                 self._unprepared.add(key)

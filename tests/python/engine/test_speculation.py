@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -10,7 +11,10 @@ from hypothesis import strategies as st
 
 from engines import assert_stock, config_engine, drain, engine, exact_engine, greedy, outputs, prompt, run, worker
 from sparse_kv import SamplingParams
+from sparse_kv.engine.commands import Reject
 from sparse_kv.engine.drafter import MAX_MATCH, MIN_MATCH, PromptLookup, cut, draft_lengths
+from sparse_kv.engine.memory_plan import STATE_COPIES
+from sparse_kv.models.flat_state import FlatState
 
 SPARSE = {"budget": 100, "kv_type": "Q8_0", "enable_cpu_offload": True}
 
@@ -116,6 +120,39 @@ def test_sparse_answers_and_their_log_probabilities_do_not_change(fields, params
         (x.token_ids, x.text, x.computed_tokens) for x in want
     ]
     assert [x.logprobs[0].logprob for x in got] == pytest.approx([x.logprobs[0].logprob for x in want], abs=0.02)
+
+
+def test_rejecting_a_draft_needs_no_more_recurrent_states_than_the_plan_has(device, monkeypatch):
+    llm, ids = exact_engine("qwen3_5_text", speculative_tokens=3, device=device), prompt(20)
+    with drafting({20: []}, [0]):
+        (want,) = run(llm, [ids], 30)
+    llm.reset_prefix_cache()
+    clone, copies, counts = FlatState.clone, [], []
+
+    def counted(state):
+        copies.append(weakref.ref((copy := clone(state)).data))
+        counts.append(sum(each() is not None for each in copies))
+        return copy
+
+    monkeypatch.setattr(FlatState, "clone", counted)
+    with drafting({20: want}, [3]) as fared:
+        assert run(llm, [ids], 30) == [want]
+    assert_mixed(fared)
+    assert max(counts) == STATE_COPIES - 1  # beside the one that the model computes in
+
+
+def test_a_failure_after_a_step_is_raised_and_does_not_repeat_the_step(monkeypatch):
+    llm = exact_engine("qwen3_5_text", speculative_tokens=3)
+    apply = worker(llm).apply
+
+    def short(command):
+        if isinstance(command, Reject):
+            raise MemoryError("none left")
+        return apply(command)
+
+    monkeypatch.setattr(worker(llm), "apply", short)
+    with drafting({20: []}, [3]), pytest.raises(MemoryError, match="none left"):
+        run(llm, [prompt(20)], 10)
 
 
 def test_drafts_run_beside_each_other():
