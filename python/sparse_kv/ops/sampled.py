@@ -15,14 +15,15 @@ from sparse_kv.ops import prefill
 from sparse_kv.ops.history import Rows, RunningAttention
 from sparse_kv.ops.prefill import TILE, AttentionParams, Estimate, Partial
 
-POOL = 32
+# The queries that one mean and one outlier stand for.
+POOL = 16
 # The most keys that are sampled at a time. The GPU's lists have 15 bits for a place.
 MAX_KEYS = 1 << 15
 # The keys from which a chunk's covariance is taken.
 COVARIANCE_KEYS = 1024
 # A head is meant to have a squared error of about 1 / samples. It takes its samples once more for each MISS_UNIT times
 # that in its misses. A weight counts for at most a half there, since it is relative to the attention so far.
-MISS_UNIT, HEAVIEST_MISS = 64, 0.25
+MISS_UNIT, HEAVIEST_MISS = 40, 0.25
 
 
 class QuerySketch(NamedTuple):
