@@ -26,6 +26,7 @@ from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.memory_plan import plan_memory
 from sparse_kv.engine.model import Model
 from sparse_kv.engine.request import Request
+from sparse_kv.gpu.decoder import Decoder
 from sparse_kv.models import hook
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.spec import ModelSpec
@@ -136,7 +137,12 @@ def fetched(backend: AttentionBackend) -> float:
     device.synchronize()
     mailbox = device._decoders[1, 1]
     candidates = int(mailbox._step_info[0, cpu.STEP_INFO_FIELDS.index("rescored")])
-    return int(mailbox._bell.view(torch.int32)[3]) / (backend.cache.shape.kv_heads * candidates)
+    return missed_rows(mailbox) / (backend.cache.shape.kv_heads * candidates)
+
+
+def missed_rows(decoder: Decoder) -> int:
+    """Returns the rows, each of one KV head, that crossed the bus for a decoder's latest tokens."""
+    return int(decoder._bell.view(torch.int32)[3])
 
 
 class WalkingQueries:

@@ -23,12 +23,14 @@ from asking import Asker
 from harness import K
 from sparse_kv.attention.batch import Mode
 from sparse_kv.core.defaults import EXTEND_TOKENS
+from sparse_kv.core.native import cpu
 from sparse_kv.documents.index import Index
 from sparse_kv.documents.model import DocumentModel
 from sparse_kv.engine import worker
 from sparse_kv.engine.drafter import PromptLookup
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.sampler import Sample, sample
+from sparse_kv.gpu.decoder import Decoder
 
 PARTS = ["questions", "speculation", "sweep"]
 QUESTION_TOKENS = 32
@@ -44,6 +46,24 @@ def questions(report: harness.Report, asker: Asker) -> None:
     row = {"tokens": len(asker.document), "first_s": first, "later_s": ours, "dense_s": dense}
     more = {"dense_bus_gb": (asker.sent_bytes() - before) / 2e9, "gib": harness.used_gib()} if on_gpu else {}
     report.add(part="questions", **row, times_dense=dense / ours, **more)
+    if on_gpu:
+        report.add(part="questions", tokens=len(asker.document), sparse_bus_gb=fetched_bytes(asker) / 1e9)
+
+
+def fetched_bytes(asker: Asker) -> float:
+    """Estimates what a sparse question brings across the bus, from each layer's last group of tokens."""
+    store, step, rows = asker.engine.info.cache.store, Decoder.step, list[float]()
+
+    def counted(decoder: Decoder, *given: Any) -> torch.Tensor:
+        out = step(decoder, *given)
+        if len(out) == QUESTION_TOKENS:
+            torch.cuda.synchronize()
+            rows.append(harness.missed_rows(decoder) * len(out) / decoder._size)
+        return out
+
+    with mock.patch.object(Decoder, "step", counted):
+        asker.first_token_seconds(QUESTION_TOKENS)
+    return sum(rows) * cpu.block_bytes(store.layout) / (store.options.block_size * store.shape.kv_heads)
 
 
 def sweep(report: harness.Report, asker: Asker, sizes: list[int], repeats: int) -> None:

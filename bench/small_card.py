@@ -25,9 +25,11 @@ from asking import Asker
 from gpu_models import completion_seconds, config_of
 from harness import K
 from server_rig import served
+from sparse_kv.engine import worker
 from sparse_kv.engine.drafter import HEAD_DRAFT, Backoff
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.model import Model
+from sparse_kv.engine.sampler import sample
 
 # The tokens of an answer and of a further prompt, and the turns that the two kinds of answer take.
 SIZES = {"cuda": (200, 16 * K, 2), "cpu": (12, 256, 3)}
@@ -53,16 +55,17 @@ def step_seconds(engine: Engine, complete: Callable[..., float], count: int, dra
 
 def measure(asker: Asker, report: harness.Report) -> None:
     """Serves the engine, and closes it."""
-    engine, step, device = asker.engine, asker.engine.step, asker.engine.model.device.type
+    engine, device = asker.engine, asker.engine.model.device.type
     (count, read, turns), memory = SIZES[device], harness.used_gib if device == "cuda" else lambda: None
 
-    def walking_step(**how: Any) -> Any:
+    def walk_and_sample(*given: Any) -> Any:
+        """Makes the next step's queries while a GPU is still busy with this one."""
         for request in engine.scheduler.running.values():
             asker.before_step(request)
-        return step(**how)
+        return sample(*given)
 
     with (
-        mock.patch.object(engine, "step", walking_step),
+        mock.patch.object(worker, "sample", walk_and_sample),
         mock.patch.object(Backoff, "record"),
         served(lambda: engine) as (_, call),
     ):
