@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import functools
 import math
+import os
+import platform
 import re
 import resource
 import weakref
@@ -20,6 +22,8 @@ from sparse_kv.core.native import cpu
 MIN_CHECKED = 32 << 20
 # A GPU's driver loads a kernel at its first launch, outside torch's count.
 LATER_KERNELS = 64 << 20
+# With one of these, the user has set up torch's allocator.
+ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 
 # A HostCopier takes this much at a time, for tensors of at least that size.
 SLAB_BYTES, MIN_SLAB_TENSOR = 32 << 20, 1 << 20
@@ -53,18 +57,31 @@ def address_space() -> int | None:
 
 @contextlib.contextmanager
 def gpu_limit(device: torch.device, size: int) -> Iterator[None]:
-    """Has torch raise where the card would hold more than `size` bytes in all. WSL2 would spill to the host instead."""
+    """Has torch raise where the card would hold more than `size` bytes in all. WSL2 would spill to the host instead.
+
+    Meanwhile the allocator avoids fragments, which would take hundreds of MiB of that. Load the weights first: the gaps
+    that loading leaves in an expandable segment cannot be given back.
+    """
     free, total = torch.cuda.mem_get_info(device)
     limits = _gpu_limits.setdefault(device, [])
     if len(limits) < 2:
         limits[:] = [torch.cuda.get_per_process_memory_fraction(device)]
     limits.append(own := (size - (total - free - torch.cuda.memory_reserved(device)) - LATER_KERNELS) / total)
     try:
-        torch.cuda.set_per_process_memory_fraction(min(limits), device)
+        _apply_limits(device)
         yield
     finally:
         limits.remove(own)
-        torch.cuda.set_per_process_memory_fraction(min(limits), device)
+        _apply_limits(device)
+
+
+def _apply_limits(device: torch.device) -> None:
+    torch.cuda.set_per_process_memory_fraction(min(_gpu_limits[device]), device)
+    if not os.environ.keys() & ALLOCATOR_VARIABLES:
+        # WSL2's drivers before R615 can fail to map an expandable segment.
+        compact = "max_split_size_mb:64" if "microsoft" in platform.release() else "expandable_segments:True"
+        held = any(len(limits) > 1 for limits in _gpu_limits.values())
+        torch._C._accelerator_setAllocatorSettings(compact if held else "expandable_segments:False")
 
 
 class Unpinnable(Protocol):

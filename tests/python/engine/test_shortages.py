@@ -9,6 +9,7 @@ import transformers
 
 from engines import assert_stock, build, engine, exact_engine, greedy, outputs, prompt, run, worker
 from sparse_kv import load
+from sparse_kv.core import memory
 from sparse_kv.core.native import cpu
 from sparse_kv.models.graphs import gathered_experts
 
@@ -127,3 +128,41 @@ def test_a_full_batch_stays_within_the_plan_and_the_process_is_held_to_it(family
         state = sum(x.bytes("cuda") for x in worker(llm).sequences.values()) + 17 * worker(llm).info.gpu_state_bytes(0)
         assert torch.cuda.max_memory_allocated() - before <= plan.gpu_step_bytes + state
     assert torch.cuda.get_per_process_memory_fraction() == 1 and "run short" not in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("release", ["6.8.0-generic", "6.6.87.2-microsoft-standard-WSL2"])
+def test_a_small_tensor_does_not_keep_a_large_one_s_memory_from_the_next(release, monkeypatch):
+    monkeypatch.setattr(memory.platform, "release", lambda: release)
+    gc.collect()
+    torch.cuda.empty_cache()
+    device, (free, total) = torch.device("cuda", 0), torch.cuda.mem_get_info()
+    with memory.gpu_limit(device, total - free + 3072 * MIB):
+        torch.empty(2048 * MIB, dtype=torch.uint8, device=device)
+        small, large = (torch.ones(size * MIB, dtype=torch.uint8, device=device) for size in (256, 2304))
+        assert small.all() and large.all()
+
+
+@pytest.mark.parametrize(
+    ("release", "variables", "wanted"),
+    [
+        ("6.8.0-generic", {}, ["expandable_segments:True"] * 3 + ["expandable_segments:False"]),
+        ("6.6.87.2-microsoft-standard-WSL2", {}, ["max_split_size_mb:64"] * 3 + ["expandable_segments:False"]),
+        ("6.8.0-generic", {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}, []),
+    ],
+)
+def test_the_allocator_is_set_while_any_engine_holds_the_process_unless_the_user_has_set_it(
+    release, variables, wanted, monkeypatch
+):
+    given, device, settings = [], torch.device("cuda", 0), torch._C._accelerator_setAllocatorSettings
+    monkeypatch.setattr(memory.platform, "release", lambda: release)
+    monkeypatch.setattr(memory.os, "environ", variables)
+    monkeypatch.setattr(memory, "_gpu_limits", {})
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda x: (settings(x), given.append(x)))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (900 * MIB, 1000 * MIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda *_: None)
+    with memory.gpu_limit(device, 800 * MIB), memory.gpu_limit(device, 900 * MIB):
+        pass
+    assert given == wanted
