@@ -15,6 +15,8 @@ WORTHWHILE = 1 / 4
 MAX_PAUSE = 128
 # A head is trained to look one token ahead, and each further one costs a pass through the output head.
 HEAD_DRAFT = 3
+# By device, the share of a step that drafting and verifying one of a head's tokens takes: docs/speed.md.
+HEAD_COSTS = {"cpu": 0.4, "cuda": WORTHWHILE}
 # The chances of a drafted token that are assumed at first, and what a draft's weight shrinks by with each later one.
 LOOKUP_CHANCE, HEAD_CHANCE, DECAY = 0.8, 0.7, 0.9
 PRIOR_TOKENS = 3
@@ -113,8 +115,9 @@ class PromptLookup:
 class Drafter:
     """Drafts for one request, at each step from the source that promises the most accepted tokens."""
 
-    def __init__(self, prompt: np.ndarray, most: int, *, head: bool) -> None:
-        self.most, self._has_head = most, head
+    def __init__(self, prompt: np.ndarray, most: int, *, head_cost: float | None = None) -> None:
+        """`head_cost` is one of HEAD_COSTS, or None without a head."""
+        self.most, self._head_cost = most, head_cost or 0.0
         self._lookup = PromptLookup(prompt, most)
         self._looked_up, self._predicted = Acceptance(LOOKUP_CHANCE), Acceptance(HEAD_CHANCE)
         self._head_backoff, self._from_head = Backoff(), False
@@ -126,7 +129,7 @@ class Drafter:
         if seen := min(len(unused), len(output) - at):  # so that a lookup can win again without being verified
             self._looked_up.record(seen, common_prefix(np.array(unused), np.array(output[at:])))
         found = self._lookup.draft(output, room)
-        ready = self._has_head and len(output) >= self._head_backoff.resume_at
+        ready = self._head_cost and len(output) >= self._head_backoff.resume_at
         count = len(cut([0] * min(room, HEAD_DRAFT), self.most)) if ready else 0
         self._from_head = self._predicted.expected(count) > self._looked_up.expected(len(found))
         self._passed_over = len(output), found if self._from_head else []
@@ -138,7 +141,7 @@ class Drafter:
         """Takes note of how the latest draft fared. A head's single miss is usual, so its recent record decides."""
         if self._from_head:
             self._predicted.record(drafted, accepted)
-            paid = max(accepted, self._predicted.expected(drafted)) >= WORTHWHILE * drafted
+            paid = max(accepted, self._predicted.expected(drafted)) >= self._head_cost * drafted
             self._head_backoff.record(paid, output_length)
         else:
             self._looked_up.record(drafted, accepted)

@@ -21,7 +21,7 @@ from sparse_kv.engine.checkpointing import prompt_boundaries
 from sparse_kv.engine.commands import Command, Draft, GetUsage, Reject, ReleasePages, ResetGraphs, ScheduledChunk
 from sparse_kv.engine.detokenizer import Detokenizer
 from sparse_kv.engine.disk_tier import SEGMENT_TOKENS
-from sparse_kv.engine.drafter import Drafter, cut
+from sparse_kv.engine.drafter import HEAD_COSTS, Drafter, cut
 from sparse_kv.engine.model import Model
 from sparse_kv.engine.output_processor import error_output, progress_output, scored_output, token_output
 from sparse_kv.engine.outputs import RequestOutput
@@ -53,7 +53,7 @@ class Engine:
         _check_before_loading(model)
         self.model, self.tokenizer, self.eos_token_ids = model, model.tokenizer, model.eos_token_ids
         self.executor, self.closed = executors.start(model, make_worker), False
-        self.plan, self.vocab_size = self.info.plan, self.info.vocab_size
+        self.plan, self.vocab_size, self._has_head = self.info.plan, self.info.vocab_size, self.info.has_head
         self.scheduler = Scheduler(PrefixCache(self.plan, self.info.gpu_state_bytes), self.plan.step_tokens)
         self.apply = functools.partial(_apply, self.executor, self.scheduler.cache.commands)
         self._persistence = Persistence(model, self.info, self.scheduler, self.apply)
@@ -224,7 +224,8 @@ class Engine:
             self.executor.close()
 
     def _drafter(self, prompt: np.ndarray) -> Drafter | None:
-        return Drafter(prompt, most, head=self.model.options.uses_mtp) if (most := self.plan.draft_tokens) else None
+        cost = HEAD_COSTS[self.model.device.type] if self._has_head else None
+        return Drafter(prompt, most, head_cost=cost) if (most := self.plan.draft_tokens) else None
 
     def _room(self, prompt_tokens: int, wanted: int | None) -> int:
         """Returns how many tokens can follow a prompt, and refuses it if the `wanted` ones, or any, cannot."""

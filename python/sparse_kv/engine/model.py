@@ -111,12 +111,17 @@ class Model:
     def eos_token_ids(self) -> list[int]:
         return [self.options.eos] if self.options.eos >= 0 else eos_token_ids(self.tokenizer, self.generation_config)
 
-    def require_mtp_head(self) -> None:
-        """Refuses a model whose files have no MTP head."""
-        if not has_head(self.name, self.config, dummy=self.options.load_format == "dummy"):
+    def uses_mtp(self) -> bool:
+        """Returns whether the options want drafts from an MTP head, and the files have one. `mtp` refuses without."""
+        own = self.options
+        if not own.draft_tokens or own.draft == "lookup" or own.tensor_parallel_size > 1:
+            return False
+        found = has_head(self.name, self.config, dummy=own.load_format == "dummy")
+        if own.draft == "mtp" and not found:
             raise ValueError(
                 f"draft is 'mtp', and {self.name} has no MTP head of the Qwen3.5 family; use auto or lookup"
             )
+        return found
 
     @property
     def text_config(self) -> Any:

@@ -104,7 +104,8 @@ class SchedulerOptions:
         "auto",
         "lower_choice",
         ("auto", "lookup", "mtp", "none"),
-        help="The source of drafts: auto or lookup (in the context), mtp (also the model's own head), or none.",
+        help="The source of drafts: lookup (in the context), mtp (also the model's own head), auto (mtp where there is "
+        "a head that fits), or none.",
     )
     max_model_len: int | None = option(None, "integer", 1)  # None: as much of the context as fits in memory
     max_num_seqs: int = option(32, "integer", 1)
@@ -154,11 +155,6 @@ class EngineOptions(ChatOptions, SchedulerOptions, SelectionOptions, StorageOpti
     @property
     def draft_tokens(self) -> int:
         return 0 if self.draft == "none" else self.speculative_tokens
-
-    @property
-    def uses_mtp(self) -> bool:
-        """Whether drafts also come from the model's MTP head. `auto` leaves it out: see docs/speed.md."""
-        return self.draft == "mtp" and self.draft_tokens > 0
 
 
 FLAGS = {each.name: each for each in fields(EngineOptions) if each.metadata.get("help")}

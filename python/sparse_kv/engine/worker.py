@@ -20,13 +20,14 @@ from sparse_kv.engine import commands
 from sparse_kv.engine.commands import Command, ScheduledChunk
 from sparse_kv.engine.cost import DenseWaits
 from sparse_kv.engine.drafter import HEAD_DRAFT, draft_lengths
+from sparse_kv.engine.head_choice import choose_head, with_layer
 from sparse_kv.engine.memory_plan import MemoryPlan, plan_memory
 from sparse_kv.engine.memory_profile import profile_memory, sequence_bytes
 from sparse_kv.engine.model import Model
 from sparse_kv.engine.sampler import FAILED, Sample, sample
 from sparse_kv.engine.speculator import Speculator
 from sparse_kv.engine.warm_up import warm_up
-from sparse_kv.models.build import build_head, build_model, choose_runner
+from sparse_kv.models.build import build_model, choose_runner
 from sparse_kv.models.flat_state import FlatState
 from sparse_kv.models.graphs import GraphRunner
 from sparse_kv.models.packing import shrink_head
@@ -55,6 +56,7 @@ class WorkerInfo(NamedTuple):
     gpu_state_bytes: abc.Callable[[int], int]  # of a sequence this long
     stored_tokens: abc.Callable[[int], int]  # of the sequence with this id, as a mean over the layers
     waits: DenseWaits
+    has_head: bool  # an MTP head, to draft with
 
 
 class Worker:
@@ -63,8 +65,8 @@ class Worker:
     def __init__(self, model: Model, device: torch.device, local_ranks: int = 1) -> None:
         own, on_gpu = model.options, device.type == "cuda"
         eager = own.enforce_eager or own.tensor_parallel_size > 1
-        if own.uses_mtp:
-            model.require_mtp_head()  # before the weights load
+        if own.draft == "mtp":
+            model.uses_mtp()  # which refuses a model without a head before the weights load
         self.model, found = build_model(
             model.name,
             model.config,
@@ -78,11 +80,13 @@ class Worker:
         )
         self.device, self.spec, self._state_dtypes = device, found.spec, found.state_dtypes
         short = max(padded_size(own.max_num_seqs), max(own.draft_tokens, HEAD_DRAFT) + 1)  # the most tokens of a graph
-        how = {"eager": own.enforce_eager, "dummy": own.load_format == "dummy"}
-        head = build_head(model.name, model.config, self.model, own.quantize, short, **how) if own.uses_mtp else None
-        shape = dataclasses.replace(found.spec.shape, layers=found.spec.shape.layers + bool(head))
-        with_head = found._replace(spec=dataclasses.replace(found.spec, shape=shape))
-        plan = plan_memory(own, profile_memory(model, self.model, with_head, local_ranks, 1 + bool(head)))
+
+        def plan_for(head: bool) -> MemoryPlan:
+            profile = profile_memory(model, self.model, with_layer(found) if head else found, local_ranks, 1 + head)
+            return plan_memory(own, profile)
+
+        head, plan = choose_head(model, self.model, short, plan_for)
+        shape = (with_layer(found) if head else found).spec.shape
         self.plan = plan = plan if own.tensor_parallel_size == 1 else _least_of_ranks(plan, device)
         _report_savings(model, plan)
         if plan.int4_head:
@@ -103,7 +107,9 @@ class Worker:
         self.sequences: dict[int, Sequence] = {}
         stored = functools.partial(_stored_tokens, self.sequences)
         self._waits, self._reads_long = DenseWaits(own, plan, self.model, self.cache), False
-        self.info = WorkerInfo(self.model, self.cache, plan, found.vocab_size, gpu_bytes, stored, self._waits)
+        self.info = WorkerInfo(
+            self.model, self.cache, plan, found.vocab_size, gpu_bytes, stored, self._waits, bool(head)
+        )
         self._on_mass: abc.Callable[[int, torch.Tensor], None] | None = None
         self._padding: list[Sequence] = []
         self._unprepared: set[int] = set()  # sequences that have been forked or rewound since their last step

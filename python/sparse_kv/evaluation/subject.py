@@ -44,7 +44,7 @@ class _KnownDrafts(Drafter):
     """Drafts the tokens that will be forced. Each still takes its own selection, and the weights are read less."""
 
     def __init__(self, tokens: list[int], most: int) -> None:
-        super().__init__(np.empty(0, np.int32), most, head=False)
+        super().__init__(np.empty(0, np.int32), most)
         self._known = tokens
 
     def draft(self, output: list[int], room: int, predict: object) -> list[int]:

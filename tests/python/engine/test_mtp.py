@@ -1,6 +1,7 @@
 """Drafts from a model's MTP head, against transformers' MtpModel, and that no answer depends on them."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import random
@@ -17,7 +18,8 @@ import engines
 import gguf_files
 from engines import greedy, outputs, prompt, run, worker
 from sparse_kv import SamplingParams, load
-from sparse_kv.engine.drafter import Drafter
+from sparse_kv.engine import worker as worker_module
+from sparse_kv.engine.drafter import HEAD_COSTS, Drafter
 from sparse_kv.engine.speculator import Speculator
 
 DENSE, EXPERTS = "qwen3_5_text", "qwen3_5_moe_text"
@@ -236,14 +238,39 @@ def test_a_faulty_head_is_refused_if_asked_for_and_else_left_out(change, cause, 
     assert worker(load(folder, device="cpu")).speculator is None
 
 
-@pytest.mark.parametrize("off", [{"draft": "none"}, {"draft": "lookup"}, {"draft": "auto"}, {"speculative_tokens": 0}])
+@pytest.mark.parametrize("off", [{"draft": "none"}, {"draft": "lookup"}, {"speculative_tokens": 0}])
 def test_a_head_that_is_not_wanted_is_not_loaded(off):
     assert worker(headed(**off)).speculator is None
 
 
-def simulate(text, known, chance):
+def test_the_defaults_draft_with_a_head_that_the_model_has(drafts, device):
+    ids = prompt(30)
+    assert run(load(_saved(DENSE)[0].name, device=device), [ids]) == run(headed(draft="none", device=device), [ids])
+    assert drafts
+
+
+@pytest.mark.parametrize("shortage", [{"draft_tokens": 0}, {"max_model_len": 256}, {"host_blocks": 1}, None])
+def test_auto_leaves_out_a_head_that_would_cost_the_context_or_could_not_draft(shortage, monkeypatch, caplog):
+    plan_memory, plain = worker_module.plan_memory, worker(headed(draft="lookup")).plan
+
+    def short(options, profile):
+        if profile.block_bytes == plain.block_bytes:
+            return plan_memory(options, profile)
+        if shortage is None:
+            raise MemoryError("none left")
+        return dataclasses.replace(plan_memory(options, profile), **shortage)
+
+    monkeypatch.setattr(worker_module, "plan_memory", short)
+    with caplog.at_level("INFO", "sparse_kv"):
+        own = worker(llm := headed(draft="auto"))
+    assert own.speculator is None and "MTP head is left out" in caplog.text
+    assert (own.plan.max_model_len, own.plan.draft_tokens) == (plain.max_model_len, 15)
+    assert run(llm, [prompt(300)]) == run(headed(draft="none"), [prompt(300)])
+
+
+def simulate(text, known, chance, device="cuda"):
     """Drafts along a text, with a head that gets each token right by this chance. Returns each step's source."""
-    rng, drafter = random.Random(0), Drafter(np.array(text[:known], np.int32), 15, head=True)
+    rng, drafter = random.Random(0), Drafter(np.array(text[:known], np.int32), 15, head_cost=HEAD_COSTS[device])
     at, sources = known + 1, []
 
     def predict(count):
@@ -270,6 +297,14 @@ def test_quotations_are_looked_up_and_other_text_comes_from_the_head():
 
 def test_a_head_that_keeps_missing_backs_off():
     assert 0 < simulate(list(range(1000)), 10, 0.05).count("head") < 20
+
+
+@pytest.mark.parametrize("device", HEAD_COSTS)
+@pytest.mark.parametrize("chance", [0.2, 0.4, 0.5, 0.6, 0.8])
+def test_a_head_costs_little_at_any_rate_of_acceptance_and_pays_at_a_high_one(chance, device):
+    sources = simulate(list(range(4026)), 10, chance, device)
+    steps = len(sources) + 3 * HEAD_COSTS[device] * sources.count("head")
+    assert steps < 4000 * (0.85 if chance == 0.8 else 1.1)
 
 
 def test_a_drafts_tokens_share_one_reading_of_a_recurrent_layers_weights(drafts):
