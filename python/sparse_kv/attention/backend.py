@@ -55,7 +55,7 @@ class AttentionBackend:
         if not (options.scans_every_step and options.topk == UNLIMITED and self.capturable):
             return Mode.DECODE
         # On real models, the rows that neighbouring tokens want between them grow with the root of their number.
-        reach = options.attend_range(past + 1)
+        reach = options.attend_range(past + 1, extend=True)
         wanted = max(2, 1 + 0.7 * tokens**0.5) * reach.tokens
         return Mode.EXTEND if 0 < wanted <= (reach.window_begin - reach.sink_end) / 2 else Mode.PREFILL
 
@@ -261,8 +261,8 @@ class AttentionBackend:
             return self._prefill(layer, entry, q, k, v)
         if q.is_cuda:
             self._catch_up_layer(entry.sequence, layer, k)
-        past, reach = entry.past_len, self.options.attend_range(entry.past_len + 1)
-        out = self.decode(layer, [entry.sequence], (q, k, v), ForwardBatch(()), past)
+        past, reach = entry.past_len, self.options.attend_range(entry.past_len + 1, extend=True)
+        out = self.decode(layer, [entry.sequence], (q, k, v), ForwardBatch(()), past, extend_at=past + 1)
         if not sliding:
             left_out = max(0, reach.window_begin - reach.sink_end - reach.tokens)
             entry.sequence.count_pairs(past, past + len(q), len(q) * left_out)
@@ -283,13 +283,14 @@ class AttentionBackend:
         past: Length = -1,
         index: int = -1,
         out: Tensor | None = None,
+        extend_at: int | None = None,
     ) -> Tensor:
         """Stores one token of each sequence, or several of the only one. Each selects and attends as it would alone.
 
         Each sequence counts its `past` length and the token's `index`, unless they are given. A graph reads a tensor.
         """
         params, (q, k, v) = self.cache.params[layer], qkv
-        selection, rows = self.options.selection(layer, params.sliding), native_batch(sequences)
+        selection, rows = self.options.selection(layer, params.sliding, extend_at), native_batch(sequences)
         mass = None if batch.on_mass is None else torch.empty(q.shape[:2], dtype=torch.float32, device="cpu")
         pasts = [] if self.capturable else self._consult_policy(layer, sequences, past, q)
         if q.is_cuda:

@@ -25,6 +25,8 @@ TOKEN_ANCHORS = ("SKETCH", "EXACT")
 MAX_CANDIDATES = 1 << 17
 UNLIMITED = -1
 BY_LENGTH = -2
+# From this length on the default budget is doubled. Before it, only a question's is: docs/quality.md.
+DOUBLED_FROM = 65536
 
 
 class SelectionParams(NamedTuple):
@@ -106,6 +108,7 @@ class CacheOptions:
     prefill_chunk_size: int = 20480
     max_seq_len: int = checks.MAX_TOKENS
     extend_tokens: int = 1
+    wide_extend: bool = False  # an extend step has more than the default budget, so it cannot verify drafts
     gpu_cache_gb: float | str = 0.0  # GPU memory up to which hot rows grow past their usual number, or "auto"
     small_pieces: bool = False  # GPU memory is short: earlier rows cross the bus fewer at a time
     low_memory: bool = False  # it is shorter still: fewer hot rows, and none during a prefill
@@ -182,9 +185,10 @@ class CacheOptions:
         """Whether the sketch is scanned at every step and layer. A selection that is reused is kept on the CPU."""
         return self.scans_all and self.token_step == self.layer_step == 1
 
-    def attend_range(self, length: int) -> cpu.AttendRange:
-        """Returns what a decode step at this length attends in a sparse layer."""
-        return cpu.attend_range(self.selection(self.dense_layer_num), self.block_size, self.unit, length)
+    def attend_range(self, length: int, *, extend: bool = False) -> cpu.AttendRange:
+        """Returns what a decode step at this length attends in a sparse layer, or an `extend` step's first token."""
+        selection = self.selection(self.dense_layer_num, extend_at=length if extend else None)
+        return cpu.attend_range(selection, self.block_size, self.unit, length)
 
     @property
     def needs_importance(self) -> bool:
@@ -195,13 +199,17 @@ class CacheOptions:
             name = self.aliases.get("max_seq_len", "max_seq_len")
             raise ValueError(f"the sequence would reach {length} tokens, and {name} is {self.max_seq_len}")
 
-    def selection(self, layer: int, sliding: int = 0) -> SelectionParams:
-        """Returns the sink, window and budget of this layer's decode steps."""
+    def selection(self, layer: int, sliding: int = 0, extend_at: int | None = None) -> SelectionParams:
+        """Returns the sink, window and budget of this layer's decode steps, or of an extend step at some length."""
         if sliding or layer < self.dense_layer_num:
             return SelectionParams(sliding=sliding)
         if self.budget == UNLIMITED:
             local = (self.local_windows_len or 0) // self.block_size
             return SelectionParams(self.sink_blocks, local, self.topk, threshold_blocks=self.threshold_blocks)
         window = 0 if self.local_windows_len is None else max(1, self.local_windows_len)
+        budget = self.budget
+        if extend_at is not None and self.wide_extend and self.scans_every_step and (budget, window) == (BY_LENGTH, 0):
+            usual, doubled = (cpu.default_budget(1, length) for length in (extend_at, DOUBLED_FROM))
+            budget = max(usual, min(2 * usual, doubled))
         # A sample's weights hold for one step, and only where every token could have been drawn.
-        return SelectionParams(top_blocks=self.topk, budget=self.budget, window=window, sampled=self.scans_every_step)
+        return SelectionParams(top_blocks=self.topk, budget=budget, window=window, sampled=self.scans_every_step)

@@ -164,6 +164,7 @@ class Model:
             budget=own.budget if isinstance(own.budget, int) else BY_LENGTH if own.budget == "auto" else UNLIMITED,
             max_seq_len=self.max_model_len,
             extend_tokens=own.extend_tokens if isinstance(own.extend_tokens, int) else EXTEND_TOKENS,
+            wide_extend=own.extend_tokens != 1,
         )
         options = with_policy(dataclasses.replace(options, **own.selector), policy)
         if options.sparse or own.enable_cpu_offload:

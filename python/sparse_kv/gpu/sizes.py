@@ -25,7 +25,7 @@ def recent_rows(options: CacheOptions) -> int:
 def candidates(options: CacheOptions, length: int) -> int:
     """Returns the candidates that a ranking needs room for: the nominated tokens, and the unfinished tile's."""
     length = min(length, options.max_seq_len)
-    wanted = min(MAX_CANDIDATES, length, options.attend_range(length).candidates + 2 * cpu.TILE)
+    wanted = min(MAX_CANDIDATES, length, options.attend_range(length, extend=True).candidates + 2 * cpu.TILE)
     return -(-wanted // 4) * 4 if options.scans_all else 0
 
 

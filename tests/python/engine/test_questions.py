@@ -4,11 +4,15 @@ from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import models
 from engines import config_engine, drain, engine, folder, greedy, outputs, prompt, run, stock_model, worker
 from sparse_kv import SparseCache
+from sparse_kv.core.options import BY_LENGTH, CacheOptions
 from sparse_kv.engine import cost
+from sparse_kv.gpu.sizes import candidates
 from sparse_kv.models.loader import load_model
 from sparse_kv.models.spec import ModelSpec
 from sparse_kv.policies import sketch_prefill
@@ -62,6 +66,27 @@ def test_a_question_is_read_as_sparse_cache_reads_it(family, device):
         assert logprobs(seen) == pytest.approx(
             [float(x[token]) for x, token in zip(want[1:], answer, strict=True)], abs=0.02
         )
+
+
+def test_a_question_has_twice_the_default_budget_and_its_answer_has_the_default(device):
+    llm, document, question = engine(kv_type="FP32", extend_tokens=128, device=device), prompt(8000), prompt(9)
+    run(llm, [document], 1)
+    seen = outputs(llm, document + question, greedy(2, logprobs=0))
+    model, scores = load_model(folder("llama"), llm.model.config, device, torch.float32), {}
+    for budget in (512, 1024):
+        cache = SparseCache(model.config, budget, "FP32", block_size=256, extend_tokens=128)
+        *_, last = (models.logits(model, torch.tensor([ids], device=device), cache) for ids in (document, question))
+        scores[budget] = float(last[0, -1].log_softmax(-1)[seen[0].token_ids[0]])
+    assert abs(logprobs(seen)[0] - scores[1024]) < min(0.02, abs(logprobs(seen)[0] - scores[512]))
+    assert worker(llm).cache.options.attend_range(8010).tokens == 512 - 68
+
+
+@given(st.integers(1, 2**21), st.integers(0, 2**16))
+def test_a_gpu_has_room_for_the_candidates_of_any_earlier_question_or_decode(length, more):
+    options = CacheOptions(256, "Q8_0", "SKETCH", "SEPARATE", budget=BY_LENGTH, wide_extend=True)
+    decode, question = (options.attend_range(length, extend=x) for x in (False, True))
+    assert candidates(options, length + more) >= min(length, max(decode.candidates, question.candidates))
+    assert question.tokens == decode.tokens or length < 65536
 
 
 @pytest.mark.parametrize(
