@@ -4,6 +4,7 @@
 
 #include "bindings/glue.h"
 #include "bindings/task.h"
+#include "model/estimate.h"
 #include "model/prefill.h"
 
 namespace skv {
@@ -75,7 +76,16 @@ void bind_layers(py::module_& module) {
                                 floats(lse),
                                 {reinterpret_cast<const int16_t*>(chances), tile_tokens}});
   });
+  module.def("estimate_chances",
+             [](Threads threads, uintptr_t queries, uintptr_t offsets, int heads, int tiles, int terms, int dim,
+                const RowsTuple& k, float heaviest, uintptr_t chances, uintptr_t misses) {
+               on_threads(threads, estimate_chances,
+                          EstimateArguments{floats(queries), floats(offsets), heads, tiles, terms, dim, to_rows(k),
+                                            heaviest, reinterpret_cast<int16_t*>(chances), floats(misses)});
+             });
   module.attr("CERTAIN") = kCertain;
+  module.attr("MISS_KEYS") = kMissKeys;
+  module.attr("PANEL_ROWS") = kPanelRows;
   module.attr("MAX_DELTA_DIM") = kMaxDeltaDim;
   module.attr("MAX_CONV_WIDTH") = kMaxConvWidth;
   bind_glue<Threads>(

@@ -92,6 +92,12 @@ struct QueryPanel {
   const int32_t *begin, *end;
 };
 
+// Sampled prefill's terms, each exp(query . key + offset). So many in a row, `per_sum`, go into one sum.
+struct Terms {
+  const float *queries, *offsets;  // [count][dim], readable up to a multiple of kPanelRows, and [count]
+  int count, dim, per_sum;
+};
+
 // One instruction set's kernels, as function pointers.
 struct Kernels {
   const char* name;
@@ -137,6 +143,8 @@ struct Kernels {
   void (*multiply_panel)(const float* a, int rows, int depth, const float* panel, float* out);
   // Adds keys to the queries' state. Without `masks`, each query sees them all.
   void (*attend_panel)(const KeyBlock& block, const QueryPanel& panel, float softcap, bool masks);
+  // Adds the terms' squares for a panel of keys to the panel `sums`. A square that is huge or NaN counts as 1e30.
+  void (*add_squares)(const Terms& terms, const float* panel, float* sums);
 };
 
 // The table in use: the best that the CPU has, unless `use_isa` chose another.

@@ -97,4 +97,21 @@ static void attend_panel(const KeyBlock& block, const QueryPanel& panel, float s
   }
 }
 
+static void add_squares(const Terms& terms, const float* panel, float* out) {
+  for (int first = 0; first < terms.count; first += kPanelRows) {
+    alignas(64) float scores[kPanelRows * kPanelWidth];
+    Vec sums[kPanelSums];
+    for_sums([&](int i, int) { sums[i] = Vec{}; });
+    add_outer(terms.queries + first * terms.dim, terms.dim, 1, panel, terms.dim, sums);
+    for_sums([&](int i, int) { store(scores + i * kLanes, sums[i]); });
+    for (int row = first; row < lesser(terms.count, first + kPanelRows); ++row) {
+      float* own = out + row / terms.per_sum * kPanelWidth;
+      SKV_UNROLL for (int j = 0; j < kPanelWidth; j += kLanes) {
+        const Vec score = load(scores + (row - first) * kPanelWidth + j) + terms.offsets[row];
+        store(own + j, load(own + j) + exp(min(score + score, splat(69.f))));
+      }
+    }
+  }
+}
+
 }  // namespace skv::SKV_ISA

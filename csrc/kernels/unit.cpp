@@ -35,6 +35,7 @@ const Kernels kKernels{SKV_NAME(SKV_ISA),
                        multiply_bytes,
                        kPanelWidth,
                        multiply_panel,
-                       attend_panel};
+                       attend_panel,
+                       add_squares};
 
 }  // namespace skv::SKV_ISA

@@ -10,7 +10,7 @@ constexpr float kLog2e = 1.44269504f;
 
 SKV_INLINE int lesser(int a, int b) { return a < b ? a : b; }
 
-// e^x for x <= 0, to about 2e-7, and exactly 0 below -87. With x = n ln 2 + r and |r| <= ln 2 / 2, it is
+// e^x for x < 88, to about 2e-7, and exactly 0 below -87. With x = n ln 2 + r and |r| <= ln 2 / 2, it is
 // 2^n times the Taylor series of e^r. Adding 1.5 * 2^23 rounds n into the low bits of a float, and ln 2 is
 // subtracted in two parts, of which the first multiplies exactly.
 SKV_INLINE Vec exp(Vec x) {

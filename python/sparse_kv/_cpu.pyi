@@ -15,6 +15,8 @@ SINK_TOKENS: int
 STEP_INFO_FIELDS: tuple[str, ...]
 TILE: int
 CERTAIN: int
+MISS_KEYS: int
+PANEL_ROWS: int
 WEIGHT_FORMATS: dict[str, WeightTraits]
 
 class AttendRange:

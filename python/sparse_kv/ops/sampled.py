@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from sparse_kv.core import native
 from sparse_kv.core.native import cpu
 from sparse_kv.ops import prefill
 from sparse_kv.ops.history import Rows, RunningAttention
@@ -132,19 +133,14 @@ def _by_tile(x: torch.Tensor) -> torch.Tensor:
 
 def _estimate(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor, heaviest: float) -> Estimate:
     """A chance is the norm over a tile's terms of exp(score + offset). No key adds more than `heaviest` to a miss."""
-    _, heads, tiles, dim = queries.shape
-    chances, misses = k.new_empty(heads, tiles, len(k), dtype=torch.int16), offsets.new_empty(heads, tiles)
-    twice, group = 2 * math.log2(math.e), heads // k.shape[1]  # exp2 takes half the time of exp
-    for head in range(k.shape[1]):
-        own = slice(head * group, (head + 1) * group)
-        rows = queries[:, own].reshape(-1, dim).float() * twice
-        scores = torch.addmm(offsets[:, own].reshape(-1, 1) * twice, rows, k[:, head].float().T)
-        # exp2 is slow on what underflows.
-        means, outliers = scores.clamp_(-30, 100).exp2_().view(2, -1, group, tiles, len(k)).sum(1)
-        chances[own] = (means + outliers).sqrt_().clamp_(max=cpu.CERTAIN).nan_to_num_(cpu.CERTAIN)
-        unforeseen = means.sqrt_().div_(-cpu.CERTAIN).add_(1).clamp_(min=0)
-        misses[own] = outliers.clamp_(max=heaviest).mul_(unforeseen).sum(2)
-    return Estimate(chances, misses)
+    (terms, heads, tiles, dim), k = queries.shape, k.float().contiguous()
+    rows = torch.nn.functional.pad(queries.float().movedim(0, 2).reshape(-1, dim), (0, 0, 0, cpu.PANEL_ROWS))
+    offsets, keys = offsets.float().movedim(0, 2).contiguous(), (k.data_ptr(), *k.stride()[:2], *k.shape[:2])
+    chances = k.new_empty(heads, tiles, len(k), dtype=torch.int16)
+    misses, sizes = k.new_empty(heads, tiles, -(-len(k) // cpu.MISS_KEYS)), (heads, tiles, terms, dim)
+    given = rows.data_ptr(), offsets.data_ptr(), *sizes, keys, heaviest
+    native.launch("estimate_chances", k, *given, chances.data_ptr(), misses.data_ptr())
+    return Estimate(chances, misses.sum(2))
 
 
 def _add_sample(

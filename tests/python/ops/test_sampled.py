@@ -90,6 +90,14 @@ def test_every_instruction_set_attends_a_sample_alike(isa):
     check_steps(900, 200, 0, dim=64)
 
 
+@pytest.mark.parametrize("value", [1e30, torch.inf, torch.nan])
+def test_a_key_whose_estimate_overflows_is_certain(value, isa):
+    k = torch.zeros(70, 1, 8)
+    k[33] = value
+    chances, misses = sampled._estimate(torch.ones(16, 1, 1, 8), torch.full((16, 1, 1), 0.1), k, 1e5)
+    assert chances.flatten().tolist() == [4] * 33 + [cpu.CERTAIN] + [4] * 36 and misses.isfinite().all()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "dim", "softcap"), SHAPES)
 def test_the_kernels_equal_their_definitions(dtype, dim, softcap):
