@@ -62,7 +62,7 @@ void bind_layers(py::module_& module) {
   });
   module.def("attend_prefill", [](Threads threads, const RowsTuple& q, const RowsTuple& k, const RowsTuple& v, int dim,
                                   int offset, int sliding, float scale, float softcap, uintptr_t out, uintptr_t lse,
-                                  uintptr_t chances, int tile_tokens) {
+                                  uintptr_t chances, uintptr_t gains, uintptr_t counts, int tile_tokens) {
     on_threads(threads, attend_prefill,
                PrefillArguments{to_rows(q),
                                 to_rows(k),
@@ -74,7 +74,8 @@ void bind_layers(py::module_& module) {
                                 softcap,
                                 floats(out),
                                 floats(lse),
-                                {reinterpret_cast<const int16_t*>(chances), tile_tokens}});
+                                {reinterpret_cast<const int16_t*>(chances), floats(gains),
+                                 reinterpret_cast<int32_t*>(counts), tile_tokens}});
   });
   module.def("estimate_chances",
              [](Threads threads, uintptr_t queries, uintptr_t offsets, int heads, int tiles, int terms, int dim,

@@ -46,22 +46,23 @@ class Item {
     }
   }
 
-  void attend_sample(const int16_t* chances) {
-    int places[kBlockKeys], sum = kCertain / 2;
+  // Returns the number of keys that it took.
+  int attend_sample(const int16_t* chances, float gain) {
+    int places[kBlockKeys], drawn[kBlockKeys], sum = kCertain / 2, taken = 0;
     float bias[kBlockKeys];
     for (int token = 0; token < args_.k.tokens;) {
       int count = 0;
       for (; token < args_.k.tokens && count < kBlockKeys; ++token) {
-        sum += chances[token];
+        sum += drawn[count] = static_cast<int>(std::min(float{kCertain}, chances[token] * gain));
         places[count] = token, count += sum >= kCertain;
-        sum %= kCertain;
+        sum &= kCertain - 1;
       }
-      for (int i = 0; i < count; ++i) {
-        copy(places[i], i);
-        bias[i] = std::log(float{kCertain} / chances[places[i]]);
-      }
+      for (int i = 0; i < count; ++i) copy(places[i], i);
+      for (int i = 0; i < count; ++i) bias[i] = std::log(float{kCertain} / drawn[i]);
       if (count) attend({k_, v_, bias, count, 0, args_.dim, stride_});
+      taken += count;
     }
+    return taken;
   }
 
   void finish() const {
@@ -106,7 +107,8 @@ void attend_samples(Team& team, const PrefillArguments& args) {
   team.for_each(args.q.heads * tiles, [&](int i) {
     const int first = i % tiles * size;
     Item item(args, i / tiles, 1, first, std::min(size, args.q.tokens - first));
-    item.attend_sample(args.sample.chances + int64_t{i} * args.k.tokens);
+    const KeySample& sample = args.sample;
+    sample.counts[i] = item.attend_sample(sample.chances + int64_t{i} * args.k.tokens, sample.gains[i / tiles]);
     item.finish();
   });
 }

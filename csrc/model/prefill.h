@@ -23,6 +23,8 @@ constexpr int kCertain = 4096;
 // 2, and takes the key at which the sum reaches each multiple of kCertain. That key stands for kCertain / chance keys.
 struct KeySample {
   const int16_t* chances;  // [query heads][tiles][keys], contiguous; null to take every key
+  const float* gains;      // by which each query head's chances are multiplied, up to kCertain
+  int32_t* counts;         // [query heads][tiles]: receives the number of keys that were taken
   int tile_tokens;
 };
 

@@ -109,7 +109,7 @@ def natively(
     v: torch.Tensor,
     offset: int,
     params: AttentionParams,
-    sample: tuple[int, int] = (0, 0),
+    sample: tuple[int, int, int, int] = (0, 0, 0, 0),
 ) -> Partial:
     """Attends float32 tensors in the CPU's kernel. `sample` is a KeySample of csrc/model/prefill.h."""
     tensors = [x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v)]

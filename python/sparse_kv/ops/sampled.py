@@ -156,6 +156,6 @@ def _add_sample(
 
     Also returns the samples' sizes, [heads, tiles].
     """
-    chances = (chances * gains[:, None, None]).clamp_(max=cpu.CERTAIN).nan_to_num_(cpu.CERTAIN).short()
-    part = prefill.natively(q.float(), k.float(), v.float(), len(k), params, (chances.data_ptr(), TILE))
-    return prefill.merge(total, part), (chances.sum(2, dtype=torch.int32) + cpu.CERTAIN // 2) // cpu.CERTAIN
+    counts = chances.new_empty(chances.shape[:2], dtype=torch.int32)
+    sample = chances.data_ptr(), gains.data_ptr(), counts.data_ptr(), TILE
+    return prefill.merge(total, prefill.natively(q.float(), k.float(), v.float(), len(k), params, sample)), counts
