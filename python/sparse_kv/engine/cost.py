@@ -17,7 +17,7 @@ from sparse_kv.models.packing import active_weights
 PROBE_SIZE, EFFICIENCY = {"cpu": 768, "cuda": 4096}, 0.75
 BUS_PROBE_BYTES = 32 << 20
 # Roughly, the share of dense attention's time that SKETCH_PREFILL takes on a long text.
-SKETCH_SHARE = 0.3
+SKETCH_SHARE = 0.35
 # Under `auto`, attention is sparse where the dense one would take longer than this.
 PROMPT_SECONDS, QUESTION_SECONDS = 60.0, 0.25
 
