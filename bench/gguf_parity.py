@@ -57,14 +57,15 @@ int main(int argc, char** argv) {
   for (int i = 0; i < count; ++i) fwrite(llama_get_logits_ith(context, i), sizeof(float), width, stdout);
 }
 """
-# Converts each folder in float32, with no vocabulary. It runs apart, since the converter has its own gguf package.
+# Makes each file from its folder, in float32 and with no vocabulary. A file's name says whether it takes the MTP head,
+# or that alone. It runs apart, since the converter has its own gguf package.
 CONVERTER = """
 import pathlib, sys
 from convert_hf_to_gguf import ModelBase, ModelType, get_model_architecture, get_model_class, gguf
-for folder in map(pathlib.Path, sys.argv[1:]):
-    kind = get_model_class(get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT))
-    kind.no_mtp = True
-    outer = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "a.gguf")
+for file in map(pathlib.Path, sys.argv[1:]):
+    kind = get_model_class(get_model_architecture(ModelBase.load_hparams(file.parent, False), ModelType.TEXT))
+    kind.no_mtp, kind.mtp_only = "mtp" not in file.name, file.name.startswith("mtp-")
+    outer = kind(file.parent, gguf.LlamaFileType.ALL_F32, file)
     own = getattr(outer, "impl", outer)
     own.set_vocab = lambda: (own._set_vocab_none(), own.gguf_writer.add_vocab_size(own.hparams["vocab_size"]))
     outer.write()
@@ -86,6 +87,20 @@ def run(*command: Any, **how: Any) -> bytes:
     if done.returncode:
         sys.exit(done.stderr.decode(errors="replace")[-2000:])
     return done.stdout
+
+
+def add_checkout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkout", type=Path, help="llama.cpp's source")
+    parser.add_argument("--build", type=Path, help="its build folder, if that is not build/ within it")
+
+
+def build_peer(source: str, folder: str, args: argparse.Namespace) -> Path:
+    """Compiles a program against llama.cpp, into a folder."""
+    peer, libraries = Path(folder, "peer"), (args.build or args.checkout / "build") / "bin"
+    headers = [f"-I{args.checkout / each}" for each in ("include", "ggml/include")]
+    linking = f"-L{libraries}", f"-Wl,-rpath,{libraries.resolve()}", "-lllama"
+    run("c++", "-xc++", "-", "-o", peer, *headers, *linking, input=source.encode())
+    return peer
 
 
 def peer_logits(peer: Path, file: Path, ids: list[int], kv_type: int) -> torch.Tensor:
@@ -110,7 +125,7 @@ def compare_families(report: harness.Report, checkout: Path, peer: Path) -> None
             config.write_text(config.read_text().replace("full_attention", "attention"))
         sizes = {"model": {"vocab": [""] * gguf_files.SIZES["vocab_size"]}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(sizes))  # Gemma's converter counts its tokens
-    run(sys.executable, "-c", CONVERTER, *folders.values(), cwd=checkout)
+    run(sys.executable, "-c", CONVERTER, *(folder / "a.gguf" for folder in folders.values()), cwd=checkout)
     ids = random.Random(0).choices(range(256), k=64)
     for family, folder in folders.items():
         ours, theirs = logits(str(folder / "a.gguf"), ids), peer_logits(peer, folder / "a.gguf", ids, F32)
@@ -167,8 +182,7 @@ def compare_files(report: harness.Report, args: argparse.Namespace, peer: Path) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("checkout", type=Path, help="llama.cpp's source")
-    parser.add_argument("--build", type=Path, help="its build folder, if that is not build/ within it")
+    add_checkout(parser)
     parser.add_argument("--model", default=GRANITE, help="the model that the files were made from")
     parser.add_argument("--files", type=Path, nargs="+")
     parser.add_argument("--windows", type=int, default=2, help=f"of {WINDOW} tokens of prose, for the KL divergence")
@@ -176,11 +190,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     quiet_libraries()
-    report, libraries = harness.Report(args.output, "gguf_parity"), (args.build or args.checkout / "build") / "bin"
+    report = harness.Report(args.output, "gguf_parity")
     with tempfile.TemporaryDirectory() as folder:
-        peer, headers = Path(folder, "peer"), [f"-I{args.checkout / each}" for each in ("include", "ggml/include")]
-        linking = f"-L{libraries}", f"-Wl,-rpath,{libraries.resolve()}", "-lllama"
-        run("c++", "-xc++", "-", "-o", peer, *headers, *linking, input=PEER.encode())
+        peer = build_peer(PEER, folder, args)
         if args.files:
             compare_files(report, args, peer)
         else:

@@ -259,11 +259,11 @@ def write(path, family="qwen3", kind="Q8_0", metadata=None, tensors=None, archit
     return str(path)
 
 
-def write_with_head(path, family, head):
-    """Writes a Qwen3.5 file in float32, with transformers' MtpModel as one more layer."""
+def write_with_head(path, family, head, alone=False):
+    """Writes a Qwen3.5 file in float32, with transformers' MtpModel as one more layer, or as the only one."""
     architecture, weights = FAMILIES[family][0], head.layers[0].state_dict()
     block = {f"model.layers.2.{key.removeprefix('mtp_block.')}": x for key, x in weights.items() if "mtp_block" in key}
-    tensors = _renamed(family, block)
+    tensors = {name: None for name in tensors_of(family) if alone and name.startswith("blk.")} | _renamed(family, block)
     tensors |= {f"blk.2.nextn.{name}.weight": weights[f"{name}.weight"] + 1 for name in ("enorm", "hnorm")}
     tensors["blk.2.nextn.shared_head_norm.weight"] = weights["post_norm.weight"] + 1
     tensors["blk.2.nextn.eh_proj.weight"] = weights["eh_proj.weight"]

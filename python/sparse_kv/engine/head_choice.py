@@ -31,22 +31,22 @@ def choose_head(
 
     Under `auto`, a head is left out if it is faulty, or if the full context and drafts do not fit beside it.
     """
-    own = model.options
-    if not model.uses_mtp():
-        return None, plan_for(False)
+    own, cause = model.options, None
     try:
-        how = {"eager": own.enforce_eager, "dummy": own.load_format == "dummy"}
-        head, plan = build_head(model.name, model.config, weights, own.quantize, short, **how), plan_for(True)
-        fits = plan.draft_tokens and min(plan.max_model_len, plan.host_tokens) >= model.max_model_len
-        if fits or own.draft == "mtp":
-            return head, plan
-        del head
-        cause = "memory is short, so it needs a lower --context, or --draft mtp"
-    except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
+        if model.uses_mtp():
+            how = {"eager": own.enforce_eager, "dummy": own.load_format == "dummy"}
+            head, plan = build_head(model.name, model.config, weights, own.quantize, short, **how), plan_for(True)
+            fits = plan.draft_tokens and min(plan.max_model_len, plan.host_tokens) >= model.max_model_len
+            if fits or own.draft == "mtp":
+                return head, plan
+            del head
+            cause = "memory is short, so it needs a lower --context, or --draft mtp"
+    except (ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
         if own.draft == "mtp":
             raise
         cause = str(error)
-    logger.info("The model's MTP head is left out: %s", cause)
-    gc.collect()
-    torch.cuda.empty_cache()
+    if cause is not None:
+        logger.info("The model's MTP head is left out: %s", cause)
+        gc.collect()
+        torch.cuda.empty_cache()
     return None, plan_for(False)

@@ -118,9 +118,8 @@ class Model:
             return False
         found = has_head(self.name, self.config, dummy=own.load_format == "dummy")
         if own.draft == "mtp" and not found:
-            raise ValueError(
-                f"draft is 'mtp', and {self.name} has no MTP head of the Qwen3.5 family; use auto or lookup"
-            )
+            remedy = "put its mtp-*.gguf file beside it, or use auto" if is_gguf(self.name) else "use auto or lookup"
+            raise ValueError(f"draft is 'mtp', and {self.name} has no MTP head of the Qwen3.5 family; {remedy}")
         return found
 
     @property

@@ -11,7 +11,7 @@ import torch
 
 from sparse_kv.models import checkpoints, completeness
 from sparse_kv.models.gguf.file import GgufFile
-from sparse_kv.models.gguf.locate import is_gguf
+from sparse_kv.models.gguf.locate import head_beside, is_gguf
 from sparse_kv.models.gguf.weights import MtpWeights
 from sparse_kv.models.hook import NAME
 from sparse_kv.models.loader import auto_class
@@ -81,7 +81,7 @@ def has_head(name: str, config: Any, *, dummy: bool) -> bool:
     if dummy:
         return bool(getattr(text, "mtp_num_hidden_layers", 0))
     if is_gguf(name):
-        return f"blk.{text.num_hidden_layers}.nextn.eh_proj.weight" in GgufFile(name).tensors
+        return _gguf_with_head(name, text.num_hidden_layers) is not None
     return any(key.removeprefix("model.").startswith("mtp.fc.") for key in checkpoints.tensors(name))
 
 
@@ -95,7 +95,9 @@ def load_head(name: str, config: Any, main: Any, quantization: str | None, short
     if dummy:
         head.to(main.dtype)
     elif is_gguf(name):
-        file, layer = GgufFile(name), config.get_text_config(decoder=True).num_hidden_layers
+        layer = config.get_text_config(decoder=True).num_hidden_layers
+        file = _gguf_with_head(name, layer)
+        assert file is not None, "has_head has found it"
         _fill(head, MtpWeights(file, head, main.dtype, main.device, layer).state_dict(), main.device, main.dtype)
     else:
         _fill(head, _stored_weights(name, config, head, main), main.device, None)
@@ -110,6 +112,18 @@ def load_head(name: str, config: Any, main: Any, quantization: str | None, short
     own.rotary_emb, head.lm_head = decoder.rotary_emb, main.get_output_embeddings()
     own.embed_tokens.embeddings, own.embed_tokens.previous = main.get_input_embeddings(), HiddenStates(main, short)
     return head.eval()
+
+
+def _gguf_with_head(name: str, layers: int) -> GgufFile | None:
+    """Returns the model's own file if it has a head after so many layers, and else the head's file beside it."""
+    first = f"blk.{layers}.nextn.eh_proj.weight"
+    if first in (own := GgufFile(name)).tensors:
+        return own
+    if (path := head_beside(name)) is None:
+        return None
+    if first not in (other := GgufFile(path)).tensors:
+        raise ValueError(f"{path} has no MTP head for the {layers} layers of {name}; replace it, or move it away")
+    return other
 
 
 def _without_vocabulary(config: Any) -> Any:

@@ -1,6 +1,5 @@
 """Drafts from a model's MTP head, against transformers' MtpModel, and that no answer depends on them."""
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -11,12 +10,12 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 import engines
 import gguf_files
 from engines import greedy, outputs, prompt, run, worker
+from mtp_heads import new_head, oracle_logits, stored_weights
 from sparse_kv import SamplingParams, load
 from sparse_kv.engine import worker as worker_module
 from sparse_kv.engine.drafter import HEAD_COSTS, Drafter
@@ -24,35 +23,6 @@ from sparse_kv.engine.speculator import Speculator
 
 DENSE, EXPERTS = "qwen3_5_text", "qwen3_5_moe_text"
 EXACT = {"kv_type": None, "budget": "dense"}
-STORED = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "post_norm": "norm"}
-STORED |= {"mtp_block": "layers.0"}
-
-
-def new_head(model):
-    """transformers' own head for a model, with random weights that Q8_0 holds exactly."""
-    kind = getattr(transformers.modeling_layers, "MtpModel", None) or pytest.skip("this transformers has no MtpModel")
-    model = copy.deepcopy(model)
-    model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
-    torch.manual_seed(2)
-    head = kind(model, 1).eval()
-    for weight in head.layers.parameters():
-        weight.data = (torch.randn_like(weight) * 30).round().clamp(-127, 127) / 256
-    return head
-
-
-def stored_weights(head):
-    """A head's weights as Qwen's checkpoints have them, with each expert apart."""
-    weights = {}
-    for key, x in head.layers[0].state_dict().items():
-        part, rest = key.split(".", 1)
-        name = f"mtp.{STORED[part]}.{rest}"
-        stem, _, stack = name.rpartition(".")
-        if stem.endswith(".experts"):
-            parts = zip(("gate_proj", "up_proj"), x.chunk(2, 1), strict=True) if "gate" in stack else [(stack, x)]
-            weights |= {f"{stem}.{i}.{own}.weight": y.clone() for own, all_ in parts for i, y in enumerate(all_)}
-        else:
-            weights[name] = x
-    return weights
 
 
 def save_with(folder, family, weights):
@@ -71,21 +41,6 @@ def _saved(family):
 
 def headed(family=DENSE, **options):
     return load(_saved(family)[0].name, **{"device": "cpu", "draft": "mtp"} | options)
-
-
-@torch.no_grad()
-def oracle_logits(model, head, tokens, count, begin=0):
-    """The logits of `count` drafted tokens after these, from a head that has seen those from `begin` on."""
-    hidden = model.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state[:, begin:]
-    hidden, tokens, found = torch.cat([torch.zeros_like(hidden[:, :1]), hidden], 1), tokens[begin:], []
-    for _ in range(count):
-        positions, embeds = torch.arange(begin, begin + len(tokens))[None], head.embed_tokens(torch.tensor([tokens]))
-        rotation = head.rotary_emb(embeds, positions.expand(3, -1, -1))
-        causal = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
-        out = head.layers[0](embeds, hidden, rotation, causal, positions, None)
-        found.append(head.shared_head(out[0, -1]))
-        hidden, tokens = torch.cat([hidden, out[:, -1:]], 1), [*tokens, int(found[-1].argmax())]
-    return torch.stack(found)
 
 
 @pytest.fixture
@@ -149,13 +104,31 @@ def test_the_head_keeps_up_with_sequences_that_did_not_draft(drafts):
     drafts.assert_oracle(engines.stock_model(DENSE), _saved(DENSE)[1], ids + want)
 
 
+@pytest.mark.parametrize("apart", [None, "mtp-a-F32.gguf"])
 @pytest.mark.parametrize("family", [DENSE, EXPERTS])
-def test_a_gguf_files_head_is_the_same(family, drafts, tmp_path):
-    head = new_head(model := gguf_files.stock(family))
-    path = gguf_files.write_with_head(tmp_path / "a.gguf", family, head)
-    llm = load(path, device="cpu", context=512, draft="mtp", **EXACT)
-    (answer,) = run(llm, [ids := prompt(30)], 5)
+def test_a_gguf_files_head_is_the_same(family, apart, drafts, tmp_path):
+    head, path = new_head(model := gguf_files.stock(family)), tmp_path / "a-Q8_0.gguf"
+    if apart:
+        gguf_files.write(path, family, "F32")
+    gguf_files.write_with_head(tmp_path / apart if apart else path, family, head, alone=bool(apart))
+    (answer,) = run(load(path, device="cpu", context=512, **EXACT), [ids := prompt(30)], 5)
     drafts.assert_oracle(model, head, ids + answer)
+
+
+@pytest.mark.parametrize(
+    ("write", "error", "cause"),
+    [
+        (lambda path: path.write_bytes(b"GGUF\3\0\0\0\1"), OSError, "mtp-a.gguf is damaged"),
+        (lambda path: gguf_files.write(path, DENSE), ValueError, "mtp-a.gguf has no MTP head for the 2 layers"),
+        (lambda path: None, ValueError, r"put its mtp-\*.gguf file beside it"),
+    ],
+)
+def test_a_faulty_file_for_the_head_is_refused_if_asked_for_and_else_left_out(write, error, cause, tmp_path):
+    path = gguf_files.write(tmp_path / "a.gguf", DENSE)
+    write(tmp_path / "mtp-a.gguf")
+    with pytest.raises(error, match=cause):
+        load(path, device="cpu", context=512, draft="mtp")
+    assert worker(load(path, device="cpu", context=512)).speculator is None
 
 
 @pytest.mark.parametrize("params", [{"temperature": 0}, {"temperature": 0.8, "seed": 5, "presence_penalty": 0.5}])

@@ -1,6 +1,7 @@
 """Finding GGUF files on the hub, their tokenizers, and damage to them."""
 
 import contextlib
+import functools
 import random
 import struct
 import tracemalloc
@@ -20,6 +21,7 @@ LISTING = [
     *("README.md", "mmproj-F16.gguf", "m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf"),
     *("m-UD-IQ1_M.gguf", "m.q4_0.gguf", "m-Q6_K.gguf", "m-Q6_K_L.gguf", "small-Q2_K.gguf", "large-Q2_K.gguf"),
     *("Q8_0/m-Q8_0-00002-of-00002.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+    *("MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q4_0.gguf"),
 ]
 TEXTS = ["ab cab  ab", "It's 12345 o'clock.\r\n\n\tÉcole é 🦙", "a<|im_end|> b<think>ab"]
 
@@ -30,9 +32,8 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub, "list_repo_files", {"a/b": LISTING, "a/plain": ["config.json"]}.__getitem__)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, file: str(tmp_path / file))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    locate._download.cache_clear()
-    yield
-    locate._download.cache_clear()
+    for name in ("_listing", "_download"):
+        monkeypatch.setattr(locate, name, functools.cache(getattr(locate, name).__wrapped__))
 
 
 def test_a_type_chooses_its_files_on_the_hub(hub, tmp_path):
@@ -44,7 +45,7 @@ def test_a_type_chooses_its_files_on_the_hub(hub, tmp_path):
         "Q4_0": ["m.q4_0.gguf"],
         "Q6_K": ["m-Q6_K.gguf"],
         "small-Q2_K.gguf": ["small-Q2_K.gguf"],
-        "Q8_0": LISTING[:-3:-1],
+        "Q8_0": ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"],
     }
     for kind, files in chosen.items():
         assert locate.paths_of(f"a/b:{kind}") == [str(tmp_path / file) for file in files]
@@ -71,6 +72,32 @@ def test_a_file_in_the_cache_is_found_without_a_listing(hub, tmp_path):
     (folder := tmp_path / "models--a--absent/snapshots/1").mkdir(parents=True)
     (folder / "m-Q2_K.gguf").touch()
     assert locate.paths_of("a/absent:Q2_K") == [str(tmp_path / "m-Q2_K.gguf")]
+
+
+def test_a_head_is_found_on_the_hub(hub, tmp_path):
+    assert locate.head_beside("a/b:Q8_0") == locate.head_beside("a/b:Q4_0") == str(tmp_path / "MTP/mtp-m-Q4_0.gguf")
+    assert locate.head_beside("a/b:small-Q2_K") is None
+
+
+@pytest.mark.parametrize(
+    ("model", "head"),
+    [
+        ("Qwen3.8-27B-Q4_K_M.gguf", "mtp-Qwen3.8-27B-Q4_0.gguf"),
+        ("qwen3.8-27b-UD-IQ3_XXS-00002-of-00003.GGUF", "mtp-Qwen3.8-27B-Q4_0.gguf"),
+        ("Qwen3.8-27B-Coder.Q6_K.gguf", "mtp-Qwen3.8-27B-Coder-BF16.gguf"),
+        ("Qwen3.5-9B-Q8_0.gguf", "MTP/mtp-Qwen3.5-9B-UD-Q5_K_XL.gguf"),
+        ("own (1).gguf", "mtp-own (1).gguf"),
+        ("Qwen3.8-2B-Q4_0.gguf", None),
+        ("owner.gguf", None),
+    ],
+)
+def test_a_head_in_a_models_folder_is_found_by_its_name(model, head, tmp_path):
+    (tmp_path / "MTP").mkdir()
+    for name in ("27B-BF16.gguf", "27B-Q4_0.gguf", "27B-Q8_0.gguf", "27B-Coder-BF16.gguf", "2B-Q4_0.gguf.part"):
+        (tmp_path / f"mtp-Qwen3.8-{name}").touch()
+    for name in ("MTP/mtp-Qwen3.5-9B-UD-Q5_K_XL.gguf", "mtp-own (1).gguf", "mtp-own.gguf", model):
+        (tmp_path / name).touch()
+    assert locate.head_beside(str(tmp_path / model)) == (head and str(tmp_path / head))
 
 
 def model_with(tmp_path, **metadata):

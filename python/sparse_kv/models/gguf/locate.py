@@ -13,6 +13,8 @@ ON_HUB = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)")
 ENDING = re.compile(r"(?:-(\d{5})-of-(\d{5}))?(\.gguf)$", re.IGNORECASE)
 # Files that are published beside a model: vision towers, draft heads and calibration data.
 COMPANIONS = re.compile(r"mmproj|(^|/)(mtp-|imatrix)", re.IGNORECASE)
+# The name of a file that holds only an MTP head, less its ending. The type is optional.
+HEAD = re.compile(r"mtp-(?P<model>.+?)(?:[-._](?:UD-)?(?:B?F|[IT]?Q|MXFP)(?P<bits>\d+)\w*)?", re.IGNORECASE)
 
 
 def is_gguf(name: str) -> bool:
@@ -25,8 +27,23 @@ def is_gguf(name: str) -> bool:
 
 def paths_of(name: str) -> list[str]:
     """Returns the path of each part of a model, in order. Those on the hub are downloaded."""
-    on_hub = None if os.path.exists(name) else ON_HUB.fullmatch(name)
-    return _download(*on_hub.groups()) if on_hub else _parts(name)
+    if not (on_hub := _on_hub(name)):
+        return _parts(name)
+    return _download(name, on_hub[1], _choose(on_hub[1], on_hub[2], _listing(name, on_hub[1])))
+
+
+def head_beside(name: str) -> str | None:
+    """Returns the path of the `mtp-` file that is published with a model, if any. One on the hub is downloaded."""
+    if not (on_hub := _on_hub(name)):
+        folder = Path(name).parent
+        return _choose_head(name, [str(path) for each in (folder, folder / "MTP") for path in each.glob("*")])
+    files = _listing(name, on_hub[1])
+    head = _choose_head(_choose(on_hub[1], on_hub[2], files), files)
+    return head and _download(name, on_hub[1], head)[0]
+
+
+def _on_hub(name: str) -> re.Match[str] | None:
+    return None if os.path.exists(name) else ON_HUB.fullmatch(name)
 
 
 def _parts(name: str) -> list[str]:
@@ -36,17 +53,20 @@ def _parts(name: str) -> list[str]:
     return [f"{name[: ending.start()]}-{i + 1:05}-of-{ending[2]}{ending[3]}" for i in range(int(ending[2]))]
 
 
-@functools.cache  # so that the config and the weights come from the same revision
-def _download(repository: str, kind: str) -> list[str]:
-    name = f"{repository}:{kind}"
+@functools.cache
+def _listing(name: str, repository: str) -> list[str]:
     try:
-        files = huggingface_hub.list_repo_files(repository)
+        return huggingface_hub.list_repo_files(repository)
     except Exception as error:  # the HTTP library's errors have no base in common with the hub's
         if not (files := _cached(repository)):
             raise _unavailable(name, error) from error
-    parts = _parts(_choose(repository, kind, files))
+        return files
+
+
+@functools.cache  # so that the config and the weights come from the same revision
+def _download(name: str, repository: str, file: str) -> list[str]:
     try:
-        return [huggingface_hub.hf_hub_download(repository, part) for part in parts]
+        return [huggingface_hub.hf_hub_download(repository, part) for part in _parts(file)]
     except Exception as error:
         raise _unavailable(name, error) from error
 
@@ -68,6 +88,16 @@ def _choose(repository: str, kind: str, files: list[str]) -> str:
     names = ", ".join(sorted(os.path.basename(stem) for stem in found or models))
     count = "several GGUF files" if found else "no GGUF file"
     raise OSError(f"{repository} has {count} of the type {kind}; after the colon, give the end of one of: {names}")
+
+
+def _choose_head(model: str, files: list[str]) -> str | None:
+    """Returns the head that is named after most of a model's name, in the type with the fewest bits."""
+    stem, ranked = ENDING.sub("", os.path.basename(model)), []
+    for file in filter(ENDING.search, files):
+        head = HEAD.fullmatch(ENDING.sub("", os.path.basename(file)))
+        if head and re.match(rf"{re.escape(head['model'])}($|[-._])", stem, re.IGNORECASE):
+            ranked.append((-len(head["model"]), int(head["bits"] or 32), file))
+    return min(ranked)[-1] if ranked else None
 
 
 def _unavailable(name: str, error: Exception) -> OSError:
