@@ -18,12 +18,10 @@ from typing import Any
 import openai
 
 import harness
-from server_rig import GRANITE
+from server_rig import GRANITE, served
 from sparse_kv.documents.sources import Selection, gather
 from sparse_kv.engine.engine import Engine
 from sparse_kv.engine.model import Model
-from sparse_kv.server.access import Access
-from sparse_kv.server.server import listen, serving
 
 SYSTEM = {"role": "system", "content": "You are a coding agent in the user's repository. Act through the tools."}
 MODULES = {  # a function and a constant each
@@ -91,8 +89,9 @@ def tool(name: str, description: str, argument: str, meaning: str) -> Any:
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-def measure(report: harness.Report, client: openai.OpenAI, what: str, model: str, opening: str = "") -> None:
+def measure(url: str, what: str, model: str, opening: str = "") -> dict[str, Any]:
     """Sends the first request alone, so that the others share its prefix. `opening` begins the user's message."""
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
     tools = [tool(name, *rest) for name, rest in FUNCTIONS.items()]
 
     def send(question: str) -> Any:
@@ -111,12 +110,8 @@ def measure(report: harness.Report, client: openai.OpenAI, what: str, model: str
             print(f"{what}: {question} -> {calls or reply.choices[0].message.content!r}", file=sys.stderr)
     read = [reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens for reply in replies]
     counts = {"requests": len(CASES), "right_tool": right_tools, "right_call": right_calls, "looked_up": looked_up}
-    report.add(what=what, **counts, prompt=replies[0].usage.prompt_tokens, first_read=read[0], later_read=max(read[1:]))
-
-
-def compare(report: harness.Report, client: openai.OpenAI, document: str) -> None:
-    measure(report, client, "an index", "shop")
-    measure(report, client, "tools first", "plain", f"{document}\n\n")
+    tokens = {"prompt": replies[0].usage.prompt_tokens, "first_read": read[0], "later_read": max(read[1:])}
+    return {"what": what} | counts | tokens
 
 
 def main() -> None:
@@ -126,7 +121,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     report = harness.Report(args.output, "index_tools")
-    with tempfile.TemporaryDirectory() as scratch, listen("127.0.0.1", 0) as listener:
+    with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "shop")).mkdir()
         for i, (name, (function, constant)) in enumerate(MODULES.items()):
             text = SOURCE.format(name=name, function=function, constant=constant, value=7 * i + 3)
@@ -134,16 +129,13 @@ def main() -> None:
         saved, flags = f"{folder}.skv", ["--model", args.model, "--quantize", args.quantize or "none"]
         subprocess.run([sys.executable, "-m", "sparse_kv", "index", folder, "-o", saved, *flags], check=True)
         document = "".join(gather(Selection([str(folder)])).sections()).strip()
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1", api_key="none")
 
         def start() -> Engine:
             return Engine(Model(args.model, quantize=args.quantize, max_model_len=4096))
 
-        with serving(listener, Access(), start, {"shop": saved}) as service, ThreadPoolExecutor(1) as thread:
-            compared = thread.submit(compare, report, client, document)
-            compared.add_done_callback(lambda _: service.engine_loop.stop())
-            service.engine_loop.run()
-            compared.result()
+        with served(start, {"shop": saved}) as (_, call):
+            report.add(**call(measure, "an index", "shop"))
+            report.add(**call(measure, "tools first", "plain", f"{document}\n\n"))
 
 
 if __name__ == "__main__":

@@ -39,14 +39,16 @@ def load(fields: dict[str, Any]) -> Engine:
 
 
 @contextlib.contextmanager
-def served(start: Callable[[], Engine]) -> Iterator[tuple[Service, Callable[..., Any]]]:
+def served(
+    start: Callable[[], Engine], indexes: dict[str, str] | None = None
+) -> Iterator[tuple[Service, Callable[..., Any]]]:
     """Yields the service, and a function that runs `client(url, *args)` in another process while the engine steps."""
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
         listen("127.0.0.1", 0) as listener,
     ):
         clients.submit(int)  # starts the process while the model loads
-        with serving(listener, Access(), start) as service:
+        with serving(listener, Access(), start, indexes) as service:
 
             def call(client: Callable[..., Any], *args: Any) -> Any:
                 future = clients.submit(client, f"http://127.0.0.1:{listener.getsockname()[1]}", *args)
