@@ -49,6 +49,11 @@ def describe(rows: torch.Tensor) -> tuple[int, ...]:
     return rows.data_ptr(), DTYPES.index(rows.dtype), *rows.stride()
 
 
+def describe_floats(rows: torch.Tensor) -> tuple[int, ...]:
+    """Describes a float32 [rows, heads, head_dim] tensor with contiguous heads for the CPU: csrc/model/prefill.h."""
+    return rows.data_ptr(), *rows.stride()[:2], *rows.shape[:2]
+
+
 def launch(name: str, like: torch.Tensor, *args: Any) -> None:
     """Calls a native function of a tensor's device: on its current stream, or on torch's threads."""
     if not like.is_cuda:

@@ -113,7 +113,7 @@ def natively(
 ) -> Partial:
     """Attends float32 tensors in the CPU's kernel. `sample` is a KeySample of csrc/model/prefill.h."""
     tensors = [x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v)]
-    rows = [(x.data_ptr(), *x.stride()[:2], *x.shape[:2]) for x in tensors]
+    rows = [native.describe_floats(x) for x in tensors]
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2])
     scoring = offset, params.sliding, params.scale, params.softcap
     native.launch("attend_prefill", q, *rows, q.shape[2], *scoring, out.data_ptr(), lse.data_ptr(), *sample)

@@ -135,10 +135,10 @@ def _estimate(queries: torch.Tensor, offsets: torch.Tensor, k: torch.Tensor, hea
     """A chance is the norm over a tile's terms of exp(score + offset). No key adds more than `heaviest` to a miss."""
     (terms, heads, tiles, dim), k = queries.shape, k.float().contiguous()
     rows = torch.nn.functional.pad(queries.float().movedim(0, 2).reshape(-1, dim), (0, 0, 0, cpu.PANEL_ROWS))
-    offsets, keys = offsets.float().movedim(0, 2).contiguous(), (k.data_ptr(), *k.stride()[:2], *k.shape[:2])
+    offsets = offsets.float().movedim(0, 2).contiguous()
     chances = k.new_empty(heads, tiles, len(k), dtype=torch.int16)
     misses, sizes = k.new_empty(heads, tiles, -(-len(k) // cpu.MISS_KEYS)), (heads, tiles, terms, dim)
-    given = rows.data_ptr(), offsets.data_ptr(), *sizes, keys, heaviest
+    given = rows.data_ptr(), offsets.data_ptr(), *sizes, native.describe_floats(k), heaviest
     native.launch("estimate_chances", k, *given, chances.data_ptr(), misses.data_ptr())
     return Estimate(chances, misses.sum(2))
 
